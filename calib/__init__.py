@@ -1,0 +1,45 @@
+"""Exact calibration sets for quantizing vision-language-action models.
+
+The functions here import what they need when called, so that importing `calib` costs nothing.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from calib.errors import CalibError
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from calib.contracts.dataset import Dataset
+    from calib.sets.calibration_set import CalibrationSet
+
+__all__ = ["CalibError", "collect", "load", "open_dataset"]
+__version__ = "1.0.0"
+
+
+def load(
+    path: str | PathLike[str], attention: Literal["causal", "bidirectional"] | None = None
+) -> CalibrationSet:
+    """Open a set: its folder, any of its files, or `wandb://ENTITY/PROJECT/NAME:ALIAS`.
+
+    `attention` supplies the pattern that a bare `.bin` from the original script does not record.
+    """
+    from calib.sets.locate import open_set
+
+    return open_set(path, attention)
+
+
+def open_dataset(path: str | PathLike[str], split: str | None = None, **options: Any) -> Dataset:
+    """Open a dataset of any known format. Keywords are the `dataset.*` keys."""
+    from calib.datasets import build_dataset
+
+    return build_dataset({"plugin": "auto", "path": str(path), "split": split, **options})
+
+
+def collect(*overrides: str) -> CalibrationSet:
+    """Build a set as `python -m calib OVERRIDES` does, and return it loaded."""
+    from calib.cli.build import collect_set
+
+    return collect_set(overrides)

@@ -1,0 +1,140 @@
+"""The commands that take a set: their arguments, and what each prints."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import calib
+from calib import registry
+from calib.errors import CalibError, DamagedDataError
+from calib.terminal import print_table
+
+if TYPE_CHECKING:
+    from calib.sets.calibration_set import CalibrationSet
+
+_SET = "a set's folder, any of its files, or wandb://ENTITY/PROJECT/NAME:ALIAS"
+
+
+def run_command(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("calib")
+    commands = parser.add_subparsers(required=True)
+
+    def command(name: str, action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, description=action.__doc__)
+        added.set_defaults(action=action)
+        if name in ("inspect", "verify", "convert", "push"):
+            added.add_argument("set", metavar="SET", help=_SET)
+        if name in ("convert", "merge", "pull"):
+            added.add_argument("--overwrite", action="store_true", help="replace a different set")
+        if name in ("convert", "merge"):
+            added.add_argument("--format", metavar="NAME", required=name == "convert")
+            added.add_argument(
+                "--attention",
+                choices=["causal", "bidirectional"],
+                help="the pattern of a .bin from the original script, which records none",
+            )
+        return added
+
+    command("list", _list)
+    command("verify", _verify)
+    inspect = command("inspect", _inspect)
+    inspect.add_argument("--json", action="store_true", help="print all of it, as JSON")
+    inspect.add_argument("--split", help="of a dataset")
+    command("convert", _convert).add_argument("output", metavar="OUT_DIR", type=_folder)
+    merge = command("merge", _merge)
+    merge.add_argument("sets", metavar="SET", nargs="+", help=_SET)
+    merge.add_argument("--output", metavar="OUT_DIR", type=_folder, required=True)
+    merge.add_argument("--name", default="merged", help="the files' stem")
+    push = command("push", _push)
+    push.add_argument("--entity")
+    push.add_argument("--project")
+    pull = command("pull", _pull)
+    pull.add_argument("address", metavar="ENTITY/PROJECT/NAME:ALIAS")
+    pull.add_argument("output", metavar="OUT_DIR", type=_folder)
+    parsed = parser.parse_args(arguments)
+    parsed.action(parsed)
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _list(_: argparse.Namespace) -> None:
+    """List the options of each group, and the plugins behind them."""
+    from calib.cli.composition import options_of
+
+    rows = []
+    for group in (*registry.GROUPS, "experiment"):
+        rows += [(f"{group}={name}", about) for name, about in options_of(group).items()]
+        rows.append(("", ""))
+    rows += [(f"{group} plugins", ", ".join(registry.names(group))) for group in registry.GROUPS]
+    print_table(None, rows)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    """Summarise a set, or a dataset."""
+    from calib.cli.inspection import inspect
+
+    inspect(arguments.set, arguments.split, arguments.json)
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    """Check every file of a set against its checksum. The exit status is 1 if one is damaged."""
+    from calib.sets.locate import find_metadata, local_path
+    from calib.sets.verify import require_intact
+
+    path = local_path(arguments.set)
+    if metadata := find_metadata(path):
+        require_intact(metadata)
+    samples = calib.load(path)
+    if metadata:
+        print(f"OK: the {len(samples.metadata['files']) + 1} files of {samples.name} are intact.")
+        return
+    import numpy as np
+
+    for index in range(len(samples)):
+        if not np.isfinite(samples.stored(index)["inputs_embeds"]).all():
+            raise DamagedDataError(f"Frame {index} of {path} is not finite. Make the set again.")
+    print(f"OK: {samples.name} is whole and finite. It has no checksums to compare with.")
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    """Write a set again in another format."""
+    from calib.sets.rewrite import convert
+
+    source = calib.load(arguments.set, arguments.attention)
+    _announce(convert(source, arguments.output, arguments.format, arguments.overwrite))
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    """Join sets of one checkpoint and layout, in the order given."""
+    from calib.options import check_name
+    from calib.sets.rewrite import merge
+
+    try:
+        name = check_name(arguments.name)
+    except ValueError as error:
+        raise CalibError(f"--name is not valid: {error}.") from None
+    sources = [calib.load(location, arguments.attention) for location in arguments.sets]
+    _announce(merge(sources, arguments.output, name, arguments.format, arguments.overwrite))
+
+
+def _push(arguments: argparse.Namespace) -> None:
+    """Upload a set to W&B."""
+    from calib.tracking.artifacts import push
+    from calib.tracking.options import TrackingOptions
+
+    options = TrackingOptions(entity=arguments.entity, project=arguments.project)
+    print(f"Uploaded wandb://{push(calib.load(arguments.set), options)}")
+
+
+def _pull(arguments: argparse.Namespace) -> None:
+    """Download a set from W&B, and verify it."""
+    from calib.tracking.artifacts import pull
+
+    _announce(calib.load(pull(arguments.address, arguments.output, arguments.overwrite)))
+
+
+def _announce(samples: "CalibrationSet") -> None:
+    print(f"{samples.name}: {len(samples)} frames in {samples.path}")

@@ -1,0 +1,157 @@
+"""Runs Hydra with the plugins' configs in reach, and explains what it cannot compose."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from calib import registry
+from calib.cli.overrides import protect_text
+from calib.errors import CalibError, suggest
+
+_PACKAGE = "calib.conf"
+_CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+
+class PluginConfigs(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for package in registry.config_packages():
+            search_path.append(package, f"pkg://{package}")
+
+
+def run_app(config_name: str, job: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
+    """Run `job` once, or once for each combination of a sweep."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir", type=lambda text: Path(text).expanduser().absolute())
+    flags, rest = parser.parse_known_args(arguments)
+    rest = protect_text(rest, flags.multirun)
+    if flags.config_dir:
+        _refuse_shadowed(flags.config_dir)
+    Plugins.instance().register(PluginConfigs)
+    # Hydra takes flags only before or after all overrides, so they are moved to the front.
+    moved = ["--multirun"] * flags.multirun + [f"--config-dir={flags.config_dir}"] * bool(
+        flags.config_dir
+    )
+    sys.argv = ["calib", *moved, *rest]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise errors instead of printing them.
+    with _explained(config_name, rest, flags.config_dir):
+        hydra.main(f"pkg://{_PACKAGE}", config_name, version_base="1.3")(job)()
+
+
+@contextmanager
+def composing() -> Iterator[None]:
+    """Hydra set up for calib, also inside a program that uses Hydra itself."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    Plugins.instance().register(PluginConfigs)
+    try:
+        with hydra.initialize_config_module(_PACKAGE, version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
+    """The configuration, Hydra's own node included. Call it inside `composing` or a job."""
+    with _explained(config_name, overrides, None):
+        return hydra.compose(config_name, list(overrides), return_hydra_config=True)
+
+
+def plain(config: DictConfig) -> dict[str, Any]:
+    """A configuration as dictionaries and lists, with interpolations resolved."""
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    try:
+        values = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise CalibError(f"{error.full_key} has no value: {_first_line(error)}") from None
+    assert isinstance(values, dict)
+    return {str(key): value for key, value in values.items()}
+
+
+def options_of(group: str) -> dict[str, str]:
+    """Each YAML file of a group, built in or from a plugin, with its opening comment."""
+    found = {}
+    for package in (*registry.config_packages(), _PACKAGE):
+        folder = files(package) / group
+        for file in folder.iterdir() if folder.is_dir() else ():
+            if file.name.endswith(".yaml"):
+                comment = re.search(r"^# (?!@)(.*)", file.read_text("utf-8"), re.MULTILINE)
+                found[file.name.removesuffix(".yaml")] = comment[1] if comment else ""
+    return dict(sorted(found.items()))
+
+
+def _refuse_shadowed(folder: Path) -> None:
+    """Hydra searches the built-in files first, and would ignore these without a word."""
+    if not folder.is_dir():
+        raise CalibError(f"--config-dir {folder} is not a folder. Correct the path.")
+    for file in sorted(folder.glob("*/*.yaml")):
+        if file.stem in options_of(file.parent.name):
+            raise CalibError(
+                f"{file} has the name of a built-in option, and would be ignored. Rename it; "
+                f"`defaults: [{file.stem}]` in it extends the built-in one."
+            )
+
+
+@contextmanager
+def _explained(config_name: str, overrides: Sequence[str], folder: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if group == "hydra/launcher":
+            hint = "In a clone of calib, run: pip install '.[launchers]'"
+        else:
+            hint = suggest(option, error.options or ())
+        raise CalibError(f"There is no {group or 'config'} '{option}'. {hint}") from None
+    except OverrideParseException as error:
+        raise CalibError(
+            f"Cannot read '{error.override}'. Write KEY=VALUE, with inner quotes around a value "
+            "that has special characters: \"key='a=b'\"."
+        ) from None
+    except _CONFIG_ERRORS as error:
+        if unknown := re.match(r"Could not override '(.+?)'", str(error)):
+            hint = suggest(unknown[1], _known_keys(config_name, overrides, folder))
+            raise CalibError(f"Unknown key '{unknown[1]}'. {hint}") from None
+        if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", str(error)):
+            raise CalibError(
+                f"{ambiguous[1]} lists several values. Add -m to sweep them."
+            ) from None
+        cause = f" {error.__cause__}" if error.__cause__ else ""
+        raise CalibError(f"The configuration is not valid: {error}{cause}") from None
+
+
+def _known_keys(config_name: str, overrides: Sequence[str], folder: Path | None) -> list[str]:
+    """The keys that exist with the chosen groups; in a sweep, with the first choice of each."""
+    groups = (*registry.GROUPS, "experiment")
+    chosen = [item.split(",")[0] for item in overrides if item.split("=")[0].lstrip("+") in groups]
+    chosen += [f"hydra.searchpath=['file://{folder}']"] if folder else []
+    for attempt in (chosen, []):
+        with suppress(*_CONFIG_ERRORS), composing():
+            return list(_keys(OmegaConf.to_container(hydra.compose(config_name, attempt)), ""))
+    return []
+
+
+def _keys(node: object, prefix: str) -> Iterator[str]:
+    for key, value in node.items() if isinstance(node, Mapping) else ():
+        yield f"{prefix}{key}"
+        yield from _keys(value, f"{prefix}{key}.")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).splitlines()[0]

@@ -1,0 +1,118 @@
+"""`calib inspect`: what a set or a dataset holds."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import calib
+from calib.errors import CalibError, shortlist
+from calib.sets.calibration_set import CalibrationSet
+from calib.sets.locate import WANDB_SCHEME, NotASetError
+from calib.terminal import format_size, print_table
+
+_TASKS_SHOWN = 20
+
+
+def inspect(location: str, split: str | None, as_json: bool) -> None:
+    try:
+        samples = calib.load(location)
+    except NotASetError as error:
+        if location.startswith(WANDB_SCHEME):
+            raise
+        summary = _dataset_summary(location, split, error)
+        rows = _dataset_rows(summary)
+    else:
+        summary = _set_summary(samples)
+        rows = _set_rows(summary)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+        return
+    print_table(None, [(title, value) for title, value in rows if value not in (None, "")])
+    tasks = sorted(summary["tasks"].items(), key=lambda item: -item[1])
+    print()
+    unit = "frames" if "set" in summary else "episodes"
+    print_table((unit, "task"), [(n, task or "(none)") for task, n in tasks[:_TASKS_SHOWN]])
+    if len(tasks) > _TASKS_SHOWN:
+        print(f"and {len(tasks) - _TASKS_SHOWN} more tasks; --json lists them all")
+
+
+def _set_summary(samples: CalibrationSet) -> dict[str, Any]:
+    first = samples.stored(0)
+    return {
+        **samples.metadata,
+        "path": str(samples.path),
+        "arrays": {key: f"{array.dtype} {list(array.shape)}" for key, array in first.items()},
+        "tasks": dict(Counter(task or "" for task in samples.frames["task"].to_pylist())),
+    }
+
+
+def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    provenance, lengths = summary.get("provenance", {}), summary["sequence_length_stats"]
+    rows = f"{lengths['min']} to {lengths['max']}, of width {summary['hidden_dim']}"
+    return [
+        ("set", f"{summary['set']['name']} in {summary['path']}"),
+        ("format", f"{summary['set']['format']}, holding {summary['set']['content']}"),
+        ("size", format_size(sum(file["size"] for file in summary["files"].values()))),
+        ("model", summary["model"]),
+        ("dataset", summary["dataset"]),
+        ("frames", summary["num_frames"]),
+        ("episodes", summary["num_episodes"]),
+        ("rows", rows if lengths["max"] else None),
+        *((f"  {key}", shape) for key, shape in summary["arrays"].items()),
+        ("command", provenance.get("command")),
+        *(("warning", warning) for warning in provenance.get("warnings", ())),
+    ]
+
+
+def _dataset_summary(location: str, split: str | None, not_a_set: CalibError) -> dict[str, Any]:
+    from calib.datasets import UnknownFormatError, detect_format
+
+    try:
+        format_name = detect_format(location)
+    except UnknownFormatError:
+        raise CalibError(f"{location} is neither a set nor a dataset. Check the path.") from None
+    except CalibError:
+        if Path(location).expanduser().exists() or location.count("/") == 1:
+            raise
+        raise not_a_set from None
+    dataset = calib.open_dataset(location, split, plugin=format_name, on_error="skip")
+    signals = dataset.example().arrays()
+    return {
+        "dataset": dataset.name,
+        "format": format_name,
+        "split": dataset.split,
+        "episodes": len(dataset.episodes),
+        "steps": sum(episode.length for episode in dataset.episodes),
+        "fps": dataset.fps,
+        "convention": dataset.convention and dataset.convention.name,
+        "cameras": dataset.cameras,
+        "default_cameras": dataset.rig.in_order(),
+        "signals": {name: list(v.shape[1:]) for name, v in signals.items() if name != "step"},
+        "missing": dataset.index.missing,
+        "damaged": dataset.index.damaged,
+        "tasks": dict(Counter(episode.task for episode in dataset.episodes)),
+    }
+
+
+def _dataset_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    signals = summary["signals"]
+    absent = [name for name in ("state", "action", "time") if name not in signals]
+    if blank := summary["tasks"].get(""):
+        absent.append(f"the instruction of {blank} episodes")
+    widths = (f"{name} {'×'.join(map(str, shape))}".strip() for name, shape in signals.items())
+    return [
+        *(
+            (key, summary[key])
+            for key in ("dataset", "format", "split", "episodes", "steps", "fps")
+        ),
+        ("tasks", sum(1 for task in summary["tasks"] if task)),
+        ("convention", summary["convention"] or "unknown (set dataset.convention)"),
+        ("cameras", ", ".join(summary["cameras"]) or "none"),
+        ("  used by default", ", ".join(summary["default_cameras"])),
+        ("signals", ", ".join(widths)),
+        ("not recorded", ", ".join(absent)),
+        ("missing", shortlist(summary["missing"])),
+        ("damaged", shortlist(summary["damaged"])),
+    ]

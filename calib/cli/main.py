@@ -1,0 +1,46 @@
+"""Chooses the command, and turns a user's mistake into one message and an exit status."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from calib import __version__
+from calib.errors import CalibError, suggest
+from calib.terminal import printable, show_log
+
+SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    show_log()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        sys.exit(141)
+    except (CalibError, OSError) as error:
+        sys.exit(f"error: {printable(error)}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command to continue.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    first = arguments[0] if arguments else ""
+    if first == "--version":
+        print(f"calib {__version__}")
+    elif first in SET_COMMANDS:
+        from calib.cli.commands import run_command
+
+        run_command(arguments)
+    elif first == "quantize":
+        from calib.cli.quantize import run_quantize
+
+        run_quantize(arguments[1:])
+    elif first.isidentifier():
+        hint = suggest(first, [*SET_COMMANDS, "quantize"])
+        raise CalibError(f"'{first}' is neither a command nor KEY=VALUE. {hint}")
+    else:
+        from calib.cli.build import run_build
+
+        run_build(arguments)

@@ -1,0 +1,79 @@
+"""The original script's flags, as the overrides that mean the same."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from calib.cli.overrides import as_text
+from calib.notices import log
+
+_PRESETS = {
+    "libero_spatial_no_noops": "libero_spatial",
+    "libero_object_no_noops": "libero_object",
+    "libero_goal_no_noops": "libero_goal",
+    "libero_10_no_noops": "libero_10",
+    "libero_4_task_suites_no_noops": "libero_spatial",
+    "bridge_orig": "bridge_orig",
+    "bridge_dataset": "bridge_orig",
+    "fractal20220817_data": "fractal",
+    "droid": "droid",
+}
+
+
+def translate_flags(arguments: Sequence[str]) -> list[str]:
+    """The arguments as they are, unless one of the original's flags is among them."""
+    flags, rest = _parser().parse_known_args(arguments)
+    if all(value is None for value in vars(flags).values()):
+        return list(arguments)
+    overrides = _overrides(flags)
+    # A key that is also given as an override takes that value.
+    given = {argument.split("=")[0] for argument in rest}
+    overrides = [item for item in overrides if item.split("=")[0] not in given] + rest
+    log.info("Equivalent: python -m calib %s", shlex.join(overrides))
+    return overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("calib", add_help=False, allow_abbrev=False)
+    for flag in ("vla_path", "data_root_dir", "dataset_name", "output_path"):
+        parser.add_argument(f"--{flag}")
+    for flag in ("num_episodes", "num_images_in_input", "batch_size", "seed"):
+        parser.add_argument(f"--{flag}", type=int)
+    for flag in ("use_proprio", "targets_only"):
+        parser.add_argument(f"--{flag}", type=_boolean, nargs="?", const=True)
+    return parser
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"write True or False, not '{text}'")
+    return text.lower() == "true"
+
+
+def _overrides(flags: argparse.Namespace) -> list[str]:
+    name = flags.dataset_name or "libero_spatial_no_noops"
+    output = Path(flags.output_path) if flags.output_path else None
+    texts = {
+        "model": "openvla",
+        "dataset": "aloha" if name.startswith("aloha1_") else _PRESETS.get(name, "rlds"),
+        "dataset.name": name,
+        "dataset.path": flags.data_root_dir,
+        "model.checkpoint": flags.vla_path,
+        "model.statistics": "dataset",
+        "output_dir": output and str(output.parent),
+        "name": output and output.stem,
+    }
+    values = {
+        "model.num_images": flags.num_images_in_input,
+        "model.proprio": {True: "auto", False: False, None: None}[flags.use_proprio],
+        "sampler.episodes": -1 if flags.num_episodes is None else flags.num_episodes,
+        "sampler.frames_per_episode": -1,
+        "batch_size": flags.batch_size,
+        "seed": flags.seed,
+        "targets_only": flags.targets_only,
+    }
+    return [
+        *(f"{key}={as_text(text)}" for key, text in texts.items() if text is not None),
+        *(f"{key}={str(value).lower()}" for key, value in values.items() if value is not None),
+    ]

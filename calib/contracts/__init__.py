@@ -1,0 +1,1 @@
+"""What datasets, samplers, models and formats promise each other. See docs/architecture.md."""

@@ -1,0 +1,113 @@
+"""Which of a dataset's cameras goes where: by key name, else by role."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from calib.errors import CalibError, suggest
+
+_PREFIX = re.compile(r"^(steps/)?(observation[./]|obs/)?(images?\.|video\.)?")
+_WRIST = re.compile(r"wrist|hand|gripper", re.IGNORECASE)
+_USUAL_MAIN = (
+    r"image$|image_0$|rgb$|rgb_static|agentview|exterior_image_1|image_side_1",
+    r"main|primary|front|cam_high|base|head$|ego|top",
+)
+_USUAL_WRIST = (r"wrist45_image|wrist_image$", r"left")
+
+
+def short_name(camera: str) -> str:
+    return _PREFIX.sub("", camera)
+
+
+def is_wrist(camera: str) -> bool:
+    return bool(_WRIST.search(short_name(camera)))
+
+
+def find_camera(name: str, cameras: Sequence[str]) -> str | None:
+    """The camera with this full name, or the only one with this short name."""
+    if name in cameras:
+        return name
+    alike = [camera for camera in cameras if short_name(camera) == short_name(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_camera(name: str, cameras: Sequence[str]) -> str:
+    if found := find_camera(name, cameras):
+        return found
+    raise CalibError(
+        f"The dataset has no camera '{name}'; correct dataset.cameras. {suggest(name, cameras)}"
+    )
+
+
+def by_role(cameras: Sequence[str]) -> list[str]:
+    """The main camera, then the wrist cameras. Any others are used only when named."""
+    wrists = _usual_first(filter(is_wrist, cameras), _USUAL_WRIST)
+    others = _usual_first((camera for camera in cameras if camera not in wrists), _USUAL_MAIN)
+    return others[:1] + wrists
+
+
+def _usual_first(cameras: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    def rank(camera: str) -> list[bool]:
+        name = short_name(camera)
+        return [not re.search(rf"(^|[_.])({pattern})", name) for pattern in patterns]
+
+    return sorted(cameras, key=rank)
+
+
+@dataclass(frozen=True)
+class CameraRig:
+    """A dataset's cameras, and the user's choice among them."""
+
+    available: Sequence[str]
+    chosen: Sequence[str] | Mapping[str, str] | None = None
+
+    def in_order(self) -> list[str]:
+        """The cameras for a model that takes any number."""
+        if self.chosen is None:
+            return by_role(self.available)
+        names = self.chosen.values() if isinstance(self.chosen, Mapping) else self.chosen
+        return [require_camera(name, self.available) for name in names]
+
+    def assign(self, keys: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
+        """A camera for each of a model's keys that can have one, in the model's order."""
+        if isinstance(self.chosen, Mapping):
+            found = dict(zip(self._keys_named(keys), self.in_order(), strict=True))
+        elif self.chosen is not None:
+            found = dict(zip(keys, self.in_order(), strict=False))
+        else:
+            found = self._by_name(keys, renames)
+            found |= self._by_role(keys, found)
+        return {key: found[key] for key in keys if key in found}
+
+    def _keys_named(self, keys: Sequence[str]) -> Iterable[str]:
+        for name in self.chosen or ():
+            if (key := find_camera(name, keys)) is None:
+                raise CalibError(
+                    f"dataset.cameras names '{name}', but the model has no such camera. "
+                    + suggest(name, keys)
+                )
+            yield key
+
+    def _by_name(self, keys: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name, key in (*renames.items(), *zip(keys, keys, strict=True)):
+            camera = find_camera(name, self.available)
+            if camera and key in keys and camera not in found.values():
+                found.setdefault(key, camera)
+        return found
+
+    def _by_role(self, keys: Sequence[str], taken: Mapping[str, str]) -> dict[str, str]:
+        cameras, slots = by_role(self.available), by_role(keys)
+        if not cameras or not slots:
+            return {}
+        found = {}
+        if slots[0] not in taken and cameras[0] not in taken.values():
+            found[slots[0]] = cameras[0]
+        # Keys such as `image2` name no role, and take the wrist cameras that are left.
+        free_slots = [k for k in dict.fromkeys([*slots[1:], *keys]) if k not in {*taken, slots[0]}]
+        free_wrists = [camera for camera in cameras[1:] if camera not in taken.values()]
+        for side in ("left", "right", ""):
+            sided = [k for k in free_slots if side in k and k not in found]
+            matching = [c for c in free_wrists if side in c and c not in found.values()]
+            found.update(zip(sided, matching, strict=False))
+        return found

@@ -1,0 +1,46 @@
+"""What a dataset's numbers mean: its rotations, its gripper values, and which way is up."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Rotation = Literal["euler", "axis_angle", "quaternion"]
+
+
+@dataclass(frozen=True)
+class Gripper:
+    """Where the grippers are recorded, and the values for fully open and fully closed."""
+
+    signal: Literal["state", "action"]
+    columns: tuple[int, ...]
+    open: float
+    closed: float
+
+
+@dataclass(frozen=True)
+class Convention:
+    name: str
+    state_width: int | None
+    action_width: int | None
+    rotation: Rotation | None
+    """If set, the state starts with x, y, z and the rotation; quaternions are x, y, z, w."""
+    gripper: Gripper | None
+    upside_down: bool = False
+
+
+_LIBERO = Convention("libero", 8, 7, "axis_angle", Gripper("action", (6,), open=-1, closed=1))
+
+CONVENTIONS = {
+    convention.name: convention
+    for convention in (
+        _LIBERO,
+        replace(_LIBERO, name="libero_raw", upside_down=True),
+        replace(_LIBERO, name="robomimic", state_width=9, rotation="quaternion"),
+        Convention("bridge", 7, 7, "euler", Gripper("action", (6,), open=1, closed=0)),
+        Convention("irasim", 7, 7, "euler", Gripper("state", (6,), open=1, closed=0)),
+        Convention("fractal", 8, 7, "quaternion", Gripper("state", (7,), open=0, closed=1)),
+        Convention("droid", 7, 7, "euler", Gripper("state", (6,), open=0, closed=1)),
+        Convention("aloha", 14, 14, None, Gripper("action", (6, 13), open=1, closed=0)),
+        Convention("rlbench", None, None, "quaternion", None),
+        Convention("openx", None, 7, None, Gripper("action", (6,), open=1, closed=0)),
+    )
+}

@@ -1,0 +1,98 @@
+"""An episode, its signals, and the index that lists a dataset's episodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+
+import numpy as np
+
+from calib.contracts.conventions import Convention
+from calib.files.arrays import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    task: str
+    """The first instruction in it; empty if it has none."""
+    length: int
+    origin: str
+    """Its file and its name there, for people."""
+    address: tuple[int | str, ...] = ()
+    """Whatever its reader needs to find it again."""
+    checksum: str = ""
+    """Of its content, if the reader came by one while indexing."""
+    idle: tuple[int, ...] = ()
+    """Stored steps that are left out."""
+
+    @property
+    def steps(self) -> Sequence[int]:
+        """The stored steps in use."""
+        every = range(self.length)
+        return sorted(set(every) - set(self.idle)) if self.idle else every
+
+
+@dataclass
+class Index:
+    """What a reader finds by going through a dataset once."""
+
+    episodes: list[Episode] = field(default_factory=list)
+    cameras: list[str] = field(default_factory=list)
+    convention: str | None = None
+    fps: float | None = None
+    missing: list[str] = field(default_factory=list)
+    """What the metadata lists and this copy lacks."""
+    damaged: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """How the data is being read, where that is a choice."""
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Signals:
+    """An episode's low-dimensional data, a row per step. What was not recorded is None."""
+
+    step: Array
+    """The stored index of each row."""
+    task: Sequence[str]
+    state: Array | None = None
+    action: Array | None = None
+    time: Array | None = None
+    """Seconds."""
+    pose: Array | None = None
+    """[steps, arms, 6 or 7]: position, then rotation as the dataset's convention says."""
+    gripper: Array | None = None
+    """[steps, arms]: 1 is open, 0 is closed."""
+    gripper_travel: Array | None = None
+    """[steps, arms]: how far it has closed, where that is recorded besides; 0 is open."""
+    fingers: Array | None = None
+    """[steps, arms, 2]: finger joint positions."""
+    joint_velocities: Array | None = None
+
+    def row(self, step: int) -> int:
+        """The row that holds a stored step."""
+        return int(np.searchsorted(self.step, step))
+
+    def arrays(self) -> dict[str, Array]:
+        values = {item.name: getattr(self, item.name) for item in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+    def select(self, rows: Sequence[int]) -> "Signals":
+        arrays = {name: value[list(rows)] for name, value in self.arrays().items()}
+        return Signals(task=[self.task[row] for row in rows], **arrays)
+
+    def interpreted(self, convention: Convention) -> "Signals":
+        """With the pose and gripper that the convention finds in the state and the action."""
+        pose, gripper, where = self.pose, self.gripper, convention.gripper
+        fitting = {
+            name: values
+            for name, values, width in (
+                ("state", self.state, convention.state_width),
+                ("action", self.action, convention.action_width),
+            )
+            if values is not None and values.shape[1] == width
+        }
+        if pose is None and convention.rotation and "state" in fitting:
+            pose = fitting["state"][:, None, : 7 if convention.rotation == "quaternion" else 6]
+        if gripper is None and where and where.signal in fitting:
+            recorded = fitting[where.signal][:, list(where.columns)]
+            gripper = np.clip((recorded - where.closed) / (where.open - where.closed), 0, 1)
+        return replace(self, pose=pose, gripper=gripper)

@@ -1,0 +1,154 @@
+"""The model contract: say what is needed, prepare without weights, embed a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from calib.checkpoint import Checkpoint
+from calib.contracts.dataset import Dataset
+from calib.contracts.episodes import Signals
+from calib.contracts.sample import Content, Sample, sequence_length
+from calib.contracts.sampler import Pick
+from calib.errors import CalibError
+from calib.files.arrays import Array
+from calib.files.fingerprints import fingerprint
+from calib.notices import warn
+from calib.options import Options, Plugin
+from calib.runtime import Runtime
+
+if TYPE_CHECKING:
+    from calib.contracts.language_model import LanguageModel
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A pick with its episode's signals."""
+
+    pick: Pick
+    signals: Signals
+    seed: int
+
+    @property
+    def row(self) -> int:
+        return self.signals.row(self.pick.step)
+
+    @property
+    def task(self) -> str:
+        return self.signals.task[self.row]
+
+    @property
+    def rows(self) -> list[int]:
+        return [self.signals.row(step) for step in self.pick.steps]
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """Depends on the seed and the pick, but not on the batch or the rest of the plan."""
+        key = fingerprint(self.seed, purpose, self.pick.episode, self.pick.steps)
+        return np.random.default_rng(int(key, 16))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a sample is made from: the arrays that `prepare` gave, and uint8 [H, W, 3] pictures."""
+
+    sample: Sample
+    pictures: Sequence[Array]
+    cameras: Sequence[str] = ()
+    """The camera of each picture."""
+
+
+Embedder = Callable[[Sequence[Inputs]], list[Sample]]
+"""Gives, for each of a batch, the arrays that need weights or pictures."""
+
+
+class Feed(ABC):
+    """How one dataset feeds one model. Building it checks that they fit; it loads no weights."""
+
+    needs_instruction = True
+    uses_targets = False
+    """Whether a pick's `target_step` goes into its sample."""
+
+    def __init__(self, dataset: Dataset, cameras: Mapping[str, str]) -> None:
+        self.dataset = dataset
+        self.cameras = dict(cameras)
+        """The dataset's camera for each of the model's."""
+        self.layout: dict[str, Any] = {}
+        """What decides the shape of a sample. It must be equal throughout a set."""
+        self.choices: dict[str, Any] = {}
+        """What was chosen for this dataset, to be logged and recorded."""
+
+    def usable(self, steps: Sequence[int]) -> Sequence[int]:
+        """Which of an episode's steps can start a pick."""
+        return steps
+
+    def review(self, picks: Sequence[Pick]) -> None:
+        """Called once with this dataset's part of the plan, to refuse it or warn about it."""
+        if any(len(pick.steps) > 1 for pick in picks):
+            warn("This model sees one step at a time: each sample shows its pick's first step.")
+
+    def views(self, moment: Moment) -> list[tuple[str, int]]:
+        """The camera and step of each frame that the model sees, in order."""
+        return [(camera, moment.pick.step) for camera in self.cameras.values()]
+
+    def picture(self, frame: Array) -> Array:
+        """A frame after any cropping and resizing that is done without torch."""
+        return frame
+
+    @abstractmethod
+    def prepare(self, moment: Moment) -> Sample:
+        """Ids, positions, targets: all of a sample that needs neither weights nor pixels."""
+
+    def policy_inputs(self, moment: Moment, frames: Sequence[Array]) -> Sample:
+        """The whole policy's preprocessed inputs, for formats that hold no embeddings."""
+        raise CalibError(
+            "This format holds the inputs of OpenVLA-OFT or pi0.5 only. Use format=safetensors."
+        )
+
+    def clipped(self, sample: Sample) -> Array | None:
+        """Which action values hit the limits of the normalisation, if it has any."""
+        return None
+
+
+class ModelOptions(Options):
+    locations = frozenset({"checkpoint", "revision", "base"})
+
+    checkpoint: str
+    revision: str | None = None
+
+
+class Model(Plugin, ABC):
+    """Building one reads its configuration. Weights wait for `embedder` or `language_model`."""
+
+    content: ClassVar[Content] = "embeddings"
+    checkpoint: Checkpoint | None = None
+    base: Checkpoint | None = None
+    """A second checkpoint that supplies the backbone's configuration or tokenizer."""
+
+    @classmethod
+    def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
+        """The place to choose defaults that depend on the data."""
+        return cls(options)
+
+    @property
+    def width(self) -> int:
+        """Of the language model's rows; 0 if there is none."""
+        return 0
+
+    @abstractmethod
+    def feed(self, dataset: Dataset) -> Feed: ...
+
+    def fetch_weights(self) -> None:
+        """Download the files that `embedder` reads."""
+        return
+
+    @abstractmethod
+    def embedder(self, runtime: Runtime) -> Embedder: ...
+
+    def embedded_bytes(self, sample: Sample, itemsize: int) -> int:
+        """How much the embedder adds to a prepared sample, for checking the free space."""
+        return sequence_length(sample) * self.width * itemsize
+
+    def language_model(self, device: str = "cpu") -> "LanguageModel":
+        raise CalibError("This model has no language model, so there is nothing to quantize.")

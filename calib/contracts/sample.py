@@ -1,0 +1,68 @@
+"""A sample: the named arrays made from one pick."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+
+from calib.files.arrays import Array
+
+Sample = dict[str, Array]
+
+Content = Literal["embeddings", "targets", "inputs", "arrays"]
+"""What a set's samples hold: a language model's rows; those without `inputs_embeds`; a policy's
+preprocessed inputs; or the arrays of a model that takes no tokens."""
+
+COMPUTED: tuple[Content, ...] = ("embeddings", "arrays")
+"""The contents that a model's embedder takes part in."""
+
+Attention = Literal["causal", "bidirectional"]
+
+
+class Segment(IntEnum):
+    """The kind of a row, as stored in `segments`."""
+
+    TEXT = 0
+    IMAGE = 1
+    STATE = 2
+    ACTION = 3
+    VALUE = 4
+
+
+def attention_blocks(pattern: Attention, rows: int) -> Array:
+    """The compact form of an attention pattern: each row's block, numbered from 1.
+
+    A row sees its own block and all earlier ones. A block with a negative number is private: it
+    has its place by absolute value, but no other block sees it.
+    """
+    blocks = np.arange(1, rows + 1, dtype=np.int32)
+    return blocks if pattern == "causal" else np.ones_like(blocks)
+
+
+def attention_allowed(blocks: Array) -> Array:
+    """bool [rows, rows]: whether each row sees each column."""
+    query, key = np.abs(blocks)[:, None], blocks[None, :]
+    allowed: Array = (np.abs(key) == query) | ((key > 0) & (key < query))
+    return allowed
+
+
+def token_rows(input_ids: Array, segments: Array, pattern: Attention) -> Sample:
+    """The keys that every token model gives, for rows at positions 0, 1, 2, …"""
+    return {
+        "input_ids": input_ids.astype(np.int64),
+        "segments": segments.astype(np.uint8),
+        "position_ids": np.arange(len(segments), dtype=np.int64),
+        "attention_blocks": attention_blocks(pattern, len(segments)),
+    }
+
+
+def runs(*lengths: tuple[Segment, int]) -> Array:
+    """`segments` from the kind and length of each stretch of rows."""
+    kinds, counts = zip(*lengths, strict=True)
+    return np.repeat(np.array(kinds, np.uint8), counts)
+
+
+def sequence_length(sample: Mapping[str, Array]) -> int:
+    """The rows of a token sample; 0 for any other."""
+    return len(sample["segments"]) if "segments" in sample else 0

@@ -1,0 +1,47 @@
+"""Errors that a user can act on. Each message names the cause and the fix."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class CalibError(Exception):
+    """A problem with the user's input, shown as one message without a traceback."""
+
+
+class DamagedDataError(CalibError):
+    """A file does not hold what its format promises."""
+
+
+class DamagedEpisodeError(DamagedDataError):
+    """Damage confined to some episodes, which `dataset.on_error=skip` can leave out."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Restore the file, or leave it out with dataset.on_error=skip."
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points to the nearest choice, or else lists them."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {shortlist(known, 30)}." if known else "There are none."
+
+
+def shortlist(items: Iterable[object], most: int = 5) -> str:
+    """Join the first few items, and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CalibError(
+            f"{purpose} needs the '{extra}' extra ({error}). "
+            f"In a clone of calib, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Executors: where the slices of a plan are computed."""

@@ -1,0 +1,1 @@
+"""Reading other people's files safely: folders and hub repositories, JSON, tensors, caches."""

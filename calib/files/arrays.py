@@ -1,0 +1,90 @@
+"""Arrays that lie in a file at a known offset, and the safetensors index of such arrays."""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from calib import limits
+from calib.errors import DamagedDataError
+from calib.files.documents import parse_object
+
+Array = NDArray[Any]
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_SAFETENSORS_TYPES: dict[str, Any] = {
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    "BF16": BFLOAT16,
+    "BOOL": "?",
+}
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    path: Path
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self) -> Array:
+        """A read-only view, whose pages leave the process when it is dropped."""
+        self.check()
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        data = np.memmap(self.path, np.uint8, "r", self.offset, (self.nbytes,))
+        return np.asarray(data).view(self.dtype).reshape(self.shape)
+
+    def read(self) -> Array:
+        """A writable copy."""
+        self.check()
+        data = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
+        return data.view(self.dtype).reshape(self.shape)
+
+    def check(self) -> None:
+        end, size = self.offset + self.nbytes, self.path.stat().st_size
+        if end > size or min((self.offset, *self.shape)) < 0:
+            raise DamagedDataError(
+                f"{self.path} is cut off: it has {size:,} bytes and needs {end:,}. "
+                "Copy or download it again."
+            )
+
+
+def widened(array: Array) -> Array:
+    """bfloat16 as float32, which is exact; any other type as it is."""
+    return array.astype(np.float32) if array.dtype == BFLOAT16 else array
+
+
+def index_safetensors(path: Path) -> dict[str, StoredArray]:
+    """Where each tensor lies. The safetensors library offers only copies, or torch for bfloat16."""
+    try:
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            limits.require_within(length, limits.DOCUMENT_BYTES, f"The header size of {path}")
+            header = parse_object(file.read(length), f"The header of {path}")
+        header.pop("__metadata__", None)
+        arrays = {name: _locate(path, 8 + length, entry) for name, entry in header.items()}
+    except (struct.error, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise DamagedDataError(
+            f"{path} is not a safetensors file of plain types ({error!r}). Download it again."
+        ) from None
+    if arrays:
+        max(arrays.values(), key=lambda array: array.offset + array.nbytes).check()
+    return arrays
+
+
+def _locate(path: Path, data_start: int, entry: dict[str, Any]) -> StoredArray:
+    start, end = map(int, entry["data_offsets"])
+    dtype = np.dtype(_SAFETENSORS_TYPES[entry["dtype"]])
+    array = StoredArray(path, data_start + start, dtype, tuple(map(int, entry["shape"])))
+    if start < 0 or array.nbytes != end - start:
+        raise ValueError("a tensor's shape does not match its size")
+    return array

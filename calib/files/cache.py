@@ -1,0 +1,87 @@
+"""Results that are costly to compute, kept in the user's cache folder or in memory."""
+
+import os
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import platformdirs
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from calib import __version__
+from calib.files.fingerprints import fingerprint
+
+T = TypeVar("T")
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("CALIB_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("calib")
+
+
+def file_stamp(paths: Iterable[Path]) -> str:
+    """Changes whenever one of the files does. Valid on this machine only, unlike a fingerprint."""
+    stats = ((str(path), path.stat()) for path in paths)
+    return fingerprint([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+
+
+def cached(kind: str, key: Any, shape: type[T], build: Callable[[], T], stamp: str = "") -> T:
+    """What `build` returned for `key`, unless `stamp` has changed since."""
+    value = recall(kind, key, shape, stamp)
+    if value is None:
+        value = build()
+        remember(kind, key, value, stamp)
+    return value
+
+
+def recall(kind: str, key: Any, shape: type[T], stamp: str = "") -> T | None:
+    with suppress(OSError, ValueError):  # A damaged entry counts as a missing one.
+        seal, body = _entry(kind, key).read_bytes().split(b"\n", 1)
+        if seal.decode() == fingerprint(__version__, stamp, body):
+            return TypeAdapter(shape).validate_json(body)
+    return None
+
+
+def remember(kind: str, key: Any, value: Any, stamp: str = "") -> None:
+    # A cache that cannot be written costs time, and nothing else.
+    with suppress(OSError, ValueError), written_whole(_entry(kind, key)) as draft:
+        body = to_json(value)
+        draft.write_bytes(fingerprint(__version__, stamp, body).encode() + b"\n" + body)
+
+
+def _entry(kind: str, key: Any) -> Path:
+    return cache_folder() / kind / fingerprint(key)
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """A temporary name that becomes `path` if the block succeeds, and vanishes otherwise."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class Recent(Generic[T]):
+    """The last few values used, such as open files. A pickled copy starts empty."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        value = self._values.pop(key) if key in self._values else build()
+        self._values[key] = value
+        if len(self._values) > self._size:
+            self._values.popitem(last=False)
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._size,)

@@ -1,0 +1,168 @@
+"""From datasets and a sampler to the ordered picks, with a record of all that was left out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+from calib.contracts.episodes import Signals
+from calib.contracts.model import Feed, Moment
+from calib.contracts.sampler import Pick, Pool, Sampler
+from calib.errors import CalibError, DamagedEpisodeError
+from calib.notices import warn
+from calib.terminal import progress
+
+_NO_INSTRUCTION = "have no instruction"
+_TOO_SHORT = "are too short for the model"
+_DAMAGED = "are damaged"
+_FIXES = {
+    _NO_INSTRUCTION: "To use them, give a text with dataset.instruction=TEXT.",
+    _TOO_SHORT: "To use them, lower model.chunk or set model.pad_tail=true.",
+    _DAMAGED: "The set's metadata says how.",
+}
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A pick, the position of its dataset in the job, and its instruction."""
+
+    part: int
+    pick: Pick
+    task: str
+
+
+@dataclass
+class Supply:
+    """One dataset of a job, and which of its episodes are out."""
+
+    feed: Feed
+    quota: int | None
+    left_out: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    damage: list[str] = field(default_factory=list)
+    episodes: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """What the set records of each episode that was read."""
+    sound: set[Pick] = field(default_factory=set)
+    """Picks whose frames are known to decode."""
+
+    def pool(self) -> Pool:
+        dataset, usable = self.feed.dataset, []
+        damaged = set(self.left_out[_DAMAGED])
+        self.left_out[_NO_INSTRUCTION], self.left_out[_TOO_SHORT] = [], []
+        for position, episode in enumerate(dataset.episodes):
+            steps = self.feed.usable(episode.steps)
+            if position in damaged:
+                steps = ()
+            elif self.feed.needs_instruction and not episode.task:
+                self.left_out[_NO_INSTRUCTION].append(position)
+                steps = ()
+            elif not steps:
+                self.left_out[_TOO_SHORT].append(position)
+            usable.append(steps)
+        if not any(usable):
+            raise CalibError(
+                f"No episode can be used. {' '.join([*self.losses(), *self.damage[:1]])}"
+            )
+        return Pool(
+            dataset.name,
+            dataset.episodes,
+            usable,
+            self._trajectory,
+            dataset.index.fingerprint,
+            self.quota,
+            self.feed.uses_targets,
+        )
+
+    def losses(self) -> list[str]:
+        dataset = self.feed.dataset
+        return [
+            f"{len(episodes)} of {len(dataset.episodes)} episodes of {dataset.name} {reason} "
+            f"and are left out. {_FIXES[reason]}"
+            for reason, episodes in self.left_out.items()
+            if episodes
+        ]
+
+    def _trajectory(self, episode: int) -> Signals:
+        try:
+            return self.feed.dataset.trajectory(episode)
+        except DamagedEpisodeError as error:
+            self._drop(episode, error)
+            raise _PlanAgainError from error
+
+    def _drop(self, episode: int, error: DamagedEpisodeError) -> None:
+        if self.feed.dataset.options.on_error == "fail":
+            raise error
+        self.left_out[_DAMAGED].append(episode)
+        self.damage.append(error.args[0].removeprefix(f"{self.feed.dataset.source.label}: "))
+
+    def read(self, episode: int, picks: Sequence[Pick], seed: int) -> list[tuple[Pick, str]] | None:
+        """Each pick with its instruction; None if the episode turns out damaged and is dropped."""
+        dataset = self.feed.dataset
+        try:
+            signals = dataset.trajectory(episode)
+            moments = [Moment(pick, signals, seed) for pick in picks]
+            if dataset.options.on_error == "skip":  # The plan is fixed once the work starts.
+                self._try_decoding(episode, [m for m in moments if m.pick not in self.sound])
+            self.episodes[episode] = {
+                "origin": dataset.episodes[episode].origin,
+                "length": dataset.episodes[episode].length,
+                "idle_steps": list(dataset.episodes[episode].idle),
+                "fingerprint": dataset.episode_fingerprint(episode),
+            }
+        except DamagedEpisodeError as error:
+            self._drop(episode, error)
+            return None
+        return [(moment.pick, moment.task) for moment in moments]
+
+    def _try_decoding(self, episode: int, moments: Sequence[Moment]) -> None:
+        for camera, step in sorted({view for m in moments for view in self.feed.views(m)}):
+            self.feed.dataset.images(episode, [step], camera)
+        for moment in moments:
+            self.feed.prepare(moment)
+            self.sound.add(moment.pick)
+
+
+class _PlanAgainError(Exception):
+    """An episode was found damaged and left out, so another takes its place."""
+
+
+def make_plan(supplies: Sequence[Supply], sampler: Sampler, seed: int) -> list[Planned]:
+    while True:
+        try:
+            plan = _try_plan(supplies, sampler, seed)
+        except _PlanAgainError:
+            continue
+        for supply in supplies:
+            for loss in supply.losses():
+                warn(loss)
+        return _without_blank_steps(plan, supplies)
+
+
+def _try_plan(supplies: Sequence[Supply], sampler: Sampler, seed: int) -> list[Planned]:
+    chosen = sampler.plan([supply.pool() for supply in supplies], seed)
+    plan, complete = [], True
+    with progress("Planning", sum(map(len, chosen)), "frame") as bar:
+        for part, (supply, picks) in enumerate(zip(supplies, chosen, strict=True)):
+            supply.feed.review(picks)
+            ordered = sorted(picks, key=lambda pick: pick.episode)
+            for episode, group in groupby(ordered, key=lambda pick: pick.episode):
+                read = supply.read(episode, list(group), seed)
+                complete &= read is not None
+                plan += [Planned(part, pick, task) for pick, task in read or ()]
+                bar.update(len(read or ()))
+    if not complete:
+        raise _PlanAgainError
+    return plan
+
+
+def _without_blank_steps(plan: list[Planned], supplies: Sequence[Supply]) -> list[Planned]:
+    """An episode with an instruction may still have steps without one."""
+    kept = [item for item in plan if item.task or not supplies[item.part].feed.needs_instruction]
+    if len(kept) < len(plan):
+        warn(
+            f"{len(plan) - len(kept)} picked steps {_NO_INSTRUCTION} and are left out. "
+            + _FIXES[_NO_INSTRUCTION]
+        )
+    if not kept:
+        raise CalibError("The sampler's settings leave no frame to use. Ask for more, or all.")
+    return kept

@@ -1,0 +1,91 @@
+"""What a set records of how it was made. Nothing here depends on the time or the output folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from calib import __version__
+from calib.contracts.sample import COMPUTED
+from calib.job.job import Job
+from calib.job.planning import Supply
+from calib.runtime import Runtime
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pillow", "simplejpeg", "av")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How the job was asked for."""
+
+    config: Mapping[str, Any] = field(default_factory=dict)
+    command: str = ""
+    sweep: str | None = None
+
+
+def library_versions() -> dict[str, str | None]:
+    def installed(name: str) -> str | None:
+        try:
+            return version(name)
+        except PackageNotFoundError:
+            return None
+
+    return {"calib": __version__} | {name: installed(name) for name in _LIBRARIES}
+
+
+def describe_job(
+    job: Job, invocation: Invocation, runtime: Runtime, batch_size: int, warnings: Sequence[str]
+) -> dict[str, Any]:
+    """The part of the metadata that the job supplies."""
+    model, options = job.model, job.model.options.model_dump(mode="json")
+    device = runtime.device.split(":")[0]
+    computed = {"device": device, "dtype": runtime.dtype, "batch_size": batch_size}
+    used = {(item.part, item.pick.episode) for item in job.plan}
+    return {
+        "hidden_dim": model.width,
+        "dataset": "+".join(feed.dataset.name for feed in job.feeds),
+        "model": options.get("checkpoint") or job.settings.model["plugin"],
+        "provenance": {
+            "command": invocation.command,
+            "config": dict(invocation.config),
+            "recipe": job.recipe(runtime),
+            "rows": job.rows_hash,
+            "runtime": computed if job.content in COMPUTED else None,
+            "model": {
+                "plugin": job.settings.model["plugin"],
+                "options": options,
+                "layout": job.feeds[0].layout,
+                "checkpoint": model.checkpoint and model.checkpoint.describe(),
+                "base": model.base and model.base.describe(),
+            },
+            "datasets": [
+                _describe_dataset(supply, sorted(e for p, e in used if p == part))
+                for part, supply in enumerate(job.supplies)
+            ],
+            "warnings": list(warnings),
+            "versions": library_versions(),
+        },
+    }
+
+
+def _describe_dataset(supply: Supply, used: Sequence[int]) -> dict[str, Any]:
+    dataset = supply.feed.dataset
+    return {
+        "name": dataset.name,
+        "location": dataset.source.label,
+        "commit": dataset.source.commit,
+        "split": dataset.split,
+        "fingerprint": dataset.index.fingerprint,
+        "total_episodes": len(dataset.episodes),
+        "convention": dataset.convention and dataset.convention.name,
+        "orientation": dataset.orientation,
+        "cameras": supply.feed.cameras,
+        "choices": supply.feed.choices,
+        "notes": dataset.index.notes,
+        "left_out": {
+            "missing": dataset.index.missing,
+            "damaged": dataset.index.damaged + supply.damage,
+            "episodes_that": {why: found for why, found in supply.left_out.items() if found},
+        },
+        "episodes": {str(episode): supply.episodes[episode] for episode in used},
+    }

@@ -1,0 +1,34 @@
+"""A job's settings, as typed objects. Each group stays a dictionary until its plugin reads it."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from calib.options import Name, Options
+from calib.runtime import DType
+from calib.tracking.options import TrackingOptions
+
+
+class Part(Options):
+    """One dataset of a job."""
+
+    dataset: dict[str, Any]
+    episodes: PositiveInt | None = None
+
+
+class Settings(Options):
+    model: dict[str, Any]
+    parts: list[Part]
+    sampler: dict[str, Any]
+    format: dict[str, Any]
+    executor: dict[str, Any]
+    name: Name
+    output_dir: str | None = None
+    seed: NonNegativeInt = 42
+    targets_only: bool = False
+    dry_run: bool = False
+    overwrite: bool = False
+    device: str = "auto"
+    dtype: Literal["auto", DType] = "auto"
+    batch_size: PositiveInt | Literal["auto"] = "auto"
+    wandb: TrackingOptions = TrackingOptions()

@@ -1,0 +1,78 @@
+"""Finds plugins by entry point, and imports each only when it is used."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any, Literal
+
+from calib.errors import CalibError, suggest
+from calib.options import Options, Plugin
+
+Group = Literal["model", "dataset", "sampler", "format", "executor"]
+GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
+
+
+@cache
+def _entries() -> list[EntryPoint]:
+    """Read on first use, so that it also happens in a launcher's worker process."""
+    installed = entry_points()
+    groups = sorted(group for group in installed.groups if group.startswith("calib."))
+    return [*_checkout_entries(), *(e for group in groups for e in installed.select(group=group))]
+
+
+def _checkout_entries() -> list[EntryPoint]:
+    """In a checkout that was never installed, only pyproject.toml lists the built-in plugins."""
+    path = Path(__file__).parents[1] / "pyproject.toml"
+    project = tomllib.loads(path.read_text("utf-8")).get("project", {}) if path.is_file() else {}
+    if project.get("name") != "vla-calib":
+        return []
+    return [
+        EntryPoint(name, target, group)
+        for group, entries in project["entry-points"].items()
+        for name, target in entries.items()
+    ]
+
+
+def names(group: Group) -> list[str]:
+    return sorted({entry.name for entry in _entries() if entry.group == f"calib.{group}s"})
+
+
+def config_packages() -> list[str]:
+    """The packages in which third-party plugins keep their YAML files."""
+    return sorted({entry.value for entry in _entries() if entry.group == "calib.configs"})
+
+
+def find(group: Group, name: str) -> Any:
+    """The class registered under `name`."""
+    found = {e.value: e for e in _entries() if (e.group, e.name) == (f"calib.{group}s", name)}
+    if not found:
+        raise CalibError(f"There is no {group} plugin '{name}'. {suggest(name, names(group))}")
+    if len(found) > 1:
+        raise CalibError(
+            f"The {group} '{name}' is registered by {' and '.join(found)}. Uninstall one of them."
+        )
+    (entry,) = found.values()
+    try:
+        plugin = entry.load()
+    except Exception as error:
+        raise CalibError(
+            f"The {group} plugin '{name}' ({entry.value}) failed to import: {error!r}. "
+            "Install what it needs, or uninstall it."
+        ) from error
+    if not (isinstance(plugin, type) and issubclass(plugin, Plugin)):
+        raise CalibError(f"{entry.value} must be a subclass of calib's {group} contract.")
+    return plugin
+
+
+def parse(group: Group, config: Mapping[str, Any]) -> tuple[Any, Options]:
+    """The class that `config["plugin"]` names, and the rest of `config` as its options."""
+    plugin = find(group, config["plugin"])
+    values = {key: value for key, value in config.items() if key != "plugin"}
+    return plugin, plugin.options_class().parse(values, group)
+
+
+def build(group: Group, config: Mapping[str, Any]) -> Any:
+    plugin, options = parse(group, config)
+    return plugin(options)

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages about a set or a quantized model."""

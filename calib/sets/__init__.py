@@ -1,0 +1,1 @@
+"""Sets on disk: writing them safely, opening, checking, converting and merging them."""

@@ -1,0 +1,145 @@
+"""A set, opened: a sequence of samples that maps its files instead of reading them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from calib import registry
+from calib.contracts.format import Place, Reader
+from calib.contracts.sample import (
+    Attention,
+    Content,
+    Sample,
+    attention_allowed,
+    attention_blocks,
+)
+from calib.errors import CalibError, DamagedDataError
+from calib.files.arrays import widened
+from calib.sets.metadata import FRAMES
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import torch
+    from torch.utils.data import DataLoader
+
+
+class CalibrationSet(Sequence[Sample]):
+    def __init__(
+        self,
+        place: Place,
+        metadata: dict[str, Any],
+        metadata_path: Path | None,
+        attention: Attention | None = None,
+    ) -> None:
+        self.place, self.metadata, self.attention = place, metadata, attention
+        self.metadata_path = metadata_path
+        """None for a set from the original script, which records no checksums or provenance."""
+
+    @property
+    def name(self) -> str:
+        return self.place.name
+
+    @property
+    def path(self) -> Path:
+        """The folder that holds the set."""
+        return self.place.folder
+
+    @property
+    def content(self) -> Content:
+        content: Content = self.metadata["set"]["content"]
+        return content
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return dict(self.metadata.get("provenance", {}))
+
+    @cached_property
+    def frames(self) -> "pa.Table":
+        """Where each sample came from."""
+        import pyarrow.parquet as pq
+
+        from calib.sets.frames import unknown_frames
+
+        with self._reading():
+            if self.metadata_path is None:
+                return unknown_frames(self.metadata["dataset"], self.metadata["set"]["storage"])
+            return pq.ParquetFile(self.place.file(FRAMES)).read()
+
+    def __len__(self) -> int:
+        return self.place.count
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Sample]: ...
+    def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        sample = {key: widened(array) for key, array in self.stored(index).items()}
+        if "attention_blocks" in sample:
+            sample["attention_allowed"] = attention_allowed(sample["attention_blocks"])
+        return sample
+
+    def stored(self, index: int) -> Sample:
+        """A sample in its stored types, with the attention pattern left compact."""
+        position = range(len(self))[index]
+        with self._reading():
+            sample = self._reader(position)
+        if self.attention and "inputs_embeds" in sample and "attention_blocks" not in sample:
+            rows = len(sample["inputs_embeds"])
+            sample["attention_blocks"] = attention_blocks(self.attention, rows)
+        return sample
+
+    def require_replayable(self) -> None:
+        """Refuse a set whose samples cannot be run through a language model."""
+        if self.content != "embeddings":
+            raise CalibError(
+                f"{self.name} holds no embeddings. Make it from a token model, with "
+                "format=bin or format=safetensors and without targets_only."
+            )
+        if "attention_blocks" not in self.stored(0):
+            raise CalibError(
+                f"{self.name} does not record its attention pattern. Give attention=bidirectional "
+                "(OpenVLA-OFT) or attention=causal (plain OpenVLA) where you open it."
+            )
+
+    def dataloader(
+        self,
+        dtype: "torch.dtype | str | None" = None,
+        *,
+        batch_size: int = 1,
+        device: "torch.device | str" = "cpu",
+        attention: Attention | None = None,
+    ) -> "DataLoader[Any]":
+        """Batches of keyword arguments for a transformers language model, in float32 by default."""
+        from calib.sets.dataloader import make_dataloader
+
+        samples = CalibrationSet(
+            self.place, self.metadata, self.metadata_path, attention or self.attention
+        )
+        samples.require_replayable()
+        return make_dataloader(samples, dtype, batch_size, device)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        format = registry.build("format", {"plugin": self.metadata["set"]["format"]})
+        reader: Reader = format.reader(self.place, self.metadata["set"]["storage"])
+        return reader
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise DamagedDataError(
+                f"The set {self.name} in {self.path} cannot be read ({error!r}). "
+                "`calib verify` names the damaged file."
+            ) from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_reader"}
+
+    def __repr__(self) -> str:
+        return f"<CalibrationSet {self.name}: {len(self)} samples in {self.path}>"

@@ -1,0 +1,95 @@
+"""Finds the set that a folder, a file or a W&B address stands for."""
+
+from os import PathLike
+from pathlib import Path
+
+from calib import registry
+from calib.contracts.format import Format, Place
+from calib.contracts.sample import Attention
+from calib.errors import CalibError, DamagedDataError, shortlist
+from calib.files.documents import read_text
+from calib.sets.calibration_set import CalibrationSet
+from calib.sets.metadata import FRAMES, REPORT, read_metadata
+from calib.sets.verify import size_problem
+
+WANDB_SCHEME = "wandb://"
+
+
+class NotASetError(CalibError):
+    """Nothing at the location looks like a set, whole or damaged."""
+
+
+def open_set(location: str | PathLike[str], attention: Attention | None = None) -> CalibrationSet:
+    if attention not in (None, "causal", "bidirectional"):
+        raise CalibError(f"attention={attention} is not valid. Use causal or bidirectional.")
+    path = local_path(location)
+    if (metadata_path := find_metadata(path)) is None:
+        return _adopt(path, attention)
+    metadata = read_metadata(metadata_path)
+    place = Place(metadata_path.parent, metadata["set"]["name"], metadata["num_frames"])
+    for name, expected in metadata["files"].items():
+        problem = size_problem(place.folder / name, expected["size"])
+        if problem and not name.endswith(REPORT):
+            raise DamagedDataError(f"{problem} Restore the set, or make it again.")
+    return CalibrationSet(place, metadata, metadata_path, attention)
+
+
+def local_path(location: str | PathLike[str]) -> Path:
+    """Where a set lies on this machine, after a download if it is in W&B."""
+    if str(location).startswith(WANDB_SCHEME):
+        from calib.tracking.artifacts import pull_into_cache
+
+        return pull_into_cache(str(location))
+    path = Path(location).expanduser().absolute()
+    if not path.exists():
+        raise NotASetError(f"{location} does not exist. Give a set's folder, or one of its files.")
+    return path
+
+
+def find_metadata(path: Path) -> Path | None:
+    """The `<name>.json` of the set in a folder, or of the set that a file belongs to."""
+    folder = path if path.is_dir() else path.parent
+    found = sorted(p for p in folder.glob("*.json") if _is_metadata(p))
+    if path.is_dir():
+        if len(found) > 1:
+            names = shortlist(p.name for p in found)
+            raise CalibError(f"{path} holds several sets ({names}). Name one of their files.")
+        return found[0] if found else None
+    if path in found:
+        return path
+    for candidate in sorted(found, key=lambda p: len(p.name), reverse=True):
+        try:
+            if path.name in read_metadata(candidate)["files"]:
+                return candidate
+        except DamagedDataError:
+            if path.name.startswith(candidate.stem):
+                return candidate
+    return None
+
+
+def _is_metadata(path: Path) -> bool:
+    if path.name.startswith("."):
+        return False
+    if path.with_name(path.stem + FRAMES).exists():
+        return True
+    with path.open("rb") as file:
+        head = file.read(64)
+    return b'"format"' in head and '"provenance"' in read_text(path)
+
+
+def _adopt(path: Path, attention: Attention | None) -> CalibrationSet:
+    """A set with no metadata of ours, such as a bare `.bin` from the original script."""
+    folder = path if path.is_dir() else path.parent
+    for name in registry.names("format"):
+        format: Format = registry.build("format", {"plugin": name})
+        if (adopted := format.adopt(path)) and not adopted[0].file(FRAMES).exists():
+            place, metadata = adopted
+            metadata["set"] = {"name": place.name, "format": name, **metadata["set"]}
+            return CalibrationSet(place, metadata, None, attention)
+    if any(folder.glob(".*.partial")):
+        raise CalibError(f"The set in {folder} is unfinished. Run its command again to finish it.")
+    if any(folder.glob(f"*{FRAMES}")):
+        raise DamagedDataError(
+            f"{path} is not listed by a <name>.json beside it. Restore that file."
+        )
+    raise NotASetError(f"{path} is not a set. Give a set's folder, or one of its files.")

@@ -1,0 +1,97 @@
+"""`<name>.json`: the original script's keys, then provenance and checksums."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from calib import limits
+from calib.contracts.sample import Content
+from calib.errors import CalibError, DamagedDataError
+from calib.files.documents import read_json
+from calib.files.fingerprints import fingerprint
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+SCHEMA = 1
+FRAMES = "_frames.parquet"
+REPORT = "_report.html"
+FileName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=255)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+class _File(_Strict):
+    size: int
+    xxh3_128: str
+
+
+class _Set(_Strict):
+    name: FileName
+    id: str
+    format: str
+    content: Content
+    storage: Any
+
+
+class _Metadata(_Strict):
+    """The keys that decide which files are opened, and how much of them."""
+
+    num_frames: Annotated[int, Field(ge=0, le=limits.SAMPLES)]
+    hidden_dim: Annotated[int, Field(ge=0, le=limits.WIDTH)]
+    set: _Set
+    provenance: dict[str, Any]
+    files: dict[FileName, _File]
+
+
+def set_id(recipe: str, format_name: str, name: str) -> str:
+    """The hash of all that determines a set's bytes."""
+    return fingerprint(recipe, format_name, name)[:12]
+
+
+def summarize(frames: "pa.Table") -> dict[str, Any]:
+    """The original's keys that follow from the frames table."""
+    lengths = frames["seq_len"].to_numpy()
+    episodes = zip(frames["dataset"].to_pylist(), frames["episode"].to_pylist(), strict=True)
+    return {
+        "num_episodes": len(set(episodes)),
+        "sequence_length_stats": {
+            "min": int(lengths.min()),
+            "max": int(lengths.max()),
+            "mean": float(lengths.mean()),
+        },
+    }
+
+
+def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:
+    sealed = {**metadata, "checksum": _checksum(metadata)}
+    # ASCII, so that readers need not know the encoding. No final newline, so that any cut shows.
+    path.write_text(json.dumps(sealed, indent=2), encoding="ascii")
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    metadata = read_json(path)
+    schema = metadata["set"].get("schema") if isinstance(metadata.get("set"), dict) else None
+    if metadata.get("checksum") != _checksum(metadata):
+        raise DamagedDataError(
+            f"{path} does not match its own checksum: it was edited or damaged. "
+            "Restore it, or make the set again."
+        )
+    if schema != SCHEMA:
+        raise CalibError(f"{path} was written by a later calib (schema {schema}). Upgrade calib.")
+    try:
+        _Metadata.model_validate(metadata)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}.") from None
+    return metadata
+
+
+def _checksum(metadata: Mapping[str, Any]) -> str:
+    return fingerprint({key: value for key, value in metadata.items() if key != "checksum"})

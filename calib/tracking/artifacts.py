@@ -1,0 +1,160 @@
+"""Sets as W&B artifacts: uploaded without a second copy, and verified when downloaded."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING, Any
+
+from calib.errors import CalibError, DamagedDataError, shortlist
+from calib.files.cache import cache_folder
+from calib.notices import log
+from calib.sets.calibration_set import CalibrationSet
+from calib.sets.locate import WANDB_SCHEME, find_metadata
+from calib.sets.metadata import read_metadata
+from calib.sets.verify import find_damage, require_intact
+from calib.terminal import format_size
+from calib.tracking.options import TrackingOptions
+from calib.tracking.runs import open_run, require_login
+
+if TYPE_CHECKING:
+    from wandb import Artifact, Run
+
+ARTIFACT_TYPE = "calibration-set"
+UPLOAD_LIMIT = 2 * 10**9
+_SLOWEST_UPLOAD = 10**5  # bytes a second; an upload slower than this counts as hung
+
+
+def log_set(run: "Run", samples: CalibrationSet, how: str) -> str:
+    """Attach a set to a run, and return its address. `how` is a value of `wandb.artifact`."""
+    import wandb
+
+    if samples.metadata_path is None:
+        raise CalibError(f"{samples.name} has no checksums. Run `calib convert` on it first.")
+    metadata = samples.metadata
+    size = sum(file["size"] for file in metadata["files"].values())
+    if how == "auto" and size > UPLOAD_LIMIT:
+        how = "reference"
+        log.info(
+            "The set is %s, so W&B gets a reference to it. `calib push` uploads the files.",
+            format_size(size),
+        )
+    name = re.sub(r"[^A-Za-z0-9_.-]", "-", samples.name)[:128]
+    artifact = wandb.Artifact(name, type=ARTIFACT_TYPE, metadata=_summary(metadata))
+    for path in (samples.metadata_path, *(samples.path / file for file in metadata["files"])):
+        if how == "reference":
+            # The set has its own checksums, and W&B's would mean reading every byte again.
+            artifact.add_reference(path.as_uri(), path.name, checksum=path.suffix == ".json")
+        else:
+            artifact.add_file(str(path), path.name, policy="immutable", skip_cache=True)
+    logged = run.log_artifact(artifact, aliases=[metadata["set"]["id"]])
+    if not run.offline:
+        try:
+            logged.wait(timeout=120 + size // _SLOWEST_UPLOAD)
+        except Exception as error:  # Only waiting reveals a failed upload.
+            raise CalibError(
+                f"The upload to W&B failed: {error} The set is kept. "
+                f"Retry with: calib push {quote(str(samples.metadata_path))}"
+            ) from error
+    return f"{run.entity}/{run.project}/{name}:{metadata['set']['id']}"
+
+
+def _summary(metadata: dict[str, Any]) -> dict[str, Any]:
+    """The metadata without its lists of files and episodes, which can be very long."""
+    provenance = dict(metadata["provenance"])
+    provenance["datasets"] = [
+        {key: value for key, value in dataset.items() if key not in ("episodes", "left_out")}
+        for dataset in provenance.get("datasets", ())
+    ]
+    about = {key: value for key, value in metadata["set"].items() if key != "storage"}
+    kept = {key: value for key, value in metadata.items() if key != "files"}
+    return kept | {"provenance": provenance, "set": about}
+
+
+def push(samples: CalibrationSet, options: TrackingOptions) -> str:
+    require_login()
+    if samples.metadata_path:
+        require_intact(samples.metadata_path)
+    with _explained("The upload to W&B failed"):
+        about = {"name": f"push {samples.name}", "job_type": "push"}
+        with open_run(options, "online", **about) as run:
+            return log_set(run, samples, "upload")
+
+
+def pull(address: str, folder: Path, overwrite: bool = False) -> Path:
+    """Download a set into `folder`, verify it, and return its metadata file.
+
+    An earlier version of the same set is replaced. Other files are, only with `overwrite`.
+    """
+    return _download(_find(address), folder, overwrite)
+
+
+def pull_into_cache(address: str) -> Path:
+    artifact = _find(address)
+    folder = cache_folder() / "sets" / re.sub(r"\W", "", artifact.digest)
+    found = find_metadata(folder) if folder.is_dir() else None
+    return found if found and not find_damage(found) else _download(artifact, folder, True)
+
+
+def _find(address: str) -> "Artifact":
+    import wandb
+
+    address = address.removeprefix(WANDB_SCHEME)
+    if not re.fullmatch(r"[^/:]+/[^/:]+/[^/:]+(:[^/:]+)?", address):
+        raise CalibError(f"'{address}' is not a W&B address. Write ENTITY/PROJECT/NAME:ALIAS.")
+    require_login()
+    with _explained(f"W&B did not provide {address}"):
+        artifact: Artifact = wandb.Api(timeout=30).artifact(
+            address if ":" in address else f"{address}:latest"
+        )
+    return artifact
+
+
+def _download(artifact: "Artifact", folder: Path, overwrite: bool) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    # A fresh folder, because the client keeps any file that already has the right size.
+    fresh = Path(tempfile.mkdtemp(prefix=".", suffix=".download", dir=folder))
+    try:
+        with _explained(f"The download of {artifact.name} failed"):
+            artifact.download(str(fresh), skip_cache=True)
+        if (found := find_metadata(fresh)) is None:
+            raise DamagedDataError(f"{artifact.name} is not a set. Check the artifact's name.")
+        require_intact(found)
+        target = folder / found.name
+        names = [*read_metadata(found)["files"], found.name]
+        earlier = _files_of(target)
+        taken = [name for name in names if (folder / name).exists() and name not in earlier]
+        if taken and not overwrite:
+            raise CalibError(
+                f"{folder} already holds {shortlist(taken, 3)}. "
+                "Choose another folder, or replace them with --overwrite."
+            )
+        for name in earlier:
+            (folder / name).unlink(missing_ok=True)
+        for name in names:
+            (fresh / name).replace(folder / name)
+        return target
+    finally:
+        shutil.rmtree(fresh, ignore_errors=True)
+
+
+def _files_of(metadata_path: Path) -> list[str]:
+    try:
+        return [*read_metadata(metadata_path)["files"], metadata_path.name]
+    except (CalibError, OSError):
+        return []
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except CalibError:
+        raise
+    except Exception as error:  # The client's errors share no base class.
+        raise CalibError(
+            f"{what}: {str(error).rstrip('.')}. Check the name, your access and the connection."
+        ) from error

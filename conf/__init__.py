@@ -1,0 +1,1 @@
+"""Hydra's configuration: one folder per group, one file per option."""

@@ -1,0 +1,6 @@
+# DROID in RLDS, at dataset.path.
+defaults: [rlds]
+name: droid
+state: [observation/cartesian_position, observation/gripper_position]
+action: [action_dict/cartesian_velocity, action_dict/gripper_position]
+convention: droid

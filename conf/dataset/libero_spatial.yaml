@@ -1,0 +1,7 @@
+# LIBERO-Spatial as OpenVLA's RLDS. Downloaded unless dataset.path is given.
+defaults: [rlds]
+path: openvla/modified_libero_rlds
+name: libero_spatial_no_noops
+convention: libero
+chunk: 8
+aliases: [libero_spatial]

@@ -1,0 +1,3 @@
+# RLBench demos, with one arm or two.
+defaults: [auto]
+plugin: rlbench

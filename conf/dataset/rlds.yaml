@@ -1,0 +1,5 @@
+# Any RLDS (TFDS) dataset. Cameras, state, action and instruction are found from its features.
+defaults: [auto]
+plugin: rlds
+instruction_key: null
+aliases: [] # other names that its folder or its dataset_info.json may have

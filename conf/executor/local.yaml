@@ -1,0 +1,2 @@
+# This process.
+plugin: local

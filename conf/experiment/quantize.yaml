@@ -1,0 +1,9 @@
+# @package _global_
+# A small, widely spread set for `calib quantize`. Run it again with sampler.part=holdout.
+defaults:
+  - override /format: safetensors
+
+sampler:
+  episodes: 32
+  frames_per_episode: 4
+  part: calibration

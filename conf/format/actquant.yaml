@@ -1,0 +1,2 @@
+# The folder of preprocessed inputs that ActQuant reads. Needs no weights.
+plugin: actquant

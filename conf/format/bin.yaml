@@ -1,0 +1,2 @@
+# The original script's OPENVLA_CALIB file in float32, with .npy files beside it.
+plugin: bin

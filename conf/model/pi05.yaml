@@ -1,0 +1,5 @@
+# pi0.5's prefix: cameras, and a prompt that spells out the state.
+defaults: [smolvla]
+plugin: pi05
+checkpoint: lerobot/pi05_libero_finetuned_v044
+prompt_style: current # current; or lerobot_0_4 for checkpoints trained before LeRobot 0.5

@@ -1,0 +1,14 @@
+# @package _global_
+# Clips with end-effector motion, for action-conditioned world models such as Cosmos.
+defaults:
+  - override /format: safetensors
+  - override /sampler: window
+
+model:
+  plugin: video_clip
+  size: [256, 320] # height, width
+  normalize: false # true gives floats in [-1, 1]
+  accumulate: false # true measures each motion from the first frame
+  scale: [20, 20, 20, 20, 20, 20, 1]
+  camera: null # null is the main one; random draws one per clip from dataset.cameras
+  text_embedding: false # the T5 embedding stored beside an annotation
