@@ -1,0 +1,1 @@
+"""Datasets: one reader per on-disk format."""

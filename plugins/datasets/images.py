@@ -1,0 +1,57 @@
+"""Decodes image files to uint8 RGB, within the size limit."""
+
+import io
+import warnings
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from calib import limits
+from calib.errors import DamagedDataError
+from calib.files.arrays import Array
+
+_FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "GIF")
+
+
+def decode_image(data: bytes) -> Array:
+    """The pixels in the file's own channels and type."""
+    return np.asarray(_open(data))
+
+
+def decode_rgb(data: bytes) -> Array:
+    """Grey is repeated and alpha is dropped, as the models' own loaders do."""
+    image = _open(data)
+    if image.mode.startswith(("I", "F")):
+        raise DamagedDataError("the image has more than 8 bits a channel, as depth does.")
+    return np.asarray(image.convert("RGB"))
+
+
+def decode_rgb_as_tensorflow(data: bytes) -> Array:
+    """TensorFlow uses libjpeg's fast DCT, which is up to 20 grey levels from Pillow's."""
+    if not data.startswith(b"\xff\xd8"):
+        return decode_rgb(data)
+    height, width, *_ = simplejpeg.decode_jpeg_header(data)
+    require_image_size(height, width)
+    pixels: Array = simplejpeg.decode_jpeg(data, fastdct=True, fastupsample=False)
+    return pixels
+
+
+def as_rgb(pixels: Array) -> Array:
+    """An array of 1, 3 or 4 channels as one of 3."""
+    return np.repeat(pixels, 3, axis=-1) if pixels.shape[-1] == 1 else pixels[..., :3]
+
+
+def require_image_size(height: int, width: int) -> None:
+    limits.require_within(height * width, limits.IMAGE_PIXELS, "The image's pixel count")
+
+
+def _open(data: bytes) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        require_image_size(image.height, image.width)
+        image.load()
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise DamagedDataError(f"the image cannot be decoded ({error}).") from None
+    return image

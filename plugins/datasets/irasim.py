@@ -1,0 +1,132 @@
+"""Bridge and RT-1 as IRASim lays them out: one JSON annotation and its videos per episode."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.contracts.episodes import Episode, Index, Signals
+from calib.errors import CalibError, DamagedDataError
+from calib.files.arrays import Array
+from calib.files.cache import Recent
+from calib.files.documents import read_json
+from calib.files.source import Source
+from calib.plugins.datasets.columns import first_present, joined, require_keys
+from calib.plugins.datasets.pickles import load_pickle, numbers
+from calib.plugins.datasets.video import Video
+from calib.terminal import progress
+
+
+class IRASim(Dataset):
+    """An episode's address is its annotation, then its videos. A camera is named by its number."""
+
+    def __init__(self, options: DatasetOptions) -> None:
+        super().__init__(options)
+        names = _annotations(self.source)
+        if not names:
+            raise CalibError(
+                f"{self.source.label} has no annotation/<split>/<n>.json. "
+                "Point dataset.path at the folder that holds annotation/ and videos/."
+            )
+        self._splits = sorted({name.split("/")[1] for name in names})
+        self.split = self.choose_split(self._splits)
+        # Sorted as text, 10.json before 2.json, which is the order that Cosmos uses.
+        self._names = [name for name in names if name.split("/")[1] == self.split]
+        self._videos: Recent[Video] = Recent(6)
+
+    @staticmethod
+    def recognises(source: Source) -> bool:
+        return bool(_annotations(source))
+
+    def files(self) -> list[Path]:
+        local = self.source.commit is None
+        videos = [n for n in self.source.walk("videos") if local and n.endswith(".mp4")]
+        own = [
+            name for name in videos if name.split("/")[1] not in set(self._splits) - {self.split}
+        ]
+        return [self.source.path(name) for name in (*self._names, *own)]
+
+    def scan(self) -> Index:
+        index = Index()
+        with progress(f"Indexing {self.name}", len(self._names), "episode") as bar:
+            for name in self._names:
+                with self.tolerating(index.damaged), self.reading(name):
+                    self._scan_episode(name, index)
+                bar.update()
+        cameras = max((len(episode.address) - 1 for episode in index.episodes), default=0)
+        index.cameras = [str(number) for number in range(cameras)]
+        return index
+
+    def _scan_episode(self, name: str, index: Index) -> None:
+        annotation = read_json(self.source.path(name))
+        videos = _video_names(annotation)
+        present = [video if self.source.has(video) else "" for video in videos]
+        chosen = self.options.cameras or []
+        wanted = chosen.values() if isinstance(chosen, Mapping) else chosen or ["0"]
+        if absent := [v for n, v in enumerate(videos) if str(n) in wanted and not present[n]]:
+            index.missing.append(f"{absent[0]} of {name}")
+            return
+        if index.fps is None and any(present):
+            index.fps = Video(self.source.path(max(present))).fps
+            if "continuous_gripper_state" in annotation:
+                index.convention = "irasim"
+            elif "observation.state.gripper_position" in annotation:
+                index.convention = "droid"
+        task = (annotation.get("texts") or [""])[0]
+        if not isinstance(task, str) or isinstance(annotation.get("texts"), str):
+            raise DamagedDataError("`texts` should be a list of strings.")
+        (timed,) = first_present([["state"], ["states"], ["actions"], ["action"]], annotation)
+        index.episodes.append(Episode(task, len(annotation[timed]), name, (name, *present)))
+
+    def read_signals(self, episode: Episode) -> Signals:
+        annotation = read_json(self.source.path(str(episode.address[0])))
+
+        def signal(option: str, given: Sequence[str] | None) -> Array | None:
+            usual = first_present([[option], [f"{option}s"]], annotation)
+            keys = require_keys(given or usual, annotation, option)
+            return joined([np.array(annotation[key], float) for key in keys if annotation[key]])
+
+        state, action = signal("state", self.options.state), signal("action", self.options.action)
+        if action is not None and len(action) == episode.length - 1:
+            # No action follows the last frame. Its row holds still and keeps the gripper.
+            action = np.vstack([action, action[-1] * (np.arange(action.shape[1]) == 6)])
+        travel = annotation.get("continuous_gripper_state")
+        return Signals(
+            np.arange(episode.length),
+            [episode.task] * episode.length,
+            state,
+            action,
+            gripper_travel=None if travel is None else np.array(travel, float).reshape(-1, 1),
+        )
+
+    def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
+        name = dict(enumerate(episode.address[1:])).get(int(camera))
+        if not name:
+            raise DamagedDataError("its video is missing.")
+        return self._videos.get(name, lambda: Video(self.source.path(str(name)))).read(steps)
+
+    def text_embedding(self, episode: int) -> Array:
+        name = posixpath.splitext(self.episodes[episode].origin)[0] + ".pickle"
+        with self.reading(name):
+            if not self.source.has(name):
+                raise DamagedDataError("it is missing, and model.text_embedding=true needs it.")
+            stored = load_pickle(self.source.path(name))
+            return numbers(stored[0] if isinstance(stored, list) else stored)
+
+    def every_split(self) -> list[Self]:
+        return [self.with_split(split) for split in self._splits]
+
+
+def _annotations(source: Source) -> list[str]:
+    names = source.walk("annotation", depth=2)
+    return [name for name in names if name.endswith(".json") and name.count("/") == 2]
+
+
+def _video_names(annotation: Mapping[str, Any]) -> list[str]:
+    videos = annotation.get("videos") or ([annotation] if "video_path" in annotation else [])
+    if isinstance(videos, Mapping):
+        videos = [videos[key] for key in sorted(videos, key=int)]
+    return [video if isinstance(video, str) else video["video_path"] for video in videos]

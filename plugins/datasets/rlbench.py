@@ -1,0 +1,182 @@
+"""RLBench demos from the original, the PerAct and the bimanual fork."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.contracts.episodes import Episode, Index, Signals
+from calib.errors import CalibError, DamagedDataError
+from calib.files.arrays import Array
+from calib.files.cache import Recent
+from calib.files.fingerprints import fingerprint, fingerprint_files
+from calib.files.source import Source
+from calib.plugins.datasets.columns import in_number_order, joined, require_keys
+from calib.plugins.datasets.images import decode_rgb
+from calib.plugins.datasets.pickles import Record, load_pickle, numbers
+from calib.terminal import progress
+
+_STEPS = "low_dim_obs.pkl"
+_DESCRIPTIONS = "variation_descriptions.pkl"
+_OLD_NAMES = {"gripper_pose": "end_effector_pose", "gripper_open": "end_effector_open"}
+_SIMULATOR_FPS = 20.0
+Fields = dict[str, Any]
+
+
+class RLBench(Dataset):
+    """An episode's address is its folder. With two arms, the right one comes first."""
+
+    def __init__(self, options: DatasetOptions) -> None:
+        super().__init__(options)
+        folders = _episode_folders(self.source)
+        if not folders:
+            raise CalibError(
+                f"{self.source.label} holds no {_STEPS}. Point dataset.path at the folder of "
+                "tasks, or at one task."
+            )
+        tops = sorted({folder.split("/")[0] for folder in folders})
+        has_splits = set(tops) <= {"train", "val", "test"}
+        self.split = self.choose_split(tops if has_splits else ["train"])
+        self._folders = [f for f in folders if not has_splits or f.split("/")[0] == self.split]
+        self._recent: Recent[list[Fields]] = Recent(2)
+
+    @staticmethod
+    def recognises(source: Source) -> bool:
+        return bool(_episode_folders(source))
+
+    def files(self) -> list[Path]:
+        """Images are too many to list. Those of planned episodes count in `episode_fingerprint`."""
+        names = [posixpath.join(folder, _STEPS) for folder in self._folders]
+        names += filter(None, map(self._descriptions, self._folders))
+        return [self.source.path(name) for name in (*names, *self._first_pictures().values())]
+
+    def scan(self) -> Index:
+        index = Index(
+            cameras=list(self._first_pictures()), convention="rlbench", fps=_SIMULATOR_FPS
+        )
+        with progress(f"Indexing {self.name}", len(self._folders), "episode") as bar:
+            for folder in self._folders:
+                with self.tolerating(index.damaged), self.reading(folder):
+                    length = len(self._observations(folder))
+                    index.episodes.append(Episode(self._task(folder), length, folder, (folder,)))
+                bar.update()
+        return index
+
+    def read_signals(self, episode: Episode) -> Signals:
+        observations = self._observations(episode.origin)
+        arms = [
+            [o[side].fields for side in ("right", "left")] if "right" in o else [o]
+            for o in observations
+        ]
+
+        def field(name: str) -> Array | None:
+            """[steps, arms, …], or None if any step lacks it."""
+            values = [
+                [arm.get(name, arm.get(_OLD_NAMES.get(name))) for arm in step] for step in arms
+            ]
+            if any(value is None for step in values for value in step):
+                return None
+            return np.array([[numbers(value) for value in step] for step in values], np.float64)
+
+        def signal(keys: Sequence[str]) -> Array | None:
+            parts = [part for key in keys if (part := field(key)) is not None]
+            if not keys or len(parts) < len(keys):
+                return None
+            return joined([np.concatenate([np.atleast_3d(part) for part in parts], axis=2)])
+
+        options, known = self.options, arms[0][0]
+        state = require_keys(options.state or (), known, "state") or [
+            "gripper_pose",
+            "gripper_open",
+        ]
+        return Signals(
+            np.arange(episode.length),
+            [episode.task] * episode.length,
+            signal(state),
+            signal(require_keys(options.action or (), known, "action")),
+            pose=field("gripper_pose"),
+            gripper=field("gripper_open"),
+            fingers=field("gripper_joint_positions"),
+            joint_velocities=signal(["joint_velocities"]),
+        )
+
+    def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
+        return [self._picture(episode.origin, camera, "rgb", step) for step in steps]
+
+    def depth(self, episode: int, step: int, camera: str) -> Array | None:
+        folder = self.episodes[episode].origin
+        if not self.source.walk(posixpath.join(folder, f"{camera}_depth"), depth=1):
+            return None
+        with self.reading(folder):
+            packed = self._picture(folder, camera, "depth", step) @ np.array([65536, 256, 1])
+            near, far = (self._misc(folder, step, camera, key) for key in ("near", "far"))
+            metres: Array = near + packed / (2**24 - 1) * (far - near)
+        return metres
+
+    def camera_matrices(self, episode: int, step: int, camera: str) -> tuple[Array, Array]:
+        folder = self.episodes[episode].origin
+        with self.reading(folder):
+            intrinsics = self._misc(folder, step, camera, "intrinsics")
+            return intrinsics, self._misc(folder, step, camera, "extrinsics")
+
+    def episode_fingerprint(self, episode: int) -> str:
+        names = self.source.walk(self.episodes[episode].origin, depth=2)
+        local = self.source.commit is None
+        pictures = [self.source.path(n) for n in names if local and re.search("_(rgb|depth)/", n)]
+        return fingerprint(super().episode_fingerprint(episode), fingerprint_files(pictures))
+
+    def _observations(self, folder: str) -> list[Fields]:
+        def read() -> list[Fields]:
+            demo = load_pickle(self.source.path(posixpath.join(folder, _STEPS)))
+            steps = demo.fields["_observations"] if isinstance(demo, Record) else demo
+            if not steps:
+                raise DamagedDataError(f"{_STEPS} holds no steps.")
+            return [step.fields for step in steps]
+
+        return self._recent.get(folder, read)
+
+    def _misc(self, folder: str, step: int, camera: str, key: str) -> Array:
+        misc, name = self._observations(folder)[step].get("misc") or {}, f"{camera}_camera_{key}"
+        if name not in misc:
+            raise DamagedDataError(f"{_STEPS} does not record {name}.")
+        return numbers(misc[name])
+
+    def _picture(self, folder: str, camera: str, kind: str, step: int) -> Array:
+        files = (f"{step}.png", f"{kind}_{step:04d}.png")
+        names = [posixpath.join(folder, f"{camera}_{kind}", file) for file in files]
+        for name in filter(self.source.has, names):
+            return decode_rgb(self.source.path(name).read_bytes())
+        raise DamagedDataError(f"the image {names[0]} (or {files[1]}) is missing.")
+
+    def _first_pictures(self) -> dict[str, str]:
+        """One picture of each camera, in the first episode that has any."""
+        for folder in self._folders:
+            names = reversed(self.source.walk(folder, depth=2))
+            matches = (re.search(r"([^/]+)_rgb/[^/]+\.png$", name) for name in names)
+            if found := {match[1]: match.string for match in matches if match}:
+                return dict(sorted(found.items()))
+        return {}
+
+    def _descriptions(self, folder: str) -> str | None:
+        variation = posixpath.dirname(posixpath.dirname(folder))
+        names = (posixpath.join(place, _DESCRIPTIONS) for place in (folder, variation))
+        return next(filter(self.source.has, names), None)
+
+    def _task(self, folder: str) -> str:
+        """Old generators pickled an observation here by mistake; that counts as no instruction."""
+        name = self._descriptions(folder)
+        texts = load_pickle(self.source.path(name)) if name else None
+        return texts[0] if isinstance(texts, list) and texts and isinstance(texts[0], str) else ""
+
+
+def _episode_folders(source: Source) -> list[str]:
+    """Searched level by level, so that the image folders below them are never listed."""
+    for depth in range(1, 7):
+        names = (name for name in source.walk(depth=depth) if posixpath.basename(name) == _STEPS)
+        if folders := in_number_order(map(posixpath.dirname, names)):
+            return folders
+    return []

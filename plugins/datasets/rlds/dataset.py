@@ -1,0 +1,148 @@
+"""An RLDS dataset. One record is one episode, numbered by shard and then by record."""
+
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.contracts.episodes import Episode, Index, Signals
+from calib.errors import CalibError, DamagedDataError
+from calib.files.arrays import Array
+from calib.files.cache import Recent
+from calib.files.source import Source
+from calib.plugins.datasets.columns import joined, require_keys
+from calib.plugins.datasets.rlds import folders, usual_keys
+from calib.plugins.datasets.rlds.example import Example
+from calib.plugins.datasets.rlds.features import read_step_features
+from calib.plugins.datasets.rlds.records import CONTAINERS
+from calib.terminal import progress
+
+
+class RLDSOptions(DatasetOptions):
+    instruction_key: str | None = None
+    aliases: tuple[str, ...] = ()
+
+
+class RLDS(Dataset):
+    options: RLDSOptions
+
+    def __init__(self, options: RLDSOptions) -> None:
+        super().__init__(options)
+        names = [options.name, *options.aliases] if options.name else []
+        self._folder, folder_name = folders.find_dataset(self.source, names)
+        self.name = options.name if options.name and "*" not in options.name else folder_name
+        container, self._splits = folders.read_splits(self.source, self._folder)
+        if container not in CONTAINERS:
+            raise CalibError(f"{self.name} is stored as {container}. Rebuild it as tfrecord.")
+        self._container = CONTAINERS[container]
+        self.split = self.choose_split(list(self._splits))
+        self._shards = self._splits[self.split]
+        self.features = read_step_features(self._path(folders.FEATURES))
+        named = [options.instruction_key] if options.instruction_key else None
+        self._instruction = self._keys(named, "instruction_key") or usual_keys.instruction(
+            self.features
+        )
+        self._state = self._keys(options.state, "state") or usual_keys.state(self.features)
+        self._action = self._keys(options.action, "action") or usual_keys.action(self.features)
+        self._recent: Recent[Example] = Recent(1)
+
+    @staticmethod
+    def recognises(source: Source) -> bool:
+        return bool(folders.version_folders(source))
+
+    def files(self) -> list[Path]:
+        present = [shard.name for shard in self._shards if self.source.has(shard.name)]
+        paths = [self._path(folders.FEATURES)]
+        with progress(f"Fetching {self.name}", len(present), "shard") as bar:
+            for name in present:
+                paths.append(self.source.path(name))
+                bar.update()
+        return paths
+
+    def scan(self) -> Index:
+        index = Index(cameras=usual_keys.cameras(self.features))
+        with progress(f"Indexing {self.name}", len(self._shards), "shard") as bar:
+            for number, shard in enumerate(self._shards):
+                if self.source.has(shard.name):
+                    with self.tolerating(index.damaged):
+                        self._scan_shard(number, index)
+                else:
+                    index.missing.append(f"{shard.name} ({shard.episodes} episodes)")
+                bar.update()
+        return index
+
+    def _scan_shard(self, number: int, index: Index) -> None:
+        shard = self._shards[number]
+        first = sum(earlier.episodes for earlier in self._shards[:number])
+        records = self._container(self.source.path(shard.name))
+        positions = records.positions()
+        for record in range(shard.episodes):
+            origin = f"{shard.name}, record {record} (episode {first + record})"
+            with self.reading(f"{origin} to the end of that shard"):
+                if (position := next(positions, None)) is None:
+                    raise DamagedDataError(f"the shard is cut off: {shard.episodes} are listed.")
+            with self.tolerating(index.damaged), self.reading(origin):
+                payload = records.read(position)
+                example = Example(payload, self.features)
+                task = next((text for text in self._tasks(example) if text.strip()), "")
+                checksum = xxhash.xxh3_64_hexdigest(payload)
+                episode = Episode(task, example.length, origin, (number, position), checksum)
+                index.episodes.append(episode)
+        with self.reading(shard.name):
+            if next(positions, None) is not None:
+                raise DamagedDataError(f"it has more records than the {shard.episodes} listed.")
+
+    def read_signals(self, episode: Episode) -> Signals:
+        example = self._example(episode)
+        state, action = (
+            joined([np.asarray(example.values(key)) for key in keys if example.length])
+            for keys in (self._state, self._action)
+        )
+        return Signals(np.arange(example.length), self._tasks(example), state, action)
+
+    def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
+        return self._example(episode).pictures(camera, steps)
+
+    def values(self, episode: int, key: str) -> Sequence[Any] | Array:
+        """Any key under `steps/`, with one value a step."""
+        (key,) = self._keys([key], "state")
+        with self.reading(self.episodes[episode].origin):
+            return self._example(self.episodes[episode]).values(key)
+
+    def every_split(self) -> list[Self]:
+        return [self.with_split(split) for split in self._splits]
+
+    def _example(self, episode: Episode) -> Example:
+        def read() -> Example:
+            shard, position = map(int, episode.address)
+            records = self._container(self.source.path(self._shards[shard].name))
+            return Example(records.read(position), self.features)
+
+        return self._recent.get(episode.address, read)
+
+    def _tasks(self, example: Example) -> Sequence[str]:
+        if not self._instruction:
+            return [""] * example.length
+        return [_text(value) for value in example.values(self._instruction[0])]
+
+    def _keys(self, given: Sequence[str] | None, option: str) -> list[str]:
+        keys = (key.removeprefix("steps/") for key in given or ())
+        return require_keys(keys, self.features, option, ["observation/"])
+
+    def _path(self, name: str) -> Path:
+        return self.source.path(posixpath.join(self._folder, name))
+
+
+def _text(value: str | Array) -> str:
+    """Language Table stores an instruction as zero-padded character codes."""
+    if isinstance(value, str):
+        return value
+    codes = [int(code) for code in value if code]
+    try:
+        return bytes(codes).decode()
+    except ValueError:
+        return "".join(map(chr, codes))
