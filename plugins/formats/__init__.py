@@ -1,0 +1,1 @@
+"""Formats: how samples lie on disk."""

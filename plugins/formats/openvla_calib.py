@@ -1,0 +1,65 @@
+"""The `OPENVLA_CALIB` version 2 file. Its layout is the original script's, and never changes."""
+
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from calib import limits
+from calib.errors import DamagedDataError
+from calib.files.arrays import Array, StoredArray
+
+MAGIC = b"OPENVLA_CALIB\0\0\0"
+VERSION = 2
+_HEADER = struct.Struct("<16sIII20x")
+_FLOAT32 = np.dtype("<f4")
+
+
+def append_frames(path: Path, start: int, count: int, frames: Sequence[Array]) -> None:
+    """Add frames from number `start` on to a file that will hold `count`."""
+    data_start = _HEADER.size + 12 * count
+    with path.open("r+b" if start else "wb") as file:
+        file.write(_HEADER.pack(MAGIC, VERSION, count, frames[0].shape[1]))
+        file.seek(max(data_start, file.seek(0, 2)))
+        offsets = []
+        for frame in frames:
+            offsets.append(file.tell() - data_start)
+            file.write(np.ascontiguousarray(frame, _FLOAT32).data)
+        file.seek(_HEADER.size + 4 * start)
+        file.write(np.array([len(frame) for frame in frames], "<u4").data)
+        file.seek(_HEADER.size + 4 * count + 8 * start)
+        file.write(np.array(offsets, "<u8").data)
+
+
+class Frames:
+    """The file's index, checked against its size before anything is allocated."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, size = path, path.stat().st_size
+        with path.open("rb") as file:
+            magic, version, count, self.width = _HEADER.unpack(
+                file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+            )
+            self._require(magic == MAGIC, "it does not start with OPENVLA_CALIB")
+            self._require(version == VERSION, f"it is version {version}, not {VERSION}")
+            self._require(0 < self.width <= limits.WIDTH, f"it claims a width of {self.width:,}")
+            self._data_start = _HEADER.size + 12 * count
+            smallest = self._data_start + 4 * self.width * count
+            fits = 0 < count <= limits.SAMPLES and smallest <= size
+            self._require(fits, f"it claims {count:,} frames, and has {size:,} bytes")
+            self.rows = np.fromfile(file, "<u4", count).astype(np.int64)
+            self._offsets = np.fromfile(file, "<u8", count)
+        self._require(0 < self.rows.min() <= self.rows.max() <= limits.ROWS, "bad row counts")
+        ends = np.cumsum(self.rows * self.width * 4)
+        expected = self._data_start + int(ends[-1])
+        self._require(size == expected, f"it has {size:,} bytes instead of {expected:,}")
+        self._require(self._offsets.tolist() == [0, *ends[:-1].tolist()], "bad frame offsets")
+
+    def __getitem__(self, index: int) -> Array:
+        offset, shape = int(self._offsets[index]), (int(self.rows[index]), self.width)
+        return StoredArray(self.path, self._data_start + offset, _FLOAT32, shape).map()
+
+    def _require(self, condition: bool, problem: str) -> None:
+        if not condition:
+            raise DamagedDataError(f"{self.path} is damaged: {problem}. Copy or make it again.")

@@ -1,0 +1,1 @@
+"""Samplers: which moments go into a set."""

@@ -1,0 +1,92 @@
+"""Which rows of an episode are keyframes."""
+
+import numpy as np
+
+from calib.contracts.episodes import Signals
+from calib.files.arrays import Array
+
+FIXED_COUNT = 20
+_STOPS_APART = 5
+_MOST_DERIVED = (
+    8  # Derived stops, and each gripper's changes, are this fraction of an episode apart.
+)
+
+
+def fixed_interval(length: int) -> list[int]:
+    return list(range(0, length, length // FIXED_COUNT))
+
+
+def at_random(length: int, seed: int) -> list[int]:
+    # The legacy generator, so that a seed gives the keyframes that it gives in PerAct.
+    chosen = np.random.RandomState(seed % 2**32).choice(length, FIXED_COUNT, replace=False)
+    return sorted(chosen.tolist())
+
+
+def heuristic(signals: Signals, stopping_delta: float) -> list[int]:
+    """PerAct's rule: on recorded joint velocities if there are any, else on derived signals."""
+    if signals.joint_velocities is not None and signals.gripper is not None:
+        still = (np.abs(signals.joint_velocities) <= stopping_delta).all(axis=1)
+        return _stops_and_changes(still, signals.gripper)
+    gripper = _open_or_closed(signals)
+    changes = np.flatnonzero(np.diff(gripper, axis=0).any(axis=1)) + 1
+    return _stops_and_changes(_pauses(signals, stopping_delta, changes.tolist()), gripper)
+
+
+def _stops_and_changes(still: Array, gripper: Array) -> list[int]:
+    length, keyframes, last_stop = len(still), [], -_STOPS_APART
+    for row in range(length):
+        # The first two rows look back at the episode's end, as PerAct's do.
+        settled = row < length - 2 and (gripper[[row - 2, row - 1, row + 1]] == gripper[row]).all()
+        stopped = settled and still[row] and row - last_stop >= _STOPS_APART
+        last_stop = row if stopped else last_stop
+        if row > 0 and (stopped or row == length - 1 or (gripper[row] != gripper[row - 1]).any()):
+            keyframes.append(row)
+    if len(keyframes) > 1 and keyframes[-1] - keyframes[-2] == 1:
+        del keyframes[-2]
+    return keyframes
+
+
+def _open_or_closed(signals: Signals) -> Array:
+    """[steps, grippers] of 0 and 1, free of jitter around the threshold."""
+    values = signals.gripper if signals.gripper is not None else _two_valued(signals)
+    if len(values) > 2:  # Bridge's first row is a placeholder.
+        values = np.concatenate([values[1:2], values[1:]])
+    span = np.ptp(values, axis=0)
+    # A gripper that holds something closes only part of the way, so its own range is the scale.
+    level = np.where(span > 0.2, (values - values.min(axis=0)) / np.maximum(span, 0.2), 0)
+    state = (level > 0.5).astype(np.int8)
+    for row in range(1, len(level)):
+        state[row] = np.where(np.abs(level[row] - 0.5) > 0.15, state[row], state[row - 1])
+    return state
+
+
+def _two_valued(signals: Signals) -> Array:
+    """With no convention: the last column of each arm, if it rests at the ends of its range."""
+    values = signals.action if signals.action is not None else signals.state
+    if values is None:
+        return np.zeros((len(signals.step), 0))
+    width = values.shape[1]
+    values = values[:, [width // 2 - 1, -1] if width >= 12 and width % 2 == 0 else [-1]]
+    level = (values - values.min(axis=0)) / np.maximum(np.ptp(values, axis=0), 1e-9)
+    resting = (np.abs(level - 0.5) > 0.25).mean(axis=0) > 0.7
+    calm = np.count_nonzero(np.diff(level > 0.5, axis=0), axis=0) <= _MOST_DERIVED
+    return level[:, resting & calm]
+
+
+def _pauses(signals: Signals, stopping_delta: float, changes: list[int]) -> Array:
+    """The slowest row of each pause. Speed is relative, since units and frame rates vary."""
+    length = len(signals.step)
+    still = np.zeros(length, bool)
+    moving = signals.pose[..., :3] if signals.pose is not None else signals.state
+    if moving is None or length < 3:
+        return still
+    steps = np.diff(moving.reshape(length, -1).astype(np.float64), axis=0)
+    wrapped = np.abs(np.abs(steps) - 2 * np.pi) < 0.5  # An angle that crossed ±π has not moved.
+    speed = np.linalg.norm(np.where(wrapped, 0, steps), axis=1)
+    slow = np.flatnonzero(speed <= stopping_delta * np.quantile(speed, 0.9))
+    taken, apart = [0, length - 1, *changes], max(_STOPS_APART, length // _MOST_DERIVED)
+    for row in slow[np.argsort(speed[slow], kind="stable")].tolist():
+        if all(abs(row - other) >= apart for other in taken):
+            taken.append(row)
+            still[row] = True
+    return still

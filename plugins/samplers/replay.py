@@ -1,0 +1,56 @@
+"""Exactly the picks of an earlier set."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import calib
+from calib.contracts.sampler import Pick, Pool, Sampler
+from calib.errors import CalibError
+from calib.options import Options
+from calib.sets.frames import pick_of
+
+
+class ReplayOptions(Options):
+    locations = frozenset({"source"})
+
+    source: str | None = None
+
+
+class Replay(Sampler):
+    options: ReplayOptions
+
+    def __init__(self, options: ReplayOptions) -> None:
+        super().__init__(options)
+        if options.source is None:
+            raise CalibError("sampler=replay needs the set to repeat. Add sampler.source=SET.")
+        source = calib.load(options.source)
+        self._datasets = source.provenance.get("datasets")
+        if not self._datasets:
+            raise CalibError(f"{options.source} does not record its picks. Use a set from calib.")
+        self._picks: dict[str, list[Pick]] = defaultdict(list)
+        for row in source.frames.to_pylist():
+            self._picks[row["dataset"]].append(pick_of(row))
+
+    def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
+        plans: list[list[Pick]] = [[] for _ in pools]
+        for dataset in self._datasets:
+            same = [i for i, pool in enumerate(pools) if pool.fingerprint == dataset["fingerprint"]]
+            if not same:
+                raise CalibError(
+                    f"The dataset has changed, or is another one: {self.options.source} was made "
+                    f"from {dataset['location']} (split {dataset['split']}), and no dataset of "
+                    "this job has its fingerprint. Give the same data, or use another sampler."
+                )
+            part = max(same, key=lambda i: pools[i].name == dataset["name"])
+            plans[part] += [_checked(pick, pools[part]) for pick in self._picks[dataset["name"]]]
+        return plans
+
+
+def _checked(pick: Pick, pool: Pool) -> Pick:
+    if pick.step not in pool.usable[pick.episode]:
+        raise CalibError(
+            f"This model cannot use step {pick.step} of episode {pick.episode} of {pool.name}. "
+            "Set model.pad_tail=true or dataset.instruction if that is the cause; otherwise make "
+            "this model's set first and replay it for the other."
+        )
+    return pick
