@@ -1,0 +1,1 @@
+"""Models: each turns a pick into the arrays that its network receives."""

@@ -1,0 +1,96 @@
+"""CLIP's text encoder, from a checkpoint in transformers' or OpenCLIP's layout."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import CLIPTextConfig, CLIPTextModel
+
+from calib.checkpoint import Checkpoint
+from calib.errors import CalibError
+from calib.files.arrays import Array, index_safetensors
+from calib.files.cache import Recent
+from calib.plugins.models.common.weights import (
+    Tensors,
+    Weights,
+    load_module,
+    settings_of,
+    to_numpy,
+    to_torch,
+)
+from calib.runtime import Runtime
+
+_OPEN_CLIP_CONFIG, _OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+_OPEN_CLIP_NAMES = {
+    "embeddings.token_embedding": "token_embedding",
+    "embeddings.position_embedding.weight": "positional_embedding",
+    "encoder.layers": "transformer.resblocks",
+    "final_layer_norm": "ln_final",
+    "layer_norm": "ln_",
+    "self_attn": "attn",
+    "fc1": "c_fc",
+    "fc2": "c_proj",
+}
+
+
+class TextEncoder:
+    """Gives the projected state of the end-of-text token, in float32."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
+        self._device, self._recent = device, Recent[Array](16)
+        if checkpoint.has(_OPEN_CLIP_CONFIG):
+            settings = _open_clip_settings(checkpoint.json(_OPEN_CLIP_CONFIG)["model_cfg"])
+            tensors = _open_clip_tensors(checkpoint, device)
+            self._projection = tensors("text_projection")
+        else:
+            whole = checkpoint.config("bc_lang's model.text_encoder", "clip", "clip_text_model")
+            settings = settings_of(whole.get("text_config") or whole)
+            weights = Weights(checkpoint, Runtime(device))
+            tensors = (
+                weights if "final_layer_norm.weight" in weights else weights.under("text_model.")
+            )
+            self._projection = weights("text_projection.weight").T
+        self._model = load_module(
+            lambda: CLIPTextModel(CLIPTextConfig(**settings)),
+            lambda name: tensors(name.removeprefix("text_model.")),
+        )
+
+    def __call__(self, ids: Array) -> Array:
+        def encode() -> Array:
+            hidden = self._model(to_torch(ids[None], self._device)).last_hidden_state
+            return to_numpy(hidden[0, -1] @ self._projection)
+
+        return self._recent.get(ids.tobytes(), encode)
+
+
+def _open_clip_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    text = config["text_cfg"]
+    return {
+        "vocab_size": text["vocab_size"],
+        "hidden_size": text["width"],
+        "intermediate_size": int(text["width"] * text.get("mlp_ratio", 4)),
+        "num_hidden_layers": text["layers"],
+        "num_attention_heads": text["heads"],
+        "max_position_embeddings": text["context_length"],
+        "hidden_act": "quick_gelu" if config.get("quick_gelu") else "gelu",
+        "bos_token_id": text["vocab_size"] - 2,
+        "eos_token_id": text["vocab_size"] - 1,
+    }
+
+
+def _open_clip_tensors(checkpoint: Checkpoint, device: str) -> Tensors:
+    """Looks tensors up by transformers' names. OpenCLIP joins the query, key and value."""
+    stored = index_safetensors(checkpoint.path(_OPEN_CLIP_WEIGHTS))
+
+    def tensor(name: str) -> torch.Tensor:
+        for ours, theirs in _OPEN_CLIP_NAMES.items():
+            name = name.replace(ours, theirs)
+        third = re.fullmatch(r"(.*)\.([qkv])_proj\.(\w+)", name)
+        name = f"{third[1]}.in_proj_{third[3]}" if third else name
+        if name not in stored:
+            raise CalibError(f"{checkpoint.label} lacks the tensor {name}. Use a complete CLIP.")
+        value = to_torch(stored[name].read()).to(device, torch.float32)
+        return value.chunk(3)["qkv".index(third[2])] if third else value
+
+    return tensor

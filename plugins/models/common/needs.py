@@ -1,0 +1,63 @@
+"""Checks that a dataset has what a model needs. Each refusal names the key that mends it."""
+
+from collections.abc import Mapping, Sequence
+
+from calib.contracts.dataset import Dataset
+from calib.errors import CalibError, shortlist
+from calib.files.arrays import Array
+from calib.notices import warn
+
+
+def any_cameras(dataset: Dataset, most: int | None = None) -> dict[str, str]:
+    """For a model that takes any number of cameras, under any name."""
+    cameras = dataset.rig.in_order()[:most]
+    if not cameras:
+        raise CalibError(f"{dataset.name} has no camera. Use a copy of it that has images.")
+    return {camera: camera for camera in cameras}
+
+
+def named_cameras(
+    dataset: Dataset,
+    keys: Sequence[str],
+    renames: Mapping[str, str] | None = None,
+    *,
+    optional: bool = False,
+    hint: str = "",
+) -> dict[str, str]:
+    """For a model whose cameras have names. `optional` is for one with a rule for absent ones."""
+    any_cameras(dataset)
+    found = dataset.rig.assign(keys, renames or {})
+    absent = [key for key in keys if key not in found]
+    unused = [camera for camera in dataset.index.cameras if camera not in found.values()]
+    if absent and not (optional and found):
+        raise CalibError(
+            f"The model needs the cameras {', '.join(keys)}, and {dataset.name} has none for "
+            f"{absent[0]}. Choose among {shortlist(dataset.index.cameras, 10)} with "
+            f"dataset.cameras=[FIRST,SECOND]{hint}."
+        )
+    if absent and unused and dataset.options.cameras is None:
+        warn(
+            f"The model's {shortlist(absent)} is left empty while {shortlist(unused)} of "
+            f"{dataset.name} is not used. dataset.cameras=[FIRST,SECOND] assigns cameras in order."
+        )
+    return found
+
+
+def require_width(
+    dataset: Dataset, signal: str, values: Array | None, width: int | None, hint: str = ""
+) -> Array:
+    """The values, provided that they exist and have the width, if one is given."""
+    if values is None or width not in (None, values.shape[1]):
+        has = f"no {signal}" if values is None else f"{values.shape[1]} {signal} values"
+        raise CalibError(
+            f"{dataset.name} has {has}, and the model needs {width or 'one'}. "
+            f"Name the right keys with dataset.{signal}=[KEY,…]{hint}."
+        )
+    return values
+
+
+def require_clock(dataset: Dataset, purpose: str) -> None:
+    if dataset.example().time is None:
+        raise CalibError(
+            f"{dataset.name} records no times, which {purpose}. Give its rate with dataset.fps=N."
+        )

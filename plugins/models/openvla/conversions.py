@@ -1,0 +1,69 @@
+"""Each convention's actions in Open-X form: six motions, then a gripper for which 1 is open."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from calib.files.arrays import Array
+
+
+def _unchanged(action: Array, state: Array | None) -> Array:
+    return action
+
+
+def _with_gripper(motion: Array, gripper: Array) -> Array:
+    return np.column_stack([motion[:, :6], gripper]).astype(np.float32)
+
+
+def _libero(action: Array, state: Array | None) -> Array:
+    return _with_gripper(action, 1 - action[:, 6].clip(0, 1))
+
+
+def _droid(action: Array, state: Array | None) -> Array:
+    return _with_gripper(action, 1 - action[:, 6])
+
+
+def _bridge(action: Array, state: Array | None) -> Array:
+    """The motion that was reached, and a gripper whose in-between values take the next clear one."""
+    assert state is not None
+    gripper = action[:, 6].copy()
+    for row in reversed(range(len(gripper))):
+        following = gripper[min(row + 1, len(gripper) - 1)]
+        gripper[row] = 1 if gripper[row] > 0.95 else 0 if gripper[row] < 0.05 else following
+    return _with_gripper(np.diff(state, axis=0, append=state[-1:]), gripper)
+
+
+def _fractal(action: Array, state: Array | None) -> Array:
+    """Commands to open or close become the state that they leave the gripper in."""
+    commands = np.flatnonzero(np.abs(action[:, 6]) > 0.1)
+    opens = action[commands, 6] < 0
+    states = np.array([not opens[0] if len(opens) else True, *opens])
+    return _with_gripper(action, states[np.searchsorted(commands, np.arange(len(action)), "right")])
+
+
+@dataclass(frozen=True)
+class Conversion:
+    convert: Callable[[Array, Array | None], Array]
+    """From float32 actions and states, with a row for each of theirs."""
+    dropped_first: int = 0
+    dropped_last: int = 0
+    needs_state: bool = False
+    has_joint_actions: bool = False
+    """These are scaled by their extremes, grippers too; others by quantiles, but for the gripper."""
+
+    def kept(self, length: int) -> slice:
+        return slice(self.dropped_first, max(0, length - self.dropped_last))
+
+
+CONVERSIONS = {
+    "libero": Conversion(_libero),
+    "libero_raw": Conversion(_libero),
+    "robomimic": Conversion(_libero),
+    "bridge": Conversion(_bridge, dropped_first=1, dropped_last=1, needs_state=True),
+    "irasim": Conversion(_unchanged, dropped_last=1),
+    "fractal": Conversion(_fractal),
+    "droid": Conversion(_droid),
+    "aloha": Conversion(_unchanged, has_joint_actions=True),
+    "openx": Conversion(_unchanged),
+}
