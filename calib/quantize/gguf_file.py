@@ -1,0 +1,131 @@
+"""A GGUF file's tensors: where they lie, and what values they stand for."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+
+from calib.contracts.language_model import LanguageModel
+from calib.errors import CalibError, DamagedDataError
+from calib.files.arrays import Array, StoredArray
+from calib.files.cache import cached, file_stamp
+from calib.quantize.names import matrix_names, reorder
+
+UNQUANTIZED = ("F32", "F16", "BF16")
+_ROUNDING = 4e-3  # Above bfloat16's relative error, and below what fine-tuning changes.
+
+
+@dataclass(frozen=True)
+class Entry:
+    type: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    architecture: str
+    tensors: dict[str, Entry]
+
+    def at(self, path: Path) -> "GgufFile":
+        """The same layout in a copy of the file."""
+        return replace(self, path=path)
+
+    def blocks(self, name: str) -> Array:
+        """A matrix's bytes: uint8 [rows, bytes per row]."""
+        entry = self.tensors[name]
+        shape = (entry.shape[0], entry.nbytes // entry.shape[0])
+        return StoredArray(self.path, entry.offset, np.dtype(np.uint8), shape).read()
+
+    def overwrite(self, name: str, blocks: Array) -> None:
+        assert blocks.nbytes == self.tensors[name].nbytes
+        with self.path.open("r+b") as file:
+            file.seek(self.tensors[name].offset)
+            file.write(blocks.data)
+
+    def values(self, name: str) -> torch.Tensor:
+        kind = gguf.GGMLQuantizationType[self.tensors[name].type]
+        try:
+            return torch.from_numpy(np.ascontiguousarray(gguf.dequantize(self.blocks(name), kind)))
+        except NotImplementedError:
+            raise CalibError(
+                f"The gguf package cannot read {kind.name} back, so its quality cannot be "
+                "measured. Leave out holdout=, or choose another type."
+            ) from None
+
+    def reordered(
+        self, rows: torch.Tensor, name: str, model: LanguageModel, *, to_gguf: bool
+    ) -> torch.Tensor:
+        is_llama = self.architecture == "llama"
+        return reorder(rows, name, model.config.head_dim, to_gguf=to_gguf) if is_llama else rows
+
+    def applied_to(self, model: LanguageModel) -> LanguageModel:
+        """The model with this file's matrices. Norms are never quantized, and stay its own."""
+        names = matrix_names(model.config.num_hidden_layers) | {"lm_head.weight": "output.weight"}
+
+        def weight(name: str) -> torch.Tensor | None:
+            if names.get(name) not in self.tensors:
+                return None
+            return self.reordered(self.values(names[name]), names[name], model, to_gguf=False)
+
+        return model.with_weights(weight)
+
+    def bits_per_weight(self, names: Iterable[str]) -> float:
+        entries = [self.tensors[name] for name in names]
+        return 8 * sum(e.nbytes for e in entries) / sum(math.prod(e.shape) for e in entries)
+
+
+def open_gguf(path: Path) -> GgufFile:
+    """The reader takes seconds to get past a vocabulary, so what it finds is cached."""
+
+    def read() -> GgufFile:
+        try:
+            reader = gguf.GGUFReader(path)
+            architecture = str(reader.fields["general.architecture"].contents())
+        except (ValueError, LookupError, OverflowError) as error:
+            raise DamagedDataError(
+                f"{path} is not a whole GGUF file ({error}). Make it again."
+            ) from None
+        tensors = {
+            t.name: Entry(
+                t.tensor_type.name, tuple(t.shape.tolist()[::-1]), t.data_offset, t.n_bytes
+            )
+            for t in reader.tensors
+        }
+        return GgufFile(path, architecture, tensors)
+
+    return cached("gguf", str(path), GgufFile, read, file_stamp([path]))
+
+
+def require_same_model(file: GgufFile, model: LanguageModel) -> None:
+    """A user's file must hold this checkpoint's matrices, unquantized."""
+    layers, applied = model.config.num_hidden_layers, file.applied_to(model)
+
+    def problem(name: str, gguf_name: str) -> str | None:
+        if gguf_name not in file.tensors:
+            return f"it has no {gguf_name}"
+        if file.tensors[gguf_name].type not in UNQUANTIZED:
+            return f"{gguf_name} is already quantized"
+        own = model.tensor(name)
+        is_same = file.tensors[gguf_name].shape == own.shape and bool(
+            (applied.tensor(name) - own).norm() <= _ROUNDING * own.norm()
+        )
+        return None if is_same else f"{gguf_name} has other values"
+
+    extra = (
+        f"it has more than {layers} layers"
+        if f"blk.{layers}.attn_q.weight" in file.tensors
+        else None
+    )
+    problems = (problem(*names) for names in matrix_names(layers).items())
+    if found := extra or next(filter(None, problems), None):
+        raise CalibError(
+            f"{file.path} is not the language model of the set's checkpoint: {found}. "
+            "Convert that checkpoint, as F16 or BF16."
+        )

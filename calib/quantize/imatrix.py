@@ -1,0 +1,45 @@
+"""Step 2: llama.cpp's importance matrix, the summed squares of each weight matrix's inputs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from gguf import GGUFWriter
+
+from calib.contracts.language_model import LanguageModel
+from calib.contracts.sample import Sample
+from calib.errors import CalibError
+from calib.files.cache import written_whole
+from calib.quantize.activations import activations
+from calib.quantize.names import layer_names
+from calib.terminal import progress
+
+_FLOOR = 1e-12  # of the largest value: llama-quantize destroys a block whose importance is all zero
+
+
+def write_imatrix(model: LanguageModel, samples: Sequence[Sample], label: str, path: Path) -> None:
+    layers = model.config.num_hidden_layers
+    with (
+        written_whole(path) as draft,
+        activations(model, samples, path) as stream,
+        progress("Importance matrix", layers, "layer") as bar,
+    ):
+        writer = GGUFWriter(draft, arch="")
+        writer.add_type("imatrix")
+        writer.add_array("imatrix.datasets", [label])
+        writer.add_uint32("imatrix.chunk_count", len(samples))
+        writer.add_uint32("imatrix.chunk_size", max(1, stream.rows // len(samples)))
+        for index in range(layers):
+            sums = stream.run(model.layer(index), index, lambda x: x.square().sum(0), advance=True)
+            for group, total in sums.items():
+                if not total.isfinite().all():
+                    raise CalibError(f"The inputs of layer {index} overflow. Check the checkpoint.")
+                floored = total.clamp(min=float(total.max()) * _FLOOR or 1.0).cpu().numpy()
+                for name in (layer_names(index, module)[1] for module in group):
+                    writer.add_tensor(f"{name}.in_sum2", floored[None].astype(np.float32))
+                    writer.add_tensor(f"{name}.counts", np.array([[stream.rows]], np.float32))
+            bar.update()
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()

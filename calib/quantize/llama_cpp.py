@@ -1,0 +1,116 @@
+"""Step 3: stock `llama-quantize`, with a guard for each way in which it fails and exits with 0."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from calib.errors import CalibError, shortlist, suggest
+from calib.files.cache import written_whole
+from calib.files.fingerprints import checksum
+from calib.quantize.gguf_file import GgufFile
+
+_PROGRAM = "llama-quantize"
+_NEED_IMATRIX = re.compile(r"IQ[12]_|IQ3_X|Q2_K_S")
+_PRESET = re.compile(r"^\s*\d+\s+or\s+(\w+)\s*:", re.MULTILINE)
+_FALLBACK = re.compile(
+    r"(\S+\.weight)\s.*required for (?:type)?\s*(\w+)\)?[\s\S]*?falling back to\s+(\w+)"
+)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    tensor: str
+    asked: str
+    got: str
+
+
+class LlamaQuantize:
+    def __init__(self, location: str | None) -> None:
+        folder = Path(location).expanduser().absolute() if location else None
+        folder = folder.parent if folder and folder.is_file() else folder
+        places = folder and [folder, folder / "bin", folder / "build" / "bin"]
+        found = shutil.which(_PROGRAM, path=os.pathsep.join(map(str, places)) if places else None)
+        if found is None:
+            raise CalibError(
+                f"{_PROGRAM} is not {f'in {folder}' if folder else 'on PATH'}. Install llama.cpp "
+                "(conda install -c conda-forge llama.cpp, or brew install llama.cpp), or give its "
+                "folder as llama_cpp=DIR. type=null needs no llama.cpp."
+            )
+        self.program = Path(found).absolute()
+        self.fingerprint = checksum(self.program)
+
+    def require_preset(self, preset: str, has_imatrix: bool) -> None:
+        """Checked first, because the program takes an unknown preset for a file name."""
+        usage = self._run(["--help"], Path.cwd()).stdout
+        presets = _PRESET.findall(usage)
+        if not presets:
+            raise CalibError(f"{self.program} does not run: {_tail(usage)}\nInstall it again.")
+        if preset not in presets:
+            raise CalibError(f"{_PROGRAM} has no type {preset}. {suggest(preset, presets)}")
+        if not has_imatrix and _NEED_IMATRIX.match(preset):
+            raise CalibError(f"{preset} needs an importance matrix. Use method=imatrix.")
+
+    def quantize(self, source: GgufFile, imatrix: Path | None, preset: str, path: Path) -> None:
+        """The program's log goes beside the file."""
+        if imatrix:
+            require_usable_imatrix(imatrix, source)
+        with written_whole(path) as draft:
+            # The matrix goes by its bare name, since the program copies that into the file.
+            options = ["--imatrix", imatrix.name] if imatrix else []
+            arguments = [*options, str(source.path), str(draft), preset]
+            result = self._run(arguments, (imatrix or path).parent)
+            if result.returncode or not draft.is_file():
+                raise CalibError(f"{_PROGRAM} failed:\n{_tail(result.stdout)}")
+            if ignored := re.findall(r"did not find weights for (blk\.\S+)", result.stdout):
+                raise CalibError(
+                    f"{_PROGRAM} ignored the importance matrix for {shortlist(ignored)}. "
+                    "Check that gguf= is this checkpoint's language model."
+                )
+            path.with_suffix(".log").write_text(result.stdout, "utf-8")
+
+    def _run(self, arguments: list[str], folder: Path) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [self.program, *arguments],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+
+
+def require_usable_imatrix(path: Path, model: GgufFile) -> None:
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+    for name, entry in model.tensors.items():
+        if not name.startswith("blk.") or len(entry.shape) != 2:
+            continue
+        sums, counts = tensors.get(f"{name}.in_sum2"), tensors.get(f"{name}.counts")
+        if sums is None or counts is None:
+            problem = "has no entry"
+        elif sums.dtype != np.float32 or counts.dtype != np.float32:
+            problem = "is not float32"
+        elif sums.size != entry.shape[1]:
+            problem = "has the wrong length"
+        elif not (np.isfinite(sums).all() and sums.min() > 0 and counts.min() > 0):
+            problem = "has zeros or values that are not finite"
+        else:
+            continue
+        raise CalibError(f"The importance matrix {path} {problem} for {name}. Delete it and retry.")
+
+
+def fallbacks(log: str, result: GgufFile) -> list[Fallback]:
+    """Tensors whose rows do not divide into the blocks of the type that the preset asked for."""
+    found = {name: asked.upper() for name, asked, _ in _FALLBACK.findall(log)}
+    return [Fallback(name, asked, result.tensors[name].type) for name, asked in found.items()]
+
+
+def _tail(text: str) -> str:
+    return "\n".join(text.strip().splitlines()[-6:])

@@ -1,0 +1,89 @@
+"""Step 5: how far a quantized model is from the unquantized one, on held-out samples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from calib.contracts.language_model import LanguageModel, Prediction
+from calib.contracts.sample import Sample
+from calib.errors import CalibError
+from calib.terminal import progress
+
+
+@dataclass(frozen=True)
+class Quality:
+    """None stands for a measure that does not apply."""
+
+    kl: float | None = None
+    """Nats from the unquantized model, averaged over the positions that predict the answer."""
+    hidden_error: float | None = None
+    """Relative L2 error of the final hidden states that the answer is read from."""
+    signal_error: float | None = None
+    """The same for their part that varies between the frames of one instruction."""
+    action_error: float | None = None
+    """Mean absolute error, in the dataset's units."""
+    action_error_by_dimension: list[float] | None = None
+    value_error: float | None = None
+    """Mean absolute error, in seconds."""
+
+
+def measure(
+    original: LanguageModel,
+    quantized: LanguageModel,
+    samples: Sequence[Sample],
+    tasks: Sequence[str],
+) -> Quality:
+    samples = original.answered(samples)
+    found: dict[str, list[torch.Tensor]] = defaultdict(list)
+    signals: dict[tuple[str, int], list[torch.Tensor]] = defaultdict(list)
+    with progress("Measuring", len(samples), "sample") as bar:
+        for task, exact, rough in zip(
+            tasks, original.predict(samples), quantized.predict(samples), strict=True
+        ):
+            if not rough.hidden.isfinite().all():
+                raise CalibError("The quantized model gives NaN or infinity. Choose a larger type.")
+            for name, value in _compare(exact, rough).items():
+                found[name].append(value.cpu().double())
+            rows = list(exact.signal_rows)
+            signals[task, len(rows)].append(
+                torch.stack([exact.hidden[rows], rough.hidden[rows]]).cpu()
+            )
+            bar.update()
+    means = {name: torch.cat(values).mean(dim=0) for name, values in found.items()}
+    actions = means.get("actions")
+    return Quality(
+        kl=float(means["kl"]) if "kl" in means else None,
+        hidden_error=float((means["error"] / means["energy"]).sqrt()),
+        signal_error=_signal_error([torch.stack(group) for group in signals.values()]),
+        action_error=None if actions is None else float(actions.mean()),
+        action_error_by_dimension=None if actions is None else actions.tolist(),
+        value_error=float(means["values"]) if "values" in means else None,
+    )
+
+
+def _compare(exact: Prediction, rough: Prediction) -> dict[str, torch.Tensor]:
+    """Each measure with one entry per row, step or frame."""
+    rows = list(exact.readout_rows)
+    found = {
+        "error": (rough.hidden[rows] - exact.hidden[rows]).square().sum(dim=1),
+        "energy": exact.hidden[rows].square().sum(dim=1),
+    }
+    if exact.logits is not None and rough.logits is not None:
+        p, q = exact.logits.double().log_softmax(dim=1), rough.logits.double().log_softmax(dim=1)
+        found["kl"] = (p.exp() * (p - q)).sum(dim=1)
+    for name in ("actions", "values"):
+        if getattr(exact, name) is not None:
+            found[name] = (getattr(rough, name) - getattr(exact, name)).abs()
+    return found
+
+
+def _signal_error(groups: Sequence[torch.Tensor]) -> float | None:
+    """Groups are [frames, 2, rows, width]. At 1, the error is as large as all that a frame adds."""
+    error = energy = 0.0
+    for group in groups:
+        exact, rough = (group - group.mean(dim=0)).unbind(dim=1)
+        error += float((rough - exact).square().sum())
+        energy += float(exact.square().sum())
+    return float((error / energy) ** 0.5) if energy else None
