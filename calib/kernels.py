@@ -9,6 +9,7 @@ from torch.nn import functional
 from calib.runtime import has_bfloat16
 
 _TYPICAL_ROWS = 512
+_WORTH_PACKING = 192
 
 
 @cache
@@ -25,7 +26,7 @@ def has_onednn(device: str, dtype: torch.dtype) -> bool:
 
 
 def _onednn(x: torch.Tensor, weight: torch.Tensor, bias: Any, gelu: bool = False) -> torch.Tensor:
-    after = ("gelu", [], "none") if gelu else ("none", [], "")
+    after: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, *after)
     return result
 
@@ -55,11 +56,11 @@ class Linear(torch.nn.Module):
 
 
 def pack_float32_linears(module: torch.nn.Module) -> None:
-    """In bfloat16 torch already calls oneDNN."""
+    """In bfloat16 torch already calls oneDNN, and a small matrix has nothing to gain from it."""
     for name, child in module.named_children():
         if type(child) is not torch.nn.Linear:
             pack_float32_linears(child)
-        elif child.weight.dtype == torch.float32 and child.weight.is_cpu:
+        elif child.weight.dtype == torch.float32 and min(child.weight.shape) >= _WORTH_PACKING:
             setattr(module, name, Linear(child.weight, child.bias))
 
 

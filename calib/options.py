@@ -53,12 +53,14 @@ class Options(BaseModel):
         reasons: dict[str, list[str]] = {}
         for problem in error.errors():
             key, nested = str(problem["loc"][0]), cls.model_fields.get(str(problem["loc"][0]))
+            known = list(cls.model_fields)
             if nested and isinstance(nested.default, Options):
+                known = [f"{key}.{name}" for name in type(nested.default).model_fields]
                 key = ".".join(map(str, problem["loc"][:2]))
             reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
             if problem["type"] == "extra_forbidden":
-                known = [prefix + name for name in cls.model_fields]
-                reasons[f"Unknown key '{prefix}{key}'."] = [suggest(prefix + key, known)]
+                hint = suggest(prefix + key, (prefix + name for name in known))
+                reasons[f"Unknown key '{prefix}{key}'."] = [hint]
             elif problem["type"] == "missing":
                 reasons[f"{prefix}{key} is required:"] = [f"add {prefix}{key}=VALUE."]
             else:

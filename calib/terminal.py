@@ -4,9 +4,11 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from calib.errors import CalibError
 from calib.notices import log
 
 if TYPE_CHECKING:
@@ -39,6 +41,20 @@ def show_log() -> None:
         log.setLevel(logging.INFO)
         log.propagate = False
     log.disabled = False  # Hydra's logging set-up disables loggers that exist already.
+
+
+@contextmanager
+def exiting_on_mistakes() -> Iterator[None]:
+    """Turn a user's mistake into one message and an exit status."""
+    try:
+        yield
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        sys.exit(141)
+    except (CalibError, OSError) as error:
+        sys.exit(f"error: {printable(error)}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command to continue.", file=sys.stderr)
+        sys.exit(130)
 
 
 def progress(description: str, total: int, unit: str, done: int = 0) -> "tqdm[Any]":

@@ -17,7 +17,7 @@ base: null # the same for model.base
 attention: null # causal or bidirectional, for a .bin from the original script
 device: auto
 
-name: null # null is <set>_<type>_<method>
+name: null # null is <set>_<method>_<type>
 output_dir: null # null is outputs/<name>-<hash of what determines the bytes>
 cache_dir: null # for the steps' results; null is calib's cache folder
 overwrite: false

@@ -84,6 +84,11 @@ def plain(config: DictConfig) -> dict[str, Any]:
     return {str(key): value for key, value in values.items()}
 
 
+def typed_overrides(hydra_config: Any) -> list[str]:
+    """A job's overrides as they were given, with interpolations and escapes left in."""
+    return [str(item) for item in OmegaConf.to_container(hydra_config.overrides.task) or ()]
+
+
 def options_of(group: str) -> dict[str, str]:
     """Each YAML file of a group, built in or from a plugin, with its opening comment."""
     found = {}

@@ -1,4 +1,4 @@
-"""Chooses the command, and turns a user's mistake into one message and an exit status."""
+"""Chooses the command. Each is imported only when it runs, so that all start quickly."""
 
 import signal
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from calib import __version__
 from calib.errors import CalibError, suggest
-from calib.terminal import printable, show_log
+from calib.terminal import exiting_on_mistakes, show_log
 
 SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
 
@@ -14,15 +14,8 @@ SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
 def main(arguments: Sequence[str] | None = None) -> None:
     show_log()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with exiting_on_mistakes():
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        sys.exit(141)
-    except (CalibError, OSError) as error:
-        sys.exit(f"error: {printable(error)}")
-    except KeyboardInterrupt:
-        print("\nInterrupted. Run the same command to continue.", file=sys.stderr)
-        sys.exit(130)
 
 
 def _dispatch(arguments: list[str]) -> None:

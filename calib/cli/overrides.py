@@ -12,6 +12,7 @@ _TEXT_KEYS = re.compile(
     r"(.*\.)?(path|checkpoint|base|revision|source|text_encoder|instruction|\w+_description"
     r"|output_dir|cache_dir|name|split|set|holdout|gguf|llama_cpp|entity|project)"
 )
+_INTERPOLATION = re.compile(r"\$\{(\w+[.:].*|seed|name|type|method)\}")
 _PLAIN = re.compile(r"[A-Za-z_/.][\w/.-]*", re.ASCII)
 
 
@@ -32,7 +33,7 @@ def _protect(argument: str, sweeping: bool) -> str:
     if not equals or key.startswith("-") or not _TEXT_KEYS.fullmatch(key.lstrip("+")):
         return argument
     is_quoted = value[:1] in ("'", '"') and value[-1] == value[0]
-    is_interpolated = re.search(r"\$\{[\w.:,]+\}", value) and not _exists(value)
+    is_interpolated = _INTERPOLATION.search(value) and not _exists(value)
     if value == "null" or ((is_quoted or is_interpolated) and _parse(value) is not None):
         return argument
     if sweeping and not _exists(value):

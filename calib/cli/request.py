@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from calib import registry
-from calib.cli.composition import compose, options_of, plain
+from calib.cli.composition import compose, options_of, plain, typed_overrides
 from calib.errors import CalibError
 from calib.job.provenance import Invocation
 from calib.job.settings import Part, Settings
@@ -41,7 +41,7 @@ def _command(hydra: Any) -> str:
     folders = [s.path for s in hydra.runtime.config_sources if s.provider == "command-line"]
     flags = [word for folder in folders for word in ("--config-dir", folder)]
     overrides = [
-        override for override in hydra.overrides.task if key(override) not in _NOT_RECORDED
+        override for override in typed_overrides(hydra) if key(override) not in _NOT_RECORDED
     ]
     return shlex.join(["python", "-m", "calib", *flags, *overrides])
 
@@ -70,7 +70,7 @@ def _part(part: object, shared: Mapping[str, Any]) -> Part:
         is_preset = part in list(options_of("dataset")) and not Path(str(part)).exists()
         part = {"dataset" if is_preset else "path": part}
     own = {key: value for key, value in part.items() if key not in ("dataset", "episodes")}
-    dataset = {**_preset(part.get("dataset", "auto")), **shared, **own}
+    dataset = {**_preset(str(part.get("dataset", "auto"))), **shared, **own}
     if dataset["plugin"] == "mixture":
         raise CalibError("A mixture cannot hold another. List all its datasets in dataset.parts.")
     return Part.parse({"dataset": dataset, "episodes": part.get("episodes")}, "dataset.parts")

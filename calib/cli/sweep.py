@@ -10,10 +10,11 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from calib.cli.composition import typed_overrides
 from calib.errors import CalibError
 from calib.files.cache import written_whole
 from calib.notices import log
-from calib.terminal import print_table, printable, show_log
+from calib.terminal import exiting_on_mistakes, print_table, printable, show_log
 
 Row = dict[str, Any]
 _RESULT = "result.json"
@@ -29,10 +30,11 @@ def run_job(work: Callable[[], Row]) -> None:
     """Do a job's work. In a sweep, keep its result or its failure for the closing table."""
     show_log()
     if sweep_name() is None:
-        work()
+        with exiting_on_mistakes():  # Here, before Hydra adds its own words.
+            work()
         return
     hydra = HydraConfig.get()
-    row: Row = {"job": hydra.job.num, "overrides": list(hydra.overrides.task)}
+    row: Row = {"job": hydra.job.num, "overrides": typed_overrides(hydra)}
     try:
         row |= {"status": "ok", **work()}
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The dataset contract: list episodes cheaply, give signals as stored, decode only what is asked."""
+"""The dataset contract: list episodes cheaply, give signals as stored, decode only on request."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence

@@ -80,7 +80,7 @@ def open_repository(repo_id: str, revision: str | None, kind: Kind, key: str) ->
 def _ask_hub(repo_id: str, revision: str | None, kind: Kind) -> tuple[str, list[str]]:
     api = huggingface_hub.HfApi()
     info = api.repo_info(repo_id, revision=revision, repo_type=kind, timeout=20)
-    names = [sibling.rfilename for sibling in info.siblings or ()]
+    names = [sibling.rfilename for sibling in getattr(info, "siblings", None) or ()]
     if not 0 < len(names) < _COMPLETE_LISTING:
         names = api.list_repo_files(repo_id, revision=info.sha, repo_type=kind)
     return str(info.sha), names

@@ -65,7 +65,7 @@ class Activations:
 def activations(
     model: LanguageModel, samples: Sequence[Sample], near: Path
 ) -> Iterator[Activations]:
-    """The scratch files go beside `near`, since the temporary folder is often small or in memory."""
+    """The scratch files go beside `near`, as the temporary folder is often small or in memory."""
     near.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".activations-", dir=near.parent) as folder:
         yield Activations(model, samples, Path(folder))

@@ -56,7 +56,7 @@ class _Pipeline:
             [self.source_hash, self.subject.set_hash, self.program and self.program.fingerprint],
             settings.model_dump(include={"type", "method", "feed", "damping"}),
         )
-        words = [self.preset, settings.method] if self.program else []
+        words = [settings.method, self.preset] if self.program else []
         self.name = settings.name or "_".join(map(str, [self.subject.samples.name, *words]))
         self.folder = Path(settings.output_dir or "outputs").expanduser().absolute()
         if settings.output_dir is None or in_sweep:
@@ -141,7 +141,8 @@ class _Pipeline:
         compensates = self.settings.method == "compensated"
         if compensates and (others := sorted(types.keys() - LAYOUTS.keys() - set(UNQUANTIZED))):
             warn(
-                f"Tensors of type {', '.join(others)} are not compensated: they use the matrix alone."
+                f"Tensors of type {', '.join(others)} are not compensated: "
+                "they use the matrix alone."
             )
         if self.settings.method == "imatrix" and types.keys() <= {"Q8_0", "TQ1_0", "TQ2_0"}:
             warn(f"llama-quantize ignores the importance matrix for {self.preset}.")
@@ -163,7 +164,8 @@ class _Pipeline:
             changes = Counter(f"{item.asked} to {item.got}" for item in fell_back)
             listed = ", ".join(f"{count} from {change}" for change, count in changes.items())
             warn(
-                f"{len(fell_back)} tensors fell back, as their rows do not divide into blocks: {listed}."
+                f"{len(fell_back)} tensors fell back, as their rows do not divide into blocks: "
+                f"{listed}."
             )
         if holdout is not None:
             tasks = holdout.frames["task"].to_pylist()

@@ -76,7 +76,7 @@ def _check_holdout(samples: CalibrationSet, holdout: CalibrationSet) -> None:
     elif shared := shared_episodes(samples, holdout):
         warn(
             f"The holdout shares {shared} episodes with the set, judged by their content, so the "
-            "errors look smaller than they are. Use sampler.part=calibration and sampler.part=holdout."
+            "errors look smaller than they are. Make the two sets with sampler.part."
         )
 
 

@@ -65,7 +65,10 @@ class CalibrationSet(Sequence[Sample]):
         with self._reading():
             if self.metadata_path is None:
                 return unknown_frames(self.metadata["dataset"], self.metadata["set"]["storage"])
-            return pq.ParquetFile(self.place.file(FRAMES)).read()
+            frames = pq.ParquetFile(self.place.file(FRAMES)).read()
+            if len(frames) != len(self):
+                raise ValueError(f"it has {len(self)} samples and {len(frames)} rows of frames")
+            return frames
 
     def __len__(self) -> int:
         return self.place.count

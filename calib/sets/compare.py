@@ -22,7 +22,8 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
             changed.append("their commit")
         if changed:
             found.append(
-                f"checkpoint: {one['location']} and {two['location']} differ in {shortlist(changed)}"
+                f"checkpoint: {one['location']} and {two['location']} "
+                f"differ in {shortlist(changed)}"
             )
     return found
 

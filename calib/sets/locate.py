@@ -84,6 +84,8 @@ def _adopt(path: Path, attention: Attention | None) -> CalibrationSet:
         format: Format = registry.build("format", {"plugin": name})
         if (adopted := format.adopt(path)) and not adopted[0].file(FRAMES).exists():
             place, metadata = adopted
+            if (folder / f".{place.name}.partial").exists():
+                break
             metadata["set"] = {"name": place.name, "format": name, **metadata["set"]}
             return CalibrationSet(place, metadata, None, attention)
     if any(folder.glob(".*.partial")):

@@ -39,13 +39,59 @@ class _Set(_Strict):
     storage: Any
 
 
-class _Metadata(_Strict):
-    """The keys that decide which files are opened, and how much of them."""
+class _Lengths(_Strict):
+    min: int
+    max: int
+    mean: float
 
-    num_frames: Annotated[int, Field(ge=0, le=limits.SAMPLES)]
+
+class _Checkpoint(_Strict):
+    location: str
+    commit: str | None
+    files: dict[str, str]
+
+
+class _Model(_Strict):
+    plugin: str
+    options: dict[str, Any]
+    layout: dict[str, Any]
+    checkpoint: _Checkpoint | None
+    base: _Checkpoint | None
+
+
+class _Episode(_Strict):
+    fingerprint: str
+
+
+class _Dataset(_Strict):
+    name: str
+    location: str
+    split: str
+    fingerprint: str
+    episodes: dict[str, _Episode]
+
+
+class _Provenance(_Strict):
+    """A set that was converted from the original script's has only a recipe."""
+
+    recipe: str
+    config: dict[str, Any] = {}
+    model: _Model | None = None
+    datasets: list[_Dataset] = []
+    warnings: list[str] = []
+
+
+class _Metadata(_Strict):
+    """The keys that calib itself reads back."""
+
+    num_frames: Annotated[int, Field(ge=1, le=limits.SAMPLES)]
+    num_episodes: int
+    dataset: str | None
+    model: str | None
+    sequence_length_stats: _Lengths
     hidden_dim: Annotated[int, Field(ge=0, le=limits.WIDTH)]
     set: _Set
-    provenance: dict[str, Any]
+    provenance: _Provenance
     files: dict[FileName, _File]
 
 

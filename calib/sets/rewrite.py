@@ -80,7 +80,7 @@ def _join_datasets(
         for dataset in source.provenance.get("datasets", ()):
             name = dataset["name"]
             if name in joined and joined[name]["fingerprint"] != dataset["fingerprint"]:
-                name = renamed[name] = f"{name}@{dataset['fingerprint'][:8]}"
+                name = renamed[dataset["name"]] = f"{name}@{dataset['fingerprint'][:8]}"
             entry = joined.setdefault(name, {**dataset, "name": name, "episodes": {}})
             entry["episodes"].update(dataset["episodes"])
         for row in source.frames.to_pylist():

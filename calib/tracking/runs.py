@@ -26,7 +26,7 @@ def is_logged_in() -> bool:
     with redirect_stderr(StringIO()):
         try:
             return bool(wandb.login(prompt=False, verify=False))
-        except wandb.Error:
+        except (wandb.Error, ValueError, OSError):  # Its settings may be invalid or unreadable.
             return False
 
 
@@ -57,7 +57,7 @@ def open_run(options: TrackingOptions, mode: str, **about: Any) -> Iterator["Run
         x_graphql_retry_max=3,
         x_file_transfer_retry_max=3,
     )
-    with wandb.init(
+    run = wandb.init(
         reinit="create_new",
         mode="online" if mode == "online" else "offline",
         entity=options.entity,
@@ -65,8 +65,13 @@ def open_run(options: TrackingOptions, mode: str, **about: Any) -> Iterator["Run
         dir=os.environ.get("WANDB_DIR") or Path("outputs").absolute(),
         settings=settings,
         **about,
-    ) as run:
+    )
+    exit_code = 1
+    try:  # Not `with run`, which prints a traceback.
         yield run
+        exit_code = 0
+    finally:
+        run.finish(exit_code)
 
 
 def track(

@@ -1,6 +1,5 @@
 """Bridge and RT-1 as IRASim lays them out: one JSON annotation and its videos per episode."""
 
-import posixpath
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -47,7 +46,8 @@ class IRASim(Dataset):
         own = [
             name for name in videos if name.split("/")[1] not in set(self._splits) - {self.split}
         ]
-        return [self.source.path(name) for name in (*self._names, *own)]
+        texts = [name for name in map(_embedding_name, self._names) if self.source.has(name)]
+        return [self.source.path(name) for name in (*self._names, *own, *texts)]
 
     def scan(self) -> Index:
         index = Index()
@@ -109,7 +109,7 @@ class IRASim(Dataset):
         return self._videos.get(name, lambda: Video(self.source.path(str(name)))).read(steps)
 
     def text_embedding(self, episode: int) -> Array:
-        name = posixpath.splitext(self.episodes[episode].origin)[0] + ".pickle"
+        name = _embedding_name(self.episodes[episode].origin)
         with self.reading(name):
             if not self.source.has(name):
                 raise DamagedDataError("it is missing, and model.text_embedding=true needs it.")
@@ -123,6 +123,10 @@ class IRASim(Dataset):
 def _annotations(source: Source) -> list[str]:
     names = source.walk("annotation", depth=2)
     return [name for name in names if name.endswith(".json") and name.count("/") == 2]
+
+
+def _embedding_name(annotation: str) -> str:
+    return annotation.removesuffix(".json") + ".pickle"
 
 
 def _video_names(annotation: Mapping[str, Any]) -> list[str]:

@@ -76,7 +76,8 @@ class RLBench(Dataset):
         def field(name: str) -> Array | None:
             """[steps, arms, …], or None if any step lacks it."""
             values = [
-                [arm.get(name, arm.get(_OLD_NAMES.get(name))) for arm in step] for step in arms
+                [arm.get(name, arm.get(_OLD_NAMES.get(name, name))) for arm in step]
+                for step in arms
             ]
             if any(value is None for step in values for value in step):
                 return None

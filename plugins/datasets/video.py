@@ -43,7 +43,7 @@ class Video:
         reason = "the file has no such frame"
         try:
             found = self._continue_to(number) if self._should_continue(number) else None
-            # Reordered frames can lie before their keyframe, so a miss is retried from further back.
+            # Reordered frames can lie before their keyframe, so a miss is retried further back.
             for back in (0, 16, number):
                 if found is None:
                     self._decoding.seek(self._tick(max(0, number - back)), stream=self._stream)

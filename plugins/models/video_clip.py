@@ -97,7 +97,7 @@ class VideoClipFeed(Feed):
         ]
         interval = (rows[-1] - rows[0]) / (len(rows) - 1) if len(rows) > 1 else 1
         rate = self.dataset.fps or 1 / float(np.diff(signals.time).mean())
-        sample = {
+        sample: Sample = {
             "actions": np.hstack([arm * self._options.scale for arm in arms]).astype(np.float32),
             "fps": np.array(rate / interval, np.float32),
             "camera": np.array(self.dataset.index.cameras.index(self._camera(moment)), np.int64),
@@ -111,7 +111,7 @@ class VideoClipFeed(Feed):
 
 
 def motions(poses: Array, gripper: Array, rotation: Rotation, accumulate: bool) -> Array:
-    """[frames - 1, 7]: each move and turn in the frame of the gripper before it, or of the first."""
+    """[frames - 1, 7]: each move and turn as seen from the pose before it, or from the first."""
     positions = poses[:, :3].astype(np.float64)
     matrices = [to_matrix(pose[3:], rotation) for pose in poses]
     rows = np.zeros((len(poses) - 1, 7))

@@ -7,6 +7,7 @@ from calib.files.arrays import Array
 
 FIXED_COUNT = 20
 _STOPS_APART = 5
+_BRISK_SPEED = 2  # People rarely stop dead: by default a fifth of a brisk move counts as a pause.
 _MOST_DERIVED = (
     8  # Derived stops, and each gripper's changes, are this fraction of an episode apart.
 )
@@ -25,7 +26,7 @@ def at_random(length: int, seed: int) -> list[int]:
 def heuristic(signals: Signals, stopping_delta: float) -> list[int]:
     """PerAct's rule: on recorded joint velocities if there are any, else on derived signals."""
     if signals.joint_velocities is not None and signals.gripper is not None:
-        still = (np.abs(signals.joint_velocities) <= stopping_delta).all(axis=1)
+        still = np.abs(signals.joint_velocities).max(axis=1) <= stopping_delta
         return _stops_and_changes(still, signals.gripper)
     gripper = _open_or_closed(signals)
     changes = np.flatnonzero(np.diff(gripper, axis=0).any(axis=1)) + 1
@@ -70,7 +71,7 @@ def _two_valued(signals: Signals) -> Array:
     level = (values - values.min(axis=0)) / np.maximum(np.ptp(values, axis=0), 1e-9)
     resting = (np.abs(level - 0.5) > 0.25).mean(axis=0) > 0.7
     calm = np.count_nonzero(np.diff(level > 0.5, axis=0), axis=0) <= _MOST_DERIVED
-    return level[:, resting & calm]
+    return np.asarray(level[:, resting & calm])
 
 
 def _pauses(signals: Signals, stopping_delta: float, changes: list[int]) -> Array:
@@ -83,7 +84,7 @@ def _pauses(signals: Signals, stopping_delta: float, changes: list[int]) -> Arra
     steps = np.diff(moving.reshape(length, -1).astype(np.float64), axis=0)
     wrapped = np.abs(np.abs(steps) - 2 * np.pi) < 0.5  # An angle that crossed ±π has not moved.
     speed = np.linalg.norm(np.where(wrapped, 0, steps), axis=1)
-    slow = np.flatnonzero(speed <= stopping_delta * np.quantile(speed, 0.9))
+    slow = np.flatnonzero(speed <= stopping_delta * _BRISK_SPEED * np.quantile(speed, 0.9))
     taken, apart = [0, length - 1, *changes], max(_STOPS_APART, length // _MOST_DERIVED)
     for row in slow[np.argsort(speed[slow], kind="stable")].tolist():
         if all(abs(row - other) >= apart for other in taken):

@@ -24,7 +24,7 @@ class Replay(Sampler):
         if options.source is None:
             raise CalibError("sampler=replay needs the set to repeat. Add sampler.source=SET.")
         source = calib.load(options.source)
-        self._datasets = source.provenance.get("datasets")
+        self._datasets = source.provenance.get("datasets", [])
         if not self._datasets:
             raise CalibError(f"{options.source} does not record its picks. Use a set from calib.")
         self._picks: dict[str, list[Pick]] = defaultdict(list)

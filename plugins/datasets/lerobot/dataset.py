@@ -120,8 +120,8 @@ class LeRobot(Dataset):
         starts = [0, *accumulate(row["length"] for row in listed)]
         if names and (ends[-1] != starts[-1] or not set(ends) <= set(starts)):
             raise DamagedDataError(
-                f"the episode table does not say where each episode lies in the videos of {camera}, "
-                f"and their {ends[-1]} frames do not match its {starts[-1]} steps."
+                f"the episode table does not say where each episode lies in {camera}, "
+                f"whose {ends[-1]} frames do not match the {starts[-1]} steps."
             )
         files = np.searchsorted(ends, starts, side="right").tolist()
         return {

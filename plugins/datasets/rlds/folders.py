@@ -50,7 +50,8 @@ def find_dataset(source: Source, names: Sequence[str]) -> tuple[str, str]:
     if len(chosen) != 1:
         problem = "several datasets" if chosen else f"no dataset {names[0]}, only"
         raise CalibError(
-            f"{source.label} holds {problem}: {shortlist((labels[f] for f in chosen or found), 20)}. "
+            f"{source.label} holds {problem}: "
+            f"{shortlist((labels[f] for f in chosen or found), 20)}. "
             "Choose the matching preset, or name one with dataset.name."
         )
     return found[chosen[0]], labels[chosen[0]].split("/")[0]
@@ -94,7 +95,8 @@ def read_splits(source: Source, folder: str) -> tuple[str, dict[str, list[Shard]
 
     path = source.path(posixpath.join(folder, INFO))
     info = read_message(path, dataset_info_pb2.DatasetInfo())
-    container, splits = info.file_format or "tfrecord", {}
+    container = info.file_format or "tfrecord"
+    splits: dict[str, list[Shard]] = {}
     for split in info.splits:
         count = len(split.shard_lengths)
         limits.require_within(count, limits.SHARDS, f"The shard count in {path}")

@@ -1,4 +1,4 @@
-"""The language-model contract on transformers' own decoder layers, one layer in memory at a time."""
+"""The language-model contract on transformers' own decoder layers, with one in memory at a time."""
 
 import importlib
 from abc import abstractmethod

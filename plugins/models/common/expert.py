@@ -21,7 +21,7 @@ class ExpertLayers:
     def project(self, layer: int, name: str, rows: torch.Tensor) -> torch.Tensor:
         """To queries, keys or values: [1, heads, rows, size]."""
         flat = functional.linear(rows, self.tensor(f"layers.{layer}.self_attn.{name}_proj.weight"))
-        return flat.unflatten(-1, (-1, self._decoder.config.head_dim)).transpose(0, 1)[None]
+        return flat.view(len(rows), -1, self._decoder.config.head_dim).transpose(0, 1)[None]
 
     def rotated(self, heads: torch.Tensor, first_position: int) -> torch.Tensor:
         positions = first_position + torch.arange(heads.shape[2], device=heads.device)

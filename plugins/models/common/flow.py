@@ -56,4 +56,4 @@ def in_real_units(normalized: torch.Tensor, sample: Sample) -> torch.Tensor:
     if "action_units" not in sample:
         return normalized
     scale, offset = torch.tensor(sample["action_units"])
-    return normalized.cpu()[:, : len(scale)] * scale + offset
+    return torch.addcmul(offset, normalized.cpu()[:, : len(scale)].to(scale.dtype), scale)

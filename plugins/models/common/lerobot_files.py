@@ -50,8 +50,8 @@ class LeRobotFiles:
             cameras,
             state,
             action,
-            self._normalizer(*state, "STATE", ("normalize_inputs",)),
-            self._normalizer(*action, "ACTION", ("normalize_targets", "unnormalize_outputs")),
+            self._normalizer(min(state), "STATE", ("normalize_inputs",)),
+            self._normalizer(min(action), "ACTION", ("normalize_targets", "unnormalize_outputs")),
             self.step("rename_observations_processor").get("rename_map") or {},
         )
 

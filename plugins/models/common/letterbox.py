@@ -11,7 +11,7 @@ def letterbox(
     picture: Array, height: int, width: int, device: str, *, centred: bool, fill: float = 0.0
 ) -> torch.Tensor:
     """[3, height, width] in -1 to 1. Padding goes to the left and top unless it is `centred`."""
-    image = to_torch(picture, device).permute(2, 0, 1)[None] / 255
+    image = to_torch(picture, device).permute(2, 0, 1).contiguous()[None] / 255
     ratio = max(image.shape[3] / width, image.shape[2] / height)
     size = [max(1, int(side / ratio)) for side in image.shape[2:]]
     image = functional.interpolate(image, size, mode="bilinear", align_corners=False)

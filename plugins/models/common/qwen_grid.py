@@ -63,7 +63,8 @@ class ImageSettings:
         self, segments: Array, grids: Sequence[Sequence[int]], time_step: int = 0
     ) -> Array:
         """[3, rows]: time, height and width. `time_step` separates the patches of a video."""
-        parts, row, position = [], 0, 0
+        parts: list[Array] = []
+        row = position = 0
         starts = np.flatnonzero(np.diff((segments == Segment.IMAGE).astype(int), prepend=0) == 1)
         for start, (times, height, width) in zip(starts.tolist(), grids, strict=True):
             parts.append(np.tile(position + np.arange(start - row), (3, 1)))

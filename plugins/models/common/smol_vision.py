@@ -14,11 +14,10 @@ class SmolVision:
     def __init__(self, config: Mapping[str, Any], weights: Weights) -> None:
         vision = settings_of(config["vision_config"])
         text = {"hidden_size": config["text_config"]["hidden_size"], "num_attention_heads": 1}
-        whole = Idefics3Config(
+        whole: Any = Idefics3Config(
             vision_config=vision,
             text_config=text,
             scale_factor=config["scale_factor"],
-            pad_token_id=0,
         )
         whole.vision_config._attn_implementation = "sdpa"
         self._dtype = weights.runtime.torch_dtype

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,11 @@ from calib.terminal import progress
 Statistics = Mapping[str, list[float]]
 Extract = Callable[[Signals], Mapping[str, Array | None]]
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q90": 0.9, "q99": 0.99}
-_Result = tuple[dict[str, dict[str, list[float]]], list[str]]
+
+
+class _Result(NamedTuple):
+    statistics: dict[str, dict[str, list[float]]]
+    damaged: list[str]
 
 
 def dataset_statistics(
@@ -36,7 +41,7 @@ def dataset_statistics(
                     for name, values in extract(split.trajectory(episode)).items():
                         found[name] += [] if values is None else [values.astype(np.float32)]
                 bar.update()
-        return {name: _summarize(name, parts) for name, parts in found.items() if parts}, damaged
+        return _Result({k: _summarize(k, parts) for k, parts in found.items() if parts}, damaged)
 
     statistics, damaged = cached("statistics", key, _Result, compute)
     if damaged:

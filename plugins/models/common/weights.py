@@ -34,7 +34,7 @@ def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
 def to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+        return np.asarray(tensor.view(torch.int16)).view(BFLOAT16)
     return tensor.numpy()
 
 
@@ -88,11 +88,13 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: copy.deepcopy(value) for key, value in config.items() if not ignored.search(key)}
 
 
+def _without_data(module: object, name: str, value: torch.Tensor) -> Any:
+    return torch.nn.Parameter(value.to("meta"), requires_grad=False)
+
+
 def load_module(build: Callable[[], M], tensors: Tensors) -> M:
     """A transformers module with these weights, built without first making random ones."""
-    with register_module_parameter_registration_hook(
-        lambda _module, _name, value: torch.nn.Parameter(value.to("meta"), requires_grad=False)
-    ):
+    with register_module_parameter_registration_hook(_without_data):
         module = build()
     weights = {}
     for name, expected in module.state_dict().items():

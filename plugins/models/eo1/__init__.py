@@ -109,5 +109,6 @@ class EO1Feed(RobotFeed):
         if self._options.flow_time is not None:
             return self._options.flow_time
         if self._options.layout == "training":
-            return 0.001 + 0.999 * random.beta(1.5, 1)
-        return 1 - int(random.integers(self._files.denoise_steps)) / self._files.denoise_steps
+            return 0.001 + 0.999 * float(random.beta(1.5, 1))
+        steps: int = self._files.denoise_steps
+        return 1 - int(random.integers(steps)) / steps

@@ -94,8 +94,8 @@ class EO1Files:
             {key: math.prod(robots["features"][name][key]["shape"]) for key in robots[select][name]}
             for select in ("select_state_keys", "select_action_keys")
         )
-        normalizers = (self._normalizer(name, list(keys)) for keys in (state, action))
-        return Robot(robots["select_video_keys"][name], state, action, *normalizers)
+        for_state, for_action = (self._normalizer(name, list(keys)) for keys in (state, action))
+        return Robot(robots["select_video_keys"][name], state, action, for_state, for_action)
 
     def _choose_robot(self, name: str | None) -> str:
         known = list(self._robots.get("features") or ())

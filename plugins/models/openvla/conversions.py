@@ -25,7 +25,7 @@ def _droid(action: Array, state: Array | None) -> Array:
 
 
 def _bridge(action: Array, state: Array | None) -> Array:
-    """The motion that was reached, and a gripper whose in-between values take the next clear one."""
+    """The motion that was reached, and a gripper that is half open takes its next value."""
     assert state is not None
     gripper = action[:, 6].copy()
     for row in reversed(range(len(gripper))):
@@ -50,7 +50,7 @@ class Conversion:
     dropped_last: int = 0
     needs_state: bool = False
     has_joint_actions: bool = False
-    """These are scaled by their extremes, grippers too; others by quantiles, but for the gripper."""
+    """These are all scaled, by their extremes. Others are by quantiles, except the gripper."""
 
     def kept(self, length: int) -> slice:
         return slice(self.dropped_first, max(0, length - self.dropped_last))

@@ -65,7 +65,7 @@ class OpenVLAEmbedder:
     def _state_row(self, state: Array) -> torch.Tensor:
         if len(state) != self._state_width:
             raise CalibError(
-                f"The dataset has {len(state)} state values, and the checkpoint's proprio projector "
+                f"The dataset has {len(state)} state values, and the proprio projector "
                 f"takes {self._state_width}. Name the right keys with dataset.state=[KEY,…], "
                 "or leave the row out with model.proprio=false."
             )

@@ -106,7 +106,9 @@ class OpenVLAFeed(Feed):
             return super().policy_inputs(moment, frames)
         sample = self.prepare(moment)
         pixels = np.concatenate([self._files.pixel_values(self.picture(f)) for f in frames])
-        kept = {key: sample[key] for key in ("targets", "actions", "proprio") if key in sample}
+        kept: Sample = {
+            key: sample[key] for key in ("targets", "actions", "proprio") if key in sample
+        }
         ids = sample["input_ids"].astype(np.int32)
         return {"pixel_values": pixels.astype(np.float16), "input_ids": ids, **kept}
 

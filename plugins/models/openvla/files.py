@@ -52,7 +52,7 @@ class OpenVLAFiles:
         )
 
     def statistics(self, dataset: str) -> Mapping[str, Any] | None:
-        """The checkpoint's statistics for a dataset. A fine-tune's own replace those it inherited."""
+        """Its statistics for a dataset. A fine-tune's own replace those that it inherited."""
         has_own = self.checkpoint.has(_STATISTICS)
         known = (
             self.checkpoint.json(_STATISTICS) if has_own else self.config.get("norm_stats") or {}

@@ -122,6 +122,6 @@ class Pi05Decoder(Decoder):
     def _norm(
         self, x: torch.Tensor, name: str, condition: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rows normed and modulated by the time, and the gate for what is computed from them."""
+        """The rows normed and modulated by the time, and the gate for what follows from them."""
         scale, shift, gate = linear(self._expert.tensor, f"{name}.dense")(condition).chunk(3)
         return functional.rms_norm(x, [x.shape[-1]], eps=_EPS) * (1 + scale) + shift, gate

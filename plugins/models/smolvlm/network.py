@@ -62,6 +62,8 @@ class SmolVLMDecoder(Decoder):
 
     def answered(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """A set holds only prompts, but the rows of the answer pass through the layers too."""
+        if "answer_ids" in samples[0]:
+            return samples
         table, answers = self.stored("embed_tokens.weight"), []
         for passes in self.in_groups(samples, keep_cache=True):
             lengths, tokens = [len(one.hidden) for one in passes], []

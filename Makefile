@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench llama
+
+demo: $(VENV)/.installed ## Write a small set from SmolVLM's real weights
+	$(BIN)/python -m calib
+
+test: $(VENV)/.installed-dev ## One process per core, so each gets one thread
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev ## Print every figure of docs/performance.md
+	$(BIN)/python -m benchmarks
+
+llama: .llama/bin/llama-quantize ## conda-forge's CPU build of llama.cpp, for the tests
+
+.llama/bin/llama-quantize:
+	$(or $(shell command -v micromamba mamba conda | head -1),$(error Install micromamba or conda, or put llama.cpp on PATH)) \
+		create --yes --quiet --prefix $(CURDIR)/.llama --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.installed

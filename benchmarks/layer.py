@@ -1,0 +1,46 @@
+"""`calib quantize` on a Llama with one layer of Llama-2-7B's size."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.fixtures import WIDTH
+from benchmarks.processes import watch
+from calib.plugins.formats.openvla_calib import append_frames
+from tests.support import checkpoints
+
+_INNER, _FRAMES, _ROWS = 11008, 8, 600
+
+
+def quantize_one_layer(scratch: Path) -> str:
+    program = shutil.which("llama-quantize") or shutil.which(".llama/bin/llama-quantize")
+    if program is None:
+        return "needs llama.cpp: run `make llama`"
+    folder = checkpoints.openvla(scratch / "model", oft=False)
+    shapes = {f"layers.0.self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"}
+    shapes |= {f"layers.0.mlp.{name}_proj": (_INNER, WIDTH) for name in ("gate", "up")}
+    shapes |= {"layers.0.mlp.down_proj": (WIDTH, _INNER), "embed_tokens": (32064, WIDTH)}
+    tensors = {name: torch.randn(shape).div_(64).bfloat16() for name, shape in shapes.items()}
+    for name in ("layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"):
+        tensors[name] = torch.ones(WIDTH)
+    for path in folder.glob("model*"):
+        path.unlink()
+    save_file(
+        {f"language_model.model.{k}.weight": v for k, v in tensors.items()},
+        folder / "model.safetensors",
+    )
+    config = {"model_type": "openvla", "text_config": {"num_hidden_layers": 1}}
+    (folder / "config.json").write_text(json.dumps(config))
+    frames = np.random.default_rng(0).normal(size=(_FRAMES, _ROWS, WIDTH))
+    append_frames(scratch / "set.bin", 0, _FRAMES, list(frames))
+    run = watch(
+        *("quantize", f"set={scratch}/set.bin", f"checkpoint={folder}", "attention=bidirectional"),
+        *("type=Q4_K_M", f"llama_cpp={program}", f"output_dir={scratch}", f"cache_dir={scratch}"),
+    )
+    return (
+        f"{run.peak_bytes / 1e9:.1f} GB, {run.seconds:.0f} s with {_FRAMES} frames of {_ROWS} rows"
+    )

@@ -1,0 +1,1 @@
+"""Comparisons with upstream's outputs, which lie outside the repository."""

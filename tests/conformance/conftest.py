@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.conformance.reference import OPENVLA, REFERENCE
+
+
+@pytest.fixture(scope="session", autouse=True)
+def needs_reference():
+    if not REFERENCE.is_dir():
+        pytest.skip("the reference data (../shared/reference) is not here")
+
+
+@pytest.fixture(scope="session")
+def full_checkpoint(tmp_path_factory, needs_reference):
+    """OpenVLA's real towers and projector with random weights: 1.5 GB."""
+    folder = tmp_path_factory.mktemp("full") / "checkpoint"
+    script = REFERENCE / "openvla/make_checkpoint.py"
+    subprocess.run([sys.executable, script, OPENVLA / "manifest", folder], check=True)
+    yield folder
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()

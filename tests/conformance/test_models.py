@@ -1,0 +1,186 @@
+"""EO-1, RynnValue, SmolVLA and pi0.5 against upstream, through a set on disk in each format."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from calib import registry
+from calib.contracts.model import Inputs
+from calib.plugins.models.eo1.prompts import action_prompt, video_prompt
+from calib.plugins.models.rynnvalue.prompts import Answer, time_targets
+from calib.quantize.export import export_gguf
+from calib.runtime import Runtime
+from tests.conformance.reference import MODELS, assert_close, read, writable_copy
+from tests.support.llama import llama_from_gguf
+from tests.support.running import edit_json
+from tests.support.sets import write_set
+
+EMBEDDINGS = HIDDEN = 1e-5
+PREDICTIONS = 1e-4
+
+
+@pytest.fixture(params=["bin", "safetensors"])
+def format_name(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """SmolVLA's rows reach 30, where the order in which threads sum alone moves them by 2e-5."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def load_case(model, name):
+    folder = MODELS / model / name
+    case = read(folder / "input.json")
+    files = case["frames"] if "frames" in case else case["images"].values()
+    case["pictures"] = [np.asarray(Image.open(folder / file).convert("RGB")) for file in files]
+    case["sizes"] = [picture.shape[:2] for picture in case["pictures"]]
+    if "noise" in case:
+        case["noise"] = np.load(folder / case["noise"])
+        for key in ("state", "action"):
+            case[key] = np.concatenate(
+                [np.array(part, np.float32) for part in case[key].values()], axis=-1
+            )
+    return case, folder
+
+
+def stored(model, prepared, case, format_name, tmp_path):
+    """The sample as a set gives it back, and what the language model makes of that alone."""
+    with torch.inference_mode():
+        (added,) = model.embedder(Runtime())([Inputs(prepared, case["pictures"])])
+    samples = write_set(tmp_path / "set", [prepared | added], format_name)
+    (prediction,) = model.language_model().predict(samples)
+    return samples[0], prediction
+
+
+@pytest.mark.parametrize(
+    ("plugin", "name"),
+    [("smolvla", "basic"), ("smolvla", "options"), ("pi05", "basic"), ("pi05", "out_of_range")],
+)
+def test_prefix_policies(plugin, name, format_name, tmp_path):
+    case, folder = load_case(plugin, name)
+    golden = np.load(folder / "golden.npz")
+    checkpoint = writable_copy(MODELS / plugin / "checkpoint", tmp_path / "checkpoint")
+    edit_json(checkpoint / "config.json", **case["config_overrides"])
+    paths = {"checkpoint": str(checkpoint), "base": str(MODELS / plugin / "backbone")}
+    model = registry.build("model", {"plugin": plugin, **paths})
+    prepared = model.prefix(model.robot, case["task"], case["state"], len(case["pictures"]))
+    prepared |= model.robot.targets(case["action"], np.array(case["action_is_pad"])) | {
+        "noise": case["noise"]
+    }
+    sample, prediction = stored(model, prepared, case, format_name, tmp_path)
+    real = golden["pad_mask"].astype(bool)
+    assert np.array_equal(
+        sample["input_ids"], golden["token_ids"][golden["token_mask"].astype(bool)]
+    )
+    assert np.array_equal(sample["position_ids"], golden["position_ids"][real])
+    assert np.array_equal(sample["attention_allowed"], golden["attention_allowed"][real][:, real])
+    assert_close(sample["actions"], golden["train_actions_normalized"][:, :7], 1e-6)
+    assert_close(sample["inputs_embeds"], golden["inputs_embeds"][real], EMBEDDINGS)
+    assert_close(prediction.hidden, golden["last_hidden_state"][real], HIDDEN)
+    assert_close(prediction.actions, golden["actions"], EMBEDDINGS)
+    if plugin == "smolvla":
+        export_gguf(model.language_model(), tmp_path / "model.gguf")
+        hidden = llama_from_gguf(
+            tmp_path / "model.gguf", sample["inputs_embeds"], sample["attention_allowed"]
+        )
+        assert_close(hidden, golden["last_hidden_state"][real], HIDDEN)
+
+
+def eo1(case, layout="inference", checkpoint=None):
+    checkpoint = checkpoint or MODELS / "eo1" / (
+        "checkpoint" if "repo_id" in case else "checkpoint_lerobot"
+    )
+    options = {"base": str(MODELS / "eo1/backbone"), "robot": case.get("repo_id"), "layout": layout}
+    return registry.build("model", {"plugin": "eo1", "checkpoint": str(checkpoint), **options})
+
+
+@pytest.mark.parametrize("layout", ["inference", "training"])
+@pytest.mark.parametrize("name", ["exact", "resized", "lerobot"])
+def test_eo1(name, layout, format_name, tmp_path):
+    case, folder = load_case("eo1", name)
+    training, model = layout == "training", eo1(case, layout)
+    file = "golden.npz" if name == "lerobot" else f"golden_{'train' if training else 'infer'}.npz"
+    golden, prefix = np.load(folder / file), "train_" if training and name == "lerobot" else ""
+    assert list(model.robot.cameras) == list(case["images"])
+    prepared = action_prompt(model.files, case["task"], case["sizes"], training)
+    prepared |= model.robot.targets(case["action"], np.array(case["action_is_pad"]))
+    prepared |= {"state": model.robot.state(case["state"]), "noise": case["noise"]}
+    prepared["flow_time"] = np.array(case["t"] if training else 1, np.float32)
+    sample, prediction = stored(model, prepared, case, format_name, tmp_path)
+    assert np.array_equal(sample["input_ids"], golden["input_ids"][: len(sample["segments"])])
+    assert np.array_equal(
+        sample["position_ids"], golden[f"{prefix}position_ids"][:, : len(sample["segments"])]
+    )
+    assert np.array_equal(sample["image_grid_thw"], golden["image_grid_thw"])
+    assert_close(sample["inputs_embeds"], golden[f"{prefix}inputs_embeds"], EMBEDDINGS)
+    if not prefix:
+        assert_close(prediction.hidden, golden["last_hidden_state"], HIDDEN)
+    if training:
+        velocity = model.language_model().velocity(prediction.hidden[prediction.readout_rows])
+        assert_close(velocity, golden[f"{prefix}velocity"], PREDICTIONS)
+        assert name == "lerobot" or np.array_equal(sample["labels"], golden["labels"])
+    else:
+        assert_close(prediction.actions, golden["actions"], PREDICTIONS)
+
+
+def test_eo1_min_max(tmp_path):
+    case, folder = load_case("eo1", "exact")
+    checkpoint = writable_copy(MODELS / "eo1/checkpoint", tmp_path / "checkpoint")
+    robots = read(checkpoint / "processor_config.json")["robot_config"]
+    edit_json(checkpoint / "processor_config.json", robot_config=robots | {"state_mode": "MIN_MAX"})
+    robot, golden = eo1(case, checkpoint=checkpoint).robot, read(folder / "golden.json")
+    assert_close(robot.state(case["state"]), golden["min_max_state"][:16], 1e-6)
+    scale, offset = robot.action.units(16)
+    normalized = np.load(folder / "golden_infer.npz")["actions_normalized"][:, :16]
+    assert_close(normalized * scale + offset, golden["min_max_actions"], 1e-5)
+
+
+def test_eo1_video(format_name, tmp_path):
+    case, folder = load_case("eo1", "video")
+    golden, model = np.load(folder / "golden.npz"), eo1({"repo_id": "demo/two_arm"})
+    prepared = video_prompt(
+        model.files, case["question"], case["sizes"][:1], len(case["sizes"]), case["fps"]
+    )
+    sample, prediction = stored(model, prepared, case, format_name, tmp_path)
+    for key in ("input_ids", "position_ids", "video_grid_thw"):
+        assert np.array_equal(sample[key], golden[key])
+    assert_close(sample["inputs_embeds"], golden["inputs_embeds"], EMBEDDINGS)
+    assert_close(prediction.hidden, golden["last_hidden_state"], HIDDEN)
+
+
+@pytest.mark.parametrize("name", ["history", "history_mismatch", "episode", "episode_no_meta"])
+def test_rynnvalue(name, format_name, tmp_path):
+    case, folder = load_case("rynnvalue", name)
+    golden = np.load(folder / "golden.npz")
+    checkpoint = writable_copy(MODELS / "rynnvalue/checkpoint", tmp_path / "checkpoint")
+    edit_json(checkpoint / "processor_config.json", **case["processor_overrides"])
+    described = {key: case[key] for key in ("robot_description", "camera_description")}
+    model = registry.build(
+        "model", {"plugin": "rynnvalue", "checkpoint": str(checkpoint), **described}
+    )
+    answer, targets = None, {}
+    if case["mode"] == "history":
+        answer = Answer(not case["fusion"], case["success"], case["description"])
+        targets = time_targets(
+            np.array(case["frame_timestamps"]), case["goal_timestamp"], answer.match
+        )
+    prepared = model.prompter.prompt(case["instruction"], case["sizes"], answer) | targets
+    sample, prediction = stored(model, prepared, case, format_name, tmp_path)
+    for key in ("input_ids", "position_ids", "attention_allowed", *(["labels"] if answer else [])):
+        assert np.array_equal(sample[key], golden[key]), key
+    for key in ("inputs_embeds", "deepstack", *targets):
+        assert_close(sample[key], golden[key], EMBEDDINGS)
+    assert_close(prediction.hidden, golden["last_hidden_state"], HIDDEN)
+    assert_close(prediction.values, golden["pred_value"].mean(axis=0), PREDICTIONS)
+    if len(case["sizes"]) > 1:
+        assert_close(
+            model.language_model().time_steps(prediction.hidden, sample),
+            golden["pred_relative"],
+            PREDICTIONS,
+        )

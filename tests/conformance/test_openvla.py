@@ -1,0 +1,211 @@
+"""Against the original script and OpenVLA-OFT's own stack."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import calib
+from calib import registry
+from calib.checkpoint import Checkpoint
+from calib.contracts.model import Inputs, Moment
+from calib.contracts.sample import Segment, attention_allowed
+from calib.contracts.sampler import Pick
+from calib.files.arrays import widened
+from calib.plugins.formats.openvla_calib import append_frames
+from calib.plugins.models.common.text import Vocabulary
+from calib.plugins.models.openvla import pictures
+from calib.plugins.models.openvla.feed import prompt_ids
+from calib.quantize.export import export_gguf
+from calib.runtime import Runtime
+from tests.conformance.reference import OPENVLA, assert_close, read, relative_error
+from tests.support.llama import llama_from_gguf, tokenize
+from tests.support.running import run
+
+GOLDEN = OPENVLA / "golden"
+SMALL_FILES = OPENVLA / "manifest/checkpoint"
+LIBERO = ["model=openvla", "dataset=libero_spatial", f"dataset.path={OPENVLA}/rlds"]
+EVERY_FRAME = ["sampler.episodes=-1", "sampler.frames_per_episode=-1"]
+TOLERANCES = {"float32": 2e-4, "bfloat16": 2e-2}
+
+
+@pytest.fixture(scope="module")
+def dataset():
+    return calib.open_dataset(OPENVLA / "rlds", convention="libero")
+
+
+def assert_targets(samples, golden):
+    assert len(samples) == len(golden["targets"])
+    assert np.array_equal(np.load(samples.place.file("_targets.npy")), golden["targets"])
+    assert np.array_equal(np.load(samples.place.file("_oft_targets.npy")), golden["oft_targets"])
+    assert samples.frames["step"].to_pylist() == golden["rows"][:, 2].tolist()
+    for index, sample in enumerate(samples):
+        assert np.array_equal(
+            sample["input_ids"], golden["input_ids"][index, : golden["lengths"][index]]
+        )
+        assert np.array_equal(sample["proprio"], golden["proprio"][index].ravel())
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("dataset_stats", ["model.statistics=dataset"]),
+        ("checkpoint_stats", []),
+        ("chunk1", ["model.statistics=dataset", "model.chunk=1"]),
+    ],
+)
+def test_ids_and_targets_are_exact_and_need_no_weights(name, overrides):
+    job = [*LIBERO, *EVERY_FRAME, f"model.checkpoint={SMALL_FILES}", "targets_only=true"]
+    assert_targets(calib.collect(*job, *overrides), np.load(GOLDEN / f"all_frames_{name}.npz"))
+
+
+@pytest.mark.parametrize(
+    ("preset", "name"),
+    [
+        ("bridge_orig", "bridge_orig"),
+        ("fractal", "fractal20220817_data"),
+        ("droid", "droid"),
+        ("aloha", "aloha1_put_X_into_pot_300_demos"),
+    ],
+)
+def test_open_x_presets_are_exact(preset, name):
+    samples = calib.collect(
+        *("model=openvla", f"model.checkpoint={SMALL_FILES}", "targets_only=true", *EVERY_FRAME),
+        *(f"dataset={preset}", f"dataset.path={OPENVLA}/rlds_other"),
+        *("model.statistics=dataset", "model.num_images=1", "model.proprio=false"),
+    )
+    assert_targets(samples, np.load(GOLDEN / f"other/{name}.npz"))
+
+
+def test_awkward_prompts():
+    vocabulary = Vocabulary(Checkpoint(str(SMALL_FILES)))
+    for case in read(GOLDEN / "prompts.json"):
+        assert prompt_ids(vocabulary, case["instruction"]).tolist() == case["prompt_ids"]
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_pixels_are_tensorflows(dataset, number):
+    golden = np.load(GOLDEN / f"frame_{number}.npz")
+    shard, record, step = golden["row"]
+    frames = [dataset.images(3 * shard + record, [step], camera)[0] for camera in dataset.cameras]
+    assert np.array_equal(frames[0], golden["decoded_primary"])
+    assert np.array_equal([pictures.resize(frame) for frame in frames], golden["resized"])
+    if number == 0:
+        assert np.array_equal(
+            pictures.center_crop(golden["resized"][0]), golden["center_cropped_primary"]
+        )
+
+
+def embed(checkpoint, dataset, rows, dtype, **options):
+    model = registry.build("model", {"plugin": "openvla", "checkpoint": str(checkpoint), **options})
+    feed, batch = model.feed(dataset), []
+    for shard, record, step in rows:
+        episode = int(3 * shard + record)
+        moment = Moment(Pick(episode, (int(step),)), dataset.trajectory(episode), 0)
+        frames = [dataset.images(episode, [step], camera)[0] for camera, _ in feed.views(moment)]
+        batch.append(Inputs(feed.prepare(moment), [feed.picture(frame) for frame in frames]))
+    with torch.inference_mode():
+        added = model.embedder(Runtime("cpu", dtype))(batch)
+    return [
+        i.sample | {"inputs_embeds": widened(a["inputs_embeds"])}
+        for i, a in zip(batch, added, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        ("embeddings_proprio", {}),
+        ("embeddings_one_image", {"num_images": 1, "proprio": False}),
+        ("plain_embeddings", {"num_images": 1, "layout": "autoregressive"}),
+    ],
+)
+def test_embeddings_of_each_layout(full_checkpoint, dataset, dtype, key, options):
+    goldens = [np.load(GOLDEN / f"frame_{number}.npz") for number in (0, 2)]
+    samples = embed(
+        full_checkpoint, dataset, [golden["row"] for golden in goldens], dtype, **options
+    )
+    for sample, golden in zip(samples, goldens, strict=True):
+        for kind in np.unique(sample["segments"]):
+            found, expected = (
+                a[sample["segments"] == kind] for a in (sample["inputs_embeds"], golden[key])
+            )
+            if kind in (Segment.TEXT, Segment.ACTION):
+                assert np.array_equal(found, expected)
+            else:
+                assert relative_error(found, expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 2), ("bfloat16", 4)])
+def test_the_original_scripts_own_output(full_checkpoint, dataset, dtype, count):
+    original = calib.load(GOLDEN / "float32/calib.bin")
+    rows = [tuple(row.values()) for row in read(GOLDEN / "float32/rows.json")][-count:]
+    samples = embed(full_checkpoint, dataset, rows, dtype, proprio=False, statistics="dataset")
+    for sample, expected in zip(samples, original[-count:], strict=True):
+        assert (
+            relative_error(sample["inputs_embeds"], expected["inputs_embeds"]) < TOLERANCES[dtype]
+        )
+        assert np.array_equal(sample["targets"], expected["targets"])
+
+
+def test_the_bin_layout_is_the_originals_to_the_byte(tmp_path):
+    frames = [sample["inputs_embeds"] for sample in calib.load(GOLDEN / "float32")]
+    append_frames(tmp_path / "a.bin", 0, 10, frames[:3])
+    append_frames(tmp_path / "a.bin", 3, 10, frames[3:])
+    assert (tmp_path / "a.bin").read_bytes() == (GOLDEN / "float32/calib.bin").read_bytes()
+
+
+def test_only_the_first_shard_of_openvla_7b_is_needed():
+    files = read(OPENVLA / "real_openvla_7b/model.safetensors.index.json")["weight_map"]
+    needed = ("vision_backbone.", "projector.", "language_model.model.embed_tokens")
+    assert {file for name, file in files.items() if name.startswith(needed)} == {
+        "model-00001-of-00003.safetensors"
+    }
+
+
+@pytest.fixture(scope="module")
+def stored(full_checkpoint, tmp_path_factory):
+    """A set of the first golden frame alone, in float32."""
+    golden = np.load(GOLDEN / "frame_0.npz")
+    shard, record, step = golden["row"].tolist()
+    folder = tmp_path_factory.mktemp("stored")
+    job = [*LIBERO, f"model.checkpoint={full_checkpoint}", f"output_dir={folder}", "dtype=float32"]
+    with pytest.MonkeyPatch.context() as patch:
+        plan = [[Pick(3 * shard + record, (step,))]]
+        patch.setattr(registry.find("sampler", "stratified"), "plan", lambda *_: plan)
+        return calib.collect(*job), golden
+
+
+@pytest.mark.parametrize("format_name", ["bin", "safetensors"])
+def test_a_stored_sample_gives_ofts_hidden_states_and_actions(stored, full_checkpoint, format_name):
+    samples, golden = stored
+    run("convert", samples.path, "copy", "--format", format_name)
+    model = registry.build("model", {"plugin": "openvla", "checkpoint": str(full_checkpoint)})
+    (prediction,) = model.language_model().predict(calib.load("copy"))
+    assert relative_error(prediction.hidden[-58:], golden["hidden_last58"]) < 2e-4
+    assert_close(prediction.actions, golden["actions_unnormalised"], 1e-4)
+
+
+def test_the_export_read_by_its_own_metadata(full_checkpoint, llama_cpp, tmp_path):
+    golden = np.load(GOLDEN / "frame_1.npz")
+    model = registry.build("model", {"plugin": "openvla", "checkpoint": str(full_checkpoint)})
+    export_gguf(model.language_model(), tmp_path / "model.gguf")
+    rows = golden["embeddings_proprio"]
+    hidden = llama_from_gguf(tmp_path / "model.gguf", rows, attention_allowed(np.ones(len(rows))))
+    assert relative_error(hidden[-58:], golden["hidden_last58"]) < 1e-5
+    for case in read(GOLDEN / "prompts.json")[:6]:
+        prompt = f"In: What action should the robot take to {case['instruction'].lower()}?\nOut: "
+        assert tokenize(llama_cpp, tmp_path / "model.gguf", prompt) == case["prompt_ids"]
+
+
+def test_quantizing_reports_action_error_through_the_real_head(stored, llama_cpp, tmp_path):
+    samples, _ = stored
+    sets = [f"set={samples.path}", f"holdout={samples.path}"]
+    result = run(
+        "quantize", *sets, f"llama_cpp={llama_cpp}", "name=q", "output_dir=out", "method=plain"
+    )
+    quality = read(tmp_path / "out/q_quality.json")
+    assert 0 < quality["action_error"] < 0.2 and quality["kl"] is None
+    assert "not causal" in result.stdout and "shares 1 episodes" in result.stderr
+    assert gguf.GGUFReader(tmp_path / "out/q.gguf").fields["llama.block_count"].contents() == 2

@@ -1,0 +1,112 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import calib
+from tests.support import checkpoints, datasets
+from tests.support.hub import Hub, serving
+from tests.support.running import ROOT
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep every test, and every process that it starts, off the network and out of the home."""
+    home = Path(tempfile.mkdtemp(prefix="calib"))
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray probes cloud metadata addresses.
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "XDG_"))]:
+        del os.environ[name]
+    os.environ.update(
+        HOME=str(home),
+        CALIB_CACHE=str(home / "cache"),
+        HF_HUB_DISABLE_TELEMETRY="1",
+        SVT_LOG="0",
+        WANDB_MODE="disabled",
+        WANDB_BASE_URL="http://127.0.0.1:9",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_X_DISABLE_STATS="true",
+        WANDB_X_DISABLE_META="true",
+        WANDB_X_DISABLE_MACHINE_INFO="true",
+        WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_ADDRESS="local",
+        RAY_TMPDIR=str(home),
+    )
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_openvla(tmp_path_factory):
+    return checkpoints.openvla(tmp_path_factory.mktemp("models") / "openvla")
+
+
+@pytest.fixture(scope="session")
+def tiny_smolvlm(tmp_path_factory):
+    return checkpoints.smolvlm(tmp_path_factory.mktemp("models") / "smolvlm")
+
+
+@pytest.fixture(scope="session")
+def libero(tmp_path_factory):
+    """A root with one suite: 3 tasks × 2 episodes × 12 steps."""
+    return datasets.rlds(tmp_path_factory.mktemp("rlds"))
+
+
+@pytest.fixture
+def openvla_job(tiny_openvla, libero):
+    """The overrides of a quick job with 30 frames."""
+    paths = [f"model.checkpoint={tiny_openvla}", f"dataset.path={libero}"]
+    return ["model=openvla", "dataset=libero_spatial", *paths]
+
+
+@pytest.fixture
+def collect(openvla_job):
+    return lambda *overrides: calib.collect(*openvla_job, *overrides)
+
+
+@pytest.fixture
+def collect_smolvlm(tiny_smolvlm):
+    def collect(path, *overrides):
+        model = f"model.checkpoint={tiny_smolvlm}"
+        return calib.collect(model, "dataset=auto", f"dataset.path={path}", *overrides)
+
+    return collect
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serving(Hub, repositories={}, downloads=[]) as server:
+        server.env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf")}
+        server.env["CALIB_CACHE"] = str(tmp_path / "cache")
+        yield server
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of llama.cpp's programs."""
+    found = shutil.which(
+        "llama-quantize", path=f"{ROOT}/.llama/bin{os.pathsep}{os.environ['PATH']}"
+    )
+    if found is None:
+        assert not os.environ.get("CI"), "CI must install llama.cpp"
+        pytest.skip("llama.cpp is not installed; `make llama` installs it")
+    return Path(found).parent

@@ -1,0 +1,190 @@
+"""The models that need no reference data."""
+
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import calib
+from calib import CalibError, registry
+from calib.kernels import Linear, attention, times_transposed
+from calib.plugins.models.common.rotations import to_matrix
+from calib.plugins.models.smolvlm import QUESTION
+from tests.support import checkpoints, datasets
+
+
+def test_real_smolvlms_rows_are_what_transformers_hands_its_language_model(tmp_path):
+    from transformers import (
+        AutoModelForImageTextToText,
+        AutoTokenizer,
+        Idefics3ImageProcessorPil,
+        Idefics3Processor,
+    )
+
+    steps = datasets.episode(0, 1, side=64)
+    steps["observation/image"] = steps["observation/image"][:, :42]
+    path = datasets.rlds(tmp_path / "data", [steps])
+    samples = calib.collect("dataset=auto", f"dataset.path={path}", "dtype=float32")
+    checkpoint = registry.build(
+        "model", {"plugin": "smolvlm", **samples.provenance["model"]["options"]}
+    )
+    checkpoint.checkpoint.path("model.safetensors")
+    folder = checkpoint.vocabulary.path.parent
+    images = Idefics3ImageProcessorPil.from_pretrained(folder, do_image_splitting=False)
+    processor = Idefics3Processor(
+        images, AutoTokenizer.from_pretrained(folder), 64, checkpoint.template
+    )
+    question = {"type": "text", "text": QUESTION.format(task=datasets.TASKS[0])}
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "image"}, question]}
+    frames = [
+        Image.fromarray(calib.open_dataset(path).images(0, [0], c)[0]) for c in datasets.CAMERAS
+    ]
+    inputs = processor(
+        text=processor.apply_chat_template([turn], add_generation_prompt=True),
+        images=[frames],
+        return_tensors="pt",
+    )
+    model, handed = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32), []
+    model.model.text_model.register_forward_pre_hook(
+        lambda _, __, kw: handed.append(kw["inputs_embeds"]), with_kwargs=True
+    )
+    generated = model.generate(**inputs, max_new_tokens=7, min_new_tokens=7, do_sample=False)
+    assert samples[0]["input_ids"].tolist() == inputs["input_ids"][0].tolist()
+    assert (
+        np.linalg.norm(samples[0]["inputs_embeds"] - handed[0][0].numpy()) < 1e-5 * handed[0].norm()
+    )
+    answer = checkpoint.language_model().answered(samples)[0]["answer_ids"].tolist()
+    assert answer[:3] == generated[0, -7:-4].tolist()
+
+
+def test_the_language_model_continues_a_prompt_as_a_full_pass_would(
+    collect_smolvlm, libero, tiny_smolvlm
+):
+    model = registry.build(
+        "model", {"plugin": "smolvlm", "checkpoint": str(tiny_smolvlm)}
+    ).language_model()
+    answered = model.answered(collect_smolvlm(libero, "sampler.frames_per_episode=1"))
+    for sample, prediction in zip(answered, model.predict(answered), strict=True):
+        assert prediction.logits.argmax(1)[:7].tolist() == sample["answer_ids"].tolist()
+
+
+def test_an_instruction_cannot_add_image_rows(collect_smolvlm, tmp_path):
+    with pytest.raises(CalibError, match="Remove <image> from the instruction"):
+        collect_smolvlm(datasets.rlds(tmp_path / "data", [datasets.episode(0, task="see <image>")]))
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("vision_backbone--9_checkpoint.pt", "FiLM"),
+        ("noisy_action_projector--9_checkpoint.pt", "diffusion"),
+        ("proprio_projector--9_checkpoint.pt", "several of one module"),
+        ("proprio_projector--1_checkpoint.pt", "more than tensors"),
+        ("model-00001-of-00002.safetensors", "model-00001-of-00002.safetensors"),
+    ],
+)
+def test_openvla_checkpoints_that_are_refused(file, message, collect, tiny_openvla, tmp_path):
+    (shutil.copytree(tiny_openvla, tmp_path / "model") / file).write_bytes(pickle.dumps(print, 2))
+    with pytest.raises(CalibError, match=message):
+        collect("model.checkpoint=model")
+
+
+def test_openvla_loads_only_what_it_uses(collect, monkeypatch):
+    from calib.files.arrays import StoredArray
+
+    loaded, read = [], StoredArray.read
+    monkeypatch.setattr(StoredArray, "read", lambda self: loaded.append(self) or read(self))
+    samples = collect("sampler.episodes=1")
+    checkpoint = registry.build(
+        "model", {"plugin": "openvla", "checkpoint": samples.metadata["model"]}
+    ).checkpoint
+    names = [name for name in checkpoint.weight_map if checkpoint.tensor(name) in loaded]
+    assert names and not any("blocks.2" in name or "language_model" in name for name in names)
+
+
+def test_plain_openvla_predicts_its_action_tokens(collect):
+    samples = collect(
+        "model=openvla_autoregressive", "sampler.episodes=1", "sampler.frames_per_episode=1"
+    )
+    model = registry.build("model", {"plugin": "openvla", **samples.provenance["model"]["options"]})
+    (prediction,) = model.language_model().predict(samples)
+    assert prediction.logits.shape == (7, 32064) and prediction.actions.shape == (1, 7)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_the_fast_kernels_agree_with_the_plain_ones(dtype, tolerance):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 4, 50, 24), (40, 24), (40,)))
+    pairs = [
+        [Linear(weight, bias, fast)(x, gelu=True) for fast in (True, False)],
+        [attention(x, x.flip(2), x * 2, fast) for fast in (True, False)],
+        [times_transposed(x[0, 0], weight), x[0, 0] @ weight.T],
+    ]
+    assert all((fast - plain).norm() < tolerance * plain.norm() for fast, plain in pairs)
+
+
+def test_the_three_kinds_of_rotation_agree():
+    quarter = [[0, -1, 0], [1, 0, 0], [0, 0, 1]]
+    for values, kind in (
+        ([0, 0, np.pi / 2], "euler"),
+        ([0, 0, np.pi / 2], "axis_angle"),
+        ([0, 0, -2, -2], "quaternion"),
+    ):
+        assert np.allclose(to_matrix(values, kind), quarter)
+
+
+def test_clips_need_no_instruction_and_draw_cameras_by_seed(tmp_path):
+    path = datasets.rlds(tmp_path / "data", [datasets.episode(0, 30, task="")])
+    job = [
+        "model=video_clip",
+        "dataset=libero_spatial",
+        f"dataset.path={path}",
+        "model.size=[8,12]",
+        "dataset.fps=10",
+    ]
+    samples = calib.collect(*job, "model.camera=random", "sampler.interval=2", "sampler.length=3")
+    assert {int(sample["camera"]) for sample in samples} == {0, 1} and samples[0]["fps"] == 5
+    assert [datasets.step_shown(frame) for frame in samples[4]["video"].transpose(1, 2, 3, 0)] == [
+        4,
+        6,
+        8,
+    ]
+    with pytest.raises(CalibError, match=r"not a token sequence.*safetensors"):
+        calib.collect(*job, "format=bin")
+
+
+def test_a_stored_text_embedding_is_read_or_missed(tmp_path):
+    root = datasets.irasim(tmp_path / "bridge", datasets.episodes(1))
+    job = [
+        "model=video_clip",
+        "dataset=irasim",
+        f"dataset.path={root}",
+        "model.text_embedding=true",
+    ]
+    with pytest.raises(CalibError, match=r"0\.pickle: it is missing"):
+        calib.collect(*job)
+    for value in (1, 2):
+        embedding = np.full((5, 1024), value, np.float16)
+        (root / "annotation/train/0.pickle").write_bytes(pickle.dumps([embedding]))
+        assert np.array_equal(calib.collect(*job)[0]["text_embedding"], embedding)
+
+
+def test_bc_lang_embeds_the_goal_with_either_layout_of_clip(tmp_path):
+    model, root = (
+        checkpoints.clip(tmp_path / "clip"),
+        datasets.rlbench(tmp_path / "demos", datasets.episodes(1)),
+    )
+    job = ["model=bc_lang", "dataset=rlbench", f"dataset.path={root}"]
+    for layout in ("transformers", "open_clip"):
+        sample = calib.collect(*job, f"model.text_encoder={tmp_path}/clip/{layout}")[-1]
+        expected = model(torch.tensor(sample["lang_goal_ids"])[None]).text_embeds[0].detach()
+        np.testing.assert_allclose(sample["lang_goal_emb"], expected, atol=1e-5)
+    assert [
+        datasets.step_shown(sample[key].transpose(1, 2, 0))
+        for key in ("front_rgb", "final_front_rgb")
+    ] == [6, 11]
+    with pytest.raises(CalibError, match="sampler=keyframe"):
+        calib.collect(*job, "model.text_encoder=null", "sampler=stratified")

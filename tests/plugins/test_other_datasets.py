@@ -1,0 +1,146 @@
+"""HDF5, RLBench and IRASim, and how cameras are assigned."""
+
+import os
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+
+import calib
+from calib import CalibError
+from calib.contracts.cameras import CameraRig
+from tests.support import datasets
+from tests.support.running import edit_json
+
+
+def test_raw_libero_gives_openvla_what_its_rlds_copy_does(collect, tmp_path):
+    data = datasets.episodes(1, side=64)
+    job = ["format=actquant", "model.statistics=dataset"]
+    copy = collect(f"dataset.path={datasets.rlds(tmp_path / 'rlds', data)}", *job)
+    raw = collect(
+        "dataset=hdf5", f"dataset.path={datasets.raw_libero(tmp_path / 'raw', data)}", *job
+    )
+    for a, b in zip(copy, raw, strict=True):
+        assert all(np.array_equal(a[key], b[key]) for key in ("input_ids", "actions", "proprio"))
+        assert np.abs(a["pixel_values"] - b["pixel_values"]).mean() < 0.1
+    recorded = raw.provenance["datasets"][0]
+    assert recorded["orientation"] == "rotate_180" and "dataset.pairing" in recorded["notes"][0]
+
+
+def test_idle_steps_and_pairing_keep_stored_step_numbers(collect, tmp_path):
+    steps = datasets.episode(0, 20)
+    steps["action"][[0, 1, 4, 10], :6] = 0  # Step 10 closes the gripper, so it is not idle.
+    job = ["dataset=hdf5", f"dataset.path={datasets.raw_libero(tmp_path / 'raw', [steps])}"]
+    job += [
+        "targets_only=true",
+        "model.chunk=1",
+        "dataset.name=libero_spatial",
+        "sampler.frames_per_episode=-1",
+    ]
+    every, busy, paired = (
+        collect(*job, *more) for more in ([], ["dataset.drop_idle=true"], ["dataset.pairing=next"])
+    )
+    assert busy.frames["step"].to_pylist() == [2, 3, *range(5, 20)]
+    assert busy.provenance["datasets"][0]["episodes"]["0"]["idle_steps"] == [0, 1, 4]
+    assert np.array_equal(busy[2]["actions"], every[5]["actions"])
+    assert len(paired) == 19 and np.array_equal(paired[4]["actions"], every[5]["actions"])
+
+
+def test_hdf5_demos_are_in_number_order_and_a_cut_off_file_is_named(tmp_path):
+    root = datasets.raw_libero(
+        tmp_path / "raw",
+        [datasets.episode(n, 2, "a") for n in range(11)] + [datasets.episode(0, 2, "b")],
+    )
+    assert [e.address[1] for e in calib.open_dataset(root).episodes] == [
+        f"demo_{n}" for n in range(12)
+    ]
+    path = root / "KITCHEN_SCENE1_b_demo.hdf5"
+    path.write_bytes(path.read_bytes()[:3000])
+    with pytest.raises(CalibError, match=path.name):
+        calib.open_dataset(root)
+    assert len(calib.open_dataset(root, on_error="skip").episodes) == 11
+
+
+def test_hdf5_links_are_not_followed(tmp_path):
+    (path,) = datasets.raw_libero(tmp_path / "raw", datasets.episodes(1)).iterdir()
+    with h5py.File(path, "a") as file:
+        file["data/demo_0/obs/secret"] = h5py.ExternalLink("../other.h5", "/")
+    with pytest.raises(CalibError, match="outside the dataset's folder"):
+        calib.open_dataset(path)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.parametrize("name", ["low_dim_obs.pkl", "variation_descriptions.pkl"])
+def test_a_pickle_that_names_anything_else_is_refused_unrun(name, tmp_path):
+    root = datasets.rlbench(tmp_path / "demos", datasets.episodes(1))
+    next(root.rglob(name)).write_bytes(pickle.dumps([Trap()]))
+    with pytest.raises(CalibError, match=rf"{name} is refused: it names \w+\.mkdir"):
+        calib.open_dataset(root)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_rlbench_needs_only_the_sampled_images_and_notices_when_they_change(
+    collect_smolvlm, tmp_path
+):
+    root = datasets.rlbench(tmp_path / "demos", datasets.episodes(3))
+    folder = root / "task/all_variations/episodes/episode2/front_rgb"
+    (folder / "5.png").unlink()
+    first = collect_smolvlm(root, "sampler.frames_per_episode=2")
+    with pytest.raises(CalibError, match=r"episode2/front_rgb/5\.png"):
+        collect_smolvlm(root)
+    (folder / "11.png").write_bytes((folder / "3.png").read_bytes())
+    assert collect_smolvlm(root, "sampler.frames_per_episode=2").path != first.path
+
+
+def test_irasim_videos_as_a_dict_and_outside_the_folder(tmp_path):
+    root = datasets.irasim(tmp_path / "bridge", datasets.episodes(1), "val")
+    edit_json(
+        root / "annotation/val/0.json",
+        videos={"0": {"video_path": "videos/val/0/rgb.mp4"}},
+        texts=[],
+    )
+    dataset = calib.open_dataset(root)
+    assert (
+        datasets.step_shown(dataset.images(0, [9], "0")[0]) == 9 and dataset.episodes[0].task == ""
+    )
+    for path in ("../secret.mp4", "/etc/passwd", "videos\\..\\..\\x.mp4"):
+        edit_json(root / "annotation/val/0.json", videos=[{"video_path": path}])
+        with pytest.raises(CalibError, match="outside its folder"):
+            calib.open_dataset(root)
+
+
+def test_a_folder_of_nothing_known(tmp_path):
+    with pytest.raises(CalibError, match="not a dataset in a known format"):
+        calib.open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("available", "chosen", "keys", "expected"),
+    [
+        (["o.wrist", "o.side", "o.front"], None, ["image", "wrist_image"], ["o.front", "o.wrist"]),
+        (["hand", "top"], None, ["camera1", "camera2", "camera3"], ["top", "hand"]),
+        (["image", "wrist_image"], None, ["wrist", "head"], ["wrist_image", "image"]),
+        (
+            ["cam_right_wrist", "cam_high"],
+            None,
+            ["base", "left_wrist", "right_wrist"],
+            {"base": "cam_high", "right_wrist": "cam_right_wrist"},
+        ),
+        (
+            ["observation/b", "observation/a"],
+            None,
+            ["observation.images.a", "observation.images.b"],
+            ["observation/a", "observation/b"],
+        ),
+        (["a", "b", "c"], ["c", "a"], ["image", "wrist_image"], ["c", "a"]),
+        (["a", "b"], {"camera2": "a"}, ["camera1", "camera2"], {"camera2": "a"}),
+    ],
+)
+def test_cameras_go_by_name_else_by_role(available, chosen, keys, expected):
+    expected = expected if isinstance(expected, dict) else dict(zip(keys, expected, strict=False))
+    assert CameraRig(available, chosen).assign(keys, {}) == expected

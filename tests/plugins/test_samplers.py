@@ -1,0 +1,149 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import calib
+from calib import CalibError, notices, registry
+from calib.contracts.episodes import Episode, Signals
+from calib.contracts.sampler import Pool
+from tests.support import datasets
+
+SAMPLERS = [
+    {"plugin": "stratified"},
+    {"plugin": "uniform", "frames": 50},
+    {"plugin": "window", "length": 3, "interval": 2, "stride": 3},
+    {"plugin": "keyframe"},
+    {"plugin": "keyframe", "augment_every": 4},
+    {"plugin": "keyframe", "method": "random"},
+    {"plugin": "keyframe", "method": "fixed_interval"},
+]
+episode_lists = st.lists(st.tuples(st.integers(0, 7), st.integers(20, 40)), min_size=2, max_size=60)
+seeds = st.integers(0, 2**40)
+
+
+def pool(episodes, tail=7, **fields):
+    def signals(episode):
+        length, random = episodes[episode][1], np.random.default_rng(episode)
+        gripper = (np.arange(length) // 9 % 2)[:, None]
+        return Signals(
+            np.arange(length), [], state=random.normal(size=(length, 3)).cumsum(0), gripper=gripper
+        )
+
+    listed = [Episode(f"task {task}", length, "") for task, length in episodes]
+    return Pool("pool", listed, [range(length - tail) for _, length in episodes], signals, **fields)
+
+
+def plan(config, pool, seed=0, **changes):
+    return registry.build("sampler", config | changes).plan([pool], seed)[0]
+
+
+@pytest.mark.parametrize("config", SAMPLERS)
+@given(episodes=episode_lists, seed=seeds)
+def test_repeatable_distinct_and_within_bounds(config, episodes, seed):
+    picks = plan(config, pool(episodes), seed)
+    assert picks and picks == plan(config, pool(episodes), seed)
+    assert len({(pick.episode, pick.steps) for pick in picks}) == len(picks)
+    for pick in picks:
+        length = episodes[pick.episode][1]
+        assert 0 <= pick.step < length - 7 and pick.steps[-1] < length
+        assert pick.target_step is None or pick.step < pick.target_step < length
+
+
+@pytest.mark.parametrize("config", [config for config in SAMPLERS if config["plugin"] != "uniform"])
+@given(episodes=episode_lists, seed=seeds, count=st.integers(1, 70))
+def test_balanced_for_any_count(config, episodes, seed, count):
+    chosen = {pick.episode for pick in plan(config, pool(episodes), seed, episodes=count)}
+    taken, available = (
+        Counter(episodes[e][0] for e in chosen),
+        Counter(task for task, _ in episodes),
+    )
+    assert len(chosen) == min(count, len(episodes))
+    assert all(taken[task] >= min(max(taken.values()) - 1, available[task]) for task in available)
+
+
+@pytest.mark.parametrize("config", SAMPLERS)
+@given(episodes=episode_lists, first=seeds, second=seeds, split_seed=seeds)
+def test_calibration_and_holdout_never_share_an_episode(
+    config, episodes, first, second, split_seed
+):
+    parts = [
+        {
+            pick.episode
+            for pick in plan(config, pool(episodes, tail), seed, part=part, split_seed=split_seed)
+        }
+        for part, seed, tail in (("calibration", first, 7), ("holdout", second, 0))
+    ]
+    assert all(parts) and not parts[0] & parts[1]
+
+
+def test_the_holdout_is_a_fifth_of_each_task_with_rare_tasks_pooled():
+    episodes = [(0, 20)] * 20 + [(1, 20)] * 10 + [(task, 20) for task in range(2, 12)]
+    picks = plan(SAMPLERS[0], pool(episodes), part="holdout", episodes=-1, frames_per_episode=1)
+    assert Counter(min(episodes[pick.episode][0], 2) for pick in picks) == {0: 4, 1: 2, 2: 2}
+
+
+@given(episodes=episode_lists, seed=seeds, frames=st.integers(2, 200))
+def test_uniform_is_even_over_the_whole_dataset(episodes, seed, frames):
+    starts = np.cumsum([0] + [length - 7 for _, length in episodes])
+    assume(frames <= starts[-1])
+    positions = [
+        starts[p.episode] + p.step
+        for p in plan({"plugin": "uniform"}, pool(episodes), seed, frames=frames)
+    ]
+    assert len(positions) == frames and np.ptp(np.diff(positions)) <= 1
+
+
+def test_shortfalls_are_warned_of():
+    with notices.recording() as warnings:
+        plan(SAMPLERS[0], pool([(0, 20)] + [(1, 20)] * 9), episodes=6)
+        plan(SAMPLERS[0], pool([(0, 20)]), episodes=6)
+    assert "'task 0'" in warnings[0] and "all are used" in warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"plugin": "window", "length": 30}, "spans 30 steps.*longest episode of pool has 12"),
+        ({"plugin": "keyframe", "method": "random"}, "needs 20 steps"),
+        ({"plugin": "stratified", "part": "holdout"}, "leaves no usable episode"),
+    ],
+)
+def test_settings_that_give_no_picks_say_why(config, reason):
+    with pytest.raises(CalibError, match=reason):
+        plan(config, pool([(0, 12)]))
+
+
+def test_a_keyframe_past_the_last_usable_step_moves_there():
+    exact, moved = (plan(SAMPLERS[3], pool([(0, 30)], uses_targets=flag)) for flag in (True, False))
+    assert exact[-1].step == 27 and moved[-1].step == 22
+
+
+def test_replay_repeats_the_picks_for_another_model_and_refuses_changed_data(
+    collect, collect_smolvlm, tmp_path
+):
+    data = datasets.episodes()
+    path = datasets.rlds(tmp_path / "data", data)
+    first = collect(
+        f"dataset.path={path}", "sampler=keyframe", "sampler.episodes=4", "targets_only=true"
+    )
+    replay = ["sampler=replay", f"sampler.source={first.path}", "targets_only=true"]
+    assert collect_smolvlm(path, *replay).frames.drop("seq_len") == first.frames.drop("seq_len")
+    late = collect_smolvlm(path, "targets_only=true")
+    with pytest.raises(CalibError, match="cannot use step 5"):
+        collect(f"dataset.path={path}", "sampler=replay", f"sampler.source={late.path}")
+    data[5]["action"][0, 0] += 0.1
+    with pytest.raises(CalibError, match="dataset has changed"):
+        collect_smolvlm(datasets.rlds(path, data), *replay)
+
+
+def test_derived_keyframes_find_the_grasp_and_the_release():
+    samples = calib.collect(
+        "model=video_clip", "sampler=keyframe", "sampler.episodes=1", "targets_only=true"
+    )
+    dataset = calib.open_dataset(samples.provenance["datasets"][0]["location"])
+    action = dataset.signals(samples.frames["episode"][0].as_py()).action
+    targets = samples.frames["target_step"].to_pylist()
+    assert set(np.flatnonzero(np.diff(action[:, 6])) + 1) < set(targets) and len(targets) <= 8

@@ -1,0 +1,270 @@
+"""`calib quantize`, with the real llama.cpp."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import calib
+from calib import CalibError, registry
+from calib.contracts.sample import attention_allowed, attention_blocks
+from calib.quantize.export import export_gguf
+from calib.quantize.gguf_file import open_gguf
+from calib.quantize.imatrix import write_imatrix
+from calib.quantize.llama_cpp import require_usable_imatrix
+from calib.quantize.pipeline import quantize
+from calib.quantize.settings import QuantizeSettings
+from tests.support import checkpoints, datasets, llama
+from tests.support.running import ROOT, offline_runs, run
+
+
+@pytest.fixture(scope="module")
+def sets(tmp_path_factory, libero):
+    """Of an OpenVLA-OFT whose Llama is 256 wide, as the K-quants need."""
+    folder = tmp_path_factory.mktemp("wide")
+    job = ["model=openvla", f"model.checkpoint={checkpoints.openvla(folder / 'model', width=256)}"]
+    job += [
+        "dataset=libero_spatial",
+        f"dataset.path={libero}",
+        "model.num_images=1",
+        "sampler.frames_per_episode=2",
+    ]
+    parts = {"set": "calibration", "holdout": "holdout"}
+    return {
+        key: str(calib.collect(*job, f"sampler.part={part}", f"output_dir={folder / part}").path)
+        for key, part in parts.items()
+    }
+
+
+@pytest.fixture
+def make(sets, llama_cpp):
+    return lambda **options: quantize(
+        QuantizeSettings(**sets | {"llama_cpp": str(llama_cpp)} | options)
+    )
+
+
+def language_model(samples):
+    made = samples.provenance["model"]
+    return registry.build("model", {"plugin": made["plugin"], **made["options"]}).language_model()
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_NL", "Q5_1"])
+def test_compensation_helps_at_equal_size_and_llama_cpp_runs_the_file(kind, make, llama_cpp):
+    stock, compensated = (make(type=kind, method=method) for method in ("imatrix", "compensated"))
+    assert compensated.quality["bytes"] == stock.quality["bytes"]
+    assert compensated.quality["hidden_error"] < 0.8 * stock.quality["hidden_error"]
+    assert compensated.quality["action_error"] > 0 and compensated.quality["warnings"] == []
+    assert llama.generate(llama_cpp, compensated.files["model"], "open the") is not None
+
+
+def test_the_report_measures_the_file_itself(make, sets):
+    result, holdout = make(), calib.load(sets["holdout"])
+    error = energy = 0
+    for sample, exact in zip(holdout, language_model(holdout).predict(holdout), strict=True):
+        rough = llama.llama_from_gguf(
+            result.files["model"], sample["inputs_embeds"], sample["attention_allowed"]
+        )
+        error += np.square(rough[-58:-2] - exact.hidden[-58:-2].numpy()).sum()
+        energy += exact.hidden[-58:-2].square().sum().item()
+    assert result.quality["hidden_error"] == pytest.approx((error / energy) ** 0.5, rel=1e-3)
+
+
+def test_real_smolvlm_agrees_with_llama_imatrix_and_runs_at_q4_0(llama_cpp, tmp_path):
+    from calib.quantize.compensate import compensate
+    from calib.quantize.llama_cpp import LlamaQuantize
+
+    whole = registry.build(
+        "model", {"plugin": "smolvlm", "checkpoint": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+    )
+    model, text = whole.language_model(), " ".join((ROOT / "LICENSE").read_text().split()[:330])
+    export_gguf(model, tmp_path / "model.gguf")
+    ids = whole.vocabulary.encode(text)
+    assert llama.tokenize(llama_cpp, tmp_path / "model.gguf", text) == ids.tolist()
+    (tmp_path / "text").write_text(text)
+    llama.program(llama_cpp, "llama-quantize", "model.gguf", "f32.gguf", "F32")
+    options = ["-c", 128, "--chunks", 2, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    llama.program(
+        llama_cpp, "llama-imatrix", "-m", "f32.gguf", "-f", "text", "-o", "stock.gguf", *options
+    )
+    (tmp_path / "f32.gguf").unlink()
+    table, causal = (
+        model.tensor("embed_tokens.weight").numpy(),
+        attention_allowed(attention_blocks("causal", 128)),
+    )
+    samples = [
+        {"inputs_embeds": table[chunk], "attention_allowed": causal}
+        for chunk in ids[:256].reshape(2, -1)
+    ]
+    write_imatrix(model, samples, "text", tmp_path / "ours.gguf")
+    stock, ours = llama.read_imatrix("stock.gguf"), llama.read_imatrix("ours.gguf")
+    assert stock.keys() == ours.keys() and len(ours) == 210
+    assert (
+        max(
+            np.linalg.norm(ours[name] - stock[name]) / np.linalg.norm(stock[name]) for name in stock
+        )
+        < 1e-3
+    )
+
+    LlamaQuantize(str(llama_cpp)).quantize(
+        open_gguf(tmp_path / "model.gguf"), tmp_path / "ours.gguf", "Q4_0", tmp_path / "q.gguf"
+    )
+    compensate(model, samples, open_gguf(tmp_path / "q.gguf"), tmp_path / "better.gguf", "original")
+    assert "Paris" in llama.generate(
+        llama_cpp, tmp_path / "better.gguf", "The capital of France is"
+    )
+
+
+def test_a_sweep_gives_a_table_a_plot_and_wandb_runs(sets, llama_cpp, tmp_path):
+    job = [f"{key}={value}" for key, value in sets.items()] + [
+        f"llama_cpp={llama_cpp}",
+        "output_dir=out",
+    ]
+    result = run(
+        "quantize", "-m", *job, "type=Q4_0,Q8_0", "method=plain,compensated", "wandb.mode=offline"
+    )
+    assert result.stdout.count(" ok ") == 4 and "action_error" in result.stdout.splitlines()[-5]
+    assert (
+        len(list(tmp_path.glob("outputs/sweeps/*/*.png"))) == 1 and len(offline_runs(tmp_path)) == 4
+    )
+    for path in tmp_path.glob("out/*/*_quality.json"):
+        assert json.loads(path.read_text()).keys() >= {
+            "kl",
+            "hidden_error",
+            "signal_error",
+            "action_error",
+            "bits_per_weight",
+        }
+
+
+def test_fallbacks_and_the_true_size_are_reported(collect_smolvlm, libero, make):
+    samples = str(collect_smolvlm(libero, "sampler.frames_per_episode=2").path)
+    quality = make(set=samples, holdout=samples, type="Q2_K").quality
+    assert {"tensor": "blk.0.attn_q.weight", "asked": "Q2_K", "got": "Q4_0"} in quality["fallbacks"]
+    assert (
+        quality["bits_per_weight"] > 4.5 and quality["kl"] > 0 and quality["action_error"] is None
+    )
+    assert "shares 6 episodes" in quality["warnings"][0] and "fell back" in quality["warnings"][1]
+
+
+def test_other_types_use_the_matrix_alone_and_say_so(make):
+    assert "IQ4_XS are not compensated" in make(type="IQ4_XS", holdout=None).quality["warnings"][0]
+
+
+def test_steps_are_cached_and_usable_alone(make, monkeypatch, tmp_path):
+    exported, matrix = (
+        make(type="export").files["model"],
+        make(type=None, llama_cpp="nowhere").files["imatrix"],
+    )
+    assert gguf.GGUFReader(matrix).fields["general.type"].contents() == "imatrix"
+    for step in ("export_gguf", "write_imatrix"):
+        monkeypatch.setattr(f"calib.quantize.pipeline.{step}", None)
+    own, given = make(), make(gguf=str(exported))
+    assert own.files["model"].read_bytes() == given.files["model"].read_bytes()
+    monkeypatch.setattr("calib.quantize.pipeline.compensate", None)
+    assert make().quality == own.quality
+    with pytest.raises(CalibError, match="already quantized"):
+        make(gguf=str(own.files["model"]))
+
+
+def test_what_is_refused_before_any_work(make, sets, collect, tmp_path):
+    other = checkpoints.openvla(tmp_path / "other", width=256, seed=1)
+    export_gguf(
+        registry.build("model", {"plugin": "openvla", "checkpoint": str(other)}).language_model(),
+        tmp_path / "other.gguf",
+    )
+    retrained = shutil.copytree(calib.load(sets["set"]).metadata["model"], tmp_path / "retrained")
+    shutil.copy(other / "model-00002-of-00002.safetensors", retrained)
+    for options, message in [
+        ({"checkpoint": str(retrained)}, "not the checkpoint that the set was made from"),
+        ({"gguf": "other.gguf"}, "has other values"),
+        ({"llama_cpp": str(tmp_path)}, "conda install"),
+        ({"type": "Q4_KM"}, "Did you mean 'Q4_K_M'"),
+        ({"type": "IQ2_XS", "method": "plain"}, "needs an importance matrix"),
+        ({"holdout": str(collect("sampler.episodes=1").path)}, "not made like the set"),
+        ({"set": str(collect("targets_only=true").path)}, "holds no embeddings"),
+    ]:
+        with pytest.raises(CalibError, match=message):
+            make(**options, output_dir="out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_another_model_is_not_replaced_and_a_failure_leaves_no_file(make, tmp_path):
+    make(name="q", output_dir="out", method="plain")
+    with pytest.raises(CalibError, match="overwrite=true"):
+        make(name="q", output_dir="out", method="plain", type="Q8_0")
+    program = tmp_path / "llama-quantize"
+    program.write_text(
+        '#!/bin/sh\necho "  2  or  Q4_0 : usage"\n[ -n "$2" ] && echo partial > "$2"\nexit 1\n'
+    )
+    program.chmod(0o755)
+    with pytest.raises(CalibError, match="llama-quantize failed"):
+        make(method="plain", llama_cpp=str(tmp_path), output_dir="failed", cache_dir="cache")
+    assert not (tmp_path / "failed").exists() and [
+        p.name[:6] for p in (tmp_path / "cache").iterdir()
+    ] == ["export"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda sums: None, "has no entry"),
+        (lambda sums: sums.astype(np.float64), "not float32"),
+        (lambda sums: sums * 0, "zeros"),
+        (lambda sums: sums * np.nan, "not finite"),
+        (lambda sums: sums[:, 1:], "wrong length"),
+    ],
+)
+def test_each_matrix_that_llama_quantize_would_mishandle_is_refused(spoil, message, make, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "spoiled.gguf", "")
+    for tensor in gguf.GGUFReader(make(type=None).files["imatrix"]).tensors:
+        data = spoil(tensor.data) if tensor.name == "blk.1.ffn_up.weight.in_sum2" else tensor.data
+        if data is not None:
+            writer.add_tensor(tensor.name, np.array(data))
+    for step in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        step()
+    with pytest.raises(CalibError, match=message):
+        require_usable_imatrix(
+            tmp_path / "spoiled.gguf", open_gguf(make(type="export").files["model"])
+        )
+
+
+def test_a_bare_bin_needs_its_checkpoint_and_attention(make, sets, tmp_path):
+    samples = calib.load(sets["set"])
+    shutil.copy(samples.place.file(".bin"), "calib.bin")
+    options = {"set": "calib.bin", "holdout": None, "type": None}
+    for more, message in (
+        ({}, "attention=bidirectional"),
+        ({"attention": "causal"}, "checkpoint=PATH"),
+    ):
+        with pytest.raises(CalibError, match=message):
+            make(**options, **more)
+    bare = {
+        a: llama.read_imatrix(
+            make(**options, attention=a, checkpoint=samples.metadata["model"]).files["imatrix"]
+        )
+        for a in ("causal", "bidirectional")
+    }
+    own, name = llama.read_imatrix(make(type=None).files["imatrix"]), "blk.1.ffn_down.weight"
+    assert np.array_equal(bare["bidirectional"][name], own[name]) and not np.allclose(
+        bare["causal"][name], own[name]
+    )
+
+
+def test_a_model_that_ignores_the_image_has_a_signal_error_of_one(collect_smolvlm, tmp_path):
+    from calib.quantize.quality import measure
+
+    samples = collect_smolvlm(
+        datasets.rlds(tmp_path / "data", datasets.episodes(1)), "sampler.frames_per_episode=4"
+    )
+    model = language_model(samples)
+    blind = model.with_weights(lambda name: torch.zeros(64, 64) if "o_proj" in name else None)
+    assert measure(model, blind, samples, ["task"] * 4).signal_error == pytest.approx(1)
+    assert measure(model, model, samples, ["task"] * 4).kl == 0

@@ -1,0 +1,1 @@
+"""Builders of tiny datasets and checkpoints, and stand-in servers on loopback."""

@@ -1,0 +1,54 @@
+"""One model against every dataset format, sampler and output format."""
+
+from itertools import product
+
+from calib import CalibError
+from calib.cli.composition import compose, composing, plain
+from calib.cli.overrides import protect_text
+from calib.cli.request import read_request
+from calib.job.provenance import Invocation
+from calib.job.runner import run
+from calib.sets.verify import find_damage
+from tests.support import datasets
+
+ONE = {"episodes": 1, "frames_per_episode": 1}
+SAMPLERS = {
+    "stratified": ONE,
+    "uniform": {"frames": 1},
+    "keyframe": ONE,
+    "window": ONE | {"length": 2},
+    "replay": {},
+}
+
+
+def check_every_combination(job, folder):
+    """Each gives a set that verifies, or is refused before anything is written. Counts the sets."""
+    with composing():
+        config = compose("config", protect_text(job, sweeping=False))
+        base, _ = read_request(plain(config), config.hydra, None)
+    written = 0
+    for kind, write in datasets.WRITERS.items():
+        dataset = {
+            "plugin": kind,
+            "path": str(write(folder / kind, datasets.episodes(2))),
+            "fps": 10,
+        }
+        dataset |= {"convention": "libero"} if kind in ("rlds", "lerobot") else {}
+        source = None
+        for sampler, format_name in product(SAMPLERS, ("bin", "safetensors", "actquant")):
+            output = folder / f"{kind}-{sampler}-{format_name}"
+            options = SAMPLERS[sampler] or {"source": source}
+            changes = {
+                "parts": [base.parts[0].model_copy(update={"dataset": dataset})],
+                "sampler": {"plugin": sampler, **options},
+                "format": {"plugin": format_name},
+                "output_dir": str(output),
+            }
+            try:
+                samples = run(base.model_copy(update=changes), Invocation()).samples
+            except CalibError as error:
+                assert not output.exists() and "damaged" not in str(error), error
+                continue
+            assert find_damage(samples.metadata_path) == [] and samples[0]
+            source, written = str(output), written + 1
+    return written

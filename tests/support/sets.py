@@ -1,0 +1,29 @@
+"""Sets made from given samples."""
+
+import calib
+from calib.contracts.format import Place
+from calib.contracts.sample import sequence_length
+from calib.contracts.sampler import Pick
+from calib.sets.frames import frame_row, frames_table
+from calib.sets.writer import SetWriter
+
+
+def write_set(folder, samples, format_name, content="embeddings", slice_size=16):
+    writer = SetWriter(
+        Place(folder, "made", len(samples)), {"plugin": format_name}, content, "recipe"
+    )
+    rows = [
+        frame_row("data", Pick(0, (i,)), "task", sequence_length(s)) for i, s in enumerate(samples)
+    ]
+    width = samples[0]["inputs_embeds"].shape[1] if content == "embeddings" else 0
+    about = {
+        "hidden_dim": width,
+        "dataset": "data",
+        "model": "model",
+        "provenance": {"recipe": "recipe"},
+    }
+    with writer.opened():
+        for start in range(0, len(samples), slice_size):
+            writer.append(samples[start : start + slice_size])
+        writer.finish(frames_table(rows), about, {})
+    return calib.load(folder)

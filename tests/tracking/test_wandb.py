@@ -1,0 +1,95 @@
+"""The real W&B client, against a stand-in server."""
+
+import subprocess
+import sys
+
+import pytest
+
+import calib
+from tests.support.hub import serving
+from tests.support.running import contents, environment, offline_runs, run
+from tests.support.wandb_server import WandB
+
+KEY = "5ec2e7" + "0" * 34
+
+
+@pytest.fixture
+def server(tmp_path):
+    with serving(WandB, artifacts=[], blobs={}, refuses_uploads=False) as server:
+        server.env = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY, "WANDB_MODE": None}
+        server.env |= {"HOME": str(tmp_path / "home"), "CALIB_CACHE": str(tmp_path / "cache")}
+        yield server
+
+
+@pytest.fixture
+def job(openvla_job):
+    return [*openvla_job, "targets_only=true", "name=my set"]
+
+
+def test_upload_and_download_with_a_second_version_of_the_same_size(server, job, tmp_path):
+    for version, chunk_source in enumerate(("checkpoint", "dataset")):
+        result = run(
+            *job, f"model.statistics={chunk_source}", f"output_dir=v{version}", env=server.env
+        )
+        assert "warning" not in result.stderr.replace("warning: 10 episodes", "")
+        run("pull", "lab/calib/my-set:latest", "pulled", env=server.env)
+        assert contents("pulled") == contents(f"v{version}")
+    old, new = (contents(name)["my set_targets.npy"] for name in ("v0", "v1"))
+    assert old != new and len(old) == len(new)
+    alias = calib.load("v0").metadata["set"]["id"]
+    assert "OK" in run("verify", f"wandb://lab/calib/my-set:{alias}", env=server.env).stdout
+    get = [
+        sys.executable,
+        "-m",
+        "wandb",
+        "artifact",
+        "get",
+        "lab/calib/my-set:latest",
+        "--root",
+        "plain",
+    ]
+    subprocess.run(get, env=environment(server.env), check=True)
+    assert len(calib.load("plain")) == 30
+    assert not list((tmp_path / "home").rglob("staging/*.npy"))
+    (uploaded, _) = [a for a in server.artifacts if a["artifactTypeName"] == "calibration-set"]
+    assert "fingerprint" in uploaded["metadata"]
+    everything = [*server.blobs.values(), str(server.artifacts).encode(), *contents("v0").values()]
+    assert not any(KEY.encode() in data for data in everything)
+
+
+def test_a_failed_upload_keeps_the_set_and_push_retries(server, job):
+    server.refuses_uploads = True
+    assert "Retry with: calib push" in run(*job, "output_dir=out", env=server.env).stderr
+    assert "OK" in run("verify", "out").stdout
+    server.refuses_uploads = False
+    address = run("push", "out", env=server.env).stdout.split()[-1]
+    run("pull", address, "pulled", env=server.env)
+    assert contents("pulled") == contents("out")
+    name = next(name for name in reversed(server.blobs) if name.endswith("set_targets.npy"))
+    server.blobs[name] = server.blobs[name][:-1] + b"\1"
+    run("pull", address, "damaged", env=server.env, status=1)
+    assert contents("damaged") == {}
+    assert (
+        "did not provide" in run("pull", "lab/calib/other:v0", "x", env=server.env, status=1).stderr
+    )
+
+
+def test_no_login_and_no_server_cost_nothing(job, tmp_path):
+    assert "not logged in" in run(*job, "wandb.mode=online", "output_dir=a").stderr
+    unreachable = {"WANDB_API_KEY": KEY, "WANDB_MODE": None, "WANDB_INIT_TIMEOUT": "2"}
+    assert "W&B failed in online mode" in run(*job, "output_dir=b", env=unreachable).stderr
+    assert len(offline_runs(tmp_path)) == 2 and len(calib.load("b")) == 30
+    assert "wandb login" in run("push", "a", status=1).stderr
+
+
+def test_a_large_set_is_logged_by_reference(collect, monkeypatch, tmp_path, capsys):
+    import wandb
+
+    monkeypatch.setattr("calib.tracking.artifacts.UPLOAD_LIMIT", 1000)
+    try:
+        samples = collect("targets_only=true", "wandb.mode=offline")
+    finally:
+        wandb.teardown()
+    (artifact,) = [a for a in offline_runs(tmp_path)[0]["artifact"] if a["name"] == samples.name]
+    assert samples.place.file("_targets.npy").as_uri() in str(artifact)
+    assert "reference" in capsys.readouterr().err
