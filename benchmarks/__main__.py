@@ -83,7 +83,8 @@ def targets(scratch: Path) -> None:
     for episodes in (10, 40):
         arguments = job(fixtures.libero(), scratch, *options, f"sampler.episodes={episodes}")
         run = watch(*arguments, CALIB_CACHE=str(scratch / f"cold{episodes}"))
-        measured = f"{run.seconds:.1f} s, {run.peak_bytes / 1e6:.0f} MB, torch imported: {run.imported_torch}"
+        assert not run.imported_torch
+        measured = f"{run.seconds:.1f} s, {run.peak_bytes / 1e6:.0f} MB"
         row(f"`targets_only`, {episodes} of 40 × 120 steps, cold index", measured, "3.5 s, 400 MB")
 
 

@@ -34,7 +34,7 @@ def matrix_gflops(dtype: torch.dtype) -> float:
 
 @torch.inference_mode()
 def plain_frame_seconds(folder: Path, runtime: Runtime) -> float:
-    """One image at a time, every block, stock linear and attention calls; no decoding or writing."""
+    """One image at a time, every block, stock linear and attention calls, and nothing else."""
     checkpoint = Checkpoint(str(folder))
     weights = Weights(checkpoint, runtime)
     loaded = {name: weights(name) for name in checkpoint.weight_map if "embed_tokens" not in name}

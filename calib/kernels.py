@@ -69,6 +69,9 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, fast: bool = Tr
     if not (fast and q.dtype == torch.bfloat16 and has_onednn(q.device.type, q.dtype)):
         return functional.scaled_dot_product_attention(q, k, v)
     # For a few hundred rows, two plain products beat the fused kernel, if they stay in the cache.
-    scale = q.shape[-1] ** -0.5
-    images = zip(q, k, v, strict=True)
-    return torch.stack([(q * scale @ k.mT).softmax(-1) @ v for q, k, v in images])
+    unused, scale = q.new_empty(()), q.shape[-1] ** -0.5
+    result = q.new_empty(q.transpose(1, 2).shape)  # Row by row, so that joining the heads is free.
+    for image in range(len(q)):
+        scores = torch.baddbmm(unused, q[image], k[image].mT, beta=0, alpha=scale)
+        result[image] = torch.bmm(scores.softmax(-1), v[image]).transpose(0, 1)
+    return result.transpose(1, 2)

@@ -82,8 +82,13 @@ class CalibrationSet(Sequence[Sample]):
             return [self[position] for position in range(len(self))[index]]
         sample = {key: widened(array) for key, array in self.stored(index).items()}
         if "attention_blocks" in sample:
-            sample["attention_allowed"] = attention_allowed(sample["attention_blocks"])
+            with self._reading():
+                sample["attention_allowed"] = attention_allowed(sample["attention_blocks"])
         return sample
+
+    def __iter__(self) -> Iterator[Sample]:
+        # Sequence's own would take an IndexError from a damaged file for the end of the set.
+        return (self[index] for index in range(len(self)))
 
     def stored(self, index: int) -> Sample:
         """A sample in its stored types, with the attention pattern left compact."""

@@ -57,7 +57,7 @@ def test_compensation_helps_at_equal_size_and_llama_cpp_runs_the_file(kind, make
     assert compensated.quality["bytes"] == stock.quality["bytes"]
     assert compensated.quality["hidden_error"] < 0.8 * stock.quality["hidden_error"]
     assert compensated.quality["action_error"] > 0 and compensated.quality["warnings"] == []
-    assert llama.generate(llama_cpp, compensated.files["model"], "open the") is not None
+    llama.generate(llama_cpp, compensated.files["model"], "open the")  # It checks the status.
 
 
 def test_the_report_measures_the_file_itself(make, sets):
@@ -112,9 +112,12 @@ def test_real_smolvlm_agrees_with_llama_imatrix_and_runs_at_q4_0(llama_cpp, tmp_
         open_gguf(tmp_path / "model.gguf"), tmp_path / "ours.gguf", "Q4_0", tmp_path / "q.gguf"
     )
     compensate(model, samples, open_gguf(tmp_path / "q.gguf"), tmp_path / "better.gguf", "original")
-    assert "Paris" in llama.generate(
-        llama_cpp, tmp_path / "better.gguf", "The capital of France is"
-    )
+    prompt = " ".join(text.split()[:40])
+    rows = table[whole.vocabulary.encode(prompt)]
+    sample = {"inputs_embeds": rows, "attention_allowed": np.tri(len(rows), dtype=bool)}
+    (ours,) = open_gguf(tmp_path / "better.gguf").applied_to(model).predict([sample])
+    theirs = llama.generate(llama_cpp, tmp_path / "better.gguf", prompt, tokens=1).rstrip("\n")
+    assert whole.vocabulary.encode(theirs).tolist() == [ours.logits.argmax()]
 
 
 def test_a_sweep_gives_a_table_a_plot_and_wandb_runs(sets, llama_cpp, tmp_path):

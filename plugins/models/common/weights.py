@@ -32,10 +32,10 @@ def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    tensor = tensor.cpu().contiguous()
+    tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16)).view(BFLOAT16)
-    return tensor.numpy()
+    return np.asarray(tensor)
 
 
 class Weights:
