@@ -9,15 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-import calib
 from benchmarks import baseline, fixtures
 from benchmarks.processes import command_seconds, watch
 from calib.contracts.sample import token_rows
-from calib.files.arrays import BFLOAT16
 from calib.runtime import resolve_runtime
 from calib.sets.rewrite import convert
 from calib.sets.verify import require_intact
-from tests.support.sets import write_set
+from tests.support.sets import bfloat16, write_set
 
 
 def row(work: str, measured: str, target: str = "") -> None:
@@ -108,8 +106,11 @@ def indexing(scratch: Path) -> None:
 
 
 def files(scratch: Path) -> None:
-    """Everything here ends with the data on the disk, so the copy is flushed too."""
-    rows = np.random.default_rng(0).normal(size=(600, fixtures.WIDTH)).astype(BFLOAT16)
+    """Everything here ends with the data on the disk, so the copy is flushed too.
+
+    A conversion is compared with copying the larger of its two sets, which is the `bin` one.
+    """
+    rows = bfloat16(np.random.default_rng(0).normal(size=(600, fixtures.WIDTH)))
     samples = [
         token_rows(np.arange(600), np.zeros(600), "bidirectional") | {"inputs_embeds": rows}
     ] * 128
@@ -128,17 +129,18 @@ def files(scratch: Path) -> None:
         return float(np.median(times))
 
     sets = {name: write_set(scratch / name, samples, name) for name in ("bin", "safetensors")}
+    copies = {name: timed(copy, made.path) for name, made in sets.items()}
     for (name, made), other in zip(sets.items(), reversed(sets), strict=True):
-        copying = timed(copy, made.path)
+        copying = copies[name]
         ratios = [
             timed(write_set, scratch / "out", samples, name) / copying,
             timed(require_intact, made.metadata_path) / copying,
-            timed(convert, calib.load(sets[other].path), scratch / "out", name) / copying,
+            timed(convert, made, scratch / "out", other) / copies["bin"],
         ]
         size = sum(path.stat().st_size for path in made.path.iterdir()) / 1e9
         measured = ", ".join(f"{ratio:.2f}×" for ratio in ratios)
         row(
-            f"Write, verify, convert to `{name}` ({size:.2f} GB; a copy takes {copying:.2f} s)",
+            f"Write, verify and convert `{name}` ({size:.2f} GB; a copy takes {copying:.2f} s)",
             measured,
             "2×",
         )

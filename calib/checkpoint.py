@@ -10,9 +10,33 @@ from calib.files import fingerprints
 from calib.files.arrays import StoredArray, index_safetensors
 from calib.files.documents import read_json
 from calib.files.source import open_source
+from calib.notices import warn
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+
+
+class _MissingKeyError(CalibError, KeyError):
+    __str__ = Exception.__str__
+
+
+class _Settings(dict[str, Any]):
+    """A JSON object in which a missing key is the user's problem, and is explained as such."""
+
+    origin = ""
+
+    def __missing__(self, key: str) -> Any:
+        raise _MissingKeyError(
+            f"{self.origin} lacks '{key}'. Use a complete checkpoint of this model."
+        )
+
+
+def _explaining(value: Any, origin: str) -> Any:
+    if not isinstance(value, dict):
+        return value
+    settings = _Settings({key: _explaining(item, origin) for key, item in value.items()})
+    settings.origin = origin
+    return settings
 
 
 class Checkpoint:
@@ -31,9 +55,12 @@ class Checkpoint:
         return path
 
     def json(self, name: str) -> dict[str, Any]:
-        return read_json(self.path(name))
+        settings: _Settings = _explaining(read_json(self.path(name)), f"{name} of {self.label}")
+        return settings
 
-    def config(self, model: str, *types: str) -> dict[str, Any]:
+    def config(
+        self, model: str, *types: str, defaults: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         """`config.json`, provided that it describes one of `types`."""
         config = self.json("config.json") if self.has("config.json") else None
         found = config and (config.get("model_type") or config.get("type"))
@@ -43,6 +70,7 @@ class Checkpoint:
                 f"{self.label} {what}, and model={model} needs one of type '{types[0]}'. "
                 "Correct model.checkpoint, or choose the matching model (see `calib list`)."
             )
+        config.update({k: v for k, v in (defaults or {}).items() if k not in config})
         return config
 
     @cached_property
@@ -109,6 +137,10 @@ class Checkpoint:
                 f"({described['location']}): they differ in {shortlist(changed)}. "
                 "Give the original as checkpoint=PATH, or make the set again."
             )
+        weights = {name for name in self.source.walk(depth=1) if name.endswith(".safetensors")}
+        unseen = sorted(weights - described["files"].keys())
+        if unseen and self.source.commit != described["commit"]:
+            warn(f"The set was made without {shortlist(unseen)}, so those could not be compared.")
 
     def _is_real(self, name: str) -> bool:
         """False for a shard that a partial clone holds only as a pointer or a stub."""

@@ -47,7 +47,7 @@ hydra:
 
       Groups (GROUP=OPTION):
 
-      $APP_CONFIG_GROUPS
+      $GROUPS
       Keys (KEY=VALUE). Add --help to any command to see those of its groups:
 
       $CONFIG

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import hydra
@@ -21,10 +22,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calib import registry
-from calib.cli.overrides import protect_text
-from calib.errors import CalibError, suggest
+from calib.cli.overrides import as_text, protect_text
+from calib.errors import CalibError, first_line, suggest
 
 _PACKAGE = "calib.conf"
+_GROUPS = (*registry.GROUPS, "experiment")
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
 
@@ -39,10 +41,14 @@ def run_app(config_name: str, job: Callable[[DictConfig], Any], arguments: Seque
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-cd", "--config-dir", type=lambda text: Path(text).expanduser().absolute())
+    parser.add_argument("-h", "--help", action="store_true")
     flags, rest = parser.parse_known_args(arguments)
     rest = protect_text(rest, flags.multirun)
     if flags.config_dir:
         _refuse_shadowed(flags.config_dir)
+    if flags.help:
+        print(_help(config_name, rest, flags.config_dir))
+        return
     Plugins.instance().register(PluginConfigs)
     # Hydra takes flags only before or after all overrides, so they are moved to the front.
     moved = ["--multirun"] * flags.multirun + [f"--config-dir={flags.config_dir}"] * bool(
@@ -79,7 +85,7 @@ def plain(config: DictConfig) -> dict[str, Any]:
     try:
         values = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        raise CalibError(f"{error.full_key} has no value: {_first_line(error)}") from None
+        raise CalibError(f"{error.full_key} has no value: {first_line(error)}") from None
     assert isinstance(values, dict)
     return {str(key): value for key, value in values.items()}
 
@@ -99,6 +105,22 @@ def options_of(group: str) -> dict[str, str]:
                 comment = re.search(r"^# (?!@)(.*)", file.read_text("utf-8"), re.MULTILINE)
                 found[file.name.removesuffix(".yaml")] = comment[1] if comment else ""
     return dict(sorted(found.items()))
+
+
+def _help(config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
+    """Hydra's own takes half a second longer, because it copies every config for each group."""
+    with composing():
+        config = compose(config_name, [*overrides, *_searching(folder)])
+    lines = []
+    for group in _GROUPS:
+        own = [file.stem for file in folder.glob(f"{group}/[!.]*.yaml")] if folder else []
+        lines.append(f"{group}: {', '.join(sorted([*options_of(group), *own]))}\n")
+    values = {"GROUPS": "".join(lines), "CONFIG": OmegaConf.to_yaml(plain(config))}
+    return Template(config.hydra.help.template).substitute(values)
+
+
+def _searching(folder: Path | None) -> list[str]:
+    return [f"hydra.searchpath=[{as_text(f'file://{folder}')}]"] if folder else []
 
 
 def _refuse_shadowed(folder: Path) -> None:
@@ -143,9 +165,8 @@ def _explained(config_name: str, overrides: Sequence[str], folder: Path | None) 
 
 def _known_keys(config_name: str, overrides: Sequence[str], folder: Path | None) -> list[str]:
     """The keys that exist with the chosen groups; in a sweep, with the first choice of each."""
-    groups = (*registry.GROUPS, "experiment")
-    chosen = [item.split(",")[0] for item in overrides if item.split("=")[0].lstrip("+") in groups]
-    chosen += [f"hydra.searchpath=['file://{folder}']"] if folder else []
+    chosen = [item.split(",")[0] for item in overrides if item.split("=")[0].lstrip("+") in _GROUPS]
+    chosen += _searching(folder)
     for attempt in (chosen, []):
         with suppress(*_CONFIG_ERRORS), composing():
             return list(_keys(OmegaConf.to_container(hydra.compose(config_name, attempt)), ""))
@@ -156,7 +177,3 @@ def _keys(node: object, prefix: str) -> Iterator[str]:
     for key, value in node.items() if isinstance(node, Mapping) else ():
         yield f"{prefix}{key}"
         yield from _keys(value, f"{prefix}{key}.")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).splitlines()[0]

@@ -8,6 +8,7 @@ from typing import Any
 
 import calib
 from calib.errors import CalibError, shortlist
+from calib.files.arrays import type_name
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import WANDB_SCHEME, NotASetError
 from calib.terminal import format_size, print_table
@@ -43,7 +44,7 @@ def _set_summary(samples: CalibrationSet) -> dict[str, Any]:
     return {
         **samples.metadata,
         "path": str(samples.path),
-        "arrays": {key: f"{array.dtype} {list(array.shape)}" for key, array in first.items()},
+        "arrays": {key: f"{type_name(array)} {list(array.shape)}" for key, array in first.items()},
         "tasks": dict(Counter(task or "" for task in samples.frames["task"].to_pylist())),
     }
 

@@ -97,17 +97,17 @@ class CameraRig:
         return found
 
     def _by_role(self, keys: Sequence[str], taken: Mapping[str, str]) -> dict[str, str]:
+        found = dict(taken)
+
+        def pair(slots: Iterable[str], cameras: Iterable[str]) -> None:
+            free = [camera for camera in cameras if camera not in found.values()]
+            found.update(zip([slot for slot in slots if slot not in found], free, strict=False))
+
         cameras, slots = by_role(self.available), by_role(keys)
-        if not cameras or not slots:
-            return {}
-        found = {}
-        if slots[0] not in taken and cameras[0] not in taken.values():
-            found[slots[0]] = cameras[0]
-        # Keys such as `image2` name no role, and take the wrist cameras that are left.
-        free_slots = [k for k in dict.fromkeys([*slots[1:], *keys]) if k not in {*taken, slots[0]}]
-        free_wrists = [camera for camera in cameras[1:] if camera not in taken.values()]
+        wrists = list(filter(is_wrist, cameras))
         for side in ("left", "right", ""):
-            sided = [k for k in free_slots if side in k and k not in found]
-            matching = [c for c in free_wrists if side in c and c not in found.values()]
-            found.update(zip(sided, matching, strict=False))
+            pair((k for k in slots if is_wrist(k) and side in k), (c for c in wrists if side in c))
+        pair(slots[:1], cameras[:1])
+        # Keys such as `image2` name no view, and take the wrist cameras that are left.
+        pair((key for key in keys if key[-1].isdigit() and key != slots[0]), wrists)
         return found

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from calib.files.arrays import Array
+
 Rotation = Literal["euler", "axis_angle", "quaternion"]
 
 
@@ -25,6 +27,18 @@ class Convention:
     """If set, the state starts with x, y, z and the rotation; quaternions are x, y, z, w."""
     gripper: Gripper | None
     upside_down: bool = False
+
+    def doubt(self, action: Array | None) -> str | None:
+        """Grippers commanded from -1 to 1 and from 0 to 1 are easily taken for each other."""
+        gripper = self.gripper
+        if action is None or gripper is None or (gripper.signal, action.shape[1]) != ("action", 7):
+            return None
+        lowest, expected = float(action[:, 6].min(initial=1)), min(gripper.open, gripper.closed)
+        if (lowest < -0.5) == (expected < 0):
+            return None
+        return (
+            f"has gripper values from {lowest:.2g}, and those of {self.name} start at {expected}."
+        )
 
 
 _LIBERO = Convention("libero", 8, 7, "axis_angle", Gripper("action", (6,), open=-1, closed=1))

@@ -19,6 +19,7 @@ from calib.files.arrays import Array
 from calib.files.cache import Recent, cached, file_stamp
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.files.source import Source, open_source
+from calib.notices import warn
 from calib.options import Options, Plugin
 
 Keys = Annotated[list[str], Field(min_length=1)]
@@ -167,7 +168,8 @@ class Dataset(Plugin, ABC):
         """What `upright_images` does to the stored frames."""
         if self.options.orientation != "auto":
             return self.options.orientation
-        return "rotate_180" if self.convention and self.convention.upside_down else "stored"
+        named = filter(None, (self.options.convention, self.index.convention))
+        return "rotate_180" if any(CONVENTIONS[name].upside_down for name in named) else "stored"
 
     def require_convention(self, user: str) -> Convention:
         if self.convention is None:
@@ -175,6 +177,8 @@ class Dataset(Plugin, ABC):
                 f"{user} must know what the gripper and rotation values of {self.name} mean. "
                 f"Set dataset.convention to one of {', '.join(CONVENTIONS)} (docs/datasets.md)."
             )
+        if doubt := self.convention.doubt(self.example().action):
+            warn(f"{self.name} {doubt} Check dataset.convention.")
         return self.convention
 
     def signals(self, episode: int) -> Signals:

@@ -20,6 +20,10 @@ COMPUTED: tuple[Content, ...] = ("embeddings", "arrays")
 Attention = Literal["causal", "bidirectional"]
 
 
+NO_LABEL = -100
+"""In `labels`, a row that no loss is taken on."""
+
+
 class Segment(IntEnum):
     """The kind of a row, as stored in `segments`."""
 

@@ -69,15 +69,15 @@ class Ray(Executor):
         room = int(resources["GPU"]) if on_gpu else cpus
         nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in self._ray.nodes())
         count = self.options.workers or (room if on_gpu else nodes)
-        if count > room and self.options.address is None:
+        if count > room:
             raise CalibError(
                 f"executor.workers={count}, but Ray has {room} {'GPUs' if on_gpu else 'CPUs'}, "
                 "and each worker needs one. Lower it."
             )
-        largest = min(n["Resources"]["CPU"] for n in self._ray.nodes() if "CPU" in n["Resources"])
+        smallest = min(n["Resources"]["CPU"] for n in self._ray.nodes() if "CPU" in n["Resources"])
         worker = self._ray.remote(
             num_gpus=int(on_gpu),
-            num_cpus=1 if on_gpu else max(1, int(largest) // -(-count // nodes)),
+            num_cpus=1 if on_gpu else max(1, int(smallest) // -(-count // nodes)),
             max_concurrency=_SLICES_PER_WORKER,
             max_restarts=-1,
             max_task_retries=_RETRIES,

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +14,9 @@ from calib.errors import DamagedDataError
 from calib.files.documents import parse_object
 
 Array = NDArray[Any]
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+"""NumPy has no bfloat16, and ml_dtypes takes most of a second to import. This only carries the
+bits, which are the upper half of a float32: use `widened` to compute with them."""
 _SAFETENSORS_TYPES: dict[str, Any] = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -60,7 +61,13 @@ class StoredArray:
 
 def widened(array: Array) -> Array:
     """bfloat16 as float32, which is exact; any other type as it is."""
-    return array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    if array.dtype != BFLOAT16:
+        return array
+    return np.asarray(np.left_shift(array["bfloat16"], 16, dtype=np.uint32)).view(np.float32)
+
+
+def type_name(array: Array) -> str:
+    return "bfloat16" if array.dtype == BFLOAT16 else array.dtype.name
 
 
 def index_safetensors(path: Path) -> dict[str, StoredArray]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from calib.errors import CalibError
+from calib.errors import CalibError, first_line
 from calib.files.cache import recall, remember
 from calib.files.source import Folder, Kind, Source
 
@@ -47,7 +47,7 @@ class Repository(Source):
             ) from None
         except Exception as error:  # The client lets its HTTP library's errors through.
             raise CalibError(
-                f"Could not download {name} from {self.label}: {_first_line(error)} "
+                f"Could not download {name} from {self.label}: {first_line(error)} "
                 "Check the connection and the free space, then run the command again."
             ) from error
         return Path(path)
@@ -70,7 +70,7 @@ def open_repository(repo_id: str, revision: str | None, kind: Kind, key: str) ->
             return source
         raise CalibError(
             f"{key}={repo_id} is not a folder here, and Hugging Face did not provide it: "
-            f"{_first_line(error)} Check the connection, or give a local folder."
+            f"{first_line(error)} Check the connection, or give a local folder."
         ) from error
     for alias in (revision, commit):
         remember("hub", (repo_id, kind, alias), (commit, names))
@@ -95,7 +95,3 @@ def _last_seen(repo_id: str, revision: str | None, kind: Kind) -> Source | None:
         )
         return Folder(Path(folder))
     return None
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."

@@ -101,7 +101,7 @@ def open_source(location: str, revision: str | None, kind: Kind, key: str) -> So
     path = Path(os.path.normpath(Path(location).expanduser().absolute()))
     if location and path.exists():
         return Folder(path)
-    if _HUB_ID.fullmatch(location) and not path.parent.is_dir():
+    if _HUB_ID.fullmatch(location):
         from calib.files.hub import open_repository
 
         return open_repository(location, revision, kind, key)

@@ -145,7 +145,7 @@ class Producer:
 
 
 def _is_finite(array: Array) -> bool:
-    if array.dtype == BFLOAT16:  # NumPy's own test is many times slower for this type.
+    if array.dtype == BFLOAT16:  # An exponent of all ones is infinity or NaN.
         return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7F80)
     return bool(np.isfinite(array).all())
 

@@ -60,7 +60,7 @@ class _Pipeline:
         self.name = settings.name or "_".join(map(str, [self.subject.samples.name, *words]))
         self.folder = Path(settings.output_dir or "outputs").expanduser().absolute()
         if settings.output_dir is None or in_sweep:
-            self.folder /= f"{self.name}-{self.recipe[:12]}"
+            self.folder /= f"{self.name}-{fingerprint(self.recipe, settings.holdout)[:12]}"
         self.is_made = self.program is not None and self._check_target()
 
     def run(self, warnings: list[str]) -> Result:
@@ -78,6 +78,10 @@ class _Pipeline:
         target = self._file(".gguf")
         if self.is_made:
             log.info("%s is up to date.", target)
+        result.files |= {"model": target, "report": self._file("_quality.html")}
+        if self.is_made and self.subject.holdout is None:  # Keep whatever was measured before.
+            result.quality = read_json(self._file("_quality.json"))
+            return result
         # The file takes its name last, so that no failure leaves one without its report.
         with written_whole(target) as draft:
             self._make(stock, draft)
@@ -87,7 +91,6 @@ class _Pipeline:
                 ("_quality.html", render_quality(self.name, result.quality)),
             ):
                 self._file(suffix).write_text(text, "utf-8")
-        result.files |= {"model": target, "report": self._file("_quality.html")}
         return result
 
     def _given_gguf(self) -> GgufFile | None:
@@ -170,6 +173,8 @@ class _Pipeline:
         if holdout is not None:
             tasks = holdout.frames["task"].to_pylist()
             quality = measure(self.model, file.applied_to(self.model), holdout, tasks)
+            if quality.action_error is not None and "action_units" not in holdout.stored(0):
+                warn("The holdout records no units, so action_error is in normalised ones.")
         return {
             **asdict(quality),
             "bits_per_weight": file.bits_per_weight(file.tensors),

@@ -8,7 +8,7 @@ from calib import registry
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.model import Model
 from calib.errors import CalibError
-from calib.files.fingerprints import fingerprint, fingerprint_files
+from calib.files.fingerprints import fingerprint
 from calib.notices import warn
 from calib.quantize.settings import QuantizeSettings
 from calib.runtime import resolve_device
@@ -45,16 +45,10 @@ def open_subject(settings: QuantizeSettings) -> Subject:
             f"{model.checkpoint.label} has {language_model.config.hidden_size}. "
             "Give the set's own checkpoint as checkpoint=PATH."
         )
-    files = samples.metadata["files"]
-    content = (
-        files if samples.metadata_path else fingerprint_files([samples.path / n for n in files])
-    )
     model_hash = fingerprint(
         calib.__version__, [(d["fingerprint"], d["commit"]) for d in described]
     )
-    return Subject(
-        samples, holdout, language_model, model_hash, fingerprint(content, samples.attention)
-    )
+    return Subject(samples, holdout, language_model, model_hash, samples.fingerprint())
 
 
 def _open(location: str, settings: QuantizeSettings) -> CalibrationSet:

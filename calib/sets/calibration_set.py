@@ -17,6 +17,7 @@ from calib.contracts.sample import (
 )
 from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import widened
+from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.sets.metadata import FRAMES
 
 if TYPE_CHECKING:
@@ -99,6 +100,12 @@ class CalibrationSet(Sequence[Sample]):
             rows = len(sample["inputs_embeds"])
             sample["attention_blocks"] = attention_blocks(self.attention, rows)
         return sample
+
+    def fingerprint(self) -> str:
+        """A hash of the files' content, and of any attention pattern given for them."""
+        files = self.metadata["files"]
+        content = files if self.metadata_path else fingerprint_files([self.path / n for n in files])
+        return fingerprint(content, self.attention)
 
     def require_replayable(self) -> None:
         """Refuse a set whose samples cannot be run through a language model."""

@@ -1,5 +1,6 @@
 """A set in the making: a hidden folder, and a journal of the slices that are safely in it."""
 
+import glob
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from calib.contracts.format import Place
 from calib.files.fingerprints import fingerprint
 
 
@@ -79,6 +81,11 @@ class Draft:
                     break
                 lines.append(line)
         return lines
+
+
+def drafts(place: Place) -> list[Path]:
+    """The unfinished sets of this name. Each has its own folder, so none costs another its work."""
+    return list(place.folder.glob(f".{glob.escape(place.name)}.{'[0-9a-f]' * 12}.partial"))
 
 
 def _sync(path: Path) -> int:

@@ -7,9 +7,9 @@ from calib import registry
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Attention
 from calib.errors import CalibError, DamagedDataError, shortlist
-from calib.files.documents import read_text
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.metadata import FRAMES, REPORT, read_metadata
+from calib.sets.draft import drafts
+from calib.sets.metadata import FRAMES, REPORT, metadata_files, read_metadata
 from calib.sets.verify import size_problem
 
 WANDB_SCHEME = "wandb://"
@@ -49,7 +49,7 @@ def local_path(location: str | PathLike[str]) -> Path:
 def find_metadata(path: Path) -> Path | None:
     """The `<name>.json` of the set in a folder, or of the set that a file belongs to."""
     folder = path if path.is_dir() else path.parent
-    found = sorted(p for p in folder.glob("*.json") if _is_metadata(p))
+    found = metadata_files(folder)
     if path.is_dir():
         if len(found) > 1:
             names = shortlist(p.name for p in found)
@@ -67,16 +67,6 @@ def find_metadata(path: Path) -> Path | None:
     return None
 
 
-def _is_metadata(path: Path) -> bool:
-    if path.name.startswith("."):
-        return False
-    if path.with_name(path.stem + FRAMES).exists():
-        return True
-    with path.open("rb") as file:
-        head = file.read(64)
-    return b'"format"' in head and '"provenance"' in read_text(path)
-
-
 def _adopt(path: Path, attention: Attention | None) -> CalibrationSet:
     """A set with no metadata of ours, such as a bare `.bin` from the original script."""
     folder = path if path.is_dir() else path.parent
@@ -84,7 +74,7 @@ def _adopt(path: Path, attention: Attention | None) -> CalibrationSet:
         format: Format = registry.build("format", {"plugin": name})
         if (adopted := format.adopt(path)) and not adopted[0].file(FRAMES).exists():
             place, metadata = adopted
-            if (folder / f".{place.name}.partial").exists():
+            if drafts(place):
                 break
             metadata["set"] = {"name": place.name, "format": name, **metadata["set"]}
             return CalibrationSet(place, metadata, None, attention)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from calib import limits
 from calib.contracts.sample import Content
 from calib.errors import CalibError, DamagedDataError
-from calib.files.documents import read_json
+from calib.files.documents import read_json, read_text
 from calib.files.fingerprints import fingerprint
 
 if TYPE_CHECKING:
@@ -137,6 +137,21 @@ def read_metadata(path: Path) -> dict[str, Any]:
         key = ".".join(map(str, problem["loc"]))
         raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}.") from None
     return metadata
+
+
+def metadata_files(folder: Path) -> list[Path]:
+    """The `<name>.json` of each set in a folder, also if it is damaged."""
+    return sorted(filter(_is_metadata, folder.glob("*.json")))
+
+
+def _is_metadata(path: Path) -> bool:
+    if path.name.startswith("."):
+        return False
+    if path.with_name(path.stem + FRAMES).exists():
+        return True
+    with path.open("rb") as file:
+        head = file.read(64)
+    return b'"format"' in head and '"provenance"' in read_text(path)
 
 
 def _checksum(metadata: Mapping[str, Any]) -> str:

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from calib.contracts.format import Place
 from calib.errors import CalibError
-from calib.files.fingerprints import fingerprint, fingerprint_files
+from calib.files.arrays import widened
+from calib.files.fingerprints import fingerprint
 from calib.notices import log
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences
@@ -63,10 +64,7 @@ def merge(
 
 
 def _provenance(source: CalibrationSet) -> dict[str, Any]:
-    if source.metadata_path:
-        return source.provenance
-    files = [source.path / name for name in source.metadata["files"]]
-    return {"recipe": fingerprint(fingerprint_files(files), source.attention)}
+    return source.provenance or {"recipe": source.fingerprint()}
 
 
 def _join_datasets(
@@ -106,6 +104,9 @@ def _rewrite(
             log.info("%s is up to date.", writer.path)
             return open_set(writer.path)
         writer.check_target()
+        arrays = sources[0].stored(0).values()
+        as_stored = map(widened, arrays) if writer.format.widens else arrays
+        writer.require_space(place.count * sum(array.nbytes for array in as_stored))
         for source in sources:  # New checksums must not vouch for damaged data.
             if source.metadata_path:
                 require_intact(source.metadata_path)

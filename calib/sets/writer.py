@@ -17,8 +17,16 @@ from calib.contracts.sample import Content, Sample
 from calib.errors import CalibError, shortlist
 from calib.files.fingerprints import checksum, fingerprint
 from calib.notices import log
-from calib.sets.draft import Draft
-from calib.sets.metadata import FRAMES, SCHEMA, read_metadata, set_id, summarize, write_metadata
+from calib.sets.draft import Draft, drafts
+from calib.sets.metadata import (
+    FRAMES,
+    SCHEMA,
+    metadata_files,
+    read_metadata,
+    set_id,
+    summarize,
+    write_metadata,
+)
 from calib.sets.verify import find_damage
 from calib.terminal import format_size
 
@@ -44,7 +52,7 @@ class SetWriter:
         self.format.require_fit(self.format_name, content)
         self.id = set_id(recipe, self.format_name, place.name)
         self.path = place.file(".json")
-        folder = place.folder / f".{place.name}.partial"
+        folder = place.folder / f".{place.name}.{self.id}.partial"
         self.draft = Draft(folder, fingerprint(self.id, conditions))
         self._staged = Place(folder, place.name, place.count)
 
@@ -153,12 +161,23 @@ class SetWriter:
         names = self.draft.entries[-1]["sealed"]
         waiting = [name for name in names if (self.draft.folder / name).exists()]
         if waiting == names:
-            replaced = (self.existing() or {"files": {}})["files"]
-            for name in (*self.format.claims(self.place.name), *replaced, self.path.name):
+            for name in self._replaced(names):
                 (self.place.folder / name).unlink(missing_ok=True)
         for name in waiting:
             (self.draft.folder / name).replace(self.place.folder / name)
         self.draft.discard()
+        if self.content != "targets":  # Unfinished work under this name can no longer take it.
+            for stale in drafts(self.place):
+                shutil.rmtree(stale, ignore_errors=True)
+
+    def _replaced(self, names: Sequence[str]) -> list[str]:
+        """The files to remove: all of any set that shares a file name with this one."""
+        doomed = [*self.format.claims(self.place.name)]
+        for path in metadata_files(self.place.folder):
+            with suppress(CalibError):
+                theirs = [*read_metadata(path)["files"], path.name]
+                doomed += theirs if set(theirs) & set(names) else []
+        return [*doomed, self.path.name]
 
 
 @contextmanager

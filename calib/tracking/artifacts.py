@@ -10,7 +10,7 @@ from shlex import quote
 from typing import TYPE_CHECKING, Any
 
 from calib.errors import CalibError, DamagedDataError, shortlist
-from calib.files.cache import cache_folder
+from calib.files.cache import cache_folder, recall, remember
 from calib.notices import log
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import WANDB_SCHEME, find_metadata
@@ -87,7 +87,7 @@ def push(samples: CalibrationSet, options: TrackingOptions) -> str:
 def pull(address: str, folder: Path, overwrite: bool = False) -> Path:
     """Download a set into `folder`, verify it, and return its metadata file.
 
-    An earlier version of the same set is replaced. Other files are, only with `overwrite`.
+    A set that was itself pulled there is replaced. Other files are, only with `overwrite`.
     """
     return _download(_find(address), folder, overwrite)
 
@@ -124,9 +124,10 @@ def _download(artifact: "Artifact", folder: Path, overwrite: bool) -> Path:
             raise DamagedDataError(f"{artifact.name} is not a set. Check the artifact's name.")
         require_intact(found)
         target = folder / found.name
-        names = [*read_metadata(found)["files"], found.name]
-        earlier = _files_of(target)
-        taken = [name for name in names if (folder / name).exists() and name not in earlier]
+        names, new_id = _files_of(found)
+        earlier, earlier_id = _files_of(target)
+        in_wandb = earlier_id in (new_id, recall("pulled", str(target), str))
+        taken = [n for n in names if (folder / n).exists() and not (in_wandb and n in earlier)]
         if taken and not overwrite:
             raise CalibError(
                 f"{folder} already holds {shortlist(taken, 3)}. "
@@ -136,16 +137,19 @@ def _download(artifact: "Artifact", folder: Path, overwrite: bool) -> Path:
             (folder / name).unlink(missing_ok=True)
         for name in names:
             (fresh / name).replace(folder / name)
+        remember("pulled", str(target), new_id)
         return target
     finally:
         shutil.rmtree(fresh, ignore_errors=True)
 
 
-def _files_of(metadata_path: Path) -> list[str]:
+def _files_of(metadata_path: Path) -> tuple[list[str], str]:
+    """A set's file names and its id; nothing if no set is there."""
     try:
-        return [*read_metadata(metadata_path)["files"], metadata_path.name]
+        metadata = read_metadata(metadata_path)
     except (CalibError, OSError):
-        return []
+        return [], ""
+    return [*metadata["files"], metadata_path.name], metadata["set"]["id"]
 
 
 @contextmanager

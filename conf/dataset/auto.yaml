@@ -4,7 +4,7 @@ path: null # a folder, or a Hugging Face id
 revision: null
 name: null # which of several datasets under path; also the key of a checkpoint's statistics
 split: null # null is train, or the only one
-cameras: null # [main, wrist], or {model's key: dataset's camera}
+cameras: null # a list in the model's order, or {model's key: dataset's camera}
 state: null # one key, or several to join
 action: null
 instruction: null # for episodes that have none

@@ -5,4 +5,4 @@ state: observation/state
 action: action
 convention: bridge
 chunk: 5
-aliases: [bridge_dataset]
+aliases: {bridge_orig: bridge_dataset}

@@ -4,4 +4,4 @@ path: openvla/modified_libero_rlds
 name: libero_spatial_no_noops
 convention: libero
 chunk: 8
-aliases: [libero_spatial]
+aliases: {libero_spatial_no_noops: libero_spatial}

@@ -78,14 +78,20 @@ class Hdf5(Dataset):
         arrays = self._arrays(name, demo)
         flavour = next((f for f, keys in _STATES.items() if set(keys) <= arrays.keys()), None)
         is_libero = flavour == "libero_raw" or "obs/agentview_rgb" in arrays
+        # LIBERO rendered with another setting is not upside down in the usual way.
+        usual = _text(data.attrs.get("macros_image_convention", "opengl")) == "opengl"
+        known = actions.shape[1] == 7 and (usual or not is_libero)
+        convention = ("libero_raw" if is_libero else flavour) if known else None
         if not index.episodes:
             index.cameras = [k[4:] for k, v in arrays.items() if k[:4] == "obs/" and _is_camera(v)]
             rate = _attribute(data, "env_args").get("env_kwargs", {}).get("control_freq")
             index.fps = rate or (_LIBERO_FPS if is_libero else None)
-            # LIBERO rendered with another setting is not upside down in the usual way.
-            usual = _text(data.attrs.get("macros_image_convention", "opengl")) == "opengl"
-            known = actions.shape[1] == 7 and (usual or not is_libero)
-            index.convention = ("libero_raw" if is_libero else flavour) if known else None
+            index.convention = convention
+        elif convention != index.convention:
+            raise CalibError(
+                f"{name} follows another convention ({convention}) than the files before it "
+                f"({index.convention}). Keep each kind in its own folder, and use dataset=mixture."
+            )
         task = (
             (_task_from_file_name(name) if is_libero else "")
             or _attribute(self._node(name, f"data/{demo}"), "ep_meta").get("lang")

@@ -106,7 +106,10 @@ class IRASim(Dataset):
         name = dict(enumerate(episode.address[1:])).get(int(camera))
         if not name:
             raise DamagedDataError("its video is missing.")
-        return self._videos.get(name, lambda: Video(self.source.path(str(name)))).read(steps)
+        video = self._videos.get(name, lambda: Video(self.source.path(str(name))))
+        if len(video) not in (0, episode.length):
+            raise DamagedDataError(f"{name} has {len(video)} frames for {episode.length} steps.")
+        return video.read(steps)
 
     def text_embedding(self, episode: int) -> Array:
         name = _embedding_name(self.episodes[episode].origin)

@@ -49,7 +49,8 @@ class ActQuant(Format):
         if _file(place, ".input_ids").exists():
             _pad_ids(place)
             storage["arrays"].append("input_ids")
-            about["has_proprio"] = "proprio" in storage["arrays"]
+            layout = (metadata["provenance"].get("model") or {}).get("layout", {})
+            about["has_proprio"] = layout.get("proprio", "proprio" in storage["arrays"])
         else:
             prompts = [task.lower().strip() for task in frames["task"].to_pylist()]
             (place.folder / "prompts.json").write_text(json.dumps(prompts, indent=2))

@@ -27,7 +27,7 @@ def append_column(path: Path, arrays: Sequence[Array]) -> list[Path]:
 
 def finish_column(path: Path, count: int) -> Array | None:
     """Write the header. If the shapes differ, the file is flat and they are returned."""
-    entries = [json.loads(line) for line in _log(path).read_text("ascii").splitlines()]
+    entries = json.loads("[" + ",".join(_log(path).read_text("ascii").splitlines()) + "]")
     if len(entries) != count or len({(entry[0], len(entry)) for entry in entries}) > 1:
         raise CalibError(
             f"Not all samples have the same kind of array for {path.name}. Use format=safetensors."

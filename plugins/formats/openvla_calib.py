@@ -8,12 +8,13 @@ import numpy as np
 
 from calib import limits
 from calib.errors import DamagedDataError
-from calib.files.arrays import Array, StoredArray
+from calib.files.arrays import Array, StoredArray, widened
 
 MAGIC = b"OPENVLA_CALIB\0\0\0"
 VERSION = 2
 _HEADER = struct.Struct("<16sIII20x")
 _FLOAT32 = np.dtype("<f4")
+_ROWS_AT_ONCE = 64  # Few enough to be widened and written while they are in the cache.
 
 
 def append_frames(path: Path, start: int, count: int, frames: Sequence[Array]) -> None:
@@ -25,7 +26,9 @@ def append_frames(path: Path, start: int, count: int, frames: Sequence[Array]) -
         offsets = []
         for frame in frames:
             offsets.append(file.tell() - data_start)
-            file.write(np.ascontiguousarray(frame, _FLOAT32).data)
+            for row in range(0, len(frame), _ROWS_AT_ONCE):
+                rows = widened(frame[row : row + _ROWS_AT_ONCE])
+                file.write(np.ascontiguousarray(rows, _FLOAT32).data)
         file.seek(_HEADER.size + 4 * start)
         file.write(np.array([len(frame) for frame in frames], "<u4").data)
         file.seek(_HEADER.size + 4 * count + 8 * start)

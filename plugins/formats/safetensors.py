@@ -1,5 +1,7 @@
 """One safetensors shard per slice. Sample 17's embeddings are the tensor `17.inputs_embeds`."""
 
+import os
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from safetensors.numpy import save
+from safetensors import SafetensorError, TensorSpec, serialize_file
 
 from calib.contracts.format import Format, Place, Reader
 from calib.contracts.sample import Sample
-from calib.files.arrays import StoredArray, index_safetensors
+from calib.files.arrays import StoredArray, index_safetensors, type_name
 from calib.files.cache import Recent
 
 if TYPE_CHECKING:
@@ -30,7 +32,13 @@ class Safetensors(Format):
             for index, sample in enumerate(samples, start)
             for key, array in sample.items()
         }
-        _shard(place, start).write_bytes(save(tensors))
+        specs = {
+            name: TensorSpec(
+                dtype=type_name(a), shape=a.shape, data_ptr=a.ctypes.data, data_len=a.nbytes
+            )
+            for name, a in tensors.items()
+        }
+        _save(specs, _shard(place, start))
         return [_shard(place, start)]
 
     def finish(self, place: Place, frames: "pa.Table", metadata: Mapping[str, Any]) -> Any:
@@ -46,6 +54,18 @@ class Safetensors(Format):
             return {key: stored.map() for key, stored in shard[index].items()}
 
         return read
+
+
+def _save(specs: dict[str, TensorSpec], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # The library would leave the file readable by its owner alone.
+    try:
+        serialize_file(specs, path)
+    except SafetensorError as error:  # As an OSError, a full disk is explained as one.
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
+    path.chmod(mode)
 
 
 def _shard(place: Place, start: int) -> Path:

@@ -43,7 +43,8 @@ def assert_targets(samples, golden):
         assert np.array_equal(
             sample["input_ids"], golden["input_ids"][index, : golden["lengths"][index]]
         )
-        assert np.array_equal(sample["proprio"], golden["proprio"][index].ravel())
+        if samples.provenance["model"]["layout"]["proprio"]:
+            assert np.array_equal(sample["proprio"], golden["proprio"][index].ravel())
 
 
 @pytest.mark.parametrize(
@@ -68,11 +69,12 @@ def test_ids_and_targets_are_exact_and_need_no_weights(name, overrides):
         ("aloha", "aloha1_put_X_into_pot_300_demos"),
     ],
 )
-def test_open_x_presets_are_exact(preset, name):
+@pytest.mark.parametrize("proprio", ["false", "true"])
+def test_open_x_presets_are_exact(preset, name, proprio):
     samples = calib.collect(
         *("model=openvla", f"model.checkpoint={SMALL_FILES}", "targets_only=true", *EVERY_FRAME),
         *(f"dataset={preset}", f"dataset.path={OPENVLA}/rlds_other"),
-        *("model.statistics=dataset", "model.num_images=1", "model.proprio=false"),
+        *("model.statistics=dataset", "model.num_images=1", f"model.proprio={proprio}"),
     )
     assert_targets(samples, np.load(GOLDEN / f"other/{name}.npz"))
 

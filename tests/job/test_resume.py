@@ -131,6 +131,17 @@ def test_two_runs_aimed_at_one_output(job):
     assert contents("out") == contents(calib.collect(*job).path)
 
 
+def test_a_full_disk_in_the_middle_of_a_shard(job):
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    job = [*job, "format=safetensors"]
+    assert "no more room" in run(*job, "output_dir=out", status=1, preexec_fn=small_disk).stderr
+    assert contents(calib.collect(*job, "output_dir=out").path) == contents(
+        calib.collect(*job).path
+    )
+
+
 def descendants(pid):
     children = [
         int(c)

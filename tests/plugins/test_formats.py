@@ -11,24 +11,24 @@ from safetensors import safe_open
 import calib
 from calib import CalibError
 from calib.contracts.sample import token_rows
-from calib.files.arrays import BFLOAT16, widened
+from calib.files.arrays import widened
 from calib.sets.rewrite import convert
 from tests.support.running import contents
-from tests.support.sets import write_set
+from tests.support.sets import bfloat16, write_set
 
 
 @st.composite
 def token_samples(draw):
     random, width = np.random.default_rng(draw(st.integers(0, 999))), draw(st.integers(1, 9))
     dtype, pattern = (
-        draw(st.sampled_from([np.float32, BFLOAT16])),
+        draw(st.sampled_from([np.float32, bfloat16])),
         draw(st.sampled_from(["causal", "bidirectional"])),
     )
     return [
         token_rows(random.integers(0, 99, rows), random.integers(0, 5, rows), pattern)
         | {
-            "inputs_embeds": random.normal(size=(rows, width)).astype(dtype),
-            "deepstack": random.normal(size=(rows // 2, width, 2)).astype(dtype).T,
+            "inputs_embeds": dtype(random.normal(size=(rows, width))),
+            "deepstack": dtype(random.normal(size=(rows // 2, width, 2))).T,
             "targets": random.integers(0, 99, 3),
             "flow_time": np.array(random.random(), np.float32),
             "flags": random.random(rows) < 0.5,
@@ -82,6 +82,7 @@ def test_bin_to_safetensors_to_bin_gives_the_same_bytes(samples, tmp_path_factor
 def test_safetensors_is_lossless_at_half_the_size_and_needs_only_its_library(collect):
     wide, narrow = (collect("dtype=bfloat16", f"format={name}") for name in ("bin", "safetensors"))
     shards = sorted(narrow.path.glob("*.safetensors"))
+    assert shards[0].stat().st_mode == narrow.metadata_path.stat().st_mode
     with safe_open(shards[1], "pt") as shard:
         rows = shard.get_tensor("17.inputs_embeds")
     assert str(rows.dtype) == "torch.bfloat16" and np.array_equal(

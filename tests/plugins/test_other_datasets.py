@@ -137,6 +137,8 @@ def test_a_folder_of_nothing_known(tmp_path):
             ["observation.images.a", "observation.images.b"],
             ["observation/a", "observation/b"],
         ),
+        (["wrist"], None, ["front", "hand"], {"hand": "wrist"}),
+        (["image", "wrist_image"], None, ["top", "side"], ["image"]),
         (["a", "b", "c"], ["c", "a"], ["image", "wrist_image"], ["c", "a"]),
         (["a", "b"], {"camera2": "a"}, ["camera1", "camera2"], {"camera2": "a"}),
     ],

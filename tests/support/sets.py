@@ -1,11 +1,18 @@
 """Sets made from given samples."""
 
+import numpy as np
+
 import calib
 from calib.contracts.format import Place
 from calib.contracts.sample import sequence_length
 from calib.contracts.sampler import Pick
+from calib.files.arrays import BFLOAT16
 from calib.sets.frames import frame_row, frames_table
 from calib.sets.writer import SetWriter
+
+
+def bfloat16(values):
+    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
 
 
 def write_set(folder, samples, format_name, content="embeddings", slice_size=16):

@@ -36,6 +36,10 @@ def test_upload_and_download_with_a_second_version_of_the_same_size(server, job,
         assert contents("pulled") == contents(f"v{version}")
     old, new = (contents(name)["my set_targets.npy"] for name in ("v0", "v1"))
     assert old != new and len(old) == len(new)
+    assert (
+        "--overwrite"
+        in run("pull", "lab/calib/my-set:latest", "v0", env=server.env, status=1).stderr
+    )
     alias = calib.load("v0").metadata["set"]["id"]
     assert "OK" in run("verify", f"wandb://lab/calib/my-set:{alias}", env=server.env).stdout
     get = [

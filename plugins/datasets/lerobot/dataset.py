@@ -100,6 +100,12 @@ class LeRobot(Dataset):
                     raise DamagedDataError(f"it has {length} rows, and {row['length']} are listed.")
             else:
                 return None
+            for camera, (name, first) in videos.items():
+                end = row.get(f"videos/{camera}/to_timestamp")
+                if end and round(end * self._meta.fps) - first < length:
+                    raise DamagedDataError(
+                        f"its part of {name} is shorter than its {length} steps."
+                    )
         clips = [item for camera, clip in videos.items() for item in (camera, *clip)]
         return Episode(task, length, f"{table}, episode {number}", (number, table, *clips))
 

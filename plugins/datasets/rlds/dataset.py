@@ -1,7 +1,7 @@
 """An RLDS dataset. One record is one episode, numbered by shard and then by record."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ from calib.terminal import progress
 
 class RLDSOptions(DatasetOptions):
     instruction_key: str | None = None
-    aliases: tuple[str, ...] = ()
+    aliases: Mapping[str, str] = {}
 
 
 class RLDS(Dataset):
@@ -32,7 +32,7 @@ class RLDS(Dataset):
 
     def __init__(self, options: RLDSOptions) -> None:
         super().__init__(options)
-        names = [options.name, *options.aliases] if options.name else []
+        names = [name for name in (options.name, options.aliases.get(options.name or "")) if name]
         self._folder, folder_name = folders.find_dataset(self.source, names)
         self.name = options.name if options.name and "*" not in options.name else folder_name
         container, self._splits = folders.read_splits(self.source, self._folder)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from calib import limits
 from calib.errors import DamagedDataError
-from calib.files.arrays import BFLOAT16, Array
+from calib.files.arrays import BFLOAT16, Array, widened
 from calib.plugins.datasets.images import as_rgb, decode_image, decode_rgb_as_tensorflow
 from calib.plugins.datasets.rlds.features import Feature
 
@@ -76,17 +76,20 @@ class Example:
             wire = np.float32 if "float" in feature.dtype else np.int64
             stored = self._stored(key)
             flat = np.fromiter(stored, wire, len(stored))
-            return flat.astype(dtype).reshape(count, *feature.shape)
-        shapes: Any = (
-            [feature.shape] * len(self._stored(key)) if feature.shape.count(-1) < 2 else None
-        )
-        if shapes is None:
+            return (flat if dtype == BFLOAT16 else flat.astype(dtype)).reshape(
+                count, *feature.shape
+            )
+        shapes: Any = repeat(feature.shape)
+        if feature.shape.count(-1) > 1:
             shapes = np.reshape(list(self._stored(f"{key}/shape")), (count, len(feature.shape)))
             key = f"{key}/value"
         buffers = _counted(self._stored(key), count, key)
         buffers = _inflate(buffers) if feature.encoding == "zlib" else buffers
-        arrays = [np.frombuffer(b, dtype).reshape(s) for b, s in zip(buffers, shapes, strict=True)]
-        return arrays if -1 in feature.shape else np.array(arrays, dtype)
+        arrays = [
+            widened(np.frombuffer(b, dtype)).reshape(s)
+            for b, s in zip(buffers, shapes, strict=False)
+        ]
+        return arrays if -1 in feature.shape else np.array(arrays)
 
 
 def _counted(values: Sequence[Any], count: int, key: str) -> Sequence[Any]:

@@ -21,6 +21,7 @@ from calib.runtime import Runtime
 
 _FINGER_TRAVEL = 0.04
 _CLIP_CONTEXT = 77
+_OPEN_CLIP_CONFIG = "open_clip_config.json"
 
 
 class BcLangOptions(Options):
@@ -40,6 +41,14 @@ class BcLang(Model):
         if options.text_encoder is not None:
             self.checkpoint = Checkpoint(options.text_encoder, key="model.text_encoder")
             self.vocabulary = Vocabulary(self.checkpoint)
+            is_open_clip = self.checkpoint.has(_OPEN_CLIP_CONFIG)
+            self._clip = (
+                self.checkpoint.json(_OPEN_CLIP_CONFIG)
+                if is_open_clip
+                else self.checkpoint.config(
+                    "bc_lang's model.text_encoder", "clip", "clip_text_model"
+                )
+            )
 
     def feed(self, dataset: Dataset) -> Feed:
         return BcLangFeed(dataset, self.vocabulary, self.options.episode_length)
@@ -52,7 +61,7 @@ class BcLang(Model):
         if self.checkpoint:
             from calib.plugins.models.bc_lang.clip import TextEncoder
 
-            encoder = TextEncoder(self.checkpoint, runtime.device)
+            encoder = TextEncoder(self.checkpoint, self._clip, runtime.device)
 
         def embed(inputs: Inputs) -> Sample:
             sample = {"lang_goal_emb": encoder(inputs.sample["lang_goal_ids"])} if encoder else {}

@@ -21,7 +21,7 @@ from calib.plugins.models.common.weights import (
 )
 from calib.runtime import Runtime
 
-_OPEN_CLIP_CONFIG, _OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+_OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
 _OPEN_CLIP_NAMES = {
     "embeddings.token_embedding": "token_embedding",
     "embeddings.position_embedding.weight": "positional_embedding",
@@ -37,15 +37,14 @@ _OPEN_CLIP_NAMES = {
 class TextEncoder:
     """Gives the projected state of the end-of-text token, in float32."""
 
-    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: Mapping[str, Any], device: str) -> None:
         self._device, self._recent = device, Recent[Array](16)
-        if checkpoint.has(_OPEN_CLIP_CONFIG):
-            settings = _open_clip_settings(checkpoint.json(_OPEN_CLIP_CONFIG)["model_cfg"])
+        if "model_cfg" in config:
+            settings = _open_clip_settings(config["model_cfg"])
             tensors = _open_clip_tensors(checkpoint, device)
             self._projection = tensors("text_projection")
         else:
-            whole = checkpoint.config("bc_lang's model.text_encoder", "clip", "clip_text_model")
-            settings = settings_of(whole.get("text_config") or whole)
+            settings = settings_of(config.get("text_config") or config)
             weights = Weights(checkpoint, Runtime(device))
             tensors = (
                 weights if "final_layer_norm.weight" in weights else weights.under("text_model.")

@@ -9,6 +9,7 @@ from calib.errors import CalibError
 from calib.files.arrays import index_safetensors, widened
 from calib.plugins.models.common.normalization import Normalizer
 from calib.plugins.models.common.robot import Robot
+from calib.plugins.models.common.text import Vocabulary
 
 _PREPROCESSOR = "policy_preprocessor.json"
 
@@ -55,13 +56,10 @@ class LeRobotFiles:
             self.step("rename_observations_processor").get("rename_map") or {},
         )
 
-    def tokenizer_place(self, default: str, base: str | None) -> tuple[Checkpoint, str]:
-        """The checkpoint and the folder that hold the tokenizer."""
-        name = self.step("tokenizer_processor").get("tokenizer_name") or default
-        for folder in ("tokenizer/", ""):
-            if self.checkpoint.has(f"{folder}tokenizer.json"):
-                return self.checkpoint, folder
-        return Checkpoint(base or name, key="model.base"), ""
+    def own_vocabulary(self) -> Vocabulary | None:
+        """Only newer checkpoints bring their tokenizer."""
+        folders = (f for f in ("tokenizer/", "") if self.checkpoint.has(f"{f}tokenizer.json"))
+        return next((Vocabulary(self.checkpoint, folder) for folder in folders), None)
 
     def _features(self, side: str, kind: str) -> dict[str, int]:
         features = (self.config.get(f"{side}_features") or {}).items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from calib.contracts.cameras import is_wrist
 from calib.contracts.dataset import Dataset
 from calib.errors import CalibError, shortlist
 from calib.files.arrays import Array
@@ -35,6 +36,12 @@ def named_cameras(
             f"{absent[0]}. Choose among {shortlist(dataset.index.cameras, 10)} with "
             f"dataset.cameras=[FIRST,SECOND]{hint}."
         )
+    if isinstance(dataset.options.cameras, list):
+        surplus = dataset.rig.in_order()[len(keys) :]
+        crossed = [key for key, camera in found.items() if is_wrist(key) and not is_wrist(camera)]
+        if surplus or (crossed and any(map(is_wrist, found.values()))):
+            pairs = ", ".join(f"{key} <- {camera}" for key, camera in found.items())
+            warn(f"dataset.cameras is taken in the model's order, which gives only {pairs}.")
     if absent and unused and dataset.options.cameras is None:
         warn(
             f"The model's {shortlist(absent)} is left empty while {shortlist(unused)} of "

@@ -14,6 +14,7 @@ from calib.plugins.models.common.lerobot_files import LeRobotFiles
 from calib.plugins.models.common.robot import Robot, RobotFeed, StatisticsSource
 from calib.plugins.models.common.text import Vocabulary
 
+PREFIX_DEFAULTS = {"chunk_size": 50, "max_state_dim": 32, "max_action_dim": 32}
 Prefix = Callable[[Robot, str, Array, int], Sample]
 """The rows for a task, a raw state and a number of cameras."""
 

@@ -10,7 +10,7 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
 from calib.errors import CalibError, shortlist
 from calib.files.arrays import Array
-from calib.files.cache import cached
+from calib.files.cache import cached, file_stamp
 from calib.notices import warn
 from calib.terminal import progress
 
@@ -43,7 +43,8 @@ def dataset_statistics(
                 bar.update()
         return _Result({k: _summarize(k, parts) for k, parts in found.items() if parts}, damaged)
 
-    statistics, damaged = cached("statistics", key, _Result, compute)
+    stamp = file_stamp(path for split in splits for path in split.files())
+    statistics, damaged = cached("statistics", key, _Result, compute, stamp)
     if damaged:
         warn(f"The statistics of {dataset.name} leave out damaged data: {shortlist(damaged, 3)}")
     return statistics

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from calib.checkpoint import Checkpoint
 from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array
+from calib.files.cache import Recent
 from calib.files.documents import read_text
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Vocabulary:
             self._tokenizer = Tokenizer.from_str(read_text(self.path))
         except Exception as error:  # The library raises nothing more specific.
             raise DamagedDataError(f"{self.path} is not a tokenizer ({error}).") from None
+        self._recent: Recent[list[int]] = Recent(4)  # An episode repeats its prompt.
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._tokenizer.add_special_tokens(list(added))
@@ -31,7 +33,10 @@ class Vocabulary:
 
     def encode(self, text: str, special: bool = False) -> Array:
         """`special` adds what the tokenizer puts around a text, such as BOS."""
-        return np.array(self._tokenizer.encode(text, add_special_tokens=special).ids, np.int64)
+        ids = self._recent.get(
+            (text, special), lambda: self._tokenizer.encode(text, add_special_tokens=special).ids
+        )
+        return np.array(ids, np.int64)
 
     def id_of(self, token: str) -> int:
         found = self._tokenizer.token_to_id(token)

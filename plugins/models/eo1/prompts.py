@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.contracts.sample import Sample, Segment, token_rows
+from calib.contracts.sample import NO_LABEL, Sample, Segment, token_rows
 from calib.files.arrays import Array
 from calib.plugins.models.common.text import render_chat
 from calib.plugins.models.eo1.files import EO1Files
@@ -21,7 +21,6 @@ _KINDS = {
     "<|state_pad|>": Segment.STATE,
     "<|action_pad|>": Segment.ACTION,
 }
-_IGNORED = -100
 
 
 def action_prompt(files: EO1Files, task: str, sizes: Sequence[Size], training: bool) -> Sample:
@@ -38,7 +37,7 @@ def action_prompt(files: EO1Files, task: str, sizes: Sequence[Size], training: b
     sample["image_grid_thw"] = np.array(grids, np.int64)
     if training and files.is_native:
         is_text_of_answer = (np.arange(len(ids)) >= actions[0] - 1) & (segments == Segment.TEXT)
-        sample["labels"] = np.where(is_text_of_answer, ids, _IGNORED)
+        sample["labels"] = np.where(is_text_of_answer, ids, NO_LABEL)
     return sample
 
 

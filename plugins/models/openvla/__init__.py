@@ -34,6 +34,7 @@ class OpenVLA(Model):
         self.files = OpenVLAFiles(options.checkpoint, options.revision)
         self.checkpoint = self.files.checkpoint
         self.uses_proprio = self._choose_proprio()
+        self._state_width: int | None = None
 
     @classmethod
     def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
@@ -59,12 +60,22 @@ class OpenVLA(Model):
         return int(self.files.config["text_config"].get("hidden_size", 4096))
 
     def feed(self, dataset: Dataset) -> Feed:
-        return OpenVLAFeed(dataset, self.files, self.options, self.uses_proprio)
+        feed = OpenVLAFeed(dataset, self.files, self.options, self.uses_proprio)
+        self._state_width = feed.layout["state_width"]
+        return feed
 
     def fetch_weights(self) -> None:
+        from calib.plugins.models.openvla.modules import PickledModule
+
+        if self.uses_proprio and (name := self.files.proprio_projector):
+            takes = PickledModule(self.files.checkpoint, name, Runtime())("fc1.weight").shape[1]
+            if self._state_width not in (None, takes):
+                raise CalibError(
+                    f"The dataset has {self._state_width} state values, and {name} takes {takes}. "
+                    "Name the right keys with dataset.state=[KEY,…], or leave the row out with "
+                    "model.proprio=false."
+                )
         self.files.checkpoint.fetch(["vision_backbone.", "projector.", TABLE])
-        if self.uses_proprio and self.files.proprio_projector:
-            self.files.checkpoint.path(self.files.proprio_projector)
 
     def embedder(self, runtime: Runtime) -> Embedder:
         from calib.plugins.models.openvla.embedder import OpenVLAEmbedder

@@ -34,6 +34,14 @@ def _bridge(action: Array, state: Array | None) -> Array:
     return _with_gripper(np.diff(state, axis=0, append=state[-1:]), gripper)
 
 
+def _irasim(action: Array, state: Array | None) -> Array:
+    """Its stored motion is in the gripper's frame, and Open-X's is in the robot's."""
+    assert state is not None
+    motion = np.diff(state, axis=0, append=state[-1:])
+    motion[:, 3:6] = (motion[:, 3:6] + np.pi) % (2 * np.pi) - np.pi
+    return _with_gripper(motion, action[:, 6])
+
+
 def _fractal(action: Array, state: Array | None) -> Array:
     """Commands to open or close become the state that they leave the gripper in."""
     commands = np.flatnonzero(np.abs(action[:, 6]) > 0.1)
@@ -61,7 +69,7 @@ CONVERSIONS = {
     "libero_raw": Conversion(_libero),
     "robomimic": Conversion(_libero),
     "bridge": Conversion(_bridge, dropped_first=1, dropped_last=1, needs_state=True),
-    "irasim": Conversion(_unchanged, dropped_last=1),
+    "irasim": Conversion(_irasim, dropped_last=1, needs_state=True),
     "fractal": Conversion(_fractal),
     "droid": Conversion(_droid),
     "aloha": Conversion(_unchanged, has_joint_actions=True),

@@ -7,7 +7,14 @@ import torch
 from calib.contracts.language_model import Prediction
 from calib.contracts.sample import Sample
 from calib.errors import CalibError
-from calib.plugins.models.common.decoder import Decoder, DecoderFiles, Pass, last_rows, llama_config
+from calib.plugins.models.common.decoder import (
+    SIGNAL_ROWS,
+    Decoder,
+    DecoderFiles,
+    Pass,
+    last_rows,
+    llama_config,
+)
 from calib.plugins.models.common.flow import in_real_units
 from calib.plugins.models.common.weights import layer_norm, linear
 from calib.plugins.models.openvla import actions
@@ -45,7 +52,7 @@ class OpenVLADecoder(Decoder):
             ids = logits.argmax(dim=1).cpu().numpy()
             normalized = torch.from_numpy(actions.decode(ids)).reshape(chunk, width)
         # Real action tokens differ between frames, so only the rows before them isolate the image.
-        signal = rows if self._is_oft else last_rows(5, rows.start + 1)
+        signal = rows if self._is_oft else last_rows(SIGNAL_ROWS, rows.start + 1)
         return Prediction(hidden, rows, signal, logits, in_real_units(normalized, sample))
 
     @staticmethod

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
-from calib.errors import CalibError
 from calib.files.arrays import Array
 from calib.plugins.models.common.weights import Weights, linear, to_numpy, to_torch
 from calib.plugins.models.openvla.files import TABLE, OpenVLAFiles
@@ -27,7 +26,6 @@ class OpenVLAEmbedder:
         if proprio and files.proprio_projector:
             module = PickledModule(files.checkpoint, files.proprio_projector, runtime)
             self._proprio = [linear(module, name) for name in ("fc1", "fc2")]
-            self._state_width = module("fc1.weight").shape[1]
         self._projector = [packed(weights, f"projector.fc{n}", fast) for n in (1, 2, 3)]
         self.towers = [
             Tower(weights.under("vision_backbone.featurizer."), is_dino=True, fast=fast),
@@ -63,11 +61,5 @@ class OpenVLAEmbedder:
         return torch.cat([tokens[:1], images, *state, tokens[1:]])
 
     def _state_row(self, state: Array) -> torch.Tensor:
-        if len(state) != self._state_width:
-            raise CalibError(
-                f"The dataset has {len(state)} state values, and the proprio projector "
-                f"takes {self._state_width}. Name the right keys with dataset.state=[KEY,…], "
-                "or leave the row out with model.proprio=false."
-            )
         values = to_torch(state[None], self._runtime.device).to(self._runtime.torch_dtype)
         return self._proprio[1](functional.gelu(self._proprio[0](values)))

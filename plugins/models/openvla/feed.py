@@ -65,6 +65,7 @@ class OpenVLAFeed(Feed):
             "chunk": self._chunk,
             "center_crop": options.center_crop,
             "proprio": proprio,
+            "state_width": example["proprio"].shape[1] if proprio else None,
             "action_width": example["action"].shape[1],
         }
         self.choices |= {"proprio": proprio, "chunk": self._chunk}
@@ -75,8 +76,7 @@ class OpenVLAFeed(Feed):
         return kept if self._options.pad_tail else kept[: max(0, len(kept) - self._chunk + 1)]
 
     def prepare(self, moment: Moment) -> Sample:
-        signals = self._recent.get(moment.pick.episode, lambda: self._normalize(moment.signals))
-        row = moment.row - self._conversion.dropped_first
+        signals, row = self._normalized(moment)
         chunk = signals["action"].take(range(row, row + self._chunk), axis=0, mode="clip")
         targets = np.append(actions.encode(chunk), _EOS)
         prompt = prompt_ids(self._files.vocabulary, moment.task)
@@ -94,7 +94,7 @@ class OpenVLAFeed(Feed):
             "targets": targets,
             "actions": chunk,
             "action_units": self._scalings["action"].units,
-            **({"proprio": signals["proprio"][row]} if "proprio" in signals else {}),
+            **({"proprio": signals["proprio"][row]} if self._proprio else {}),
         }
 
     def picture(self, frame: Array) -> Array:
@@ -106,9 +106,10 @@ class OpenVLAFeed(Feed):
             return super().policy_inputs(moment, frames)
         sample = self.prepare(moment)
         pixels = np.concatenate([self._files.pixel_values(self.picture(f)) for f in frames])
-        kept: Sample = {
-            key: sample[key] for key in ("targets", "actions", "proprio") if key in sample
-        }
+        kept: Sample = {key: sample[key] for key in ("targets", "actions")}
+        signals, row = self._normalized(moment)
+        if "proprio" in signals:  # ActQuant's HSIC script reads it even for a policy without it.
+            kept["proprio"] = signals["proprio"][row]
         ids = sample["input_ids"].astype(np.int32)
         return {"pixel_values": pixels.astype(np.float16), "input_ids": ids, **kept}
 
@@ -130,9 +131,15 @@ class OpenVLAFeed(Feed):
         kept = self._conversion.kept(len(action))
         return {name: values[kept] for name, values in found.items() if values is not None}
 
-    def _normalize(self, signals: Signals) -> dict[str, Array]:
-        converted = self._convert(signals)
-        return {name: scaling(converted[name]) for name, scaling in self._scalings.items()}
+    def _normalized(self, moment: Moment) -> tuple[Mapping[str, Array], int]:
+        """The episode's converted and scaled signals, and the moment's row in them."""
+
+        def scale() -> dict[str, Array]:
+            converted = self._convert(moment.signals)
+            return {name: scaling(converted[name]) for name, scaling in self._scalings.items()}
+
+        row = moment.row - self._conversion.dropped_first
+        return self._recent.get(moment.pick.episode, scale), row
 
     def _choose_scalings(self, example: Mapping[str, Array]) -> dict[str, actions.Scaling]:
         statistics, joints = self._statistics(), self._conversion.has_joint_actions

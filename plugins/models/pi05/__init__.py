@@ -13,8 +13,9 @@ from calib.contracts.model import Embedder, Feed, Model, Moment
 from calib.contracts.sample import Sample, Segment, runs, token_rows
 from calib.errors import CalibError
 from calib.files.arrays import Array
+from calib.notices import warn
 from calib.plugins.models.common.lerobot_files import LeRobotFiles
-from calib.plugins.models.common.prefix import PrefixFeed, PrefixOptions, truncated
+from calib.plugins.models.common.prefix import PREFIX_DEFAULTS, PrefixFeed, PrefixOptions, truncated
 from calib.plugins.models.common.robot import Robot, padded
 from calib.plugins.models.common.text import Vocabulary
 from calib.runtime import Runtime
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
 
 PATCH = 14
 _TOKENIZER = "google/paligemma-3b-pt-224"
+_DEFAULTS = {
+    "paligemma_variant": "gemma_2b",
+    "image_resolution": [224, 224],
+    "tokenizer_max_length": 200,
+    "num_inference_steps": 10,
+    **PREFIX_DEFAULTS,
+}
 _WIDTHS = {"gemma_2b": 2048, "gemma_300m": 1024}
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 _ACTQUANT_CAMERAS, _ACTQUANT_SIDE, _ACTQUANT_HORIZON = 3, 224, 50
@@ -40,15 +48,24 @@ class Pi05(Model):
     def __init__(self, options: Pi05Options) -> None:
         super().__init__(options)
         self.checkpoint = Checkpoint(options.checkpoint, options.revision)
-        self.config = self.checkpoint.config("pi05", "pi05")
+        self.config = self.checkpoint.config("pi05", "pi05", defaults=_DEFAULTS)
         self.files = LeRobotFiles(self.checkpoint, self.config)
         self.files.refuse(
             "use_visual_memory", "use_proprioceptive_memory", "rtc_training_max_delay"
         )
+        if "_v04" in options.checkpoint and options.prompt_style == "current":
+            warn(
+                f"By its name {options.checkpoint} was trained with LeRobot 0.4, whose prompt "
+                "differs. This set is what today's LeRobot feeds it; to deploy with 0.4, set "
+                "model.prompt_style=lerobot_0_4."
+            )
         self.robot = self.files.robot()
-        holder, folder = self.files.tokenizer_place(_TOKENIZER, options.base)
-        self.base = None if holder is self.checkpoint else holder
-        self.vocabulary = Vocabulary(holder, folder)
+        vocabulary = self.files.own_vocabulary()
+        if vocabulary is None:
+            named = self.files.step("tokenizer_processor").get("tokenizer_name") or _TOKENIZER
+            self.base = Checkpoint(options.base or named, key="model.base")
+            vocabulary = Vocabulary(self.base)
+        self.vocabulary = vocabulary
 
     @cached_property
     def root(self) -> str:

@@ -77,7 +77,7 @@ class RynnValueFeed(Feed):
         (self._camera,) = self.cameras.values()
         self._is_training = options.layout == "training"
         self._tasks = sorted({episode.task for episode in dataset.episodes} - {""})
-        self.layout = {"layout": options.layout}
+        self.layout = {"layout": options.layout, "history": options.history}
         if self._is_training:
             require_clock(dataset, "the training targets are measured in")
         if self._is_training and options.mismatch_rate and len(self._tasks) < 2:

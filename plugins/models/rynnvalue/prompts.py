@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from calib.checkpoint import Checkpoint
-from calib.contracts.sample import Sample, Segment, token_rows
+from calib.contracts.sample import NO_LABEL, Sample, Segment, token_rows
 from calib.errors import CalibError
 from calib.files.arrays import Array
 from calib.plugins.models.common.qwen_grid import CHAT_TEMPLATE, ImageSettings
@@ -27,7 +27,6 @@ _ASK_VERDICTS = (
     "- Success: whether the agent has completed the task (Yes/No)."
 )
 _ANSWER_OPENING = "Analysis: \n"
-_IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class Prompter:
         }
         if answer:
             answered = len(vocabulary.encode(chat.rpartition(_ANSWER_OPENING)[2]))
-            sample["labels"] = np.where(np.arange(len(ids)) >= len(ids) - answered, ids, _IGNORED)
+            sample["labels"] = np.where(np.arange(len(ids)) >= len(ids) - answered, ids, NO_LABEL)
         return sample
 
     def _chat(self, instruction: str, frames: int, answer: Answer | None) -> str:

@@ -11,7 +11,7 @@ from calib.contracts.sample import Sample, Segment, runs, token_rows
 from calib.errors import CalibError
 from calib.files.arrays import Array
 from calib.plugins.models.common.lerobot_files import LeRobotFiles
-from calib.plugins.models.common.prefix import PrefixFeed, PrefixOptions, truncated
+from calib.plugins.models.common.prefix import PREFIX_DEFAULTS, PrefixFeed, PrefixOptions, truncated
 from calib.plugins.models.common.robot import Robot
 from calib.plugins.models.common.text import Vocabulary
 from calib.runtime import Runtime
@@ -22,6 +22,17 @@ if TYPE_CHECKING:
 VLM = "model.vlm_with_expert.vlm.model."
 
 
+_DEFAULTS = {
+    "vlm_model_name": "HuggingFaceTB/SmolVLM2-500M-Video-Instruct",
+    "num_vlm_layers": 16,
+    "resize_imgs_with_padding": [512, 512],
+    "tokenizer_max_length": 48,
+    "attention_mode": "cross_attn",
+    "num_steps": 10,
+    **PREFIX_DEFAULTS,
+}
+
+
 class SmolVLA(Model):
     options: PrefixOptions
     checkpoint: Checkpoint
@@ -30,7 +41,7 @@ class SmolVLA(Model):
     def __init__(self, options: PrefixOptions) -> None:
         super().__init__(options)
         self.checkpoint = Checkpoint(options.checkpoint, options.revision)
-        self.config = self.checkpoint.config("smolvla", "smolvla")
+        self.config = self.checkpoint.config("smolvla", "smolvla", defaults=_DEFAULTS)
         self.files = LeRobotFiles(self.checkpoint, self.config)
         self.files.refuse("adapt_to_pi_aloha", "use_delta_joint_actions_aloha")
         if not self.config.get("resize_imgs_with_padding"):
@@ -42,7 +53,7 @@ class SmolVLA(Model):
         backbone = options.base or self.config["vlm_model_name"]
         self.base = Checkpoint(backbone, key="model.base")
         self.backbone = self.base.config("smolvla's model.base", "smolvlm", "idefics3")
-        self.vocabulary = Vocabulary(*self.files.tokenizer_place(backbone, options.base))
+        self.vocabulary = self.files.own_vocabulary() or Vocabulary(self.base)
 
     @property
     def width(self) -> int:
