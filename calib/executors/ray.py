@@ -1,5 +1,6 @@
 """Spreads the slices over Ray actors, each with its own copy of the model."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -87,6 +88,7 @@ class Ray(Executor):
 
     def _resources(self) -> dict[str, float]:
         if not self._ray.is_initialized():
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
             address = self.options.address
             local = {} if address else {"include_dashboard": False}
             try:

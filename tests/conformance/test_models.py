@@ -25,15 +25,6 @@ def format_name(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """SmolVLA's rows reach 30, where the order in which threads sum alone moves them by 2e-5."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def load_case(model, name):
     folder = MODELS / model / name
     case = read(folder / "input.json")
