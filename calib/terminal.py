@@ -50,6 +50,8 @@ def exiting_on_mistakes() -> Iterator[None]:
         yield
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         sys.exit(141)
+    except (FileExistsError, NotADirectoryError) as error:
+        sys.exit(f"error: A file is in the way of {printable(error.filename)}. Give a folder.")
     except (CalibError, OSError) as error:
         sys.exit(f"error: {printable(error)}")
     except KeyboardInterrupt:

@@ -30,6 +30,8 @@ def run_build(arguments: Sequence[str]) -> None:
 def collect_set(overrides: Sequence[str]) -> "CalibrationSet":
     from calib.cli.request import read_request
 
+    if not all(isinstance(override, str) for override in overrides):
+        raise CalibError('Give each override as its own string: calib.collect("a=1", "b=2").')
     show_log()
     with composing():
         config = compose("config", protect_text(overrides, sweeping=False))

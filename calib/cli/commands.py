@@ -17,8 +17,8 @@ _SET = "a set's folder, any of its files, or wandb://ENTITY/PROJECT/NAME:ALIAS"
 
 
 def run_command(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("calib")
-    commands = parser.add_subparsers(required=True)
+    parser = argparse.ArgumentParser("calib", usage="calib COMMAND … (see calib --help)")
+    commands = parser.add_subparsers(required=True, prog="calib")
 
     def command(name: str, action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         added = commands.add_parser(name, description=action.__doc__)

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.resources import files
@@ -27,6 +28,16 @@ from calib.errors import CalibError, first_line, suggest
 
 _PACKAGE = "calib.conf"
 _GROUPS = (*registry.GROUPS, "experiment")
+_HYDRAS_FLAGS = (
+    "--cfg",
+    "--config-",
+    "--hydra-",
+    "--info",
+    "--package",
+    "--resolve",
+    "--run",
+    "--shell",
+)
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
 
@@ -44,6 +55,11 @@ def run_app(config_name: str, job: Callable[[DictConfig], Any], arguments: Seque
     parser.add_argument("-h", "--help", action="store_true")
     flags, rest = parser.parse_known_args(arguments)
     rest = protect_text(rest, flags.multirun)
+    for flag in (item for item in rest if item.startswith("--")):
+        if not flag.startswith(_HYDRAS_FLAGS):
+            raise CalibError(
+                f"There is no flag {flag}. Settings are written KEY=VALUE; see --help."
+            )
     if flags.config_dir:
         _refuse_shadowed(flags.config_dir)
     if flags.help:
@@ -147,6 +163,11 @@ def _explained(config_name: str, overrides: Sequence[str], folder: Path | None) 
             hint = suggest(option, error.options or ())
         raise CalibError(f"There is no {group or 'config'} '{option}'. {hint}") from None
     except OverrideParseException as error:
+        if "=" not in error.override:
+            raise CalibError(
+                f"'{error.override}' is not KEY=VALUE. A command, such as quantize, goes first, "
+                "and its set is given as set=SET."
+            ) from None
         raise CalibError(
             f"Cannot read '{error.override}'. Write KEY=VALUE, with inner quotes around a value "
             "that has special characters: \"key='a=b'\"."
@@ -157,10 +178,19 @@ def _explained(config_name: str, overrides: Sequence[str], folder: Path | None) 
             raise CalibError(f"Unknown key '{unknown[1]}'. {hint}") from None
         if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", str(error)):
             raise CalibError(
-                f"{ambiguous[1]} lists several values. Add -m to sweep them."
+                f"{ambiguous[1]} lists several values. Add -m to sweep them, "
+                "or put a list in brackets: 'key=[a,b]'."
             ) from None
         cause = f" {error.__cause__}" if error.__cause__ else ""
         raise CalibError(f"The configuration is not valid: {error}{cause}") from None
+    except ValueError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if not any(frame.name == "load_configuration" for frame in frames):
+            raise
+        raise CalibError(
+            f"A YAML file is not valid: {first_line(error)} "
+            "Save it as UTF-8, and write its defaults as a list: `defaults: [rlds]`."
+        ) from None
 
 
 def _known_keys(config_name: str, overrides: Sequence[str], folder: Path | None) -> list[str]:

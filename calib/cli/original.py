@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from calib.cli.overrides import as_text
+from calib.errors import CalibError
 from calib.notices import log
 
 _PRESETS = {
@@ -53,6 +54,10 @@ def _boolean(text: str) -> bool:
 
 def _overrides(flags: argparse.Namespace) -> list[str]:
     name = flags.dataset_name or "libero_spatial_no_noops"
+    if flags.output_path and (flags.output_path.endswith("/") or Path(flags.output_path).is_dir()):
+        raise CalibError(
+            f"--output_path names a file, such as {Path(flags.output_path, 'calib.bin')}."
+        )
     output = Path(flags.output_path) if flags.output_path else None
     texts = {
         "model": "openvla",

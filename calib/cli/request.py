@@ -10,6 +10,7 @@ from calib.cli.composition import compose, options_of, plain, typed_overrides
 from calib.errors import CalibError
 from calib.job.provenance import Invocation
 from calib.job.settings import Part, Settings
+from calib.notices import log
 
 _NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "executor", "wandb", "hydra")
 """Keys with no effect on the data. Without them, equal sets are equal in every byte."""
@@ -23,7 +24,14 @@ def read_request(
     for group in registry.GROUPS:
         if not isinstance(config.get(group), dict):
             raise CalibError(f"{group} must be one of the options that `calib list` shows.")
+        if "plugin" not in config[group] and choices[group] not in registry.names(group):
+            raise CalibError(
+                f"The file of {group}={choices[group]} names no plugin. Start it with "
+                "`defaults: [OPTION]` to extend one of `calib list`, or give it a `plugin` key."
+            )
         config[group].setdefault("plugin", choices[group])
+    if choices.get("experiment"):
+        _drop_foreign_keys(config["sampler"], typed_overrides(hydra))
     if config["name"] is None:
         words = [choices[group] for group in ("model", "dataset", "sampler")]
         part = config["sampler"].get("part", "all")
@@ -32,6 +40,15 @@ def read_request(
     settings = Settings.parse({**values, "parts": _parts(config["dataset"])})
     recorded = {key: value for key, value in config.items() if key not in _NOT_RECORDED}
     return settings, Invocation(recorded, _command(hydra), sweep)
+
+
+def _drop_foreign_keys(sampler: dict[str, Any], typed: list[str]) -> None:
+    """An experiment's sampler settings may mean nothing to a sampler chosen instead."""
+    known = {"plugin", *registry.find("sampler", sampler["plugin"]).options_class().model_fields}
+    for key in sorted(sampler.keys() - known):
+        if not any(f"sampler.{key}=" in override for override in typed):
+            log.info("The experiment's sampler.%s does not apply to this sampler.", key)
+            del sampler[key]
 
 
 def _command(hydra: Any) -> str:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
@@ -70,6 +70,8 @@ class Dataset(Plugin, ABC):
     """A reader implements the abstract methods; the rest is what models and users call."""
 
     options: DatasetOptions
+    fetches_lazily: ClassVar[bool] = False
+    """Whether, on the hub, `files` leaves some out. The commit then stands for those."""
 
     def __init__(self, options: DatasetOptions) -> None:
         super().__init__(options)
@@ -135,7 +137,8 @@ class Dataset(Plugin, ABC):
         def build() -> Index:
             index = self.scan()
             listing = [(e.task, e.length, e.idle, e.checksum) for e in index.episodes]
-            index.fingerprint = fingerprint(fingerprint_files(files), listing, self.source.commit)
+            unseen = self.source.commit if self.fetches_lazily else None
+            index.fingerprint = fingerprint(fingerprint_files(files), listing, unseen)
             return index
 
         key = (type(self).__qualname__, self.source.label, self.options.model_dump())

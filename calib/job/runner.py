@@ -64,7 +64,7 @@ def run(settings: Settings, invocation: Invocation) -> Outcome:
 def _writer(job: Job, runtime: Runtime, in_sweep: bool) -> SetWriter:
     settings, recipe = job.settings, job.recipe(runtime)
     folder = Path(settings.output_dir or "outputs").expanduser().absolute()
-    if settings.output_dir is None or in_sweep:
+    if not settings.output_dir or in_sweep:
         folder /= f"{settings.name}-{set_id(recipe, settings.format['plugin'], settings.name)}"
     place = Place(folder, settings.name, len(job.plan))
     return SetWriter(

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from calib.options import Name, Options
+from calib.options import Count, Name, Options
 from calib.runtime import DType
 from calib.tracking.options import TrackingOptions
 
@@ -13,7 +13,7 @@ class Part(Options):
     """One dataset of a job."""
 
     dataset: dict[str, Any]
-    episodes: PositiveInt | None = None
+    episodes: Count | None = None
 
 
 class Settings(Options):

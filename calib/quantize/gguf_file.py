@@ -88,10 +88,8 @@ def open_gguf(path: Path) -> GgufFile:
         try:
             reader = gguf.GGUFReader(path)
             architecture = str(reader.fields["general.architecture"].contents())
-        except (ValueError, LookupError, OverflowError) as error:
-            raise DamagedDataError(
-                f"{path} is not a whole GGUF file ({error}). Make it again."
-            ) from None
+        except (ValueError, LookupError, OverflowError):
+            raise DamagedDataError(f"{path} is not a whole GGUF file . Make it again.") from None
         tensors = {
             t.name: Entry(
                 t.tensor_type.name, tuple(t.shape.tolist()[::-1]), t.data_offset, t.n_bytes

@@ -59,7 +59,7 @@ class _Pipeline:
         words = [settings.method, self.preset] if self.program else []
         self.name = settings.name or "_".join(map(str, [self.subject.samples.name, *words]))
         self.folder = Path(settings.output_dir or "outputs").expanduser().absolute()
-        if settings.output_dir is None or in_sweep:
+        if not settings.output_dir or in_sweep:
             self.folder /= f"{self.name}-{fingerprint(self.recipe, settings.holdout)[:12]}"
         self.is_made = self.program is not None and self._check_target()
 
@@ -166,10 +166,7 @@ class _Pipeline:
         if fell_back:
             changes = Counter(f"{item.asked} to {item.got}" for item in fell_back)
             listed = ", ".join(f"{count} from {change}" for change, count in changes.items())
-            warn(
-                f"{len(fell_back)} tensors fell back, as their rows do not divide into blocks: "
-                f"{listed}."
-            )
+            warn(f"Tensors whose rows do not divide into blocks fell back: {listed}.")
         if holdout is not None:
             tasks = holdout.frames["task"].to_pylist()
             quality = measure(self.model, file.applied_to(self.model), holdout, tasks)

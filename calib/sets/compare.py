@@ -14,6 +14,12 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
         for key in first | second
         if first.get(key) != second.get(key)
     ]
+    known = {dataset["fingerprint"]: dataset for dataset in a.provenance.get("datasets", ())}
+    for dataset in b.provenance.get("datasets", ()):
+        for key in ("cameras", "orientation", "convention"):
+            theirs = known.get(dataset["fingerprint"], dataset).get(key)
+            if str(theirs) != str(dataset.get(key)):  # As text, so that the order counts.
+                found.append(f"{key} of {dataset['name']}: {theirs} against {dataset.get(key)}")
     one, two = ((s.provenance.get("model") or {}).get("checkpoint") for s in (a, b))
     if one and two:
         shared = one["files"].keys() & two["files"].keys()

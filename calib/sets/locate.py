@@ -5,7 +5,7 @@ from pathlib import Path
 
 from calib import registry
 from calib.contracts.format import Format, Place
-from calib.contracts.sample import Attention
+from calib.contracts.sample import Attention, attention_blocks
 from calib.errors import CalibError, DamagedDataError, shortlist
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.draft import drafts
@@ -31,7 +31,15 @@ def open_set(location: str | PathLike[str], attention: Attention | None = None) 
         problem = size_problem(place.folder / name, expected["size"])
         if problem and not name.endswith(REPORT):
             raise DamagedDataError(f"{problem} Restore the set, or make it again.")
-    return CalibrationSet(place, metadata, metadata_path, attention)
+    samples = CalibrationSet(place, metadata, metadata_path, attention)
+    blocks = samples.stored(0).get("attention_blocks") if attention else None
+    if (
+        attention
+        and blocks is not None
+        and (blocks != attention_blocks(attention, len(blocks))).any()
+    ):
+        raise CalibError(f"{place.name} records another pattern. Leave out attention={attention}.")
+    return samples
 
 
 def local_path(location: str | PathLike[str]) -> Path:

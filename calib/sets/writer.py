@@ -75,8 +75,8 @@ class SetWriter:
         wanted = {self.path.name, *self.format.claims(self.place.name), *names}
         if taken := sorted(name for name in wanted if (self.place.folder / name).exists()):
             raise CalibError(
-                f"{self.place.folder} already holds a different set ({shortlist(taken, 3)}). "
-                "Choose another folder or name, or replace it with overwrite=true."
+                f"{self.place.folder} already holds {shortlist(taken, 3)}, of a different "
+                "set or program. Choose another folder or name, or replace it with overwrite=true."
             )
 
     def require_space(self, size: float) -> None:

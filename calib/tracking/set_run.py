@@ -41,7 +41,9 @@ def log_outcome(outcome: Outcome, samples: CalibrationSet, run: "Run") -> None:
     run.log(figures | (_report_figures(outcome.report) if outcome.report else {}))
     if (how := outcome.job.settings.wandb.artifact) != "none":
         try:
-            log_set(run, samples, how)
+            address = log_set(run, samples, how)
+            if not run.offline:
+                print(f"Artifact: wandb://{address}")
         except CalibError as error:
             log.warning("%s", error)
 

@@ -22,6 +22,8 @@ from calib.terminal import progress
 class IRASim(Dataset):
     """An episode's address is its annotation, then its videos. A camera is named by its number."""
 
+    fetches_lazily = True
+
     def __init__(self, options: DatasetOptions) -> None:
         super().__init__(options)
         names = _annotations(self.source)

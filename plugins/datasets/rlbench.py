@@ -30,6 +30,8 @@ Fields = dict[str, Any]
 class RLBench(Dataset):
     """An episode's address is its folder. With two arms, the right one comes first."""
 
+    fetches_lazily = True
+
     def __init__(self, options: DatasetOptions) -> None:
         super().__init__(options)
         folders = _episode_folders(self.source)

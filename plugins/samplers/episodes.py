@@ -104,6 +104,8 @@ def shares(pools: Sequence[Pool], total: int | None) -> list[int]:
     quotas = np.array([pool.quota or DEFAULT_EPISODES for pool in pools])
     if total is None or total == ALL:
         return [total or quota for quota in quotas.tolist()]
+    sizes = [len(pool.episodes) for pool in pools]
+    quotas = np.where(quotas == ALL, sizes, quotas)
     counts, remainders = np.divmod(quotas * total, quotas.sum())
     counts[np.argsort(-remainders, kind="stable")[: total - counts.sum()]] += 1
     if empty := [pool.name for pool, count in zip(pools, counts, strict=True) if not count]:

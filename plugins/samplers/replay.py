@@ -39,7 +39,8 @@ class Replay(Sampler):
                 raise CalibError(
                     f"The dataset has changed, or is another one: {self.options.source} was made "
                     f"from {dataset['location']} (split {dataset['split']}), and no dataset of "
-                    "this job has its fingerprint. Give the same data, or use another sampler."
+                    "this job has its fingerprint. Give the data from the same place, "
+                    "or use another sampler."
                 )
             part = max(same, key=lambda i: pools[i].name == dataset["name"])
             plans[part] += [_checked(pick, pools[part]) for pick in self._picks[dataset["name"]]]

@@ -91,6 +91,9 @@ def test_a_mistake_is_explained_and_leaves_nothing(override, message, collect, t
         (["quantize", "typ=Q4_0"], "Did you mean 'type'?"),
         (["verify", "nowhere"], "nowhere does not exist"),
         (["seed=("], "Cannot read"),
+        (["quantize", "my_set"], "set=SET"),
+        (["--dry_run"], "KEY=VALUE"),
+        (["--output_path", "out/"], "out/calib.bin"),
     ],
 )
 def test_the_command_line_gives_one_line(arguments, message):
@@ -136,6 +139,28 @@ def test_a_users_config_extends_a_preset_but_cannot_shadow_one(openvla_job, libe
     assert calib.load("out")[0]["actions"].shape == (3, 7)
     file.rename(file.with_name("droid.yaml"))
     assert "name of a built-in" in run(*job, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"defaults: rlds", "as a list"),
+        (b"instruction: caf\xe9", "UTF-8"),
+        (b"fps: 3", "names no plugin"),
+    ],
+)
+def test_a_faulty_config_file_is_explained(content, message, tmp_path):
+    datasets.write(tmp_path / "mine/dataset/arm.yaml", content)
+    assert message in run("--config-dir", "mine", "dataset=arm", status=1).stderr
+
+
+def test_an_experiment_takes_any_sampler_and_a_file_is_no_output_folder(
+    collect, openvla_job, tmp_path
+):
+    job = ["experiment=quantize", "sampler=uniform", "sampler.frames=7", "targets_only=true"]
+    assert len(collect(*job)) == 7
+    (tmp_path / "taken").touch()
+    assert "A file is in the way" in run(*openvla_job, *job, "output_dir=taken", status=1).stderr
 
 
 def test_collect_works_repeatedly_and_inside_another_hydra_app(collect, tmp_path):

@@ -55,8 +55,8 @@ def assert_targets(samples, golden):
         ("chunk1", ["model.statistics=dataset", "model.chunk=1"]),
     ],
 )
-def test_ids_and_targets_are_exact_and_need_no_weights(name, overrides):
-    job = [*LIBERO, *EVERY_FRAME, f"model.checkpoint={SMALL_FILES}", "targets_only=true"]
+def test_ids_targets_and_proprio_are_exact(name, overrides, full_checkpoint):
+    job = [*LIBERO, *EVERY_FRAME, f"model.checkpoint={full_checkpoint}", "targets_only=true"]
     assert_targets(calib.collect(*job, *overrides), np.load(GOLDEN / f"all_frames_{name}.npz"))
 
 
@@ -70,9 +70,10 @@ def test_ids_and_targets_are_exact_and_need_no_weights(name, overrides):
     ],
 )
 @pytest.mark.parametrize("proprio", ["false", "true"])
-def test_open_x_presets_are_exact(preset, name, proprio):
+def test_open_x_presets_are_exact(preset, name, proprio, full_checkpoint):
+    checkpoint = full_checkpoint if proprio == "true" else SMALL_FILES  # These have no weights.
     samples = calib.collect(
-        *("model=openvla", f"model.checkpoint={SMALL_FILES}", "targets_only=true", *EVERY_FRAME),
+        *("model=openvla", f"model.checkpoint={checkpoint}", "targets_only=true", *EVERY_FRAME),
         *(f"dataset={preset}", f"dataset.path={OPENVLA}/rlds_other"),
         *("model.statistics=dataset", "model.num_images=1", f"model.proprio={proprio}"),
     )

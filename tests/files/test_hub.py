@@ -39,6 +39,8 @@ def test_the_main_job_fetches_only_what_it_needs_and_then_works_offline(stocked)
         "up to date"
         in run(*job, "output_dir=out", env=stocked.env | {"HF_HUB_OFFLINE": "1"}).stdout
     )
+    local = ["dataset.path=suites", "sampler=replay", "sampler.source=out", "dry_run=true"]
+    assert "30 frames" in run(*job, *local, env=stocked.env).stdout
     run("quantize", "set=out", "type=null", env=stocked.env)
     assert len(downloaded(stocked, ".safetensors")) == 2
 

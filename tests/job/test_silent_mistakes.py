@@ -9,6 +9,7 @@ import pytest
 import calib
 from calib import CalibError
 from calib.job.production import Producer
+from calib.sets.compare import differences
 from tests.support import datasets
 from tests.support.running import edit_json
 
@@ -16,6 +17,24 @@ from tests.support.running import edit_json
 def test_a_presets_alias_does_not_stand_for_another_name(collect):
     with pytest.raises(CalibError, match="no dataset libero_90_no_noops"):
         collect("dataset.name=libero_90_no_noops")
+
+
+def test_a_path_without_a_dataset_does_not_inherit_the_demos_convention(libero):
+    with pytest.raises(CalibError, match="add dataset=auto"):
+        calib.collect(f"dataset.path={libero}")
+
+
+def test_sets_that_map_one_datasets_cameras_differently_do_not_go_together(collect):
+    orders = ("[image,wrist_image]", "[wrist_image,image]")
+    sets = [collect("targets_only=true", f"dataset.cameras={order}") for order in orders]
+    assert differences(*sets)[0].startswith("cameras of libero_spatial_no_noops")
+
+
+def test_a_recorded_attention_pattern_cannot_be_contradicted(collect):
+    path = collect("sampler.episodes=1").path
+    assert len(calib.load(path, attention="bidirectional")) == 5
+    with pytest.raises(CalibError, match="records another pattern"):
+        calib.load(path, attention="causal")
 
 
 def test_a_gripper_that_does_not_fit_the_convention_is_doubted(collect):

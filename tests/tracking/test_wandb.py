@@ -1,5 +1,6 @@
 """The real W&B client, against a stand-in server."""
 
+import re
 import subprocess
 import sys
 
@@ -32,7 +33,7 @@ def test_upload_and_download_with_a_second_version_of_the_same_size(server, job,
             *job, f"model.statistics={chunk_source}", f"output_dir=v{version}", env=server.env
         )
         assert "warning" not in result.stderr.replace("warning: 10 episodes", "")
-        run("pull", "lab/calib/my-set:latest", "pulled", env=server.env)
+        run("pull", re.search(r"wandb://\S+", result.stdout)[0], "pulled", env=server.env)
         assert contents("pulled") == contents(f"v{version}")
     old, new = (contents(name)["my set_targets.npy"] for name in ("v0", "v1"))
     assert old != new and len(old) == len(new)

@@ -5,6 +5,7 @@ import shutil
 import filelock
 
 from calib.contracts.episodes import Index
+from calib.errors import CalibError
 from calib.files.cache import cache_folder
 from calib.files.source import Folder, Source
 from calib.notices import log, warn
@@ -24,7 +25,9 @@ class Demo(RLDS):
 
     def open_source(self) -> Source:
         if self.options.path is not None:
-            return super().open_source()
+            raise CalibError(
+                "The demo dataset has no path. To read your own data, add dataset=auto."
+            )
         warn("The demo dataset is synthetic. Calibrate a real policy on its own demonstrations.")
         folder = cache_folder() / _NAME / _VERSION
         with filelock.FileLock(folder.with_name(".lock")):

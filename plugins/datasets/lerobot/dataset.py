@@ -30,9 +30,11 @@ _Clip = tuple[str, int]
 class LeRobot(Dataset):
     """An episode's address is its number, its table, then camera, video and first frame in turn."""
 
+    fetches_lazily = True
+
     def __init__(self, options: DatasetOptions) -> None:
         super().__init__(options)
-        with self.reading("meta", whole=True):
+        with self.reading(f"{INFO} or the lists beside it", whole=True):
             meta = self._meta = Metadata(self.source)
             splits = meta.info.get("splits") or {"train": ":"}
             self.split = self.choose_split(list(splits))
@@ -56,13 +58,13 @@ class LeRobot(Dataset):
 
     def files(self) -> list[Path]:
         names = self._meta.names()
-        if self.source.commit is None:  # On the hub, the commit stands for the rest.
+        if self.source.commit is None:
             names += [n for n in self.source.walk() if n.endswith((".parquet", ".mp4", ".mkv"))]
         return [self.source.path(name) for name in dict.fromkeys(names)]
 
     def scan(self) -> Index:
         index = Index(fps=self._meta.fps)
-        with self.reading("meta", whole=True):
+        with self.reading(f"{INFO} or the lists beside it", whole=True):
             listed, clips = self._meta.episodes(), {}
             for camera in self._meta.cameras():
                 if self._meta.is_video(camera):

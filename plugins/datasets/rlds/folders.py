@@ -52,7 +52,7 @@ def find_dataset(source: Source, names: Sequence[str]) -> tuple[str, str]:
         raise CalibError(
             f"{source.label} holds {problem}: "
             f"{shortlist((labels[f] for f in chosen or found), 20)}. "
-            "Choose the matching preset, or name one with dataset.name."
+            "Give the path of one of them, or choose the matching preset or dataset.name."
         )
     return found[chosen[0]], labels[chosen[0]].split("/")[0]
 

@@ -11,7 +11,7 @@ def letterbox(
     picture: Array, height: int, width: int, device: str, *, centred: bool, fill: float = 0.0
 ) -> torch.Tensor:
     """[3, height, width] in -1 to 1. Padding goes to the left and top unless it is `centred`."""
-    # With three channels, torch picks its kernel by the number of threads, and the last bit differs.
+    # With three channels, torch picks its kernel by the number of threads, and the last bit varies.
     four = functional.pad(to_torch(picture, device), (0, 1))
     image = four[None].permute(0, 3, 1, 2) / 255
     ratio = max(image.shape[3] / width, image.shape[2] / height)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from calib.contracts.cameras import is_wrist
+from calib.contracts.cameras import is_wrist, short_name
 from calib.contracts.dataset import Dataset
 from calib.errors import CalibError, shortlist
 from calib.files.arrays import Array
@@ -43,9 +43,10 @@ def named_cameras(
             pairs = ", ".join(f"{key} <- {camera}" for key, camera in found.items())
             warn(f"dataset.cameras is taken in the model's order, which gives only {pairs}.")
     if absent and unused and dataset.options.cameras is None:
+        every = ",".join(map(short_name, [*found.values(), *unused][: len(keys)]))
         warn(
-            f"The model's {shortlist(absent)} is left empty while {shortlist(unused)} of "
-            f"{dataset.name} is not used. dataset.cameras=[FIRST,SECOND] assigns cameras in order."
+            f"The model has room for more cameras, and {dataset.name} has {shortlist(unused)}. If "
+            f"the policy uses them, list all in its order: 'dataset.cameras=[{every}]'."
         )
     return found
 
