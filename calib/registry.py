@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from calib.errors import CalibError, suggest
-from calib.options import Options, Plugin
+
+if TYPE_CHECKING:
+    from calib.options import Options
 
 Group = Literal["model", "dataset", "sampler", "format", "executor"]
 GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
@@ -46,6 +48,8 @@ def config_packages() -> list[str]:
 
 def find(group: Group, name: str) -> Any:
     """The class registered under `name`."""
+    from calib.options import Plugin  # Listing the plugins does not wait for pydantic.
+
     found = {e.value: e for e in _entries() if (e.group, e.name) == (f"calib.{group}s", name)}
     if not found:
         raise CalibError(f"There is no {group} plugin '{name}'. {suggest(name, names(group))}")
@@ -66,7 +70,7 @@ def find(group: Group, name: str) -> Any:
     return plugin
 
 
-def parse(group: Group, config: Mapping[str, Any]) -> tuple[Any, Options]:
+def parse(group: Group, config: Mapping[str, Any]) -> tuple[Any, "Options"]:
     """The class that `config["plugin"]` names, and the rest of `config` as its options."""
     plugin = find(group, config["plugin"])
     values = {key: value for key, value in config.items() if key != "plugin"}

@@ -36,7 +36,7 @@ def run_command(arguments: Sequence[str]) -> None:
             )
         return added
 
-    command("list", _list)
+    command("list", _list).add_argument("--config-dir", type=_folder, help="your own options")
     command("verify", _verify)
     inspect = command("inspect", _inspect)
     inspect.add_argument("--json", action="store_true", help="print all of it, as JSON")
@@ -60,13 +60,15 @@ def _folder(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
-def _list(_: argparse.Namespace) -> None:
+def _list(arguments: argparse.Namespace) -> None:
     """List the options of each group, and the plugins behind them."""
-    from calib.cli.composition import options_of
+    from calib.cli.composition import check_config_dir, options_of
 
+    if own := arguments.config_dir:
+        check_config_dir(own)
     rows = []
     for group in (*registry.GROUPS, "experiment"):
-        rows += [(f"{group}={name}", about) for name, about in options_of(group).items()]
+        rows += [(f"{group}={name}", about) for name, about in options_of(group, own).items()]
         rows.append(("", ""))
     rows += [(f"{group} plugins", ", ".join(registry.names(group))) for group in registry.GROUPS]
     print_table(None, rows)

@@ -61,7 +61,7 @@ def run_app(config_name: str, job: Callable[[DictConfig], Any], arguments: Seque
                 f"There is no flag {flag}. Settings are written KEY=VALUE; see --help."
             )
     if flags.config_dir:
-        _refuse_shadowed(flags.config_dir)
+        check_config_dir(flags.config_dir)
     if flags.help:
         print(_help(config_name, rest, flags.config_dir))
         return
@@ -111,14 +111,15 @@ def typed_overrides(hydra_config: Any) -> list[str]:
     return [str(item) for item in OmegaConf.to_container(hydra_config.overrides.task) or ()]
 
 
-def options_of(group: str) -> dict[str, str]:
-    """Each YAML file of a group, built in or from a plugin, with its opening comment."""
+def options_of(group: str, own: Path | None = None) -> dict[str, str]:
+    """Each YAML file of a group, with its opening comment. `own` is the user's --config-dir."""
     found = {}
-    for package in (*registry.config_packages(), _PACKAGE):
-        folder = files(package) / group
+    roots = [files(package) for package in (*registry.config_packages(), _PACKAGE)]
+    for folder in (root / group for root in (own, *roots) if root):
         for file in folder.iterdir() if folder.is_dir() else ():
-            if file.name.endswith(".yaml"):
-                comment = re.search(r"^# (?!@)(.*)", file.read_text("utf-8"), re.MULTILINE)
+            if file.name.endswith(".yaml") and not file.name.startswith("."):
+                text = file.read_bytes().decode("utf-8-sig", "replace")
+                comment = re.search(r"^# (?!@)([^\r\n]*)", text, re.MULTILINE)
                 found[file.name.removesuffix(".yaml")] = comment[1] if comment else ""
     return dict(sorted(found.items()))
 
@@ -127,10 +128,7 @@ def _help(config_name: str, overrides: Sequence[str], folder: Path | None) -> st
     """Hydra's own takes half a second longer, because it copies every config for each group."""
     with composing():
         config = compose(config_name, [*overrides, *_searching(folder)])
-    lines = []
-    for group in _GROUPS:
-        own = [file.stem for file in folder.glob(f"{group}/[!.]*.yaml")] if folder else []
-        lines.append(f"{group}: {', '.join(sorted([*options_of(group), *own]))}\n")
+    lines = [f"{group}: {', '.join(options_of(group, folder))}\n" for group in _GROUPS]
     values = {"GROUPS": "".join(lines), "CONFIG": OmegaConf.to_yaml(plain(config))}
     return Template(config.hydra.help.template).substitute(values)
 
@@ -139,8 +137,8 @@ def _searching(folder: Path | None) -> list[str]:
     return [f"hydra.searchpath=[{as_text(f'file://{folder}')}]"] if folder else []
 
 
-def _refuse_shadowed(folder: Path) -> None:
-    """Hydra searches the built-in files first, and would ignore these without a word."""
+def check_config_dir(folder: Path) -> None:
+    """Hydra searches the built-in files first, and ignores a namesake without a word."""
     if not folder.is_dir():
         raise CalibError(f"--config-dir {folder} is not a folder. Correct the path.")
     for file in sorted(folder.glob("*/*.yaml")):

@@ -46,17 +46,25 @@ def run_job(work: Callable[[], Row]) -> None:
 
 
 class SweepResults(Callback):
-    """Hydra calls this in the launching process once every job has ended."""
+    """Hydra calls this in the launching process, before the first job."""
 
     folder: ClassVar[Path | None] = None
+    _earlier: ClassVar[set[tuple[Path, int]]] = set()
+    """What other sweeps left, if the user gave them the same `hydra.sweep.dir`."""
 
-    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         SweepResults.folder = Path(config.hydra.sweep.dir).absolute()
+        SweepResults._earlier = self._results()
+
+    @classmethod
+    def _results(cls) -> set[tuple[Path, int]]:
+        found = cls.folder.rglob(_RESULT) if cls.folder else ()
+        return {(path, path.stat().st_mtime_ns) for path in found}
 
     @classmethod
     def rows(cls) -> list[Row]:
         """One per job, in order; `overrides` holds only those that differ between jobs."""
-        found = cls.folder.rglob(_RESULT) if cls.folder else ()
+        found = (path for path, _ in cls._results() - cls._earlier)
         rows = sorted((json.loads(path.read_text()) for path in found), key=lambda row: row["job"])
         shared = set.intersection(*(set(row["overrides"]) for row in rows)) if rows else set()
         for row in rows:

@@ -64,6 +64,11 @@ class LanguageModel(ABC):
     def tokenizer_file(self) -> Path:
         """The `tokenizer.json` of its vocabulary."""
 
+    @property
+    def head_size(self) -> int:
+        usual = self.config.hidden_size // self.config.num_attention_heads
+        return int(getattr(self.config, "head_dim", usual))
+
     def answered(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """The samples, continued by the model's own answer if it would generate one."""
         return samples

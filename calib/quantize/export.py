@@ -39,7 +39,7 @@ def export_gguf(model: LanguageModel, path: Path) -> None:
     }
 
     def tensor(name: str) -> torch.Tensor:
-        stored = reorder(model.stored(name), names[name], model.config.head_dim, to_gguf=True)
+        stored = reorder(model.stored(name), names[name], model.head_size, to_gguf=True)
         return stored if stored.ndim == 2 and stored.dtype == torch.bfloat16 else stored.float()
 
     with written_whole(path) as draft, progress("Exporting", 2 * len(names), "tensor") as bar:
@@ -79,9 +79,9 @@ def _describe(
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(model.head_size)
+    writer.add_value_length(model.head_size)
+    writer.add_rope_dimension_count(model.head_size)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(vocabulary)

@@ -1,6 +1,7 @@
 """A GGUF file's tensors: where they lie, and what values they stand for."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,11 +64,12 @@ class GgufFile:
         self, rows: torch.Tensor, name: str, model: LanguageModel, *, to_gguf: bool
     ) -> torch.Tensor:
         is_llama = self.architecture == "llama"
-        return reorder(rows, name, model.config.head_dim, to_gguf=to_gguf) if is_llama else rows
+        return reorder(rows, name, model.head_size, to_gguf=to_gguf) if is_llama else rows
 
     def applied_to(self, model: LanguageModel) -> LanguageModel:
         """The model with this file's matrices. Norms are never quantized, and stay its own."""
-        names = matrix_names(model.config.num_hidden_layers) | {"lm_head.weight": "output.weight"}
+        head = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
+        names = matrix_names(model.config.num_hidden_layers) | {"lm_head.weight": head}
 
         def weight(name: str) -> torch.Tensor | None:
             if names.get(name) not in self.tensors:
@@ -75,6 +77,11 @@ class GgufFile:
             return self.reordered(self.values(names[name]), names[name], model, to_gguf=False)
 
         return model.with_weights(weight)
+
+    def matrix_types(self, model: LanguageModel) -> Counter[str]:
+        """How many of the layers' matrices have each type."""
+        names = matrix_names(model.config.num_hidden_layers).values()
+        return Counter(self.tensors[name].type for name in names)
 
     def bits_per_weight(self, names: Iterable[str]) -> float:
         entries = [self.tensors[name] for name in names]
@@ -89,7 +96,7 @@ def open_gguf(path: Path) -> GgufFile:
             reader = gguf.GGUFReader(path)
             architecture = str(reader.fields["general.architecture"].contents())
         except (ValueError, LookupError, OverflowError):
-            raise DamagedDataError(f"{path} is not a whole GGUF file . Make it again.") from None
+            raise DamagedDataError(f"{path} is not a whole GGUF file. Make it again.") from None
         tensors = {
             t.name: Entry(
                 t.tensor_type.name, tuple(t.shape.tolist()[::-1]), t.data_offset, t.n_bytes

@@ -37,3 +37,7 @@ class QuantizeSettings(Options):
         if name is not None and not name.replace("_", "").isalnum():
             raise ValueError("give a preset of llama-quantize, such as Q4_0 or Q4_K_M")
         return name and name.upper()
+
+    @property
+    def uses_imatrix(self) -> bool:
+        return self.type is None or (self.type != EXPORT and self.method != "plain")

@@ -1,6 +1,5 @@
 """Writes a set so that it has its final names only when it is complete."""
 
-import errno
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from calib.contracts.format import Format, Place
 from calib.contracts.sample import Content, Sample
 from calib.errors import CalibError, shortlist
 from calib.files.fingerprints import checksum, fingerprint
+from calib.files.space import explaining_a_full_disk, require_space
 from calib.notices import log
 from calib.sets.draft import Draft, drafts
 from calib.sets.metadata import (
@@ -28,7 +28,6 @@ from calib.sets.metadata import (
     write_metadata,
 )
 from calib.sets.verify import find_damage
-from calib.terminal import format_size
 
 SLICE = 16
 """Samples per slice: the unit of committing, resuming and sharing out work."""
@@ -81,12 +80,8 @@ class SetWriter:
 
     def require_space(self, size: float) -> None:
         remaining = size * (1 - self.draft.done / self.place.count)
-        free = shutil.disk_usage(self.place.folder).free
-        if remaining > free:
-            raise CalibError(
-                f"The set needs about {format_size(remaining)}, and {self.place.folder} has "
-                f"{format_size(free)} free. Take fewer frames, or write to another disk."
-            )
+        fix = "Take fewer frames, or write to another disk."
+        require_space([(self.place.folder, remaining)], "The set", fix)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -94,7 +89,7 @@ class SetWriter:
         folder = self.place.folder
         created = [path for path in (folder, *folder.parents) if not path.exists()]
         try:
-            with _locked(folder / f".{self.place.name}.lock"):
+            with explaining_a_full_disk(folder), _locked(folder / f".{self.place.name}.lock"):
                 try:
                     self.draft.reopen()
                     if self.draft.is_sealed:
@@ -103,13 +98,6 @@ class SetWriter:
                 finally:
                     if not self.draft.entries:
                         self.draft.discard()
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise CalibError(
-                f"There is no more room in {folder} ({error.strerror}). "
-                "Free some space, then run the same command to continue."
-            ) from None
         finally:
             for path in created:
                 with suppress(OSError):  # Only empty folders go.

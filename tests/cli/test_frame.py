@@ -126,7 +126,7 @@ def test_a_tilde_is_the_home_folder(openvla_job, tmp_path):
 def test_a_users_config_extends_a_preset_but_cannot_shadow_one(openvla_job, libero, tmp_path):
     (tmp_path / "mine/dataset").mkdir(parents=True)
     file = tmp_path / "mine/dataset/my_arm.yaml"
-    file.write_text(f"defaults: [rlds]\npath: {libero}\nconvention: libero\nchunk: 3\n")
+    file.write_text(f"# Our arm\ndefaults: [rlds]\npath: {libero}\nconvention: libero\nchunk: 3\n")
     job = [
         openvla_job[0],
         openvla_job[2],
@@ -137,6 +137,8 @@ def test_a_users_config_extends_a_preset_but_cannot_shadow_one(openvla_job, libe
     ]
     run(*job, "output_dir=out")
     assert calib.load("out")[0]["actions"].shape == (3, 7)
+    listed = [line.split() for line in run("list", "--config-dir", "mine").stdout.splitlines()]
+    assert ["dataset=my_arm", "Our", "arm"] in listed
     file.rename(file.with_name("droid.yaml"))
     assert "name of a built-in" in run(*job, status=1).stderr
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ import calib
 from calib import CalibError
 from calib.cli.original import translate_flags
 from calib.contracts.sample import Segment
+from calib.sets.writer import SLICE, SetWriter
 from tests.support import checkpoints, datasets
 from tests.support.running import run
 
@@ -156,16 +158,18 @@ def test_10_plain_openvla_warns_of_the_oft_layout_and_has_its_own(collect, tmp_p
     assert np.array_equal(sample["attention_allowed"], np.tri(len(sample["segments"])))
 
 
-def test_11_memory_does_not_grow_with_the_set_and_rows_are_traced(collect, tmp_path):
-    path, peaks = datasets.rlds(tmp_path / "data", datasets.episodes(2, length=110)), []
-    for frames in (1, 24, 96):
-        tracemalloc.start()
-        samples = collect(
-            f"dataset.path={path}", f"sampler.frames_per_episode={frames}", "format=actquant"
-        )
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+def test_11_memory_holds_a_few_slices_of_a_set_and_rows_are_traced(collect, monkeypatch, tmp_path):
+    path = datasets.rlds(tmp_path / "data", datasets.episodes(2, length=110))
+    job, append = [f"dataset.path={path}", "format=actquant"], SetWriter.append
+    collect(*job, "sampler.frames_per_episode=1")  # Imports whatever the job needs.
+    # The worst case: a disk so slow that finished slices would pile up if they could.
+    monkeypatch.setattr(SetWriter, "append", lambda *given: (time.sleep(0.4), append(*given)))
+    tracemalloc.start()
+    samples = collect(*job, "sampler.frames_per_episode=96")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # Of 12 slices, one is being decoded, one waits, and one is being written, with its copy.
+    assert len(samples) == 12 * SLICE and peak < 5 * SLICE * samples[0]["pixel_values"].nbytes
     assert samples.frames.column_names == ["dataset", "episode", "step", "task", "seq_len"]
 
 

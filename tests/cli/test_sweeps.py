@@ -56,6 +56,12 @@ def test_a_failed_job_stops_no_other_and_jobs_share_no_files(openvla_job, tmp_pa
     assert sorted(len(calib.load(folder)) for folder in (tmp_path / "out").iterdir()) == [5, 10]
 
 
+def test_the_table_leaves_out_an_earlier_sweep_in_the_same_folder(openvla_job):
+    job = ["-m", *openvla_job, "targets_only=true", "hydra.sweep.dir=sweep"]
+    run(*job, "sampler.episodes=1,2,0", status=1)
+    assert run(*job, "sampler.episodes=1,2").stdout.count("sampler.episodes=") == 2
+
+
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_launchers(launcher, openvla_job, tmp_path):
     job = [*openvla_job, "seed=1,2", "targets_only=true", "output_dir=out"]

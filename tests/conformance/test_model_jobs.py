@@ -4,13 +4,18 @@ import json
 
 import numpy as np
 import pytest
+from gguf import MODEL_ARCH
 from safetensors.torch import load_file, save_file
 
 import calib
 from calib import CalibError
 from calib.contracts.sample import Segment
+from calib.quantize.pipeline import quantize
+from calib.quantize.settings import QuantizeSettings
+from calib.quantize.subject import open_subject
 from tests.conformance.reference import MODELS, read, writable_copy
 from tests.support import datasets
+from tests.support.llama import read_imatrix, write_gguf
 from tests.support.matrix import check_every_combination
 from tests.support.running import edit_json, run
 
@@ -21,6 +26,7 @@ JOBS = {
     "pi05": [],
 }
 ONE = ["sampler.episodes=1", "sampler.frames_per_episode=1"]
+PALIGEMMA = "model.paligemma_with_expert.paligemma.model.language_model."
 
 
 def job(model, checkpoint=None):
@@ -125,10 +131,6 @@ def test_sharded_weights_give_the_same_rows(model, libero, copy):
 
 @pytest.mark.parametrize("model", JOBS)
 def test_an_importance_matrix_can_be_made_for_every_model(model, libero, tmp_path):
-    from calib.quantize.pipeline import quantize
-    from calib.quantize.settings import QuantizeSettings
-    from tests.support.llama import read_imatrix
-
     samples = collect(model, libero, *ONE)
     matrix = read_imatrix(
         quantize(QuantizeSettings(set=str(samples.path), type=None)).files["imatrix"]
@@ -137,6 +139,38 @@ def test_an_importance_matrix_can_be_made_for_every_model(model, libero, tmp_pat
     if model != "smolvla":
         with pytest.raises(CalibError, match="gguf=PATH"):
             quantize(QuantizeSettings(set=str(samples.path), type="export"))
+
+
+@pytest.mark.parametrize(
+    ("model", "architecture", "prefix", "measure"),
+    [
+        ("eo1", MODEL_ARCH.QWEN2VL, "vlm_backbone.model.", "action_error"),
+        ("rynnvalue", MODEL_ARCH.QWEN3VL, "model.language_model.", "value_error"),
+        ("pi05", MODEL_ARCH.GEMMA, PALIGEMMA, "action_error"),
+    ],
+)
+def test_other_families_are_quantized_from_the_users_gguf(
+    model, architecture, prefix, measure, libero, llama_cpp
+):
+    sets = {
+        key: str(
+            collect(model, libero, "sampler.frames_per_episode=2", f"sampler.part={part}").path
+        )
+        for key, part in (("set", "calibration"), ("holdout", "holdout"))
+    }
+    stored = load_file(MODELS / model / "checkpoint/model.safetensors")
+    tensors = {
+        name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)
+    }
+    config = open_subject(QuantizeSettings(**sets)).language_model.config
+    write_gguf("own.gguf", architecture, config, tensors)
+    options = {**sets, "gguf": "own.gguf", "llama_cpp": str(llama_cpp)}
+    stock, compensated = (
+        quantize(QuantizeSettings(**options, method=method)).quality
+        for method in ("imatrix", "compensated")
+    )
+    assert compensated["bytes"] == stock["bytes"] and compensated[measure] > 0
+    assert compensated["hidden_error"] < 0.8 * stock["hidden_error"]
 
 
 def test_eo1_needs_a_robot_and_seeds_each_sample_alone(libero):

@@ -18,7 +18,7 @@ from tests.support.running import command, contents, run
 
 # Runs calib, and sends it a signal when a method is called for the nth time.
 STOPPER = """
-import os, pathlib, sys
+import os, pathlib, signal, sys
 from calib.cli.main import main
 from calib.sets import draft, writer
 owners = {"commit": draft.Draft, "seal": draft.Draft}
@@ -33,6 +33,7 @@ def stopping(self, *arguments):
         os.kill(os.getpid(), number)
     return original(self, *arguments)
 setattr(owners[method], method, stopping)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 main(sys.argv[4:])
 """
 

@@ -163,7 +163,7 @@ def test_steps_are_cached_and_usable_alone(make, monkeypatch, tmp_path):
     )
     assert gguf.GGUFReader(matrix).fields["general.type"].contents() == "imatrix"
     for step in ("export_gguf", "write_imatrix"):
-        monkeypatch.setattr(f"calib.quantize.pipeline.{step}", None)
+        monkeypatch.setattr(f"calib.quantize.steps.{step}", None)
     own, given = make(), make(gguf=str(exported))
     assert own.files["model"].read_bytes() == given.files["model"].read_bytes()
     monkeypatch.setattr("calib.quantize.pipeline.compensate", None)
@@ -192,6 +192,21 @@ def test_what_is_refused_before_any_work(make, sets, collect, tmp_path):
         with pytest.raises(CalibError, match=message):
             make(**options, output_dir="out")
     assert not (tmp_path / "out").exists()
+
+
+def test_room_is_checked_first_and_the_estimate_is_a_close_lower_bound(make, monkeypatch, tmp_path):
+    options = {"method": "plain", "holdout": None, "cache_dir": "cache", "output_dir": "out"}
+    make(**options)
+    taken = sum(path.stat().st_size for path in tmp_path.glob("*/*.gguf"))
+    shutil.rmtree("cache")
+    shutil.rmtree("out")
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=taken // 4))
+    with pytest.raises(CalibError, match=r"needs about .* cache_dir"):
+        make(**options)
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=taken))
+    assert make(**options).files["model"].is_file()
 
 
 def test_another_model_is_not_replaced_and_a_failure_leaves_no_file(make, tmp_path):
@@ -226,13 +241,7 @@ def test_each_matrix_that_llama_quantize_would_mishandle_is_refused(spoil, messa
         data = spoil(tensor.data) if tensor.name == "blk.1.ffn_up.weight.in_sum2" else tensor.data
         if data is not None:
             writer.add_tensor(tensor.name, np.array(data))
-    for step in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        step()
+    llama.finish(writer)
     with pytest.raises(CalibError, match=message):
         require_usable_imatrix(
             tmp_path / "spoiled.gguf", open_gguf(make(type="export").files["model"])

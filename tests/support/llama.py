@@ -1,4 +1,4 @@
-"""Readers of GGUF files that share no code with calib's."""
+"""Readers and a writer of GGUF files that share no code with calib's."""
 
 import json
 import subprocess
@@ -48,6 +48,34 @@ def llama_from_gguf(path, rows, allowed):
         normed = norm(x, f"blk.{layer}.ffn_norm")
         x = x + (functional.silu(normed @ w["ffn_gate"]) * (normed @ w["ffn_up"])) @ w["ffn_down"]
     return norm(x, "output_norm").numpy()
+
+
+def write_gguf(path, architecture, config, tensors):
+    """A Qwen or a Gemma as llama.cpp's converter lays it out, but with no vocabulary."""
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if sections := config.rope_parameters.get("mrope_section"):
+        writer.add_rope_dimension_sections([*sections, 0])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, tensor in tensors.items():
+        values = tensor.float().numpy()
+        values = values + (architecture == gguf.MODEL_ARCH.GEMMA and "norm" in name)
+        writer.add_tensor(names.get_name(f"model.{name}", (".weight", ".bias")), values)
+    finish(writer)
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def program(folder, name, *arguments):

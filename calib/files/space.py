@@ -1,0 +1,39 @@
+"""Room on the disk: checked before long work, and explained if it runs out all the same."""
+
+import errno
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from calib.errors import CalibError
+from calib.terminal import format_size
+
+
+def require_space(needs: Iterable[tuple[Path, float]], what: str, fix: str) -> None:
+    """`needs` gives bytes per folder. Folders on one disk share its room, and need not exist."""
+    by_disk: dict[int, list[tuple[Path, float]]] = defaultdict(list)
+    for folder, size in needs:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        by_disk[existing.stat().st_dev].append((existing, size))
+    for sharing in by_disk.values():
+        folder, needed = sharing[0][0], sum(size for _, size in sharing)
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise CalibError(
+                f"{what} needs about {format_size(needed)}, and {folder} has "
+                f"{format_size(free)} free. {fix}"
+            )
+
+
+@contextmanager
+def explaining_a_full_disk(where: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise CalibError(
+            f"There is no more room in {where} ({error.strerror}). "
+            "Free some space, then run the same command to continue."
+        ) from None
