@@ -63,7 +63,8 @@ def command_seconds(*arguments: object) -> float:
 def _run(*arguments: object, **environment: str) -> str:
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | {"WANDB_MODE": "disabled"} | environment,
+        # Bytecode is cached, as it is for an installed package.
+        env=os.environ | {"WANDB_MODE": "disabled", "PYTHONDONTWRITEBYTECODE": ""} | environment,
         capture_output=True,
         text=True,
         check=False,

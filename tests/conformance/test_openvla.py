@@ -16,6 +16,7 @@ from calib.plugins.formats.openvla_calib import append_frames
 from calib.plugins.models.common.text import Vocabulary
 from calib.plugins.models.openvla import pictures
 from calib.plugins.models.openvla.feed import prompt_ids
+from calib.plugins.models.openvla.tower import Tower
 from calib.quantize.export import export_gguf
 from calib.runtime import Runtime
 from tests.conformance.reference import OPENVLA, assert_close, read, relative_error
@@ -101,6 +102,22 @@ def test_pixels_are_tensorflows(dataset, number):
         )
 
 
+@pytest.fixture(scope="module")
+def towers():
+    """Loading them takes longer than running them, so each is loaded once for each type."""
+    loaded = {}
+
+    def load(weights, is_dino, fast):
+        key = (weights.checkpoint.label, weights.runtime.dtype, is_dino, fast)
+        if key not in loaded:
+            loaded[key] = Tower(weights, is_dino, fast)
+        return loaded[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("calib.plugins.models.openvla.embedder.Tower", load)
+        yield
+
+
 def embed(checkpoint, dataset, rows, dtype, **options):
     model = registry.build("model", {"plugin": "openvla", "checkpoint": str(checkpoint), **options})
     feed, batch = model.feed(dataset), []
@@ -126,7 +143,7 @@ def embed(checkpoint, dataset, rows, dtype, **options):
         ("plain_embeddings", {"num_images": 1, "layout": "autoregressive"}),
     ],
 )
-def test_embeddings_of_each_layout(full_checkpoint, dataset, dtype, key, options):
+def test_embeddings_of_each_layout(full_checkpoint, towers, dataset, dtype, key, options):
     goldens = [np.load(GOLDEN / f"frame_{number}.npz") for number in (0, 2)]
     samples = embed(
         full_checkpoint, dataset, [golden["row"] for golden in goldens], dtype, **options
@@ -143,7 +160,7 @@ def test_embeddings_of_each_layout(full_checkpoint, dataset, dtype, key, options
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 2), ("bfloat16", 4)])
-def test_the_original_scripts_own_output(full_checkpoint, dataset, dtype, count):
+def test_the_original_scripts_own_output(full_checkpoint, towers, dataset, dtype, count):
     original = calib.load(GOLDEN / "float32/calib.bin")
     rows = [tuple(row.values()) for row in read(GOLDEN / "float32/rows.json")][-count:]
     samples = embed(full_checkpoint, dataset, rows, dtype, proprio=False, statistics="dataset")

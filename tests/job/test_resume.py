@@ -15,27 +15,7 @@ from calib import CalibError
 from calib.sets.draft import Draft
 from tests.support import datasets
 from tests.support.running import command, contents, run
-
-# Runs calib, and sends it a signal when a method is called for the nth time.
-STOPPER = """
-import os, pathlib, signal, sys
-from calib.cli.main import main
-from calib.sets import draft, writer
-owners = {"commit": draft.Draft, "seal": draft.Draft}
-owners |= {"finish": writer.SetWriter, "replace": pathlib.Path}
-method, left, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-original = getattr(owners[method], method)
-def stopping(self, *arguments):
-    global left
-    left -= method != "replace" or self.parent.name.endswith(".partial")
-    if left == 0:
-        left = -1
-        os.kill(os.getpid(), number)
-    return original(self, *arguments)
-setattr(owners[method], method, stopping)
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
-main(sys.argv[4:])
-"""
+from tests.support.stopping import stop
 
 
 @pytest.fixture(scope="module")
@@ -47,22 +27,6 @@ def longer(tmp_path_factory):
 def job(openvla_job, longer):
     """39 frames: three slices."""
     return [*openvla_job[:3], f"dataset.path={longer}"]
-
-
-def stop(job, method, nth, number):
-    arguments = [
-        sys.executable,
-        "-c",
-        STOPPER,
-        method,
-        str(nth),
-        str(int(number)),
-        *job,
-        "output_dir=out",
-    ]
-    result = subprocess.run(arguments, capture_output=True, text=True)
-    assert result.returncode == (-number if number == signal.SIGKILL else 130), result.stderr
-    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("format_name", ["bin", "safetensors", "actquant"])
