@@ -1,9 +1,12 @@
 """Whether two sets belong together, and whether they overlap."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from calib.errors import shortlist
 from calib.sets.calibration_set import CalibrationSet
+
+_LONGEST_SHOWN = 120
 
 
 def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
@@ -16,10 +19,7 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
     ]
     known = {dataset["fingerprint"]: dataset for dataset in a.provenance.get("datasets", ())}
     for dataset in b.provenance.get("datasets", ()):
-        for key in ("cameras", "orientation", "convention"):
-            theirs = known.get(dataset["fingerprint"], dataset).get(key)
-            if str(theirs) != str(dataset.get(key)):  # As text, so that the order counts.
-                found.append(f"{key} of {dataset['name']}: {theirs} against {dataset.get(key)}")
+        found += _read_differently(known.get(dataset["fingerprint"], dataset), dataset)
     one, two = ((s.provenance.get("model") or {}).get("checkpoint") for s in (a, b))
     if one and two:
         shared = one["files"].keys() & two["files"].keys()
@@ -32,6 +32,20 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
                 f"differ in {shortlist(changed)}"
             )
     return found
+
+
+def _read_differently(one: dict[str, Any], two: dict[str, Any]) -> Iterator[str]:
+    """How two sets took the same dataset: its cameras, and the scaling of its signals."""
+    first, second = (
+        {key: dataset.get(key) for key in ("cameras", "orientation", "convention")}
+        | dataset.get("choices", {})
+        for dataset in (one, two)
+    )
+    for key in first | second:
+        ours, theirs = str(first.get(key)), str(second.get(key))  # As text, the order counts.
+        if ours != theirs:
+            shown = f"{ours} against {theirs}" if len(ours) < _LONGEST_SHOWN else "other values"
+            yield f"{key} of {two['name']}: {shown}"
 
 
 def _traits(samples: CalibrationSet) -> dict[str, Any]:

@@ -101,6 +101,15 @@ def test_merge_says_how_sets_differ(collect, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_merge_refuses_one_dataset_under_two_scalings(collect):
+    sets = [
+        collect("targets_only=true", f"model.statistics={source}").path
+        for source in ("checkpoint", "dataset")
+    ]
+    message = run("merge", *sets, "--output", "out", status=1).stderr
+    assert "checkpoint against dataset" in message and "action_scaling" in message
+
+
 @pytest.mark.parametrize(("model", "mask_rank"), [("openvla", 4), ("openvla_autoregressive", 2)])
 def test_batches_make_a_stock_llama_compute_what_the_policy_does(model, mask_rank, collect):
     from transformers import LlamaModel
