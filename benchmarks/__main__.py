@@ -42,10 +42,10 @@ def embedding(scratch: Path) -> None:
 
     watch(*run(1))  # Fills the file cache and the index.
     first = median(watch(*run(2)).first_frame_seconds or 0 for _ in range(3))
-    before = baseline.plain_frame_seconds(fixtures.openvla(), runtime)
-    few, many = watch(*run(20)), watch(*run(200))
-    plain = (before + baseline.plain_frame_seconds(fixtures.openvla(), runtime)) / 2
-    assert many.frame_seconds and first
+    few = watch(*run(20))
+    many = watch(*run(200), baseline=baseline.plain_frame(fixtures.openvla(), runtime))
+    plain = many.baseline_seconds
+    assert many.frame_seconds and plain and first
     rate, best = (
         baseline.FRAME_GFLOP / many.frame_seconds,
         baseline.matrix_gflops(runtime.torch_dtype),
@@ -67,14 +67,13 @@ def embedding(scratch: Path) -> None:
 
 
 def float32(scratch: Path) -> None:
-    plain = baseline.plain_frame_seconds(fixtures.openvla(), resolve_runtime("auto", "float32", 1))
-    run = watch(
-        *job(fixtures.libero(), scratch, "sampler=uniform", "sampler.frames=12", "dtype=float32")
-    )
-    assert run.frame_seconds
+    plain = baseline.plain_frame(fixtures.openvla(), resolve_runtime("auto", "float32", 1))
+    options = ["sampler=uniform", "sampler.frames=21", "dtype=float32"]
+    run = watch(*job(fixtures.libero(), scratch, *options), baseline=plain)
+    assert run.frame_seconds and run.baseline_seconds
+    ratio = run.baseline_seconds / run.frame_seconds
     row(
-        "Whole pipeline in float32",
-        f"{run.frame_seconds:.2f} s a frame: {plain / run.frame_seconds:.2f}× its baseline",
+        "Whole pipeline in float32", f"{run.frame_seconds:.2f} s a frame: {ratio:.2f}× its baseline"
     )
 
 

@@ -32,8 +32,7 @@ def matrix_gflops(dtype: torch.dtype) -> float:
     return 2 * 2048**3 / seconds(lambda: functional.linear(a, b), 9) / 1e9
 
 
-@torch.inference_mode()
-def plain_frame_seconds(folder: Path, runtime: Runtime) -> float:
+def plain_frame(folder: Path, runtime: Runtime) -> Callable[[], None]:
     """One image at a time, every block, stock linear and attention calls, and nothing else."""
     checkpoint = Checkpoint(str(folder))
     weights = Weights(checkpoint, runtime)
@@ -64,6 +63,7 @@ def plain_frame_seconds(folder: Path, runtime: Runtime) -> float:
             x = x + scaled(linear(inner, f"{block}.mlp.fc2"), f"{block}.ls2.scale_factor")
         return x[:, -256:]
 
+    @torch.inference_mode()
     def frame() -> None:
         for pixels in torch.randn(2, 1, 3, 224, 224).to(runtime.device, runtime.torch_dtype):
             towers = (("featurizer", 24), ("fused_featurizer", 27))
@@ -75,4 +75,5 @@ def plain_frame_seconds(folder: Path, runtime: Runtime) -> float:
             )
             linear(x, "projector.fc3").cpu()
 
-    return seconds(frame, 5)
+    frame()  # To warm up.
+    return frame

@@ -1,20 +1,25 @@
 """Runs calib in a process of its own, and measures it from outside."""
 
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-# Notes when each batch is done. Peak memory is read here, since a child inherits its parent's.
+_BATCHES_BETWEEN_PAUSES = 5
+# Says when each batch is done. Peak memory is read here, since a child inherits its parent's.
 _WATCHED = """
-import atexit, pathlib, re, sys, time
+import atexit, pathlib, re, sys
 from calib.cli.main import main
 from calib.job.production import Producer
 embed = Producer._embed_batch
 def watched(self, batch):
     result = embed(self, batch)
-    print("batch", time.time(), len(batch))
+    print("batch", len(batch), flush=True)
     return result
 Producer._embed_batch = watched
 status = pathlib.Path("/proc/self/status")
@@ -32,21 +37,34 @@ class Measured:
     first_frame_seconds: float | None
     frame_seconds: float | None
     """From the end of the first batch to the end of the process, so writing is included."""
+    baseline_seconds: float | None
 
 
-def watch(*arguments: object, **environment: str) -> Measured:
-    started = time.time()
-    lines = [line.split() for line in _run("-c", _WATCHED, *arguments, **environment).splitlines()]
-    ended = time.time()
-    facts = {line[0]: int(line[1]) for line in lines if line[:1] in (["peak"], ["torch"])}
-    batches = [(float(line[1]), int(line[2])) for line in lines if line[:1] == ["batch"]]
+def watch(
+    *arguments: object, baseline: Callable[[], object] | None = None, **environment: str
+) -> Measured:
+    """Every few batches the process is paused to time `baseline`, so both meet the same load."""
+    facts: dict[str, int] = {}
+    batches: list[tuple[float, int]] = []
+    pauses: list[float] = []
+    started = time.perf_counter()
+    with _running("-c", _WATCHED, *arguments, **environment) as process:
+        for key, _, value in (line.partition(" ") for line in process.stdout or ()):
+            if key in ("peak", "torch"):
+                facts[key] = int(value)
+            elif key == "batch":
+                batches.append((time.perf_counter() - started, int(value)))
+                if baseline and len(batches) % _BATCHES_BETWEEN_PAUSES == 0:
+                    pauses.append(_paused_for(baseline, process))
+    seconds = time.perf_counter() - started - sum(pauses)
     later = sum(count for _, count in batches[1:])
     return Measured(
-        ended - started,
+        seconds,
         1024 * facts["peak"],
         bool(facts["torch"]),
-        batches[0][0] - started if batches else None,
-        (ended - batches[0][0]) / later if later else None,
+        batches[0][0] if batches else None,
+        (seconds - batches[0][0]) / later if later else None,
+        sum(pauses) / len(pauses) if pauses else None,
     )
 
 
@@ -55,20 +73,32 @@ def command_seconds(*arguments: object) -> float:
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        _run("-m", "calib", *arguments)
+        with _running("-m", "calib", *arguments) as process:
+            process.communicate()
         times.append(time.perf_counter() - started)
     return sorted(times)[2]
 
 
-def _run(*arguments: object, **environment: str) -> str:
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        # Bytecode is cached, as it is for an installed package.
-        env=os.environ | {"WANDB_MODE": "disabled", "PYTHONDONTWRITEBYTECODE": ""} | environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if result.returncode:
-        raise SystemExit(result.stderr)
-    return result.stdout
+def _paused_for(work: Callable[[], object], process: subprocess.Popen[str]) -> float:
+    started = time.perf_counter()
+    process.send_signal(signal.SIGSTOP)
+    try:
+        work()
+    finally:
+        process.send_signal(signal.SIGCONT)
+    return time.perf_counter() - started
+
+
+@contextmanager
+def _running(*arguments: object, **environment: str) -> Iterator[subprocess.Popen[str]]:
+    # Bytecode is cached, as it is for an installed package.
+    env = os.environ | {"WANDB_MODE": "disabled", "PYTHONDONTWRITEBYTECODE": ""} | environment
+    command = [sys.executable, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(
+            command, env=env, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process:
+            yield process
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(log.read())
