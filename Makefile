@@ -17,7 +17,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed-dev ## Print every figure of docs/performance.md
+bench: $(VENV)/.installed-dev ## Print the table of docs/performance.md (10 to 25 minutes)
 	$(BIN)/python -m benchmarks
 
 llama: .llama/bin/llama-quantize ## conda-forge's CPU build of llama.cpp, for the tests
