@@ -8,8 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(I
 demo: $(VENV)/.installed ## Write a small set from SmolVLM's real weights
 	$(BIN)/python -m calib
 
-test: $(VENV)/.installed-dev ## One process per core, so each gets one thread
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+test: $(VENV)/.installed-dev ## Three processes of one thread each: many tests wait for a child
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
