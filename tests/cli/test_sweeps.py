@@ -6,7 +6,8 @@ from tests.support.running import offline_runs, run
 
 LAUNCHERS = {
     "joblib": ["hydra.launcher.n_jobs=2"],
-    "submitit_local": [],
+    # By default submitit makes a folder per job after starting it, and the job may look first.
+    "submitit_local": ["hydra.launcher.submitit_folder=outputs/submitit"],
     "ray": ["+hydra.launcher.ray.init.include_dashboard=false"],
 }
 
