@@ -10,6 +10,7 @@ from calib.sets.draft import Draft
 from calib.sets.writer import SetWriter
 
 _OWNERS = {"commit": Draft, "seal": Draft, "finish": SetWriter, "replace": Path}
+_STDERR = Path("stopped.log")
 
 
 def stop(job, method, nth, number):
@@ -19,7 +20,9 @@ def stop(job, method, nth, number):
     process = context.Process(target=_run, args=([*job, "output_dir=out"], method, nth, number))
     process.start()
     process.join()
-    assert process.exitcode == (-number if number == signal.SIGKILL else 130)
+    stderr = _STDERR.read_text()
+    assert process.exitcode == (-number if number == signal.SIGKILL else 130), stderr
+    assert stderr and "Traceback" not in stderr
 
 
 def _run(arguments, method, left, number):
@@ -35,4 +38,6 @@ def _run(arguments, method, left, number):
 
     setattr(_OWNERS[method], method, stopping)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has it ignored.
+    with _STDERR.open("w") as log:
+        os.dup2(log.fileno(), 2)
     main(arguments)
