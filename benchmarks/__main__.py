@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks import baseline, fixtures
 from benchmarks.processes import command_seconds, watch
+from calib.base.runtime import resolve_runtime
 from calib.contracts.sample import token_rows
-from calib.runtime import resolve_runtime
 from calib.sets.rewrite import convert
 from calib.sets.verify import require_intact
 from tests.support.sets import bfloat16, write_set

@@ -8,9 +8,9 @@ from statistics import median
 import torch
 from torch.nn import functional
 
-from calib.checkpoint import Checkpoint
+from calib.base.runtime import Runtime
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.weights import Weights
-from calib.runtime import Runtime
 
 FRAME_GFLOP = 810  # two cameras at width 4096, without the unused blocks
 

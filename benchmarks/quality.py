@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import calib
-from calib import registry
+from calib.base import registry
 from calib.contracts.sample import Sample
 from calib.quantize.compensate import compensate
 from calib.quantize.export import export_gguf

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from calib.errors import CalibError
+from calib.base.errors import CalibError
+from calib.released import keep_old_paths
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from calib.sets.calibration_set import CalibrationSet
 
 __all__ = ["CalibError", "collect", "load", "open_dataset"]
-__version__ = "1.0.0"
+__version__ = "1.1.0"
+
+keep_old_paths()
 
 
 def load(
@@ -33,7 +36,7 @@ def load(
 
 def open_dataset(path: str | PathLike[str], split: str | None = None, **options: Any) -> Dataset:
     """Open a dataset of any known format. Keywords are the `dataset.*` keys."""
-    from calib.datasets import build_dataset
+    from calib.job.datasets import build_dataset
 
     return build_dataset({"plugin": "auto", "path": str(path), "split": split, **options})
 

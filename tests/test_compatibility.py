@@ -6,7 +6,7 @@ import json
 import pytest
 
 import calib
-from calib import registry
+from calib.base import registry
 from calib.cli.composition import compose, composing, options_of, plain
 from calib.cli.main import SET_COMMANDS
 from calib.files.fingerprints import fingerprint

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from calib.base.errors import CalibError
+from calib.base.terminal import format_size, print_table, show_log
 from calib.cli.composition import compose, composing, plain, run_app
 from calib.cli.original import translate_flags
 from calib.cli.overrides import protect_text
 from calib.cli.sweep import Row, SweepResults, close_sweep, run_job, sweep_name
-from calib.errors import CalibError
-from calib.terminal import format_size, print_table, show_log
 
 if TYPE_CHECKING:
     from calib.job.provenance import Invocation

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import calib
-from calib import registry
-from calib.errors import CalibError, DamagedDataError
-from calib.terminal import print_table
+from calib.base import registry
+from calib.base.errors import CalibError, DamagedDataError
+from calib.base.terminal import print_table
 
 if TYPE_CHECKING:
     from calib.sets.calibration_set import CalibrationSet
@@ -111,7 +111,7 @@ def _convert(arguments: argparse.Namespace) -> None:
 
 def _merge(arguments: argparse.Namespace) -> None:
     """Join sets of one checkpoint and layout, in the order given."""
-    from calib.options import check_name
+    from calib.base.options import check_name
     from calib.sets.rewrite import merge
 
     try:

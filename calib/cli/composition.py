@@ -22,9 +22,9 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from calib import registry
+from calib.base import registry
+from calib.base.errors import CalibError, first_line, suggest
 from calib.cli.overrides import as_text, protect_text
-from calib.errors import CalibError, first_line, suggest
 
 _PACKAGE = "calib.conf"
 _GROUPS = (*registry.GROUPS, "experiment")

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import calib
-from calib.errors import CalibError, shortlist
+from calib.base.errors import CalibError, shortlist
+from calib.base.terminal import format_size, print_table
 from calib.files.arrays import type_name
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import WANDB_SCHEME, NotASetError
-from calib.terminal import format_size, print_table
 
 _TASKS_SHOWN = 20
 
@@ -68,7 +68,7 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _dataset_summary(location: str, split: str | None, not_a_set: CalibError) -> dict[str, Any]:
-    from calib.datasets import UnknownFormatError, detect_format
+    from calib.job.datasets import UnknownFormatError, detect_format
 
     try:
         format_name = detect_format(location)

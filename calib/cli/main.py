@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from calib import __version__
-from calib.errors import CalibError, suggest
-from calib.terminal import exiting_on_mistakes, show_log
+from calib.base.errors import CalibError, suggest
+from calib.base.terminal import exiting_on_mistakes, show_log
 
 SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
 

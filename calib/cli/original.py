@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.cli.overrides import as_text
-from calib.errors import CalibError
-from calib.notices import log
 
 _PRESETS = {
     "libero_spatial_no_noops": "libero_spatial",

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
 
+from calib.base.terminal import format_size, print_table
 from calib.cli.composition import plain, run_app
 from calib.cli.sweep import Row, SweepResults, close_sweep, run_job, sweep_name
-from calib.terminal import format_size, print_table
 
 if TYPE_CHECKING:
     from wandb import Run

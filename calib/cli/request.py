@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from calib import registry
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.cli.composition import compose, options_of, plain, typed_overrides
-from calib.errors import CalibError
 from calib.job.provenance import Invocation
 from calib.job.settings import Part, Settings
-from calib.notices import log
 
 _NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "executor", "wandb", "hydra")
 """Keys with no effect on the data. Without them, equal sets are equal in every byte."""

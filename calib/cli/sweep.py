@@ -10,11 +10,11 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from calib.base.errors import CalibError
+from calib.base.notices import log
+from calib.base.terminal import exiting_on_mistakes, print_table, printable, show_log
 from calib.cli.composition import typed_overrides
-from calib.errors import CalibError
 from calib.files.cache import written_whole
-from calib.notices import log
-from calib.terminal import exiting_on_mistakes, print_table, printable, show_log
 
 Row = dict[str, Any]
 _RESULT = "result.json"

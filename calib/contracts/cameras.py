@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from calib.errors import CalibError, suggest
+from calib.base.errors import CalibError, suggest
 
 _PREFIX = re.compile(r"^(steps/)?(observation[./]|obs/)?(images?\.|video\.)?")
 _WRIST = re.compile(r"wrist|hand|gripper", re.IGNORECASE)

@@ -11,16 +11,16 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError, suggest
+from calib.base.notices import warn
+from calib.base.options import Options, Plugin
 from calib.contracts.cameras import CameraRig, require_camera
 from calib.contracts.conventions import CONVENTIONS, Convention
 from calib.contracts.episodes import Episode, Index, Signals
-from calib.errors import CalibError, DamagedDataError, DamagedEpisodeError, suggest
 from calib.files.arrays import Array
 from calib.files.cache import Recent, cached, file_stamp
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.files.source import Source, open_source
-from calib.notices import warn
-from calib.options import Options, Plugin
 
 Keys = Annotated[list[str], Field(min_length=1)]
 _FLIPPED_AXES = {"stored": (), "flip_vertical": (1,), "mirror": (2,), "rotate_180": (1, 2)}

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from calib.base.errors import CalibError, DamagedDataError
+from calib.base.options import Plugin
 from calib.contracts.sample import Content, Sample
-from calib.errors import CalibError, DamagedDataError
-from calib.options import Plugin
 
 if TYPE_CHECKING:
     import pyarrow as pa

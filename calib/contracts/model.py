@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from calib.checkpoint import Checkpoint
+from calib.base.errors import CalibError
+from calib.base.notices import warn
+from calib.base.options import Options, Plugin
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
 from calib.contracts.sample import Content, Sample, sequence_length
 from calib.contracts.sampler import Pick
-from calib.errors import CalibError
 from calib.files.arrays import Array
+from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
-from calib.notices import warn
-from calib.options import Options, Plugin
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.contracts.language_model import LanguageModel

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from calib.base.options import Plugin
 from calib.contracts.episodes import Episode, Signals
-from calib.options import Plugin
 
 
 @dataclass(frozen=True, slots=True)

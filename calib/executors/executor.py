@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Self
 
+from calib.base.options import Plugin
+from calib.base.runtime import DType, Runtime, resolve_runtime
 from calib.job.production import Piece, Producer
-from calib.options import Plugin
-from calib.runtime import DType, Runtime, resolve_runtime
 
 
 class Executor(Plugin, ABC):

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from calib.errors import CalibError, import_extra
+from calib.base.errors import CalibError, import_extra
+from calib.base.options import Options
+from calib.base.runtime import DType, Runtime, resolve_runtime
 from calib.executors.executor import Executor
 from calib.job.production import Piece, Producer
-from calib.options import Options
-from calib.runtime import DType, Runtime, resolve_runtime
 
 _RETRIES = 3
 _SLICES_PER_WORKER = 2  # One is decoded while the other is computed.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib import limits
-from calib.errors import DamagedDataError
+from calib.base import limits
+from calib.base.errors import DamagedDataError
 from calib.files.documents import parse_object
 
 Array = NDArray[Any]

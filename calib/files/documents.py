@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from calib import limits
-from calib.errors import DamagedDataError
+from calib.base import limits
+from calib.base.errors import DamagedDataError
 
 
 def read_text(path: Path) -> str:

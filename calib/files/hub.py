@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from calib.errors import CalibError, first_line
+from calib.base.errors import CalibError, first_line
 from calib.files.cache import recall, remember
 from calib.files.source import Folder, Kind, Source
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from calib.errors import CalibError
-from calib.terminal import format_size
+from calib.base.errors import CalibError
+from calib.base.terminal import format_size
 
 
 def require_space(needs: Iterable[tuple[Path, float]], what: str, fix: str) -> None:

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from calib import __version__, registry
+from calib import __version__
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.base.notices import log
+from calib.base.runtime import Runtime
 from calib.contracts.format import Format
 from calib.contracts.model import Feed, Model
 from calib.contracts.sample import COMPUTED, Content, Sample
 from calib.contracts.sampler import Sampler
-from calib.datasets import build_dataset
-from calib.errors import CalibError
 from calib.executors.executor import Executor
 from calib.files.fingerprints import fingerprint
+from calib.job.datasets import build_dataset
 from calib.job.planning import Supply, make_plan
 from calib.job.production import Producer
 from calib.job.settings import Settings
-from calib.notices import log
-from calib.runtime import Runtime
 
 _SIZE_PROBES = 8
 _THUMBNAILS = 12

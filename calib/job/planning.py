@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from calib.base.errors import CalibError, DamagedEpisodeError
+from calib.base.notices import warn
+from calib.base.terminal import progress
 from calib.contracts.episodes import Signals
 from calib.contracts.model import Feed, Moment
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.errors import CalibError, DamagedEpisodeError
-from calib.notices import warn
-from calib.terminal import progress
 
 _NO_INSTRUCTION = "have no instruction"
 _TOO_SHORT = "are too short for the model"

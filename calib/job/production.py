@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from calib.base.errors import CalibError
+from calib.base.notices import log
+from calib.base.runtime import Runtime
 from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
 from calib.contracts.sample import COMPUTED, Content, Sample, Segment, sequence_length
-from calib.errors import CalibError
 from calib.files.arrays import BFLOAT16, Array
 from calib.files.fingerprints import fingerprint
 from calib.job.planning import Planned
-from calib.notices import log
-from calib.runtime import Runtime
 
 _THUMBNAIL_SIDE = 192
 _THUMBNAILS_PER_SAMPLE = 3

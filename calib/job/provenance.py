@@ -6,10 +6,10 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from calib import __version__
+from calib.base.runtime import Runtime
 from calib.contracts.sample import COMPUTED
 from calib.job.job import Job
 from calib.job.planning import Supply
-from calib.runtime import Runtime
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pillow", "simplejpeg", "av")
 

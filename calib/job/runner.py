@@ -6,22 +6,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from calib.base.notices import log, recording, warn
+from calib.base.runtime import Runtime
+from calib.base.terminal import progress
 from calib.contracts.format import Place
 from calib.contracts.sample import COMPUTED
 from calib.job.job import Job
 from calib.job.production import Piece
 from calib.job.provenance import Invocation, describe_job, library_versions
 from calib.job.settings import Settings
-from calib.notices import log, recording, warn
 from calib.report.findings import Findings
 from calib.report.set_report import SetReport
-from calib.runtime import Runtime
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.frames import frame_row, frames_table
 from calib.sets.locate import open_set
 from calib.sets.metadata import REPORT, set_id
 from calib.sets.writer import SLICE, SetWriter
-from calib.terminal import progress
 
 _TARGETS_SLICE = 256  # Without pictures a slice is so quick that committing it would dominate.
 

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from calib.options import Count, Name, Options
-from calib.runtime import DType
+from calib.base.options import Count, Name, Options
+from calib.base.runtime import DType
 from calib.tracking.options import TrackingOptions
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from calib.base.errors import CalibError
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
-from calib.errors import CalibError
 from calib.quantize.names import SHARING_AN_INPUT
 
 Group = tuple[str, ...]

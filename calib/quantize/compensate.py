@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
 from calib.files.cache import written_whole
@@ -15,7 +16,6 @@ from calib.quantize.names import layer_names
 from calib.quantize.packing import LAYOUTS, grid, pack
 from calib.quantize.rounding import Compensator, gram_matrix
 from calib.quantize.settings import Feed
-from calib.terminal import progress
 
 
 def compensate(

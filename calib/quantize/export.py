@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 
+from calib.base.errors import CalibError
+from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel
-from calib.errors import CalibError
 from calib.files.cache import written_whole
 from calib.quantize.names import MATRICES, NORMS, layer_names, reorder
 from calib.quantize.vocabulary import add_vocabulary
-from calib.terminal import progress
 
 
 def require_exportable(model: LanguageModel) -> None:

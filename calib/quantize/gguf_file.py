@@ -10,8 +10,8 @@ import gguf
 import numpy as np
 import torch
 
+from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.language_model import LanguageModel
-from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array, StoredArray
 from calib.files.cache import cached, file_stamp
 from calib.quantize.names import matrix_names, reorder

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFWriter
 
+from calib.base.errors import CalibError
+from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
-from calib.errors import CalibError
 from calib.files.cache import written_whole
 from calib.quantize.activations import activations
 from calib.quantize.names import layer_names
-from calib.terminal import progress
 
 _FLOOR = 1e-12  # of the largest value: llama-quantize destroys a block whose importance is all zero
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from calib.errors import CalibError, shortlist, suggest
+from calib.base.errors import CalibError, shortlist, suggest
 from calib.files.cache import written_whole
 from calib.files.fingerprints import checksum
 from calib.quantize.gguf_file import GgufFile

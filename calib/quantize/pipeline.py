@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from calib.errors import CalibError
+from calib.base.errors import CalibError
+from calib.base.notices import log, recording, warn
 from calib.files.cache import written_whole
 from calib.files.documents import read_json
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.space import explaining_a_full_disk, require_space
-from calib.notices import log, recording, warn
 from calib.quantize.compensate import compensate
 from calib.quantize.gguf_file import UNQUANTIZED, GgufFile
 from calib.quantize.llama_cpp import LlamaQuantize

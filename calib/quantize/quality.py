@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from calib.base.errors import CalibError
+from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel, Prediction
 from calib.contracts.sample import Sample
-from calib.errors import CalibError
-from calib.terminal import progress
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from calib.errors import CalibError
-from calib.kernels import times_transposed
+from calib.base.errors import CalibError
+from calib.nn.kernels import times_transposed
 
 _BLOCK = 128
 

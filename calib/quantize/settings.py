@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import PositiveFloat, field_validator
 
+from calib.base.options import Name, Options
 from calib.contracts.sample import Attention
-from calib.options import Name, Options
 from calib.tracking.options import TrackingOptions
 
 EXPORT = "EXPORT"

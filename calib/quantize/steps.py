@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from calib.errors import CalibError
+from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.files.cache import cache_folder
 from calib.files.fingerprints import checksum, fingerprint
-from calib.notices import log
 from calib.quantize.export import export_gguf, require_exportable
 from calib.quantize.gguf_file import GgufFile, open_gguf, require_same_model
 from calib.quantize.imatrix import write_imatrix

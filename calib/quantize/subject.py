@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import calib
-from calib import registry
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.base.notices import warn
+from calib.base.runtime import resolve_device
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.model import Model
-from calib.errors import CalibError
 from calib.files.fingerprints import fingerprint
-from calib.notices import warn
 from calib.quantize.settings import QuantizeSettings
-from calib.runtime import resolve_device
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences, shared_episodes
 from calib.sets.verify import require_intact

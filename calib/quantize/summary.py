@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from calib.base.notices import warn
 from calib.files.fingerprints import checksum
-from calib.notices import warn
 from calib.quantize.gguf_file import GgufFile
 from calib.quantize.llama_cpp import fallbacks
 from calib.quantize.names import matrix_names

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from calib.base.errors import DamagedDataError
 from calib.contracts.dataset import Dataset
 from calib.contracts.sampler import Pick
-from calib.errors import DamagedDataError
 from calib.files.arrays import Array
 from calib.report.findings import Findings
 from calib.report.pages import render

@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from calib import registry
+from calib.base import registry
+from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.format import Place, Reader
 from calib.contracts.sample import (
     Attention,
@@ -15,7 +16,6 @@ from calib.contracts.sample import (
     attention_allowed,
     attention_blocks,
 )
-from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import widened
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.sets.metadata import FRAMES

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from calib.errors import shortlist
+from calib.base.errors import shortlist
 from calib.sets.calibration_set import CalibrationSet
 
 _LONGEST_SHOWN = 120

@@ -3,10 +3,10 @@
 from os import PathLike
 from pathlib import Path
 
-from calib import registry
+from calib.base import registry
+from calib.base.errors import CalibError, DamagedDataError, shortlist
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Attention, attention_blocks
-from calib.errors import CalibError, DamagedDataError, shortlist
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.draft import drafts
 from calib.sets.metadata import FRAMES, REPORT, metadata_files, read_metadata

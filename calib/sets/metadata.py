@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from calib import limits
+from calib.base import limits
+from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.sample import Content
-from calib.errors import CalibError, DamagedDataError
 from calib.files.documents import read_json, read_text
 from calib.files.fingerprints import fingerprint
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from calib.base.errors import CalibError
+from calib.base.notices import log
+from calib.base.terminal import progress
 from calib.contracts.format import Place
-from calib.errors import CalibError
 from calib.files.arrays import widened
 from calib.files.fingerprints import fingerprint
-from calib.notices import log
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences
 from calib.sets.frames import frames_table
@@ -19,7 +20,6 @@ from calib.sets.locate import open_set
 from calib.sets.metadata import REPORT
 from calib.sets.verify import require_intact
 from calib.sets.writer import SLICE, SetWriter
-from calib.terminal import progress
 
 
 def convert(

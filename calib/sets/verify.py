@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from calib.errors import DamagedDataError
+from calib.base.errors import DamagedDataError
 from calib.files.fingerprints import checksum
 from calib.sets.metadata import read_metadata
 

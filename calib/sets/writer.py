@@ -10,13 +10,13 @@ import filelock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calib import registry
+from calib.base import registry
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import log
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Content, Sample
-from calib.errors import CalibError, shortlist
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.space import explaining_a_full_disk, require_space
-from calib.notices import log
 from calib.sets.draft import Draft, drafts
 from calib.sets.metadata import (
     FRAMES,

@@ -9,14 +9,14 @@ from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Any
 
-from calib.errors import CalibError, DamagedDataError, shortlist
+from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.base.notices import log
+from calib.base.terminal import format_size
 from calib.files.cache import cache_folder, recall, remember
-from calib.notices import log
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import WANDB_SCHEME, find_metadata
 from calib.sets.metadata import read_metadata
 from calib.sets.verify import find_damage, require_intact
-from calib.terminal import format_size
 from calib.tracking.options import TrackingOptions
 from calib.tracking.runs import open_run, require_login
 

@@ -3,7 +3,7 @@
 import os
 from typing import Literal
 
-from calib.options import Options
+from calib.base.options import Options
 
 
 class TrackingOptions(Options):

@@ -8,8 +8,8 @@ from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Any
 
-from calib.errors import CalibError
-from calib.notices import log
+from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.tracking.options import TrackingOptions
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from calib.errors import CalibError
+from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.job.runner import Outcome
-from calib.notices import log
 from calib.report.set_report import SetReport
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.metadata import REPORT

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from calib.errors import CalibError, suggest
+from calib.base.errors import CalibError, suggest
 from calib.files.arrays import Array
 
 

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import h5py
 import numpy as np
 
-from calib import limits
+from calib.base import limits
+from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.dataset import Dataset, DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signals
-from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.fingerprints import fingerprint

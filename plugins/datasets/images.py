@@ -7,8 +7,8 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from calib import limits
-from calib.errors import DamagedDataError
+from calib.base import limits
+from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
 
 _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "GIF")

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from calib.base.errors import CalibError, DamagedDataError
+from calib.base.terminal import progress
 from calib.contracts.dataset import Dataset, DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signals
-from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.documents import read_json
@@ -16,7 +17,6 @@ from calib.files.source import Source
 from calib.plugins.datasets.columns import first_present, joined, require_keys
 from calib.plugins.datasets.pickles import load_pickle, numbers
 from calib.plugins.datasets.video import Video
-from calib.terminal import progress
 
 
 class IRASim(Dataset):

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from calib import limits
-from calib.errors import DamagedDataError
+from calib.base import limits
+from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
 
 _TUPLE_ITEMS = 10_000

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from calib.base.errors import CalibError, DamagedDataError
+from calib.base.terminal import progress
 from calib.contracts.dataset import Dataset, DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signals
-from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.fingerprints import fingerprint, fingerprint_files
@@ -18,7 +19,6 @@ from calib.files.source import Source
 from calib.plugins.datasets.columns import in_number_order, joined, require_keys
 from calib.plugins.datasets.images import decode_rgb
 from calib.plugins.datasets.pickles import Record, load_pickle, numbers
-from calib.terminal import progress
 
 _STEPS = "low_dim_obs.pkl"
 _DESCRIPTIONS = "variation_descriptions.pkl"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import av
 
-from calib.errors import DamagedDataError
+from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
 from calib.plugins.datasets.images import require_image_size
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from calib.base.errors import CalibError
 from calib.contracts.format import Format, Place, Reader
 from calib.contracts.sample import Sample
-from calib.errors import CalibError
 from calib.plugins.formats.columns import append_column, column_reader, finish_column
 
 if TYPE_CHECKING:

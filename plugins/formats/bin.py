@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from calib.base.errors import DamagedDataError
 from calib.contracts.format import Format, Place, Reader
 from calib.contracts.sample import Sample
-from calib.errors import DamagedDataError
 from calib.files.documents import read_json
 from calib.plugins.formats import openvla_calib
 from calib.plugins.formats.columns import append_column, column_reader, finish_column

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calib.errors import CalibError
+from calib.base.errors import CalibError
 from calib.files.arrays import Array, StoredArray, widened
 
 _HEADER_BYTES = 128  # Reserved, since the shape is known only at the end.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calib import limits
-from calib.errors import DamagedDataError
+from calib.base import limits
+from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array, StoredArray, widened
 
 MAGIC = b"OPENVLA_CALIB\0\0\0"

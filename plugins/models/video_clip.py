@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import PositiveInt
 
+from calib.base.errors import CalibError
+from calib.base.options import Options
+from calib.base.runtime import Runtime
 from calib.contracts.cameras import require_camera
 from calib.contracts.conventions import Rotation
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
-from calib.errors import CalibError
 from calib.files.arrays import Array
-from calib.options import Options
 from calib.plugins.models.common.needs import any_cameras, require_clock
 from calib.plugins.models.common.rotations import to_angles, to_matrix
-from calib.runtime import Runtime
 
 
 class VideoClipOptions(Options):

@@ -8,10 +8,10 @@ from typing import Literal, TypeVar
 import numpy as np
 from pydantic import NonNegativeInt
 
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
+from calib.base.options import ALL, Count, Options
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.errors import CalibError, shortlist
-from calib.notices import warn
-from calib.options import ALL, Count, Options
 
 T = TypeVar("T")
 DEFAULT_EPISODES = 10

@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.contracts.episodes import Signals
 from calib.contracts.sampler import Pick, Pool
-from calib.errors import CalibError
-from calib.notices import warn
 from calib.plugins.samplers import keyframe_discovery as discovery
 from calib.plugins.samplers.episodes import EpisodeOptions, EpisodeSampler
 

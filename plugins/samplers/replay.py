@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import calib
+from calib.base.errors import CalibError
+from calib.base.options import Options
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.errors import CalibError
-from calib.options import Options
 from calib.sets.frames import pick_of
 
 

@@ -1,7 +1,7 @@
 """Episodes balanced over tasks, and evenly spaced frames from each."""
 
+from calib.base.options import Count
 from calib.contracts.sampler import Pick, Pool
-from calib.options import Count
 from calib.plugins.samplers.episodes import EpisodeOptions, EpisodeSampler
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calib.base.notices import warn
+from calib.base.options import ALL, Count
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.notices import warn
-from calib.options import ALL, Count
 from calib.plugins.samplers.episodes import SplitOptions, candidates, shares
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from pydantic import PositiveInt
 
+from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.contracts.sampler import Pick, Pool
-from calib.errors import CalibError
-from calib.notices import warn
 from calib.plugins.samplers.episodes import EpisodeOptions, EpisodeSampler
 
 

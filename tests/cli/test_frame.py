@@ -10,10 +10,11 @@ import hydra
 import pytest
 
 import calib
-from calib import CalibError, registry
+from calib import CalibError
+from calib.base import registry
+from calib.base.terminal import printable
 from calib.cli.composition import compose, composing, options_of, plain
 from calib.cli.request import read_request
-from calib.terminal import printable
 from tests.support import datasets
 from tests.support.running import ROOT, contents, run
 

@@ -6,19 +6,19 @@ import pytest
 import torch
 
 import calib
-from calib import registry
-from calib.checkpoint import Checkpoint
+from calib.base import registry
+from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs, Moment
 from calib.contracts.sample import Segment, attention_allowed
 from calib.contracts.sampler import Pick
 from calib.files.arrays import widened
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.formats.openvla_calib import append_frames
 from calib.plugins.models.common.text import Vocabulary
 from calib.plugins.models.openvla import pictures
 from calib.plugins.models.openvla.feed import prompt_ids
 from calib.plugins.models.openvla.tower import Tower
 from calib.quantize.export import export_gguf
-from calib.runtime import Runtime
 from tests.conformance.reference import OPENVLA, assert_close, read, relative_error
 from tests.support.llama import llama_from_gguf, tokenize
 from tests.support.running import run

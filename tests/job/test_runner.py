@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import calib
 from calib import CalibError
+from calib.base.runtime import Runtime
 from calib.plugins.models.openvla.embedder import OpenVLAEmbedder
-from calib.runtime import Runtime
 from tests.support import datasets
 from tests.support.running import contents, run
 

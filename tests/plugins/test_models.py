@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 
 import calib
-from calib import CalibError, registry
-from calib.kernels import Linear, attention, times_transposed
+from calib import CalibError
+from calib.base import registry
+from calib.nn.kernels import Linear, attention, times_transposed
 from calib.plugins.models.common.letterbox import letterbox
 from calib.plugins.models.common.rotations import to_matrix
 from calib.plugins.models.smolvlm import QUESTION

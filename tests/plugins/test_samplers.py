@@ -6,7 +6,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import calib
-from calib import CalibError, notices, registry
+from calib import CalibError, notices
+from calib.base import registry
 from calib.contracts.episodes import Episode, Signals
 from calib.contracts.sampler import Pool
 from tests.support import datasets

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import calib
-from calib import CalibError, registry
+from calib import CalibError
+from calib.base import registry
 from calib.contracts.sample import attention_allowed, attention_blocks
 from calib.quantize.export import export_gguf
 from calib.quantize.gguf_file import open_gguf

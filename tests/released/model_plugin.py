@@ -1,13 +1,13 @@
 """A model plugin as the guide of release 1.0.0 describes one. Never change it."""
 
 import numpy as np
+from calib.checkpoint import Checkpoint
+from calib.notices import warn
 from PIL import Image
 
-from calib.checkpoint import Checkpoint
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Feed, Model, ModelOptions
 from calib.contracts.sample import Segment, runs, token_rows
-from calib.notices import warn
 from calib.plugins.models.common.decoder import Decoder, DecoderFiles, last_rows, llama_config
 from calib.plugins.models.common.needs import any_cameras
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import calib
-from calib import CalibError, registry
+from calib import CalibError
+from calib.base import registry
 from calib.cli.commands import run_command
 from tests.support import checkpoints, datasets
 from tests.support.running import run

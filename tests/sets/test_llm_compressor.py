@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import LlamaForCausalLM
 
 import calib
-from calib import registry
+from calib.base import registry
 from tests.support import checkpoints
 from tests.support.running import ROOT, environment
 

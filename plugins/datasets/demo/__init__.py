@@ -4,11 +4,11 @@ import shutil
 
 import filelock
 
+from calib.base.errors import CalibError
+from calib.base.notices import log, warn
 from calib.contracts.episodes import Index
-from calib.errors import CalibError
 from calib.files.cache import cache_folder
 from calib.files.source import Folder, Source
-from calib.notices import log, warn
 from calib.plugins.datasets.demo.scene import TASKS, demonstration
 from calib.plugins.datasets.rlds import RLDS
 from calib.plugins.datasets.rlds.writer import write_rlds

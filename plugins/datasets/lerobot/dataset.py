@@ -9,10 +9,11 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from calib.base.errors import DamagedDataError
+from calib.base.terminal import progress
 from calib.contracts.cameras import CameraRig
 from calib.contracts.dataset import Dataset, DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signals
-from calib.errors import DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.source import Source
@@ -21,7 +22,6 @@ from calib.plugins.datasets.images import decode_rgb
 from calib.plugins.datasets.lerobot.metadata import INFO, Metadata, Row
 from calib.plugins.datasets.lerobot.rows import Rows, column
 from calib.plugins.datasets.video import Video
-from calib.terminal import progress
 
 _Clip = tuple[str, int]
 """A video file, and the number of an episode's first frame in it."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from calib.errors import CalibError, DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError
 from calib.files.documents import read_json, read_json_lines
 from calib.files.source import Source
 

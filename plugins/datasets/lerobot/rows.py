@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from calib.errors import DamagedDataError
+from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.plugins.datasets.lerobot.metadata import Metadata

@@ -8,9 +8,10 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
+from calib.base.errors import CalibError, DamagedDataError
+from calib.base.terminal import progress
 from calib.contracts.dataset import Dataset, DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signals
-from calib.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.source import Source
@@ -19,7 +20,6 @@ from calib.plugins.datasets.rlds import folders, usual_keys
 from calib.plugins.datasets.rlds.example import Example
 from calib.plugins.datasets.rlds.features import read_step_features
 from calib.plugins.datasets.rlds.records import CONTAINERS
-from calib.terminal import progress
 
 
 class RLDSOptions(DatasetOptions):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from calib import limits
-from calib.errors import DamagedDataError
+from calib.base import limits
+from calib.base.errors import DamagedDataError
 from calib.files.arrays import BFLOAT16, Array, widened
 from calib.plugins.datasets.images import as_rgb, decode_image, decode_rgb_as_tensorflow
 from calib.plugins.datasets.rlds.features import Feature

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from calib import limits
-from calib.errors import DamagedDataError
+from calib.base import limits
+from calib.base.errors import DamagedDataError
 from calib.files.documents import read_json
 
 M = TypeVar("M", bound=Message)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from calib import limits
-from calib.errors import CalibError, DamagedDataError, shortlist
+from calib.base import limits
+from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.base.notices import warn
 from calib.files.documents import read_json
 from calib.files.source import Source
-from calib.notices import warn
 from calib.plugins.datasets.rlds.features import read_message
 
 INFO = "dataset_info.json"

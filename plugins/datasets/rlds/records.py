@@ -6,8 +6,8 @@ from pathlib import Path
 
 import google_crc32c
 
-from calib import limits
-from calib.errors import DamagedDataError, import_extra
+from calib.base import limits
+from calib.base.errors import DamagedDataError, import_extra
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")

@@ -6,18 +6,18 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from calib.checkpoint import Checkpoint
+from calib.base.errors import CalibError
+from calib.base.options import Options
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
 from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
-from calib.errors import CalibError
 from calib.files.arrays import Array
-from calib.options import Options
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.rotations import canonical_quaternion
 from calib.plugins.models.common.text import Vocabulary
-from calib.runtime import Runtime
 
 _FINGER_TRAVEL = 0.04
 _CLIP_CONTEXT = 77

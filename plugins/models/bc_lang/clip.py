@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from calib.checkpoint import Checkpoint
-from calib.errors import CalibError
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
 from calib.files.arrays import Array, index_safetensors
 from calib.files.cache import Recent
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.weights import (
     Tensors,
     Weights,
@@ -19,7 +20,6 @@ from calib.plugins.models.common.weights import (
     to_numpy,
     to_torch,
 )
-from calib.runtime import Runtime
 
 _OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
 _OPEN_CLIP_NAMES = {

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from calib.checkpoint import Checkpoint
+from calib.base.runtime import Runtime
 from calib.contracts.language_model import LanguageModel, Prediction
 from calib.contracts.sample import Sample, Segment, attention_allowed
-from calib.kernels import times_transposed
+from calib.files.checkpoint import Checkpoint
+from calib.nn.kernels import times_transposed
 from calib.plugins.models.common.weights import Weights, load_module, settings_of, to_torch
-from calib.runtime import Runtime
 
 SIGNAL_ROWS = 5
 _GROUP_VALUES = 2**26  # How many hidden values go through the layers together.

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calib.checkpoint import Checkpoint
-from calib.errors import CalibError
+from calib.base.errors import CalibError
 from calib.files.arrays import index_safetensors, widened
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.normalization import Normalizer
 from calib.plugins.models.common.robot import Robot
 from calib.plugins.models.common.text import Vocabulary

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
 from calib.contracts.cameras import is_wrist, short_name
 from calib.contracts.dataset import Dataset
-from calib.errors import CalibError, shortlist
 from calib.files.arrays import Array
-from calib.notices import warn
 
 
 def any_cameras(dataset: Dataset, most: int | None = None) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.errors import CalibError
+from calib.base.errors import CalibError
 from calib.files.arrays import Array
 
 _STATISTICS = {

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample
-from calib.errors import CalibError
 from calib.files.arrays import Array
-from calib.notices import warn
 from calib.plugins.models.common.lerobot_files import LeRobotFiles
 from calib.plugins.models.common.robot import Robot, RobotFeed, StatisticsSource
 from calib.plugins.models.common.text import Vocabulary

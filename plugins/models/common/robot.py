@@ -6,13 +6,13 @@ from typing import Literal
 
 import numpy as np
 
+from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
 from calib.contracts.model import Feed, Moment
 from calib.contracts.sample import Sample
-from calib.errors import CalibError
 from calib.files.arrays import Array
-from calib.notices import warn
 from calib.plugins.models.common.needs import named_cameras, require_width
 from calib.plugins.models.common.normalization import Normalizer
 from calib.plugins.models.common.statistics import dataset_statistics

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
+from calib.base.terminal import progress
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
-from calib.errors import CalibError, shortlist
 from calib.files.arrays import Array
 from calib.files.cache import cached, file_stamp
-from calib.notices import warn
-from calib.terminal import progress
 
 Statistics = Mapping[str, list[float]]
 Extract = Callable[[Signals], Mapping[str, Array | None]]

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from calib.checkpoint import Checkpoint
-from calib.errors import CalibError, DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
+from calib.files.checkpoint import Checkpoint
 from calib.files.documents import read_text
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ import torch
 from torch.nn import functional
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from calib.checkpoint import Checkpoint
-from calib.errors import CalibError
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
 from calib.files.arrays import BFLOAT16, Array
-from calib.kernels import pack_float32_linears
-from calib.runtime import Runtime
+from calib.files.checkpoint import Checkpoint
+from calib.nn.kernels import pack_float32_linears
 
 M = TypeVar("M", bound=torch.nn.Module)
 Tensors = Callable[[str], torch.Tensor]

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from calib.base.notices import warn
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Model, ModelOptions, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
-from calib.notices import warn
 from calib.plugins.models.common.needs import require_width
 from calib.plugins.models.common.robot import RobotFeed, StatisticsSource
 from calib.plugins.models.eo1.files import EO1Files
 from calib.plugins.models.eo1.prompts import action_prompt, video_prompt
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.contracts.language_model import LanguageModel

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from calib.checkpoint import Checkpoint
-from calib.errors import CalibError, shortlist, suggest
+from calib.base.errors import CalibError, shortlist, suggest
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.lerobot_files import LeRobotFiles
 from calib.plugins.models.common.normalization import Normalizer
 from calib.plugins.models.common.qwen_grid import CHAT_TEMPLATE, ImageSettings

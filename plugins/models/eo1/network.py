@@ -8,6 +8,7 @@ from transformers import Qwen2_5_VLTextConfig, Qwen2_5_VLVisionConfig
 from transformers.activations import ACT2FN
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
+from calib.base.runtime import Runtime
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
@@ -25,7 +26,6 @@ from calib.plugins.models.common.weights import (
     to_torch,
 )
 from calib.plugins.models.eo1.files import EO1Files
-from calib.runtime import Runtime
 
 
 class EO1Embedder:

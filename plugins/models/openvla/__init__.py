@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+from calib.base.errors import CalibError
+from calib.base.notices import log, warn
+from calib.base.options import Options
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Model
-from calib.errors import CalibError
-from calib.notices import log, warn
-from calib.options import Options
 from calib.plugins.models.openvla.feed import OpenVLAFeed
 from calib.plugins.models.openvla.files import TABLE, OpenVLAFiles
 from calib.plugins.models.openvla.options import OpenVLAOptions
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.contracts.language_model import LanguageModel

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
 from calib.contracts.language_model import Prediction
 from calib.contracts.sample import Sample
-from calib.errors import CalibError
 from calib.plugins.models.common.decoder import (
     SIGNAL_ROWS,
     Decoder,
@@ -20,7 +21,6 @@ from calib.plugins.models.common.weights import layer_norm, linear
 from calib.plugins.models.openvla import actions
 from calib.plugins.models.openvla.files import OpenVLAFiles
 from calib.plugins.models.openvla.modules import PickledModule
-from calib.runtime import Runtime
 
 _ORIGINAL_CHUNK = (8, 7)  # For a bare .bin that came without its targets.
 _EPS = 1e-5

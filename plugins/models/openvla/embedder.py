@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
 from calib.files.arrays import Array
@@ -13,7 +14,6 @@ from calib.plugins.models.common.weights import Weights, linear, to_numpy, to_to
 from calib.plugins.models.openvla.files import TABLE, OpenVLAFiles
 from calib.plugins.models.openvla.modules import PickledModule
 from calib.plugins.models.openvla.tower import Tower, packed
-from calib.runtime import Runtime
 
 
 class OpenVLAEmbedder:

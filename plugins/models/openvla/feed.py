@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
 from calib.contracts.model import Feed, Moment
 from calib.contracts.sample import Sample, Segment, runs, token_rows
-from calib.errors import CalibError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
-from calib.notices import warn
 from calib.plugins.models.common.needs import named_cameras, require_width
 from calib.plugins.models.common.statistics import dataset_statistics
 from calib.plugins.models.common.text import Vocabulary

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from calib.checkpoint import Checkpoint
-from calib.errors import CalibError
+from calib.base.errors import CalibError
 from calib.files.arrays import Array
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.text import Vocabulary
 
 TABLE = "language_model.model.embed_tokens.weight"

@@ -2,9 +2,9 @@
 
 import torch
 
-from calib.checkpoint import Checkpoint
-from calib.errors import CalibError, DamagedDataError
-from calib.runtime import Runtime
+from calib.base.errors import CalibError, DamagedDataError
+from calib.base.runtime import Runtime
+from calib.files.checkpoint import Checkpoint
 
 
 class PickledModule:

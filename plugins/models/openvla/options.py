@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from calib.base.options import Options
 from calib.contracts.model import ModelOptions
-from calib.options import Options
 
 
 class OpenVLAOptions(Options):

@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional
 
-from calib.errors import CalibError
-from calib.kernels import Linear, attention
+from calib.base.errors import CalibError
+from calib.nn.kernels import Linear, attention
 from calib.plugins.models.common.weights import Weights, layer_norm
 
 _HEADS = 16

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from PIL import Image
 
-from calib.checkpoint import Checkpoint
+from calib.base.errors import CalibError
+from calib.base.notices import warn
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Model, Moment
 from calib.contracts.sample import Sample, Segment, runs, token_rows
-from calib.errors import CalibError
 from calib.files.arrays import Array
-from calib.notices import warn
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.lerobot_files import LeRobotFiles
 from calib.plugins.models.common.prefix import PREFIX_DEFAULTS, PrefixFeed, PrefixOptions, truncated
 from calib.plugins.models.common.robot import Robot, padded
 from calib.plugins.models.common.text import Vocabulary
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.contracts.language_model import LanguageModel

@@ -8,17 +8,17 @@ import torch
 from torch.nn import functional
 from transformers import GemmaConfig, SiglipVisionConfig, SiglipVisionModel
 
-from calib.checkpoint import Checkpoint
+from calib.base.runtime import Runtime
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.decoder import Decoder, DecoderFiles, KeyValues, Pass
 from calib.plugins.models.common.expert import ExpertLayers, sample_actions
 from calib.plugins.models.common.flow import TimeEmbedding
 from calib.plugins.models.common.letterbox import letterbox
 from calib.plugins.models.common.weights import Weights, linear, load_module, to_numpy
 from calib.plugins.models.pi05 import PATCH, Pi05
-from calib.runtime import Runtime
 
 _VISION_HEADS, _HEADS, _KEY_VALUE_HEADS = 16, 8, 1
 _EPS = 1e-6

@@ -7,16 +7,16 @@ import numpy as np
 from PIL import Image
 from pydantic import Field, PositiveInt
 
-from calib.checkpoint import Checkpoint
+from calib.base.notices import warn
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Model, ModelOptions, Moment
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
-from calib.notices import warn
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.needs import any_cameras, require_clock
 from calib.plugins.models.rynnvalue.prompts import Answer, Prompter, time_targets
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.contracts.language_model import LanguageModel

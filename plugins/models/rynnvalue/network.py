@@ -9,10 +9,11 @@ import torch
 from transformers import Qwen3VLTextConfig, Qwen3VLVisionConfig, Qwen3VLVisionModel
 from transformers.activations import ACT2FN
 
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
-from calib.errors import CalibError
 from calib.plugins.models.common.decoder import Decoder, DecoderFiles, Pass
 from calib.plugins.models.common.qwen_vision import patches
 from calib.plugins.models.common.weights import (
@@ -26,7 +27,6 @@ from calib.plugins.models.common.weights import (
 )
 from calib.plugins.models.rynnvalue import RynnValue
 from calib.plugins.models.rynnvalue.prompts import VALUE
-from calib.runtime import Runtime
 
 _EPS = 1e-5
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from calib.checkpoint import Checkpoint
+from calib.base.errors import CalibError
 from calib.contracts.sample import NO_LABEL, Sample, Segment, token_rows
-from calib.errors import CalibError
 from calib.files.arrays import Array
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.qwen_grid import CHAT_TEMPLATE, ImageSettings
 from calib.plugins.models.common.text import Vocabulary, read_chat_template, render_chat
 

@@ -4,17 +4,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calib.checkpoint import Checkpoint
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Model
 from calib.contracts.sample import Sample, Segment, runs, token_rows
-from calib.errors import CalibError
 from calib.files.arrays import Array
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.lerobot_files import LeRobotFiles
 from calib.plugins.models.common.prefix import PREFIX_DEFAULTS, PrefixFeed, PrefixOptions, truncated
 from calib.plugins.models.common.robot import Robot
 from calib.plugins.models.common.text import Vocabulary
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.contracts.language_model import LanguageModel

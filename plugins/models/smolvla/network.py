@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
-from calib.errors import CalibError
 from calib.plugins.models.common.decoder import Decoder, DecoderFiles, KeyValues, Pass, llama_config
 from calib.plugins.models.common.expert import ExpertLayers, sample_actions
 from calib.plugins.models.common.flow import ActionRows
@@ -19,7 +20,6 @@ from calib.plugins.models.common.robot import padded
 from calib.plugins.models.common.smol_vision import SmolVision
 from calib.plugins.models.common.weights import Weights, linear, to_numpy, to_torch
 from calib.plugins.models.smolvla import VLM, SmolVLA
-from calib.runtime import Runtime
 
 _MARKS = ("<fake_token_around_image>", "<global-img>", "<fake_token_around_image>")
 _ROTARY_BASE = 10_000.0  # Fixed in SmolVLA's code, whatever its backbone's configuration says.

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from calib.checkpoint import Checkpoint
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Model, ModelOptions, Moment
 from calib.contracts.sample import Sample, Segment, token_rows
 from calib.files.arrays import Array
+from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.common.needs import any_cameras
 from calib.plugins.models.common.text import Vocabulary, read_chat_template, render_chat
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.contracts.language_model import LanguageModel

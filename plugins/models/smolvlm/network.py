@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, overload
 import numpy as np
 import torch
 
+from calib.base.runtime import Runtime
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
@@ -13,7 +14,6 @@ from calib.plugins.models.common import decoder
 from calib.plugins.models.common.decoder import Decoder, DecoderFiles, KeyValues, Pass, last_rows
 from calib.plugins.models.common.smol_vision import SmolVision
 from calib.plugins.models.common.weights import Weights, to_numpy, to_torch
-from calib.runtime import Runtime
 
 if TYPE_CHECKING:
     from calib.plugins.models.smolvlm import SmolVLM

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from calib.runtime import has_bfloat16
+from calib.base.runtime import has_bfloat16
 
 _TYPICAL_ROWS = 512
 _WORTH_PACKING = 192

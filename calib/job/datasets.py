@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from calib import registry
+from calib.base import registry
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import log, warn
 from calib.contracts.dataset import Dataset, DatasetOptions
-from calib.errors import CalibError, shortlist
 from calib.files.source import open_source
-from calib.notices import log, warn
 
 
 class UnknownFormatError(CalibError):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from calib.errors import CalibError
+from calib.base.errors import CalibError
 
 if TYPE_CHECKING:
     import torch

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from calib.errors import CalibError
-from calib.notices import log
+from calib.base.errors import CalibError
+from calib.base.notices import log
 
 if TYPE_CHECKING:
     from tqdm import tqdm

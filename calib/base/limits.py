@@ -1,6 +1,6 @@
 """Bounds on what a file may claim, far above real use, so that bad input is refused quickly."""
 
-from calib.errors import DamagedDataError
+from calib.base.errors import DamagedDataError
 
 RECORD_BYTES = 2**31 - 1  # also protobuf's own limit
 DECOMPRESSED_BYTES = 2**30

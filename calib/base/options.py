@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self, get_type_hints
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from calib.errors import CalibError, suggest
+from calib.base.errors import CalibError, suggest
 
 ALL = -1
 

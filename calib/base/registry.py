@@ -7,13 +7,14 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from calib.errors import CalibError, suggest
+from calib.base.errors import CalibError, suggest
 
 if TYPE_CHECKING:
-    from calib.options import Options
+    from calib.base.options import Options
 
-Group = Literal["model", "dataset", "sampler", "format", "executor"]
+Group = Literal["model", "dataset", "sampler", "format", "executor", "simulator"]
 GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
+"""The groups that build a set."""
 
 
 @cache
@@ -26,7 +27,7 @@ def _entries() -> list[EntryPoint]:
 
 def _checkout_entries() -> list[EntryPoint]:
     """In a checkout that was never installed, only pyproject.toml lists the built-in plugins."""
-    path = Path(__file__).parents[1] / "pyproject.toml"
+    path = Path(__file__).parents[2] / "pyproject.toml"
     project = tomllib.loads(path.read_text("utf-8")).get("project", {}) if path.is_file() else {}
     if project.get("name") != "vla-calib":
         return []
@@ -48,7 +49,7 @@ def config_packages() -> list[str]:
 
 def find(group: Group, name: str) -> Any:
     """The class registered under `name`."""
-    from calib.options import Plugin  # Listing the plugins does not wait for pydantic.
+    from calib.base.options import Plugin  # Listing the plugins does not wait for pydantic.
 
     found = {e.value: e for e in _entries() if (e.group, e.name) == (f"calib.{group}s", name)}
     if not found:

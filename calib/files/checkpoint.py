@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from calib.errors import CalibError, shortlist
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
 from calib.files import fingerprints
 from calib.files.arrays import StoredArray, index_safetensors
 from calib.files.documents import read_json
 from calib.files.source import open_source
-from calib.notices import warn
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -1,0 +1,1 @@
+"""Judging a policy: in a simulator, or against recorded actions."""

@@ -1,0 +1,1 @@
+"""The layers that networks share. All of them need torch."""

@@ -1,0 +1,1 @@
+"""Whole policies: recognising a checkpoint, loading its weights, and running it."""

@@ -1,0 +1,40 @@
+"""The one place for names that a release promised, and whose code has moved since.
+
+Nothing in calib uses them. Each old path imports as the module that now holds its names.
+"""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "calib.checkpoint": "calib.files.checkpoint",
+    "calib.datasets": "calib.job.datasets",
+    "calib.errors": "calib.base.errors",
+    "calib.kernels": "calib.nn.kernels",
+    "calib.limits": "calib.base.limits",
+    "calib.notices": "calib.base.notices",
+    "calib.options": "calib.base.options",
+    "calib.registry": "calib.base.registry",
+    "calib.runtime": "calib.base.runtime",
+    "calib.terminal": "calib.base.terminal",
+}
+
+
+class _Importer:
+    """A finder and loader, as `importlib` defines them."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+
+
+def keep_old_paths() -> None:
+    sys.meta_path.insert(0, _Importer())
+    import_module("calib.errors")  # `import calib` alone made this one an attribute.
