@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from calib.contracts.dataset import Dataset
+    from calib.policy.policy import Policy
     from calib.sets.calibration_set import CalibrationSet
 
-__all__ = ["CalibError", "collect", "load", "open_dataset"]
+__all__ = ["CalibError", "collect", "evaluate_policy", "load", "load_policy", "open_dataset"]
 __version__ = "1.1.0"
 
 keep_old_paths()
@@ -41,8 +42,32 @@ def open_dataset(path: str | PathLike[str], split: str | None = None, **options:
     return build_dataset({"plugin": "auto", "path": str(path), "split": split, **options})
 
 
-def collect(*overrides: str) -> CalibrationSet:
-    """Build a set as `python -m calib OVERRIDES` does, and return it loaded."""
+def collect(*overrides: str, **keys: Any) -> CalibrationSet:
+    """Build a set as `python -m calib OVERRIDES` does, and return it loaded.
+
+    Keywords are overrides too: `collect(model="smolvla", dataset={"plugin": "auto", "path": p})`.
+    """
     from calib.cli.build import collect_set
 
-    return collect_set(overrides)
+    return collect_set(overrides, keys)
+
+
+def load_policy(
+    checkpoint: str | PathLike[str],
+    *,
+    model: str = "auto",
+    device: str = "auto",
+    dtype: str = "float32",
+    **model_options: Any,
+) -> Policy:
+    """Load a whole policy, whose model is told from its files. Keywords are the `model.*` keys."""
+    from calib.cli import policy
+
+    return policy.load_policy(checkpoint, model=model, device=device, dtype=dtype, **model_options)
+
+
+def evaluate_policy(*overrides: str, **keys: Any) -> Any:
+    """Measure a policy as `calib evaluate OVERRIDES` does. Keywords are as in `collect`."""
+    from calib.cli import evaluate
+
+    return evaluate.evaluate_policy(overrides, keys)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Group = Literal["model", "dataset", "sampler", "format", "executor", "simulator"]
 GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
 """The groups that build a set."""
+ALL_GROUPS: tuple[Group, ...] = (*GROUPS, "simulator")
 
 
 @cache

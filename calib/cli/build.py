@@ -11,7 +11,7 @@ from calib.base.errors import CalibError
 from calib.base.terminal import format_size, print_table, show_log
 from calib.cli.composition import compose, composing, plain, run_app
 from calib.cli.original import translate_flags
-from calib.cli.overrides import protect_text
+from calib.cli.overrides import as_overrides
 from calib.cli.sweep import Row, SweepResults, close_sweep, run_job, sweep_name
 
 if TYPE_CHECKING:
@@ -27,14 +27,12 @@ def run_build(arguments: Sequence[str]) -> None:
         close_sweep(rows, ("frames", "size"))
 
 
-def collect_set(overrides: Sequence[str]) -> "CalibrationSet":
+def collect_set(overrides: Sequence[str], keys: Mapping[str, Any]) -> "CalibrationSet":
     from calib.cli.request import read_request
 
-    if not all(isinstance(override, str) for override in overrides):
-        raise CalibError('Give each override as its own string: calib.collect("a=1", "b=2").')
     show_log()
     with composing():
-        config = compose("config", protect_text(overrides, sweeping=False))
+        config = compose("config", as_overrides(overrides, keys))
         settings, invocation = read_request(plain(config), config.hydra, None)
     if settings.dry_run:
         raise CalibError("calib.collect returns a set. Use dry_run=true on the command line.")

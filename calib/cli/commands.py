@@ -67,10 +67,10 @@ def _list(arguments: argparse.Namespace) -> None:
     if own := arguments.config_dir:
         check_config_dir(own)
     rows = []
-    for group in (*registry.GROUPS, "experiment"):
+    for group in (*registry.ALL_GROUPS, "experiment"):
         rows += [(f"{group}={name}", about) for name, about in options_of(group, own).items()]
         rows.append(("", ""))
-    rows += [(f"{group} plugins", ", ".join(registry.names(group))) for group in registry.GROUPS]
+    rows += [(f"{g} plugins", ", ".join(registry.names(g))) for g in registry.ALL_GROUPS]
     print_table(None, rows)
 
 

@@ -30,8 +30,12 @@ def _dispatch(arguments: list[str]) -> None:
         from calib.cli.quantize import run_quantize
 
         run_quantize(arguments[1:])
+    elif first == "evaluate":
+        from calib.cli.evaluate import run_evaluate
+
+        run_evaluate(arguments[1:])
     elif first.isidentifier():
-        hint = suggest(first, [*SET_COMMANDS, "quantize"])
+        hint = suggest(first, [*SET_COMMANDS, "quantize", "evaluate"])
         raise CalibError(f"'{first}' is neither a command nor KEY=VALUE. {hint}")
     else:
         from calib.cli.build import run_build

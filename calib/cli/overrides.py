@@ -1,16 +1,22 @@
 """Makes what people type mean what they meant, where Hydra's grammar would misread it."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from calib.base.errors import CalibError
+
 _TEXT_KEYS = re.compile(
     r"(.*\.)?(path|checkpoint|base|revision|source|text_encoder|instruction|\w+_description"
-    r"|output_dir|cache_dir|name|split|set|holdout|gguf|llama_cpp|entity|project)"
+    r"|output_dir|cache_dir|name|split|set|holdout|gguf|llama_cpp|entity|project"
+    r"|baseline|recipe)"
 )
 _INTERPOLATION = re.compile(r"\$\{(\w+[.:].*|seed|name|type|method)\}")
 _PLAIN = re.compile(r"[A-Za-z_/.][\w/.-]*", re.ASCII)
@@ -20,7 +26,46 @@ def as_text(value: str) -> str:
     """A value that Hydra reads back as exactly this string."""
     if _PLAIN.fullmatch(value) and isinstance(_parse(value), str):
         return value
-    return QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
+    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # Or OmegaConf would interpolate.
+    return QuotedString(escaped, Quote.single).with_quotes()
+
+
+def as_overrides(overrides: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
+    """The arguments of a call such as `calib.collect`, as Hydra's overrides.
+
+    A dictionary sets the keys of a group, and its `plugin` chooses the group's option.
+    """
+    if not all(isinstance(override, str) for override in overrides):
+        raise CalibError('Give each override as its own string, as in ("a=1", "b=2").')
+    keywords = (f"{key}={_as_value(key, value)}" for key, value in _dotted(keys))
+    return [*protect_text(overrides, sweeping=False), *keywords]
+
+
+def _dotted(keys: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in keys.items():
+        if isinstance(value, Mapping):
+            yield from ((key if k == "plugin" else f"{key}.{k}", v) for k, v in value.items())
+        else:
+            yield key, value
+
+
+def _as_value(key: str, value: object) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, Real):
+        return str(value).lower()
+    if isinstance(value, str | os.PathLike):
+        return as_text(os.fspath(value))
+    if isinstance(value, Mapping):
+        names = (re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", str(name)) for name in value)
+        items = zip(names, value.values(), strict=True)
+        return "{" + ",".join(f"{name}:{_as_value(key, item)}" for name, item in items) + "}"
+    if isinstance(value, list | tuple | range):
+        return "[" + ",".join(_as_value(key, item) for item in value) + "]"
+    raise CalibError(
+        f"{key} cannot be a {type(value).__name__}. "
+        "Give text, a path, a number, a boolean, None, or a list or dictionary of those."
+    )
 
 
 def protect_text(arguments: Sequence[str], sweeping: bool) -> list[str]:
