@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from calib.base.errors import CalibError
+from calib.base.version import __version__ as __version__
 from calib.released import keep_old_paths
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from calib.sets.calibration_set import CalibrationSet
 
 __all__ = ["CalibError", "collect", "evaluate_policy", "load", "load_policy", "open_dataset"]
-__version__ = "1.1.0"
 
 keep_old_paths()
 

@@ -1,9 +1,11 @@
-# Hydra's own settings, for both apps: it writes nothing for a single run, and leaves logging to calib.
+# Hydra's own settings, for every app: it writes nothing for a single run, and leaves logging to calib.
 defaults:
   - override /hydra/job_logging: none
   - override /hydra/hydra_logging: none
 
 hydra:
+  job:
+    name: calib
   run:
     dir: .
   output_subdir: null
@@ -12,4 +14,4 @@ hydra:
     subdir: ${hydra.job.num}
   callbacks:
     results:
-      _target_: calib.cli.sweep.SweepResults
+      _target_: calib.cli.sweep.SweepTable

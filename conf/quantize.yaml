@@ -1,7 +1,7 @@
 # calib quantize set=outputs/calibration holdout=outputs/holdout type=Q4_0
 defaults:
-  - _self_
   - launching
+  - _self_
 
 set: null
 holdout: null # a set of other episodes, for the quality report
@@ -28,6 +28,9 @@ wandb:
   project: null # null is $WANDB_PROJECT, or calib
 
 hydra:
+  callbacks:
+    results:
+      _target_: calib.cli.quantize.PlottedSweep
   help:
     template: |-
       calib quantize: turn a set into a GGUF file of the policy's language model.

@@ -16,21 +16,25 @@ Group = Literal["model", "dataset", "sampler", "format", "executor", "simulator"
 GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
 """The groups that build a set."""
 ALL_GROUPS: tuple[Group, ...] = (*GROUPS, "simulator")
+_DISTRIBUTION = "vla-calib"
 
 
 @cache
 def _entries() -> list[EntryPoint]:
     """Read on first use, so that it also happens in a launcher's worker process."""
-    installed = entry_points()
+    installed, checkout = entry_points(), _checkout_entries()
     groups = sorted(group for group in installed.groups if group.startswith("calib."))
-    return [*_checkout_entries(), *(e for group in groups for e in installed.select(group=group))]
+    found = [entry for group in groups for entry in installed.select(group=group)]
+    if checkout:  # What was recorded of calib when it was installed may be out of date.
+        found = [entry for entry in found if not entry.dist or entry.dist.name != _DISTRIBUTION]
+    return [*checkout, *found]
 
 
 def _checkout_entries() -> list[EntryPoint]:
     """In a checkout that was never installed, only pyproject.toml lists the built-in plugins."""
     path = Path(__file__).parents[2] / "pyproject.toml"
     project = tomllib.loads(path.read_text("utf-8")).get("project", {}) if path.is_file() else {}
-    if project.get("name") != "vla-calib":
+    if project.get("name") != _DISTRIBUTION:
         return []
     return [
         EntryPoint(name, target, group)

@@ -1,44 +1,62 @@
-"""Runs Hydra with the plugins' configs in reach, and explains what it cannot compose."""
+"""Composes a configuration with the plugins' files in reach, and explains what cannot be."""
 
-import argparse
-import os
 import re
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from string import Template
-from typing import Any
+from typing import Any, Self
 
 import hydra
 import yaml
+from hydra.conf import HydraConf
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calib.base import registry
 from calib.base.errors import CalibError, first_line, suggest
-from calib.cli.overrides import as_text, protect_text
+from calib.base.terminal import show_log
+from calib.cli.overrides import as_overrides, as_text
 
-_PACKAGE = "calib.conf"
-_GROUPS = (*registry.GROUPS, "experiment")
-_HYDRAS_FLAGS = (
-    "--cfg",
-    "--config-",
-    "--hydra-",
-    "--info",
-    "--package",
-    "--resolve",
-    "--run",
-    "--shell",
-)
+PACKAGE = "calib.conf"
+NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "executor", "wandb", "hydra")
+"""Keys with no effect on the data. Without them, equal sets are equal in every byte."""
+_GROUPS = (*registry.ALL_GROUPS, "experiment")
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job as it was asked for, with nothing of Hydra left in it."""
+
+    config: dict[str, Any]
+    choices: dict[str, Any]
+    """The option chosen in each group."""
+    overrides: list[str]
+    config_dir: Path | None
+    sweep: str | None
+
+    @classmethod
+    def of(cls, config: DictConfig, launch: HydraConf) -> Self:
+        own = [Path(s.path) for s in launch.runtime.config_sources if s.provider == "command-line"]
+        choices, overrides = dict(launch.runtime.choices), typed_overrides(launch)
+        return cls(plain(config), choices, overrides, own[0] if own else None, sweep_name(launch))
+
+    def command(self, *name: str) -> str:
+        """A command line that gives the same result."""
+        flags = ["--config-dir", str(self.config_dir)] if self.config_dir else []
+        kept = (
+            o for o in self.overrides if re.split("[.=]", o.lstrip("+~"))[0] not in NOT_RECORDED
+        )
+        return shlex.join(["python", "-m", "calib", *name, *flags, *kept])
 
 
 class PluginConfigs(SearchPathPlugin):
@@ -47,33 +65,13 @@ class PluginConfigs(SearchPathPlugin):
             search_path.append(package, f"pkg://{package}")
 
 
-def run_app(config_name: str, job: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
-    """Run `job` once, or once for each combination of a sweep."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-cd", "--config-dir", type=lambda text: Path(text).expanduser().absolute())
-    parser.add_argument("-h", "--help", action="store_true")
-    flags, rest = parser.parse_known_args(arguments)
-    rest = protect_text(rest, flags.multirun)
-    for flag in (item for item in rest if item.startswith("--")):
-        if not flag.startswith(_HYDRAS_FLAGS):
-            raise CalibError(
-                f"There is no flag {flag}. Settings are written KEY=VALUE; see --help."
-            )
-    if flags.config_dir:
-        check_config_dir(flags.config_dir)
-    if flags.help:
-        print(_help(config_name, rest, flags.config_dir))
-        return
-    Plugins.instance().register(PluginConfigs)
-    # Hydra takes flags only before or after all overrides, so they are moved to the front.
-    moved = ["--multirun"] * flags.multirun + [f"--config-dir={flags.config_dir}"] * bool(
-        flags.config_dir
-    )
-    sys.argv = ["calib", *moved, *rest]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise errors instead of printing them.
-    with _explained(config_name, rest, flags.config_dir):
-        hydra.main(f"pkg://{_PACKAGE}", config_name, version_base="1.3")(job)()
+def compose_request(
+    config_name: str, overrides: Sequence[str], keys: Mapping[str, Any] | None = None
+) -> Request:
+    """The job that a call from Python asks for."""
+    show_log()
+    config = compose(config_name, as_overrides(overrides, keys or {}))
+    return Request.of(config, config.hydra)
 
 
 @contextmanager
@@ -83,16 +81,17 @@ def composing() -> Iterator[None]:
     GlobalHydra.instance().clear()
     Plugins.instance().register(PluginConfigs)
     try:
-        with hydra.initialize_config_module(_PACKAGE, version_base="1.3"):
+        with hydra.initialize_config_module(PACKAGE, version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra = outer
 
 
-def compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
-    """The configuration, Hydra's own node included. Call it inside `composing` or a job."""
-    with _explained(config_name, overrides, None):
-        return hydra.compose(config_name, list(overrides), return_hydra_config=True)
+def compose(config_name: str, overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
+    """The configuration, Hydra's own node included. `folder` is the user's --config-dir."""
+    with composing(), explained(config_name, overrides, folder):
+        arguments = [*overrides, *_searching(folder)]
+        return hydra.compose(config_name, arguments, return_hydra_config=True)
 
 
 def plain(config: DictConfig) -> dict[str, Any]:
@@ -106,15 +105,20 @@ def plain(config: DictConfig) -> dict[str, Any]:
     return {str(key): value for key, value in values.items()}
 
 
-def typed_overrides(hydra_config: Any) -> list[str]:
+def typed_overrides(launch: HydraConf) -> list[str]:
     """A job's overrides as they were given, with interpolations and escapes left in."""
-    return [str(item) for item in OmegaConf.to_container(hydra_config.overrides.task) or ()]
+    return [str(item) for item in OmegaConf.to_container(launch.overrides.task) or ()]
+
+
+def sweep_name(launch: HydraConf) -> str | None:
+    """The name that all jobs of a sweep share, under any launcher; None outside a sweep."""
+    return Path(launch.sweep.dir).name if launch.mode == RunMode.MULTIRUN else None
 
 
 def options_of(group: str, own: Path | None = None) -> dict[str, str]:
     """Each YAML file of a group, with its opening comment. `own` is the user's --config-dir."""
     found = {}
-    roots = [files(package) for package in (*registry.config_packages(), _PACKAGE)]
+    roots = [files(package) for package in (*registry.config_packages(), PACKAGE)]
     for folder in (root / group for root in (own, *roots) if root):
         for file in folder.iterdir() if folder.is_dir() else ():
             if file.name.endswith(".yaml") and not file.name.startswith("."):
@@ -122,15 +126,6 @@ def options_of(group: str, own: Path | None = None) -> dict[str, str]:
                 comment = re.search(r"^# (?!@)([^\r\n]*)", text, re.MULTILINE)
                 found[file.name.removesuffix(".yaml")] = comment[1] if comment else ""
     return dict(sorted(found.items()))
-
-
-def _help(config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
-    """Hydra's own takes half a second longer, because it copies every config for each group."""
-    with composing():
-        config = compose(config_name, [*overrides, *_searching(folder)])
-    lines = [f"{group}: {', '.join(options_of(group, folder))}\n" for group in _GROUPS]
-    values = {"GROUPS": "".join(lines), "CONFIG": OmegaConf.to_yaml(plain(config))}
-    return Template(config.hydra.help.template).substitute(values)
 
 
 def _searching(folder: Path | None) -> list[str]:
@@ -150,7 +145,8 @@ def check_config_dir(folder: Path) -> None:
 
 
 @contextmanager
-def _explained(config_name: str, overrides: Sequence[str], folder: Path | None) -> Iterator[None]:
+def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -> Iterator[None]:
+    """Hydra's errors, in words that name the fix."""
     try:
         yield
     except MissingConfigException as error:
@@ -182,12 +178,9 @@ def _explained(config_name: str, overrides: Sequence[str], folder: Path | None) 
         cause = f" {error.__cause__}" if error.__cause__ else ""
         raise CalibError(f"The configuration is not valid: {error}{cause}") from None
     except ValueError as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        if not any(frame.name == "load_configuration" for frame in frames):
-            raise
         raise CalibError(
-            f"A YAML file is not valid: {first_line(error)} "
-            "Save it as UTF-8, and write its defaults as a list: `defaults: [rlds]`."
+            f"The configuration is not valid: {first_line(error)} Save YAML files as UTF-8, "
+            "and write their defaults as a list: `defaults: [OPTION]`."
         ) from None
 
 

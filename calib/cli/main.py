@@ -4,9 +4,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from calib import __version__
 from calib.base.errors import CalibError, suggest
 from calib.base.terminal import exiting_on_mistakes, show_log
+from calib.base.version import __version__
 
 SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
 

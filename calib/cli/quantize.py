@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omegaconf import DictConfig
-
 from calib.base.terminal import format_size, print_table
-from calib.cli.composition import plain, run_app
-from calib.cli.sweep import Row, SweepResults, close_sweep, run_job, sweep_name
+from calib.cli.app import run_app
+from calib.cli.composition import Request
+from calib.cli.sweep import Row, SweepTable
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -17,39 +17,37 @@ if TYPE_CHECKING:
 
 
 def run_quantize(arguments: Sequence[str]) -> None:
-    run_app("quantize", _job, arguments)
-    if (rows := SweepResults.rows()) and SweepResults.folder:
+    run_app("quantize", _work, arguments)
+
+
+class PlottedSweep(SweepTable):
+    def close(self, rows: list[Row], folder: Path) -> None:
         from calib.quantize.page import MEASURES, plot_sweep
 
-        plot = SweepResults.folder / "size_against_error.png"
-        if plot_sweep(rows, plot):
+        if plot_sweep(rows, plot := folder / "size_against_error.png"):
             print(f"\nSize against error: {plot}")
-        measured = (name for name in MEASURES if any(row.get(name) is not None for row in rows))
-        close_sweep(rows, ("size", "bits_per_weight", *measured))
+        shown = ("job", "overrides", "status", "size", "bits_per_weight", *MEASURES, "result")
+        super().close([{key: row.get(key) for key in shown} for row in rows], folder)
 
 
-def _job(config: DictConfig) -> None:
-    run_job(partial(_work, config))
-
-
-def _work(config: DictConfig) -> Row:
+def _work(request: Request) -> Row:
     from calib.quantize.settings import QuantizeSettings
 
-    values = plain(config)
-    settings = QuantizeSettings.parse(values)
+    settings = QuantizeSettings.parse(request.config)
 
     from calib.quantize.pipeline import quantize
-    from calib.tracking.runs import track
+    from calib.tracking.runs import tracked
 
-    result = quantize(settings, in_sweep=sweep_name() is not None)
-    _print_summary(result)
+    name, group = settings.name or f"{settings.method}_{settings.type}", request.sweep
+    with tracked(
+        settings.wandb, name=name, job_type="quantize", group=group, config=request.config
+    ) as tracker:
+        result = quantize(settings, in_sweep=group is not None)
+        _print_summary(result)
+        if result.quality:
+            tracker.record(partial(_log, result))
     row: Row = {"result": str(result.files.get("model") or result.files["imatrix"])}
     if result.quality:
-        fill, group = partial(_log, result), sweep_name()
-        where = track(
-            settings.wandb, fill, name=result.name, job_type="quantize", group=group, config=values
-        )
-        print("W&B:", where)
         row |= {**result.quality, "size": format_size(result.quality["bytes"])}
     return row
 
@@ -74,7 +72,7 @@ def _log(result: "Result", run: "Run") -> None:
 
     from calib.tracking.runs import table
 
-    quality = result.quality or {}
+    run.name, quality = result.name, result.quality or {}
     figures = {key: value for key, value in quality.items() if isinstance(value, int | float)}
     fallbacks = [list(item.values()) for item in quality["fallbacks"]]
     page = wandb.Html(result.files["report"].read_text("utf-8"), inject=False)

@@ -12,7 +12,7 @@ import platformdirs
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from calib import __version__
+from calib.base.version import __version__
 from calib.files.fingerprints import fingerprint
 
 T = TypeVar("T")

@@ -1,29 +1,28 @@
 """A job with everything checked and planned that can be before weights are loaded."""
 
-from collections import Counter
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from calib import __version__
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.runtime import Runtime
+from calib.base.spacing import evenly_spaced
+from calib.base.version import __version__
 from calib.contracts.format import Format
 from calib.contracts.model import Feed, Model
 from calib.contracts.sample import COMPUTED, Content, Sample
 from calib.contracts.sampler import Sampler
-from calib.executors.executor import Executor
 from calib.files.fingerprints import fingerprint
 from calib.job.datasets import build_dataset
-from calib.job.planning import Supply, make_plan
-from calib.job.production import Producer
+from calib.job.executor import Executor
+from calib.job.planning import Plan, UsableEpisodes
+from calib.job.producer import Producer
 from calib.job.settings import Settings
 
 _SIZE_PROBES = 8
-_THUMBNAILS = 12
 
 
 class Job:
@@ -45,26 +44,28 @@ class Job:
         _require_one_layout(self.feeds)
         for feed in self.feeds:
             _log_choices(feed)
-        quotas = (part.episodes for part in settings.parts)
-        self.supplies = [Supply(*pair) for pair in zip(self.feeds, quotas, strict=True)]
-        self.plan = make_plan(self.supplies, self.sampler, settings.seed)
+        quotas = [part.episodes for part in settings.parts]
+        self.plan = Plan(self.feeds, self.sampler, settings.seed, quotas)
         self._examples = self._probe()
 
+    @staticmethod
+    def check_options(settings: Settings) -> None:
+        """Refuse the mistakes that show without opening a file."""
+        for group in ("sampler", "format", "executor", "model"):
+            if (config := getattr(settings, group))["plugin"] != "auto":
+                registry.parse(group, config)
+
     def producer(self, runtime: Runtime) -> Producer:
-        pictured = np.linspace(0, len(self.plan) - 1, _THUMBNAILS).astype(int).tolist()
-        seed = self.settings.seed
-        return Producer(
-            self.model, self.feeds, self.plan, self.content, seed, runtime, frozenset(pictured)
-        )
+        return Producer(self.model, self.plan, self.content, runtime)
 
     def _probe(self) -> list[Sample]:
         """A few prepared samples. Picks that do not suit the model fail here, before any work."""
         producer, examples = self.producer(Runtime()), []
-        for index in np.unique(np.linspace(0, len(self.plan) - 1, _SIZE_PROBES).astype(int)):
+        for index in evenly_spaced(range(len(self.plan)), _SIZE_PROBES):
             item = self.plan[index]
             if self.content == "inputs":
                 return [producer.prepare(range(index, index + 1)).inputs[0].sample]
-            examples.append(self.feeds[item.part].prepare(producer.moment(item)))
+            examples.append(self.feeds[item.part].prepare(self.plan.moment(item)))
         return examples
 
     def estimated_size(self, runtime: Runtime) -> float:
@@ -77,16 +78,6 @@ class Job:
         ]
         return float(np.mean(sizes)) * len(self.plan)
 
-    def tasks(self) -> list[tuple[str, str, int, int]]:
-        """Dataset, task, episodes and frames."""
-        frames = Counter((item.part, item.task) for item in self.plan)
-        visits = {(item.part, item.task, item.pick.episode) for item in self.plan}
-        episodes = Counter((part, task) for part, task, _ in visits)
-        return [
-            (self.feeds[part].dataset.name, task, episodes[part, task], count)
-            for (part, task), count in sorted(frames.items())
-        ]
-
     @cached_property
     def rows_hash(self) -> str:
         """A hash of what determines the samples, but for how their embeddings are computed."""
@@ -95,7 +86,7 @@ class Job:
             __version__,
             [self.settings.model["plugin"], self.model.options.identity()],
             [(checkpoint["fingerprint"], checkpoint["commit"]) for checkpoint in checkpoints],
-            [self._dataset_identity(supply) for supply in self.supplies],
+            [self._dataset_identity(usable) for usable in self.plan.usable],
             [self.settings.sampler["plugin"], self.sampler.options.identity()],
             [(item.part, repr(item.pick), item.task) for item in self.plan],
             self.settings.seed,
@@ -106,11 +97,11 @@ class Job:
         return fingerprint(self.rows_hash, self.content, computed, self.format.options.identity())
 
     @staticmethod
-    def _dataset_identity(supply: Supply) -> list[Any]:
-        dataset = supply.feed.dataset
-        episodes = [episode["fingerprint"] for _, episode in sorted(supply.episodes.items())]
+    def _dataset_identity(usable: UsableEpisodes) -> list[Any]:
+        dataset = usable.feed.dataset
+        episodes = [episode["fingerprint"] for _, episode in sorted(usable.records.items())]
         identity = [dataset.name, dataset.index.fingerprint, dataset.options.identity()]
-        return [*identity, episodes, supply.feed.choices]
+        return [*identity, episodes, usable.feed.choices]
 
 
 def _content(made: Content, format: Format, targets_only: bool) -> Content:

@@ -1,10 +1,10 @@
 """From datasets and a sampler to the ordered picks, with a record of all that was left out."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, overload
 
 from calib.base.errors import CalibError, DamagedEpisodeError
 from calib.base.notices import warn
@@ -33,14 +33,14 @@ class Planned:
 
 
 @dataclass
-class Supply:
-    """One dataset of a job, and which of its episodes are out."""
+class UsableEpisodes:
+    """Which episodes of one dataset the model can use, and why the others are left out."""
 
     feed: Feed
     quota: int | None
     left_out: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     damage: list[str] = field(default_factory=list)
-    episodes: dict[int, dict[str, Any]] = field(default_factory=dict)
+    records: dict[int, dict[str, Any]] = field(default_factory=dict)
     """What the set records of each episode that was read."""
     sound: set[Pick] = field(default_factory=set)
     """Picks whose frames are known to decode."""
@@ -103,7 +103,7 @@ class Supply:
             moments = [Moment(pick, signals, seed) for pick in picks]
             if dataset.options.on_error == "skip":  # The plan is fixed once the work starts.
                 self._try_decoding(episode, [m for m in moments if m.pick not in self.sound])
-            self.episodes[episode] = {
+            self.records[episode] = {
                 "origin": dataset.episodes[episode].origin,
                 "length": dataset.episodes[episode].length,
                 "idle_steps": list(dataset.episodes[episode].idle),
@@ -126,27 +126,77 @@ class _PlanAgainError(Exception):
     """An episode was found damaged and left out, so another takes its place."""
 
 
-def make_plan(supplies: Sequence[Supply], sampler: Sampler, seed: int) -> list[Planned]:
+class Plan(Sequence[Planned]):
+    """What a sampler picks of some datasets for one model. It needs no weights and no set."""
+
+    def __init__(
+        self,
+        feeds: Sequence[Feed],
+        sampler: Sampler,
+        seed: int,
+        quotas: Sequence[int | None] | None = None,
+    ) -> None:
+        """`quotas` gives each dataset's episodes in a mixture."""
+        self.feeds, self.seed = list(feeds), seed
+        pairs = zip(feeds, quotas or [None] * len(feeds), strict=True)
+        self.usable = [UsableEpisodes(feed, quota) for feed, quota in pairs]
+        self._items = _make_plan(self.usable, sampler, seed)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> Planned: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Planned]: ...
+    def __getitem__(self, index: int | slice) -> Planned | list[Planned]:
+        return self._items[index]
+
+    def __iter__(self) -> Iterator[Planned]:
+        return iter(self._items)
+
+    def moment(self, item: Planned) -> Moment:
+        signals = self.feeds[item.part].dataset.trajectory(item.pick.episode)
+        return Moment(item.pick, signals, self.seed)
+
+    def origin(self, index: int) -> str:
+        """Where a sample comes from, for a message."""
+        item = self[index]
+        name = self.feeds[item.part].dataset.name
+        return f"{name}, episode {item.pick.episode}, step {item.pick.step}"
+
+    def tasks(self) -> list[tuple[str, str, int, int]]:
+        """Dataset, task, episodes and frames."""
+        frames = Counter((item.part, item.task) for item in self)
+        visits = {(item.part, item.task, item.pick.episode) for item in self}
+        episodes = Counter((part, task) for part, task, _ in visits)
+        return [
+            (self.feeds[part].dataset.name, task, episodes[part, task], count)
+            for (part, task), count in sorted(frames.items())
+        ]
+
+
+def _make_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[Planned]:
     while True:
         try:
-            plan = _try_plan(supplies, sampler, seed)
+            plan = _try_plan(parts, sampler, seed)
         except _PlanAgainError:
             continue
-        for supply in supplies:
-            for loss in supply.losses():
+        for usable in parts:
+            for loss in usable.losses():
                 warn(loss)
-        return _without_blank_steps(plan, supplies)
+        return _without_blank_steps(plan, parts)
 
 
-def _try_plan(supplies: Sequence[Supply], sampler: Sampler, seed: int) -> list[Planned]:
-    chosen = sampler.plan([supply.pool() for supply in supplies], seed)
+def _try_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[Planned]:
+    chosen = sampler.plan([usable.pool() for usable in parts], seed)
     plan, complete = [], True
     with progress("Planning", sum(map(len, chosen)), "frame") as bar:
-        for part, (supply, picks) in enumerate(zip(supplies, chosen, strict=True)):
-            supply.feed.review(picks)
+        for part, (usable, picks) in enumerate(zip(parts, chosen, strict=True)):
+            usable.feed.review(picks)
             ordered = sorted(picks, key=lambda pick: pick.episode)
             for episode, group in groupby(ordered, key=lambda pick: pick.episode):
-                read = supply.read(episode, list(group), seed)
+                read = usable.read(episode, list(group), seed)
                 complete &= read is not None
                 plan += [Planned(part, pick, task) for pick, task in read or ()]
                 bar.update(len(read or ()))
@@ -155,9 +205,9 @@ def _try_plan(supplies: Sequence[Supply], sampler: Sampler, seed: int) -> list[P
     return plan
 
 
-def _without_blank_steps(plan: list[Planned], supplies: Sequence[Supply]) -> list[Planned]:
+def _without_blank_steps(plan: list[Planned], parts: Sequence[UsableEpisodes]) -> list[Planned]:
     """An episode with an instruction may still have steps without one."""
-    kept = [item for item in plan if item.task or not supplies[item.part].feed.needs_instruction]
+    kept = [item for item in plan if item.task or not parts[item.part].feed.needs_instruction]
     if len(kept) < len(plan):
         warn(
             f"{len(plan) - len(kept)} picked steps {_NO_INSTRUCTION} and are left out. "

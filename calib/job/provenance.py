@@ -1,26 +1,16 @@
 """What a set records of how it was made. Nothing here depends on the time or the output folder."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from calib import __version__
 from calib.base.runtime import Runtime
+from calib.base.version import __version__
 from calib.contracts.sample import COMPUTED
 from calib.job.job import Job
-from calib.job.planning import Supply
+from calib.job.planning import UsableEpisodes
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pillow", "simplejpeg", "av")
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """How the job was asked for."""
-
-    config: Mapping[str, Any] = field(default_factory=dict)
-    command: str = ""
-    sweep: str | None = None
 
 
 def library_versions() -> dict[str, str | None]:
@@ -34,7 +24,7 @@ def library_versions() -> dict[str, str | None]:
 
 
 def describe_job(
-    job: Job, invocation: Invocation, runtime: Runtime, batch_size: int, warnings: Sequence[str]
+    job: Job, runtime: Runtime, batch_size: int, warnings: Sequence[str]
 ) -> dict[str, Any]:
     """The part of the metadata that the job supplies."""
     model, options = job.model, job.model.options.model_dump(mode="json")
@@ -46,8 +36,8 @@ def describe_job(
         "dataset": "+".join(feed.dataset.name for feed in job.feeds),
         "model": options.get("checkpoint") or job.settings.model["plugin"],
         "provenance": {
-            "command": invocation.command,
-            "config": dict(invocation.config),
+            "command": job.settings.command,
+            "config": job.settings.recorded,
             "recipe": job.recipe(runtime),
             "rows": job.rows_hash,
             "runtime": computed if job.content in COMPUTED else None,
@@ -59,8 +49,8 @@ def describe_job(
                 "base": model.base and model.base.describe(),
             },
             "datasets": [
-                _describe_dataset(supply, sorted(e for p, e in used if p == part))
-                for part, supply in enumerate(job.supplies)
+                _describe_dataset(usable, sorted(e for p, e in used if p == part))
+                for part, usable in enumerate(job.plan.usable)
             ],
             "warnings": list(warnings),
             "versions": library_versions(),
@@ -68,8 +58,8 @@ def describe_job(
     }
 
 
-def _describe_dataset(supply: Supply, used: Sequence[int]) -> dict[str, Any]:
-    dataset = supply.feed.dataset
+def _describe_dataset(usable: UsableEpisodes, used: Sequence[int]) -> dict[str, Any]:
+    dataset = usable.feed.dataset
     return {
         "name": dataset.name,
         "location": dataset.source.label,
@@ -79,13 +69,13 @@ def _describe_dataset(supply: Supply, used: Sequence[int]) -> dict[str, Any]:
         "total_episodes": len(dataset.episodes),
         "convention": dataset.convention and dataset.convention.name,
         "orientation": dataset.orientation,
-        "cameras": supply.feed.cameras,
-        "choices": supply.feed.choices,
+        "cameras": usable.feed.cameras,
+        "choices": usable.feed.choices,
         "notes": dataset.index.notes,
         "left_out": {
             "missing": dataset.index.missing,
-            "damaged": dataset.index.damaged + supply.damage,
-            "episodes_that": {why: found for why, found in supply.left_out.items() if found},
+            "damaged": dataset.index.damaged + usable.damage,
+            "episodes_that": {why: found for why, found in usable.left_out.items() if found},
         },
-        "episodes": {str(episode): supply.episodes[episode] for episode in used},
+        "episodes": {str(episode): usable.records[episode] for episode in used},
     }

@@ -12,8 +12,8 @@ from calib.base.terminal import progress
 from calib.contracts.format import Place
 from calib.contracts.sample import COMPUTED
 from calib.job.job import Job
-from calib.job.production import Piece
-from calib.job.provenance import Invocation, describe_job, library_versions
+from calib.job.producer import Slice
+from calib.job.provenance import describe_job, library_versions
 from calib.job.settings import Settings
 from calib.report.findings import Findings
 from calib.report.set_report import SetReport
@@ -22,6 +22,7 @@ from calib.sets.frames import frame_row, frames_table
 from calib.sets.locate import open_set
 from calib.sets.metadata import REPORT, set_id
 from calib.sets.writer import SLICE, SetWriter
+from calib.tracking.runs import Tracker
 
 _TARGETS_SLICE = 256  # Without pictures a slice is so quick that committing it would dominate.
 
@@ -40,13 +41,13 @@ class Outcome:
     report: SetReport | None = None
 
 
-def run(settings: Settings, invocation: Invocation) -> Outcome:
+def run(settings: Settings, tracker: Tracker | None = None) -> Outcome:
     with recording() as warnings:
         job = Job(settings)
         with job.executor:
             asked = (settings.device, settings.dtype, settings.batch_size)
             runtime = job.executor.runtime(*asked) if job.content in COMPUTED else Runtime()
-            writer = _writer(job, runtime, in_sweep=invocation.sweep is not None)
+            writer = _writer(job, runtime)
             folder, size = writer.place.folder, job.estimated_size(runtime)
             if settings.dry_run:
                 return Outcome(job, folder, size)
@@ -57,14 +58,14 @@ def run(settings: Settings, invocation: Invocation) -> Outcome:
                 writer.require_space(size)
                 made = len(job.plan) - writer.draft.done
                 seconds = _produce(job, runtime, writer)
-                report = _finish(job, runtime, writer, invocation, warnings)
+                report = _finish(job, runtime, writer, warnings)
     return Outcome(job, folder, size, open_set(writer.path), made, seconds, report)
 
 
-def _writer(job: Job, runtime: Runtime, in_sweep: bool) -> SetWriter:
+def _writer(job: Job, runtime: Runtime) -> SetWriter:
     settings, recipe = job.settings, job.recipe(runtime)
     folder = Path(settings.output_dir or "outputs").expanduser().absolute()
-    if not settings.output_dir or in_sweep:
+    if not settings.output_dir or settings.sweep:
         folder /= f"{settings.name}-{set_id(recipe, settings.format['plugin'], settings.name)}"
     place = Place(folder, settings.name, len(job.plan))
     return SetWriter(
@@ -109,7 +110,7 @@ def _produce(job: Job, runtime: Runtime, writer: SetWriter) -> float:
     return time.perf_counter() - started
 
 
-def _write_behind(pieces: Iterable[Piece], writer: SetWriter) -> None:
+def _write_behind(pieces: Iterable[Slice], writer: SetWriter) -> None:
     """Write each piece while the next is being made."""
     with ThreadPoolExecutor(1, "calib-write") as thread:
         writing: Future[None] = thread.submit(lambda: None)
@@ -120,9 +121,7 @@ def _write_behind(pieces: Iterable[Piece], writer: SetWriter) -> None:
         writing.result()
 
 
-def _finish(
-    job: Job, runtime: Runtime, writer: SetWriter, invocation: Invocation, warnings: list[str]
-) -> SetReport | None:
+def _finish(job: Job, runtime: Runtime, writer: SetWriter, warnings: list[str]) -> SetReport | None:
     findings = Findings([entry["note"] for entry in writer.draft.entries])
     for message in findings.warnings():
         warn(message)
@@ -132,7 +131,7 @@ def _finish(
             for item, rows in zip(job.plan, findings.seq_len, strict=True)
         ]
     )
-    about = describe_job(job, invocation, runtime, findings.batch_size, warnings)
+    about = describe_job(job, runtime, findings.batch_size, warnings)
     report = None if job.content == "targets" else SetReport(job, about, findings)
     writer.finish(frames, about, {REPORT: report.html().encode()} if report else {})
     return report

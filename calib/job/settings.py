@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from calib.base.options import Count, Name, Options
 from calib.base.runtime import DType
@@ -32,3 +32,9 @@ class Settings(Options):
     dtype: Literal["auto", DType] = "auto"
     batch_size: PositiveInt | Literal["auto"] = "auto"
     wandb: TrackingOptions = TrackingOptions()
+
+    command: str = ""
+    """A command line that makes the same set."""
+    recorded: dict[str, Any] = Field(default_factory=dict)
+    """The keys that bear on the data, as the set and W&B record them."""
+    sweep: str | None = None

@@ -71,7 +71,7 @@ class SetReport:
             frames=len(job.plan),
             episodes=(len(self._picks), sum(len(feed.dataset.episodes) for feed in job.feeds)),
             coverage=tuple(sum(1 for _, task in tasks if task) for tasks in (picked, known)),
-            tasks=job.tasks(),
+            tasks=job.plan.tasks(),
             lengths=sorted(Counter(filter(None, self.findings.seq_len)).items()),
             composition=self.composition,
             thumbnails=self.thumbnails,

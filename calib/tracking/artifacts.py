@@ -18,7 +18,7 @@ from calib.sets.locate import WANDB_SCHEME, find_metadata
 from calib.sets.metadata import read_metadata
 from calib.sets.verify import find_damage, require_intact
 from calib.tracking.options import TrackingOptions
-from calib.tracking.runs import open_run, require_login
+from calib.tracking.runs import require_login, start_run
 
 if TYPE_CHECKING:
     from wandb import Artifact, Run
@@ -79,9 +79,13 @@ def push(samples: CalibrationSet, options: TrackingOptions) -> str:
     if samples.metadata_path:
         require_intact(samples.metadata_path)
     with _explained("The upload to W&B failed"):
-        about = {"name": f"push {samples.name}", "job_type": "push"}
-        with open_run(options, "online", **about) as run:
-            return log_set(run, samples, "upload")
+        run = start_run(options, "online", name=f"push {samples.name}", job_type="push")
+        address = None
+        try:  # Not `with run`, which prints a traceback.
+            address = log_set(run, samples, "upload")
+        finally:
+            run.finish(int(address is None))
+    return address
 
 
 def pull(address: str, folder: Path, overwrite: bool = False) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 from shlex import quote
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
+from calib.base.terminal import printable
 from calib.tracking.options import TrackingOptions
 
 if TYPE_CHECKING:
@@ -41,8 +42,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> "Table":
     return wandb.Table(list(columns), [list(row) for row in rows])
 
 
-@contextmanager
-def open_run(options: TrackingOptions, mode: str, **about: Any) -> Iterator["Run"]:
+def start_run(options: TrackingOptions, mode: str, **about: Any) -> "Run":
     import wandb
 
     settings = wandb.Settings(
@@ -52,12 +52,11 @@ def open_run(options: TrackingOptions, mode: str, **about: Any) -> Iterator["Run
         disable_job_creation=True,
         init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", _CONNECT_SECONDS)),
         finish_timeout=_FINISH_SECONDS,
-        # Runs start when the work is over, so the machine's load says nothing.
-        x_disable_stats=True,
+        x_disable_stats=True,  # Its monitor also probes a cloud's metadata service.
         x_graphql_retry_max=3,
         x_file_transfer_retry_max=3,
     )
-    run = wandb.init(
+    return wandb.init(
         reinit="create_new",
         mode="online" if mode == "online" else "offline",
         entity=options.entity,
@@ -66,39 +65,91 @@ def open_run(options: TrackingOptions, mode: str, **about: Any) -> Iterator["Run
         settings=settings,
         **about,
     )
-    exit_code = 1
-    try:  # Not `with run`, which prints a traceback.
-        yield run
-        exit_code = 0
-    finally:
-        run.finish(exit_code)
 
 
-def track(
+class Tracker:
+    """A job's run. No method raises: the work matters more than any error of W&B's.
+
+    One without modes logs nothing.
+    """
+
+    def __init__(
+        self, options: TrackingOptions | None = None, modes: Sequence[str] = (), **about: Any
+    ) -> None:
+        self._options, self._modes, self._about = options or TrackingOptions(), list(modes), about
+        self._run: Run | None = None
+        self._start()
+
+    def log(self, figures: Mapping[str, Any]) -> None:
+        """Add a step to the run's charts."""
+        self.record(lambda run: run.log(dict(figures)))
+
+    def record(self, fill: Callable[["Run"], object]) -> None:
+        """Let `fill` log to the run. If an online run fails, an offline one takes its place."""
+        while self._run is not None:
+            try:
+                fill(self._run)
+                return
+            except Exception as error:
+                self._give_up_mode(error)
+                with suppress(Exception):
+                    self._run.finish(1)
+                self._start()
+
+    def finish(self, failed: bool) -> str:
+        """End the run, and say in a few words where it went."""
+        if (run := self._run) is None:
+            return "failed"
+        try:
+            sync = f"offline; to upload it: wandb sync {quote(str(Path(run.dir).parent))}"
+            where = sync if run.offline else str(run.url)
+            run.finish(int(failed))
+        except Exception as error:
+            self._give_up_mode(error)
+            return "failed"
+        return where
+
+    def _start(self) -> None:
+        self._run = None
+        while self._modes and self._run is None:
+            try:
+                self._run = start_run(self._options, self._modes[0], **self._about)
+            except Exception as error:
+                self._give_up_mode(error)
+
+    def _give_up_mode(self, error: Exception) -> None:
+        log.warning("W&B failed in %s mode: %s The job is not affected.", self._modes.pop(0), error)
+
+
+@contextmanager
+def tracked(
     options: TrackingOptions,
-    fill: Callable[["Run"], None],
     *,
     name: str,
     job_type: str,
     group: str | None,
     config: Mapping[str, Any],
-) -> str:
-    """Record a run that `fill` logs to, and say in a few words where it went."""
-    asked = options.asked_mode
+) -> Iterator[Tracker]:
+    """A run that lasts as long as the block, and is marked failed if the block fails."""
+    modes = _modes_to_try(options.asked_mode)
+    tracker = Tracker(
+        options, modes, name=name, job_type=job_type, group=group, config=dict(config)
+    )
+    try:
+        yield tracker
+    except BaseException as error:
+        reason = printable(error) or type(error).__name__
+        tracker.record(lambda run: run.summary.update({"error": reason}))
+        tracker.finish(failed=True)
+        raise
+    print("W&B:", tracker.finish(failed=False) if modes else "disabled")
+
+
+def _modes_to_try(asked: str) -> list[str]:
     if asked == "disabled":
-        return "disabled"
-    modes = ["offline"]
+        return []
     if asked != "offline" and is_logged_in():
-        modes.insert(0, "online")
-    elif asked == "online":
+        return ["online", "offline"]
+    if asked == "online":
         log.warning("You are not logged in to W&B, so the run is kept offline. Run `wandb login`.")
-    for mode in modes:
-        try:
-            about = {"name": name, "job_type": job_type, "group": group, "config": dict(config)}
-            with open_run(options, mode, **about) as run:
-                fill(run)
-                sync = f"offline; to upload it: wandb sync {quote(str(Path(run.dir).parent))}"
-                return sync if run.offline else str(run.url)
-        except Exception as error:  # The files are finished, and matter more than any W&B error.
-            log.warning("W&B failed in %s mode: %s The files are complete.", mode, error)
-    return "failed"
+    return ["offline"]

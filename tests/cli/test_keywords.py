@@ -7,13 +7,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import calib
-from calib.cli.composition import compose, composing, plain
-from calib.cli.overrides import as_overrides
+from calib.cli.composition import compose_request
 
 
 def configured(*overrides, **keys):
-    with composing():
-        return plain(compose("config", as_overrides(overrides, keys)))
+    return compose_request("config", overrides, keys).config
 
 
 def test_keywords_choose_options_and_set_their_keys():

@@ -100,7 +100,7 @@ def test_an_automatic_batch_shrinks_when_memory_runs_out(collect, monkeypatch):
     with pytest.raises(CalibError, match="batch_size=4"):
         collect("batch_size=4")
     monkeypatch.setattr(
-        "calib.executors.executor.resolve_runtime", lambda *_: Runtime("cpu", "float32", 8, True)
+        "calib.job.executor.resolve_runtime", lambda *_: Runtime("cpu", "float32", 8, True)
     )
     samples = collect()
     assert len(samples) == 30 and samples.provenance["runtime"]["batch_size"] == 2

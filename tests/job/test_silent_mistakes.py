@@ -8,7 +8,7 @@ import pytest
 
 import calib
 from calib import CalibError
-from calib.job.production import Producer
+from calib.job.producer import Producer
 from calib.sets.compare import differences
 from tests.support import datasets
 from tests.support.running import edit_json

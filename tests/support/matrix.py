@@ -3,10 +3,8 @@
 from itertools import product
 
 from calib import CalibError
-from calib.cli.composition import compose, composing, plain
-from calib.cli.overrides import protect_text
-from calib.cli.request import read_request
-from calib.job.provenance import Invocation
+from calib.cli.composition import compose_request
+from calib.cli.request import read_settings
 from calib.job.runner import run
 from calib.sets.verify import find_damage
 from tests.support import datasets
@@ -23,9 +21,7 @@ SAMPLERS = {
 
 def check_every_combination(job, folder):
     """Each gives a set that verifies, or is refused before anything is written. Counts the sets."""
-    with composing():
-        config = compose("config", protect_text(job, sweeping=False))
-        base, _ = read_request(plain(config), config.hydra, None)
+    base = read_settings(compose_request("config", job))
     written = 0
     for kind, write in datasets.WRITERS.items():
         dataset = {
@@ -45,7 +41,7 @@ def check_every_combination(job, folder):
                 "output_dir": str(output),
             }
             try:
-                samples = run(base.model_copy(update=changes), Invocation()).samples
+                samples = run(base.model_copy(update=changes)).samples
             except CalibError as error:
                 assert not output.exists() and "damaged" not in str(error), error
                 continue

@@ -10,8 +10,8 @@ from pydantic import PositiveInt
 from calib.base.errors import CalibError, import_extra
 from calib.base.options import Options
 from calib.base.runtime import DType, Runtime, resolve_runtime
-from calib.executors.executor import Executor
-from calib.job.production import Piece, Producer
+from calib.job.executor import Executor
+from calib.job.producer import Producer, Slice
 
 _RETRIES = 3
 _SLICES_PER_WORKER = 2  # One is decoded while the other is computed.
@@ -48,7 +48,7 @@ class Ray(Executor):
 
     def run(
         self, producer: Producer, spans: Sequence[range], advance: Callable[[int], object]
-    ) -> Iterator[Piece]:
+    ) -> Iterator[Slice]:
         from ray.util import ActorPool
 
         workers = self._start_workers(producer, len(spans))
@@ -122,6 +122,6 @@ class Worker:
         # A dataset and a model each serve one caller at a time.
         self._decoder, self._device = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-    def produce(self, span: range) -> Piece:
+    def produce(self, span: range) -> Slice:
         prepared = self._decoder.submit(self._producer.prepare, span).result()
         return self._device.submit(self._producer.embed, prepared).result()

@@ -14,18 +14,20 @@ from PIL import Image
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.runtime import Runtime
+from calib.base.spacing import evenly_spaced
 from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
 from calib.contracts.sample import COMPUTED, Content, Sample, Segment, sequence_length
 from calib.files.arrays import BFLOAT16, Array
 from calib.files.fingerprints import fingerprint
-from calib.job.planning import Planned
+from calib.job.planning import Plan, Planned
 
+_SAMPLES_PICTURED = 12
 _THUMBNAIL_SIDE = 192
 _THUMBNAILS_PER_SAMPLE = 3
 
 
 @dataclass
-class Piece:
+class Slice:
     """A slice on its way to the set, with what the report needs to know of it."""
 
     plan: Sequence[Planned]
@@ -53,16 +55,13 @@ class Producer:
     """Can be pickled until it has loaded its weights."""
 
     model: Model
-    feeds: Sequence[Feed]
-    plan: Sequence[Planned]
+    plan: Plan
     content: Content
-    seed: int
     runtime: Runtime
-    pictured: frozenset[int] = frozenset()
-    """The samples that get thumbnails."""
 
     def __post_init__(self) -> None:
         self._batch_size = self.runtime.batch_size
+        self._pictured = set(evenly_spaced(range(len(self.plan)), _SAMPLES_PICTURED))
 
     @property
     def needs_embedder(self) -> bool:
@@ -72,13 +71,9 @@ class Producer:
     def embedder(self) -> Embedder:
         return self.model.embedder(self.runtime)
 
-    def moment(self, item: Planned) -> Moment:
-        signals = self.feeds[item.part].dataset.trajectory(item.pick.episode)
-        return Moment(item.pick, signals, self.seed)
-
-    def prepare(self, span: range) -> Piece:
+    def prepare(self, span: range) -> Slice:
         """Everything that needs no weights."""
-        piece = Piece([self.plan[index] for index in span])
+        piece = Slice([self.plan[index] for index in span])
         episodes = defaultdict(list)
         for index, item in zip(span, piece.plan, strict=True):
             episodes[item.part, item.pick.episode].append(index)
@@ -86,9 +81,9 @@ class Producer:
             self._prepare_episode(indices, piece)
         return piece
 
-    def _prepare_episode(self, indices: Sequence[int], piece: Piece) -> None:
-        feed = self.feeds[self.plan[indices[0]].part]
-        moments = [self.moment(self.plan[index]) for index in indices]
+    def _prepare_episode(self, indices: Sequence[int], piece: Slice) -> None:
+        feed = self.plan.feeds[self.plan[indices[0]].part]
+        moments = [self.plan.moment(self.plan[index]) for index in indices]
         frames = {} if self.content == "targets" else _decode(feed, moments, piece)
         for index, moment in zip(indices, moments, strict=True):
             views = feed.views(moment) if frames else []
@@ -97,13 +92,13 @@ class Producer:
             piece.seq_len.append(sequence_length(sample))
             _count(piece.tally, sample, feed)
             pictures = [feed.picture(frame) for frame in seen]
-            if index in self.pictured:
+            if index in self._pictured:
                 piece.thumbnails[str(index)] = _thumbnails(pictures)
             if self.content == "inputs":
                 sample = feed.policy_inputs(moment, seen)
             piece.inputs.append(Inputs(sample, pictures, [camera for camera, _ in views]))
 
-    def embed(self, piece: Piece, advance: Callable[[int], object] = int) -> Piece:
+    def embed(self, piece: Slice, advance: Callable[[int], object] = int) -> Slice:
         """Complete a prepared slice, calling `advance` with the size of each finished batch."""
         while batch := piece.inputs[: self._batch_size if self.needs_embedder else None]:
             added = self._embed_batch(batch) if self.needs_embedder else [{} for _ in batch]
@@ -137,7 +132,7 @@ class Producer:
     def _require_finite(self, arrays: Sample, item: Planned) -> None:
         for key, array in arrays.items():
             if not _is_finite(array):
-                dataset = self.feeds[item.part].dataset
+                dataset = self.plan.feeds[item.part].dataset
                 raise CalibError(
                     f"{key} is NaN or infinite for {dataset.name}, episode {item.pick.episode}, "
                     f"step {item.pick.step}. Check the checkpoint's weights and statistics."
@@ -150,7 +145,7 @@ def _is_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 
 
-def _decode(feed: Feed, moments: Sequence[Moment], piece: Piece) -> dict[tuple[str, int], Array]:
+def _decode(feed: Feed, moments: Sequence[Moment], piece: Slice) -> dict[tuple[str, int], Array]:
     """Each frame that picks of one episode need, decoded once."""
     wanted = defaultdict(set)
     for camera, step in (view for moment in moments for view in feed.views(moment)):
@@ -184,10 +179,9 @@ def _count(tally: Counter[str], sample: Sample, feed: Feed) -> None:
 
 def _thumbnails(pictures: Sequence[Array]) -> list[str]:
     """Base64 JPEGs of the first, the last and one between."""
-    chosen = np.unique(np.linspace(0, len(pictures) - 1, _THUMBNAILS_PER_SAMPLE).astype(int))
     encoded = []
-    for position in chosen if pictures else ():
-        image, buffer = Image.fromarray(pictures[position]), io.BytesIO()
+    for picture in evenly_spaced(pictures, _THUMBNAILS_PER_SAMPLE):
+        image, buffer = Image.fromarray(picture), io.BytesIO()
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.save(buffer, "JPEG", quality=85)
         encoded.append(base64.b64encode(buffer.getvalue()).decode())

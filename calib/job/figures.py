@@ -25,6 +25,7 @@ def log_outcome(outcome: Outcome, samples: CalibrationSet, run: "Run") -> None:
 
     metadata, lengths = samples.metadata, samples.frames["seq_len"].to_numpy()
     histogram = np.histogram(lengths, bins=min(64, int(np.ptp(lengths)) + 1))
+    tasks = outcome.job.plan.tasks()
     figures = {
         "num_frames": len(samples),
         "num_episodes": metadata["num_episodes"],
@@ -32,7 +33,7 @@ def log_outcome(outcome: Outcome, samples: CalibrationSet, run: "Run") -> None:
         "warnings": len(samples.provenance["warnings"]),
         **{f"seq_len/{key}": value for key, value in metadata["sequence_length_stats"].items()},
         "seq_len/histogram": wandb.Histogram(np_histogram=histogram),
-        "frames_per_task": table(["dataset", "task", "episodes", "frames"], outcome.job.tasks()),
+        "frames_per_task": table(["dataset", "task", "episodes", "frames"], tasks),
     }
     if outcome.made:
         figures["throughput/frames_per_second"] = outcome.made / outcome.seconds

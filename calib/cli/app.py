@@ -1,0 +1,102 @@
+"""Runs a command as a Hydra app: once, or once for each combination of a sweep."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from string import Template
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from omegaconf import DictConfig, OmegaConf
+
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.base.terminal import exiting_on_mistakes, show_log
+from calib.cli.composition import (
+    PACKAGE,
+    PluginConfigs,
+    Request,
+    check_config_dir,
+    compose,
+    explained,
+    options_of,
+    plain,
+    sweep_name,
+)
+from calib.cli.overrides import protect_text
+from calib.cli.sweep import Row, keep_row
+
+_HYDRAS_FLAGS = (
+    "--cfg",
+    "--config-",
+    "--hydra-",
+    "--info",
+    "--package",
+    "--resolve",
+    "--run",
+    "--shell",
+)
+
+
+def run_app(config_name: str, work: Callable[[Request], Row], arguments: Sequence[str]) -> None:
+    """`work` does one job, and returns its row of a sweep's table. Launchers pickle it."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir", type=lambda text: Path(text).expanduser().absolute())
+    parser.add_argument("-h", "--help", action="store_true")
+    flags, rest = parser.parse_known_args(arguments)
+    rest = protect_text(rest, flags.multirun)
+    for flag in (item for item in rest if item.startswith("--")):
+        if not flag.startswith(_HYDRAS_FLAGS):
+            raise CalibError(
+                f"There is no flag {flag}. Settings are written KEY=VALUE; see --help."
+            )
+    if flags.config_dir:
+        check_config_dir(flags.config_dir)
+    if flags.help:
+        print(_help(config_name, rest, flags.config_dir))
+        return
+    leading = ["--multirun"] if flags.multirun else []  # Hydra takes no flag between overrides.
+    leading += [f"--config-dir={flags.config_dir}"] if flags.config_dir else []
+    with explained(config_name, rest, flags.config_dir):
+        _launch(config_name, partial(_job, work), [*leading, *rest])
+
+
+def _launch(config_name: str, job: Callable[[DictConfig], None], arguments: list[str]) -> None:
+    """`hydra.main` is the only public way to a sweep, and takes arguments only from `sys.argv`."""
+    Plugins.instance().register(PluginConfigs)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise errors instead of printing them.
+    outer, sys.argv = sys.argv, ["calib", *arguments]
+    try:
+        hydra.main(f"pkg://{PACKAGE}", config_name, version_base="1.3")(job)()
+    finally:
+        sys.argv = outer
+
+
+def _job(work: Callable[[Request], Row], config: DictConfig) -> None:
+    """No error gets past here, so whatever Hydra raises is about the configuration."""
+    show_log()
+    launch = HydraConfig.get()
+    if sweep_name(launch):
+        keep_row(lambda: work(Request.of(config, launch)), launch)
+        return
+    try:
+        with exiting_on_mistakes():
+            work(Request.of(config, launch))
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
+
+
+def _help(config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
+    """Hydra's own takes half a second longer, because it copies every config for each group."""
+    config = compose(config_name, overrides, folder)
+    groups = (g for g in (*registry.ALL_GROUPS, "experiment") if g in config.hydra.runtime.choices)
+    lines = [f"{group}: {', '.join(options_of(group, folder))}\n" for group in groups]
+    values = {"GROUPS": "".join(lines), "CONFIG": OmegaConf.to_yaml(plain(config))}
+    return Template(config.hydra.help.template).substitute(values)

@@ -1,1 +1,0 @@
-"""Executors: where the slices of a plan are computed."""

@@ -1,0 +1,49 @@
+"""Executors: where the slices of a plan are computed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, Self
+
+from calib.base.options import Plugin
+from calib.base.runtime import DType, Runtime, resolve_runtime
+from calib.job.producer import Producer, Slice
+
+
+class Executor(Plugin, ABC):
+    """A context manager, so that it can release what it started."""
+
+    def runtime(
+        self, device: str, dtype: DType | Literal["auto"], batch_size: int | Literal["auto"]
+    ) -> Runtime:
+        """Resolve each `auto` for the machines that will do the work."""
+        return resolve_runtime(device, dtype, batch_size)
+
+    @abstractmethod
+    def run(
+        self, producer: Producer, spans: Sequence[range], advance: Callable[[int], object]
+    ) -> Iterator[Slice]:
+        """The finished slices in order, with only a few in memory at a time."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return
+
+
+class Local(Executor):
+    """Computes in this process, while a thread decodes the next slice."""
+
+    def run(
+        self, producer: Producer, spans: Sequence[range], advance: Callable[[int], object]
+    ) -> Iterator[Slice]:
+        with ThreadPoolExecutor(1, "calib-decode") as thread:
+            preparing = thread.submit(producer.prepare, spans[0])
+            if producer.needs_embedder:
+                _ = producer.embedder  # The weights load while the first slice is decoded.
+            for following in (*spans[1:], None):
+                prepared = [preparing.result()]
+                if following is not None:
+                    preparing = thread.submit(producer.prepare, following)
+                yield producer.embed(prepared.pop(), advance)
