@@ -1,9 +1,12 @@
 """Where and how embeddings are computed."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from calib.base.errors import CalibError
+from calib.base.errors import CalibError, first_line
+from calib.base.notices import log
 
 if TYPE_CHECKING:
     import torch
@@ -45,16 +48,35 @@ def resolve_runtime(
 
 
 def resolve_device(device: str) -> str:
+    """A device that has been seen to compute. For `auto`, the GPU if it does, else the CPU."""
     import torch
 
-    if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device != "auto":
+        if reason := _why_unusable(device):
+            raise CalibError(f"device={device} cannot be used: {reason}. Try device=auto.")
+        return device
+    if not torch.cuda.is_available():
+        return "cpu"
+    if reason := _why_unusable("cuda"):
+        log.warning(
+            "The CPU is used, because the GPU cannot be: %s. Free its memory or install a build "
+            "of torch that supports it; device=cpu silences this.",
+            reason,
+        )
+        return "cpu"
+    return "cuda"
+
+
+def _why_unusable(device: str) -> str | None:
+    """A card too old for this build of torch counts as available, and fails at its first kernel."""
+    import torch
+
     try:
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0].split(". ")[0]
-        raise CalibError(f"device={device} cannot be used: {reason}. Try device=auto.") from None
-    return device
+        ones = torch.ones(2, 2, device=device)
+        (ones @ ones).cpu()
+    except (RuntimeError, AssertionError, ImportError, torch.cuda.DeferredCudaCallError) as error:
+        return first_line(error).split(". ")[0].rstrip(".")
+    return None
 
 
 def has_bfloat16(device: str) -> bool:
@@ -62,6 +84,28 @@ def has_bfloat16(device: str) -> bool:
     import torch
 
     if device.startswith("cuda"):
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        with torch.cuda.device(device):
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities() if device == "cpu" else {}
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Inside, float32 is computed as float32, never as TF32 or bfloat16. It also decorates.
+
+    cuDNN's convolutions use TF32 by default, and a host program may have asked for more. Other
+    types are not affected. The settings belong to the process, and are put back on leaving.
+    """
+    import torch
+
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    operations = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv)
+    with ExitStack() as restoring:
+        # From general to particular, so that a setting that only inherits goes on inheriting.
+        for scope in (backends, cudnn, *operations, onednn.rnn):
+            if scope.fp32_precision != "ieee":
+                restoring.callback(setattr, scope, "fp32_precision", scope.fp32_precision)
+                scope.fp32_precision = "ieee"
+        yield
