@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import calib
-from tests.support import checkpoints, datasets
+from tests.support import checkpoints, datasets, forking
 from tests.support.hub import Hub, serving
 from tests.support.running import ROOT
 
@@ -48,6 +48,7 @@ def pytest_configure(config):
         RAY_ADDRESS="local",
         RAY_TMPDIR=str(home),
     )
+    forking.keep_environment()
 
 
 @pytest.fixture(autouse=True)

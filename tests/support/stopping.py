@@ -1,8 +1,8 @@
 """Runs calib in a process that gets a signal at a chosen point."""
 
-import multiprocessing
 import os
 import signal
+import sys
 from pathlib import Path
 
 from calib.cli.main import main
@@ -10,22 +10,18 @@ from calib.sets.draft import Draft
 from calib.sets.writer import SetWriter
 
 _OWNERS = {"commit": Draft, "seal": Draft, "finish": SetWriter, "replace": Path}
-_STDERR = Path("stopped.log")
 
 
 def stop(job, method, nth, number):
     """Send the signal `number` when `method` is called for the nth time."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "calib.job.runner"])  # Saves seconds a process.
-    process = context.Process(target=_run, args=([*job, "output_dir=out"], method, nth, number))
-    process.start()
-    process.join()
-    stderr = _STDERR.read_text()
-    assert process.exitcode == (-number if number == signal.SIGKILL else 130), stderr
-    assert stderr and "Traceback" not in stderr
+    from tests.support.running import python  # As a script, this file is outside its package.
+
+    result = python(__file__, method, nth, int(number), *job, "output_dir=out")
+    assert result.returncode == (-number if number == signal.SIGKILL else 130), result.stderr
+    assert result.stderr and "Traceback" not in result.stderr
 
 
-def _run(arguments, method, left, number):
+def _run(method, left, number, arguments):
     original = getattr(_OWNERS[method], method)
 
     def stopping(self, *given):
@@ -38,6 +34,8 @@ def _run(arguments, method, left, number):
 
     setattr(_OWNERS[method], method, stopping)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has it ignored.
-    with _STDERR.open("w") as log:
-        os.dup2(log.fileno(), 2)
     main(arguments)
+
+
+if __name__ == "__main__":
+    _run(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
