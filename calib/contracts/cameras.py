@@ -12,6 +12,7 @@ _USUAL_MAIN = (
     r"image$|image_0$|rgb$|rgb_static|agentview|exterior_image_1|image_side_1",
     r"main|primary|front|cam_high|base|head$|ego|top",
 )
+_DEPTH = re.compile(r"depth(?![_.-]?(cam|sensor))(?!.*(rgb|colou?r))", re.IGNORECASE)
 _USUAL_WRIST = (r"wrist45_image|wrist_image$", r"left")
 
 
@@ -21,6 +22,11 @@ def short_name(camera: str) -> str:
 
 def is_wrist(camera: str) -> bool:
     return bool(_WRIST.search(short_name(camera)))
+
+
+def is_named_as_depth(camera: str) -> bool:
+    """As `wrist_depth` is. `depth_camera_rgb` only says what device took the picture."""
+    return bool(_DEPTH.search(camera))
 
 
 def find_camera(name: str, cameras: Sequence[str]) -> str | None:
@@ -43,13 +49,17 @@ def by_role(cameras: Sequence[str]) -> list[str]:
     """The main camera, then the wrist cameras. Any others are used only when named."""
     wrists = _usual_first(filter(is_wrist, cameras), _USUAL_WRIST)
     others = _usual_first((camera for camera in cameras if camera not in wrists), _USUAL_MAIN)
-    return others[:1] + wrists
+    return others[:1] + ([camera for camera in wrists if not is_named_as_depth(camera)] or wrists)
 
 
 def _usual_first(cameras: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    """A usual name comes before one that only contains it."""
+
     def rank(camera: str) -> list[bool]:
         name = short_name(camera)
-        return [not re.search(rf"(^|[_.])({pattern})", name) for pattern in patterns]
+        exact = [not re.fullmatch(pattern, name) for pattern in patterns]
+        partial = [not re.search(rf"(^|[_.])({pattern})", name) for pattern in patterns]
+        return [is_named_as_depth(name), *exact, *partial]
 
     return sorted(cameras, key=rank)
 
@@ -76,8 +86,13 @@ class CameraRig:
             found = dict(zip(keys, self.in_order(), strict=False))
         else:
             found = self._by_name(keys, renames)
-            found |= self._by_role(keys, found)
+            if not self.is_renamed(keys, renames):
+                found |= self._by_role(keys, found)
         return {key: found[key] for key in keys if key in found}
+
+    def is_renamed(self, keys: Sequence[str], renames: Mapping[str, str]) -> bool:
+        """Whether a checkpoint's renaming applies. It is then the whole answer, as in LeRobot."""
+        return any(find_camera(old, self.available) for old, new in renames.items() if new in keys)
 
     def _keys_named(self, keys: Sequence[str]) -> Iterable[str]:
         for name in self.chosen or ():

@@ -28,6 +28,14 @@ class Convention:
     gripper: Gripper | None
     upside_down: bool = False
 
+    def names(self, signal: str, width: int) -> dict[int, str]:
+        """The columns of a signal that are known to be grippers."""
+        gripper, usual = self.gripper, self.state_width if signal == "state" else self.action_width
+        if gripper is None or (gripper.signal, usual) != (signal, width):
+            return {}
+        is_alone = len(gripper.columns) == 1
+        return {c: "gripper" if is_alone else f"gripper {n}" for n, c in enumerate(gripper.columns)}
+
     def doubt(self, action: Array | None) -> str | None:
         """Grippers commanded from -1 to 1 and from 0 to 1 are easily taken for each other."""
         gripper = self.gripper

@@ -1,69 +1,35 @@
 """The dataset contract: list episodes cheaply, give signals as stored, decode only on request."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError, suggest
+from calib.base.errors import CalibError, DamagedEpisodeError
 from calib.base.notices import warn
 from calib.base.options import Options, Plugin
+from calib.contracts import checks
 from calib.contracts.cameras import CameraRig, require_camera
 from calib.contracts.conventions import CONVENTIONS, Convention
+from calib.contracts.damage import blaming, causes
+from calib.contracts.dataset_options import DatasetOptions, Keys
 from calib.contracts.episodes import Episode, Index, Signals
 from calib.files.arrays import Array
-from calib.files.cache import Recent, cached, file_stamp
+from calib.files.cache import Recent, Watch, recall, remember
+from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.files.source import Source, open_source
 
-Keys = Annotated[list[str], Field(min_length=1)]
+__all__ = ["Dataset", "DatasetOptions", "Episode", "Index", "Keys", "Signal", "Signals"]
+
+T = TypeVar("T")
+Signal = Literal["state", "action"]
 _FLIPPED_AXES = {"stored": (), "flip_vertical": (1,), "mirror": (2,), "rotate_180": (1, 2)}
-_READ_ERRORS = (
-    OSError,
-    ValueError,
-    ArithmeticError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    EOFError,
-    RuntimeError,
-)
-
-
-class DatasetOptions(Options):
-    locations = frozenset({"path", "revision"})
-
-    path: str | None = None
-    revision: str | None = None
-    name: str | None = None
-    split: str | None = None
-    cameras: Keys | Annotated[dict[str, str], Field(min_length=1)] | None = None
-    state: Keys | None = None
-    action: Keys | None = None
-    instruction: str | None = None
-    fps: PositiveFloat | None = None
-    convention: str | None = None
-    orientation: Literal["auto", "stored", "rotate_180", "flip_vertical", "mirror"] = "auto"
-    chunk: PositiveInt | None = None
-    on_error: Literal["fail", "skip"] = "fail"
-
-    @field_validator("cameras", "state", "action", mode="before")
-    @classmethod
-    def _one_key_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str | int) else value
-
-    @field_validator("convention")
-    @classmethod
-    def _known_convention(cls, name: str | None) -> str | None:
-        if name is not None and name not in CONVENTIONS:
-            raise ValueError(suggest(name, CONVENTIONS))
-        return name
 
 
 class Dataset(Plugin, ABC):
@@ -74,12 +40,26 @@ class Dataset(Plugin, ABC):
     """Whether, on the hub, `files` leaves some out. The commit then stands for those."""
 
     def __init__(self, options: DatasetOptions) -> None:
+        if not isinstance(options, DatasetOptions):
+            raise CalibError(f"The options of {type(self).__name__} must be DatasetOptions.")
         super().__init__(options)
         self.source = self.open_source()
-        self.name = options.name or Path(self.source.label).name
+        self.name = options.name or Path(self.source.label).name.encode(errors="replace").decode()
         self.split = "train"
         self._recent_signals: Recent[Signals] = Recent(2)
         self._recent_sizes: Recent[tuple[int, ...]] = Recent(8)
+        self._watch = Watch()
+        self._may_cache = True
+
+    @classmethod
+    def options_class(cls) -> type[Options]:
+        options = super().options_class()
+        if not issubclass(options, DatasetOptions):
+            raise CalibError(
+                f"{options.__name__}, the options of the reader {cls.__name__}, must be a subclass "
+                "of calib.contracts.dataset.DatasetOptions, which has the keys of every dataset."
+            )
+        return options
 
     def open_source(self) -> Source:
         if self.options.path is None:
@@ -118,9 +98,21 @@ class Dataset(Plugin, ABC):
         """The embedding of the instruction that is stored with an episode."""
         raise CalibError(f"{self.name} stores no text embeddings. Set model.text_embedding=false.")
 
-    def columns(self, signal: Literal["state", "action"]) -> dict[str, int]:
+    def columns(self, signal: Signal) -> dict[str, int]:
         """The stored keys that were joined to make a signal, with their widths, if known."""
         return {}
+
+    def column_names(self, signal: Signal) -> Sequence[str]:
+        """What the files call each column of a signal, if they do."""
+        return ()
+
+    def stated_statistics(self, signal: Signal) -> Mapping[str, list[float]] | None:
+        """`mean`, `std`, `min` and `max` over every split, if the metadata spares a download."""
+        return None
+
+    def episode_files(self, episode: Episode) -> Iterable[Path]:
+        """The files that an episode is read from. Naming fewer than all makes checks cheaper."""
+        return self._files
 
     def every_split(self) -> Sequence["Dataset"]:
         """Datasets that together hold each episode once, whichever split is in use."""
@@ -131,18 +123,52 @@ class Dataset(Plugin, ABC):
         return True
 
     @cached_property
+    def _files(self) -> list[Path]:
+        return self.files()
+
+    @cached_property
+    def cache_stamp(self) -> str:
+        """Changes with the files and the reader's code. Valid on this machine only."""
+        files = self._watch.add(self._files)
+        return fingerprint(files, self.source.commit, fingerprint_code(type(self)))
+
+    @cached_property
     def index(self) -> Index:
-        files = self.files()
-
-        def build() -> Index:
-            index = self.scan()
-            listing = [(e.task, e.length, e.idle, e.checksum) for e in index.episodes]
-            unseen = self.source.commit if self.fetches_lazily else None
-            index.fingerprint = fingerprint(fingerprint_files(files), listing, unseen)
-            return index
-
         key = (type(self).__qualname__, self.source.label, self.options.model_dump())
-        return cached("indexes", key, Index, build, f"{file_stamp(files)} {self.source.commit}")
+        index = recall("indexes", key, Index, self.cache_stamp)
+        if index is None:
+            index = self._build_index()
+            if self._may_cache:
+                remember("indexes", key, index, self.cache_stamp)
+        return index
+
+    def _build_index(self) -> Index:
+        index, sound = self.scan(), []
+        for episode in index.episodes:
+            with self.tolerating(index.damaged), self.reading(episode.origin):
+                checks.check_episode(episode)
+                sound.append(episode)
+        listing = [(e.task, e.length, e.idle, e.checksum) for e in sound]
+        unseen = self.source.commit if self.fetches_lazily else None
+        content = fingerprint(fingerprint_files(self._files), listing, unseen)
+        self._require_as_seen(self._files)
+        return replace(index, episodes=sound, fingerprint=content)
+
+    def require_unchanged(self, episodes: Iterable[int]) -> None:
+        """Stop if these episodes' files were written since they were fingerprinted.
+
+        Call it after reading them, on the machine that made the index. It reads no content, and
+        also notices a file that was replaced and then put back.
+        """
+        listed = (self.episodes[episode] for episode in set(episodes))
+        self._require_as_seen(path for episode in listed for path in self.episode_files(episode))
+
+    def _require_as_seen(self, paths: Iterable[Path]) -> None:
+        if self.source.commit is None and (changed := self._watch.changed(set(paths))):
+            raise CalibError(
+                f"{changed[0]} has changed since {self.name} was opened. "
+                "Run the command again when nothing writes to the dataset."
+            )
 
     @cached_property
     def episodes(self) -> Sequence[Episode]:
@@ -189,12 +215,9 @@ class Dataset(Plugin, ABC):
         return self._recent_signals.get(episode, lambda: self._signals(self.episodes[episode]))
 
     def _signals(self, episode: Episode) -> Signals:
+        signals = self._read(episode, episode.origin, self.read_signals)
         with self.reading(episode.origin):
-            signals = self.read_signals(episode)
-            lengths = {name: len(rows) for name, rows in signals.arrays().items()}
-            for name, length in {**lengths, "task": len(signals.task)}.items():
-                if length != episode.length:
-                    raise DamagedDataError(f"{name} has {length} rows for {episode.length} steps.")
+            checks.check_signals(signals, episode.length)
         text = self.options.instruction or ""
         signals = replace(signals, task=[task if task.strip() else text for task in signals.task])
         if self.fps and (self.options.fps or signals.time is None):
@@ -205,18 +228,25 @@ class Dataset(Plugin, ABC):
         """A row per step in use, all finite: what samplers and models work from."""
         signals, listed = self.signals(episode), self.episodes[episode]
         with self.reading(listed.origin):
-            for name, values in signals.arrays().items():
-                if not np.isfinite(values).all():
-                    step = np.argwhere(~np.isfinite(values))[0, 0]
-                    raise DamagedDataError(f"its {name} is NaN or infinite at step {step}.")
+            checks.check_finite(signals)
         return signals.select(listed.steps) if listed.idle else signals
 
     def example(self) -> Signals:
         """One sound episode's signals, for checking their widths."""
+        damaged: list[str] = []
         for episode in range(len(self.episodes)):
-            with self.tolerating([]):
+            with self.tolerating(damaged):
                 return self.signals(episode)
-        raise CalibError(f"No episode of {self.name} can be read. Restore its files.")
+        raise CalibError(" ".join([f"No episode of {self.name} can be read.", *damaged[:1]]))
+
+    def names(self, signal: Signal) -> list[str]:
+        """A name for each column: the dataset's own, or else such as `action 3`."""
+        values = getattr(self.example(), signal)
+        width, own = 0 if values is None else values.shape[1], self.column_names(signal)
+        if len(own) == len(set(own)) == width:
+            return list(own)
+        known = self.convention.names(signal, width) if self.convention else {}
+        return [known.get(column, f"{signal} {column}") for column in range(width)]
 
     def images(self, episode: int, steps: Sequence[int], camera: str) -> Array:
         """uint8 [steps, H, W, 3], as stored."""
@@ -224,9 +254,17 @@ class Dataset(Plugin, ABC):
         distinct = sorted(set(map(int, steps)))
         if not distinct or distinct[0] < 0 or distinct[-1] >= listed.length:
             raise IndexError(f"Episode {episode} has steps 0 to {listed.length - 1}, not {steps}.")
-        with self.reading(f"{listed.origin}, camera {camera}"):
-            frames = dict(zip(distinct, self.read_images(listed, distinct, camera), strict=True))
-            return np.stack([frames[step] for step in steps])
+        origin = f"{listed.origin}, camera {camera}"
+        read = self._read(
+            listed, origin, lambda e: self.read_images(e, distinct if e is listed else [0], camera)
+        )
+        stored = dict(zip(distinct, read, strict=True))
+        with self.reading(origin):
+            frames = {step: checks.rgb_frame(frame, step) for step, frame in stored.items()}
+            size = self._recent_sizes.get((episode, camera), lambda: frames[distinct[0]].shape[:2])
+            for step, frame in frames.items():
+                checks.check_size(frame, step, size)
+        return np.stack([frames[step] for step in steps])
 
     def upright_images(self, episode: int, steps: Sequence[int], camera: str) -> Array:
         """The frames as models get them."""
@@ -235,10 +273,10 @@ class Dataset(Plugin, ABC):
 
     def frame_size(self, episode: int, step: int, camera: str) -> tuple[int, int]:
         """Height and width of a camera's frames in an episode, found by decoding one of them."""
-        shape = self._recent_sizes.get(
-            (episode, camera), lambda: self.images(episode, [step], camera).shape
+        height, width = self._recent_sizes.get(
+            (episode, camera), lambda: self.images(episode, [step], camera).shape[1:3]
         )
-        return shape[1], shape[2]
+        return height, width
 
     def episode_fingerprint(self, episode: int) -> str:
         """Equal for two copies of an episode, whichever split or file they are in."""
@@ -262,22 +300,27 @@ class Dataset(Plugin, ABC):
             )
         return split
 
-    @contextmanager
-    def reading(self, origin: str, *, whole: bool = False) -> Iterator[None]:
-        """Turn whatever a parser raises into an error that names the file and the episode.
+    def _read(self, episode: Episode, origin: str, read: Callable[[Episode], T]) -> T:
+        """A bare ValueError is a bad value or a bug. It is a bug if other episodes raise it too."""
+        try:
+            with self.reading(origin):
+                return read(episode)
+        except DamagedEpisodeError as error:
+            cause = error.__cause__
+            if type(cause) is not ValueError:
+                raise
+            others = [e for e in self.episodes[:: len(self.episodes) // 4 + 1] if e is not episode]
+            if not others or any(_succeeds(read, other) for other in others):
+                raise
+        cause.add_note(f"The reader raised this on {origin}, and fails on other episodes too.")
+        raise cause
+
+    def reading(self, origin: str, *, whole: bool = False) -> AbstractContextManager[None]:
+        """Turn what a parser raises into an error that names the file and the episode.
 
         `whole` is for files that every episode depends on, whose damage cannot be skipped.
         """
-        try:
-            yield
-        except DamagedEpisodeError:
-            raise
-        except (DamagedDataError, *_READ_ERRORS) as error:
-            cause = str(error) if isinstance(error, DamagedDataError) else f"{error!r}."
-            message = f"{self.source.label}: {origin}: {cause}"
-            if whole:
-                raise DamagedDataError(f"{message} Restore the file.") from error
-            raise DamagedEpisodeError(message) from error
+        return blaming(self.source.label, origin, whole=whole)
 
     @contextmanager
     def tolerating(self, damaged: list[str]) -> Iterator[None]:
@@ -287,4 +330,13 @@ class Dataset(Plugin, ABC):
         except DamagedEpisodeError as error:
             if self.options.on_error == "fail":
                 raise
+            # What the system said of a file may not hold next time.
+            self._may_cache &= not any(isinstance(cause, OSError) for cause in causes(error))
             damaged.append(error.args[0].removeprefix(f"{self.source.label}: "))
+
+
+def _succeeds(read: Callable[[Episode], object], episode: Episode) -> bool:
+    with suppress(Exception):
+        read(episode)
+        return True
+    return False

@@ -44,6 +44,8 @@ class Index:
     notes: list[str] = field(default_factory=list)
     """How the data is being read, where that is a choice."""
     fingerprint: str = ""
+    warnings: list[str] = field(default_factory=list)
+    """Where the files contradict each other, or hold something that is not read."""
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,31 @@ def cache_folder() -> Path:
 
 def file_stamp(paths: Iterable[Path]) -> str:
     """Changes whenever one of the files does. Valid on this machine only, unlike a fingerprint."""
-    stats = ((str(path), path.stat()) for path in paths)
-    return fingerprint([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+    return Watch().add(paths)
+
+
+class Watch:
+    """Notices that files were written. The change time tells even if they were then restored."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[int, ...]] = {}
+
+    def add(self, paths: Iterable[Path]) -> str:
+        """Note how files stand, unless that is known. Returns a hash of how they stood."""
+        names = [str(path) for path in paths]
+        return fingerprint([(name, *self._seen.setdefault(name, _state(name))) for name in names])
+
+    def changed(self, paths: Iterable[Path]) -> list[str]:
+        states = {name: _state(name) for name in sorted(map(str, paths))}
+        return [name for name, state in states.items() if self._seen.get(name, state) != state]
+
+
+def _state(name: str) -> tuple[int, ...]:
+    try:
+        status = Path(name).stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def cached(kind: str, key: Any, shape: type[T], build: Callable[[], T], stamp: str = "") -> T:

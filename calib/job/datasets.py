@@ -22,15 +22,18 @@ def build_dataset(config: Mapping[str, Any]) -> Dataset:
     index = dataset.index
     if not index.episodes:
         problems = shortlist(index.damaged + index.missing, 3) or "it lists none"
+        advice = "" if index.damaged else " Check that the copy is complete."
         raise CalibError(
-            f"{dataset.source.label} has no episode that can be read: {problems.rstrip('.')}. "
-            "Check that the copy is complete."
+            f"{dataset.source.label} has no episode that can be read: {problems.rstrip('.')}."
+            + advice
         )
     dataset.rig.in_order()  # A mistyped camera is an error even if the model would not use it.
     if index.missing:
         warn(f"{dataset.name} is a partial copy. Missing: {shortlist(index.missing)}.")
     if index.damaged:
         warn(f"{dataset.name} has damaged data, which is left out: {shortlist(index.damaged, 3)}")
+    for warning in index.warnings:
+        warn(f"{dataset.name}: {warning}")
     for note in index.notes:
         log.info("%s: %s", dataset.name, note)
     return dataset

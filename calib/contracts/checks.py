@@ -1,0 +1,64 @@
+"""What every reader's episodes, signals and frames must be before anything uses them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from calib.base import limits
+from calib.base.errors import DamagedDataError
+from calib.contracts.episodes import Episode, Signals
+from calib.files.arrays import Array
+
+
+def check_episode(episode: Episode) -> None:
+    limits.require_within(episode.length, limits.EPISODE_STEPS, "The number of steps")
+    limits.require_instruction(episode.task)
+
+
+def check_signals(signals: Signals, length: int) -> None:
+    for name in ("state", "action"):
+        values = getattr(signals, name)
+        if values is not None and getattr(values, "ndim", None) != 2:
+            raise TypeError(f"read_signals must give the {name} as a NumPy array [steps, n].")
+    arrays = signals.arrays()
+    for name, rows in {**arrays, "task": signals.task}.items():
+        if len(rows) != length:
+            raise DamagedDataError(f"{name} has {len(rows)} rows for {length} steps.")
+    for name, values in arrays.items():
+        limits.require_within(math.prod(values.shape[1:]), limits.WIDTH, f"The width of {name}")
+        if values.dtype.kind not in "biuf":
+            raise DamagedDataError(f"{name} holds {values.dtype} values, which are not numbers.")
+    for text in signals.task:
+        limits.require_instruction(text)
+
+
+def check_finite(signals: Signals) -> None:
+    for name, values in signals.arrays().items():
+        if not np.isfinite(values).all():
+            step = np.argwhere(~np.isfinite(values))[0, 0]
+            raise DamagedDataError(f"its {name} is NaN or infinite at step {step}.")
+
+
+def rgb_frame(frame: Any, step: int) -> Array:
+    """uint8 [H, W, 3]. Grey is repeated and alpha is dropped, as the models' own loaders do."""
+    if getattr(frame, "mode", None) in ("1", "P", "CMYK", "YCbCr"):  # An image of Pillow's.
+        frame = frame.convert("RGB")
+    pixels = np.atleast_3d(frame)
+    is_picture = np.ndim(frame) in (2, 3) and pixels.size and pixels.shape[2] <= 4
+    if not is_picture or pixels.dtype != np.uint8:
+        # Floats and wider integers are not scaled: nothing says what their range is.
+        raise DamagedDataError(
+            f"the frame of step {step} is {pixels.dtype} {list(np.shape(frame))}, and a frame "
+            "must be uint8 [height, width, 3] with levels from 0 to 255."
+        )
+    return pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2)
+
+
+def check_size(frame: Array, step: int, size: Sequence[int]) -> None:
+    if frame.shape[:2] != tuple(size):
+        raise DamagedDataError(
+            f"the frame of step {step} is {frame.shape[1]}×{frame.shape[0]} pixels, and another "
+            f"is {size[1]}×{size[0]}. A camera's frames must have one size in an episode."
+        )
