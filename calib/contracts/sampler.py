@@ -40,9 +40,15 @@ class Pool:
     """Its episodes in a mixture."""
     uses_targets: bool = False
     """Whether picks of the same steps give different samples if their targets differ."""
+    needs_instruction: bool = False
+    """Whether a pick is dropped if its step has no instruction."""
 
 
 class Sampler(Plugin, ABC):
     @abstractmethod
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
         """The picks of each pool, in any order of episodes."""
+
+    def choose(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
+        """What a job calls: the plan for the episodes that pass the user's filters."""
+        return self.plan(pools, seed)

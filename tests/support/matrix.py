@@ -28,9 +28,7 @@ def check_combinations(job, folder, refused):
     Its keys are choices, such as "irasim" or "rlbench actquant". Each must be refused before
     anything is written, with a message that matches its value.
     """
-    with composing():
-        config = compose("config", protect_text(job, sweeping=False))
-        base, _ = read_request(plain(config), config.hydra, None)
+    base = read_settings(compose_request("config", job))
     paths = {
         kind: str(write(folder / kind, datasets.episodes(2)))
         for kind, write in datasets.WRITERS.items()
@@ -46,7 +44,7 @@ def check_combinations(job, folder, refused):
             "format": {"plugin": format_name},
             "output_dir": str(folder / f"{kind}-{sampler}-{format_name}"),
         }
-        return run(base.model_copy(update=changes), Invocation()).samples
+        return run(base.model_copy(update=changes)).samples
 
     causes = {
         choices: [key for key in refused if set(key.split()) <= set(choices)]
