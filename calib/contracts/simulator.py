@@ -1,0 +1,74 @@
+"""The simulator contract: tasks, a seeded reset, pictures on request, a step that may succeed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from calib.base.options import Options, Plugin
+from calib.contracts.conventions import Convention
+from calib.files.arrays import Array
+
+
+class SimulatorOptions(Options):
+    tasks: Annotated[list[str], Field(min_length=1)] | None = None
+    episodes: Annotated[int, Field(gt=0, le=100_000)] = 10
+    first_seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
+    max_steps: PositiveInt = 160
+    actions_per_chunk: PositiveInt | None = None
+    instructions: dict[str, str] | None = None
+    cameras: dict[str, str] | None = None
+    blank_images: bool = False
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _one_task_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+
+class Environment(ABC):
+    """One copy of a task's world. Several are alive at once, and each plays many episodes."""
+
+    @abstractmethod
+    def reset(self, seed: int) -> None:
+        """Start an episode that depends on the seed alone, not on those played before."""
+
+    @abstractmethod
+    def image(self, camera: str) -> Array:
+        """uint8 [H, W, 3], the way up that policies see it. Asked for once a chunk."""
+
+    @abstractmethod
+    def state(self) -> Array:
+        """What the robot knows of itself, in the units of the training data."""
+
+    @abstractmethod
+    def step(self, action: Array) -> bool:
+        """Carry out one action, which is not clipped, and say whether the task is now done."""
+
+    def close(self) -> None:
+        return
+
+
+class Simulator(Plugin, ABC):
+    """Building one checks its options. Worlds and renderers wait for `open`."""
+
+    options: SimulatorOptions
+    cameras: Sequence[str]
+    state_width: int
+    action_width: int
+    convention: Convention | None = None
+    """What its gripper commands mean, if policies are trained on other values than it takes."""
+    packages: ClassVar[Sequence[str]] = ()
+    """The installed distributions whose versions can change how an episode ends."""
+
+    @abstractmethod
+    def tasks(self) -> Mapping[str, str | None]:
+        """Every task, with its instruction if one is known."""
+
+    @abstractmethod
+    def open(self, task: str) -> Environment: ...
+
+    def describe(self) -> dict[str, str]:
+        """Whatever decides an episode besides the options and `packages`, such as the renderer."""
+        return {}

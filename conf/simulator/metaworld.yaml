@@ -1,0 +1,22 @@
+# Meta-World's tasks for a Sawyer arm, seen by one small camera. Needs the extra `metaworld`.
+plugin: metaworld
+tasks: null # names or glob patterns; null is every task that has an instruction
+episodes: 10 # of each task
+first_seed: 0
+max_steps: 160
+actions_per_chunk: null # how many are executed before the policy looks again; null is all
+instructions: null # {task: text}; four tasks have a default
+instructions_file: null # the same as JSON, or LeRobot's metaworld_config.json
+cameras: null # {policy's camera: simulator's camera}, where their names differ
+blank_images: false # a control: the policy sees only grey
+
+camera: free # or topview, corner, corner2, corner3, corner4, behindGripper, gripperPOV
+camera_name: top # what the policy calls it
+image_size: 128
+shadows: false # and reflections
+lookat: [0, 0.76, 0.1] # these four place the free camera
+distance: 0.8
+azimuth: 160
+elevation: -45
+corner2: metaworld # lerobot moves that camera closer, and turns its pictures upright
+refresh_on_reset: true # false lets the first picture show an object where it was before
