@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from benchmarks.fixtures import WIDTH
 from benchmarks.processes import watch
-from calib.plugins.formats.openvla_calib import append_frames
+from calib.plugins.formats.openvla_calib import append_frames, write_index
 from tests.support import checkpoints
 
 _INNER, _FRAMES, _ROWS = 11008, 8, 600
@@ -36,7 +36,8 @@ def quantize_one_layer(scratch: Path) -> str:
     config = {"model_type": "openvla", "text_config": {"num_hidden_layers": 1}}
     (folder / "config.json").write_text(json.dumps(config))
     frames = np.random.default_rng(0).normal(size=(_FRAMES, _ROWS, WIDTH))
-    append_frames(scratch / "set.bin", 0, _FRAMES, list(frames))
+    append_frames(scratch / "set.bin", _FRAMES, list(frames))
+    write_index(scratch / "set.bin", [_ROWS] * _FRAMES, WIDTH)
     run = watch(
         *("quantize", f"set={scratch}/set.bin", f"checkpoint={folder}", "attention=bidirectional"),
         *("type=Q4_K_M", f"llama_cpp={program}", f"output_dir={scratch}", f"cache_dir={scratch}"),

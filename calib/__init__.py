@@ -30,9 +30,9 @@ def load(
 
     `attention` supplies the pattern that a bare `.bin` from the original script does not record.
     """
-    from calib.sets.locate import open_set
+    from calib.tracking.artifacts import load_set
 
-    return open_set(path, attention)
+    return load_set(path, attention)
 
 
 def open_dataset(path: str | PathLike[str], split: str | None = None, **options: Any) -> Dataset:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 log = logging.getLogger("calib")
 _recorded: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+_quiet: ContextVar[bool] = ContextVar("quiet", default=False)
 
 
 def warn(message: str) -> None:
@@ -16,15 +17,20 @@ def warn(message: str) -> None:
         if message in recorded:
             return
         recorded.append(message)
-    log.warning(message)
+    if not _quiet.get():
+        log.warning(message)
 
 
 @contextmanager
-def recording() -> Iterator[list[str]]:
-    """Collect the warnings given inside the block."""
+def recording(quiet: bool = False) -> Iterator[list[str]]:
+    """Collect the warnings that this thread gives inside the block.
+
+    `quiet` is for a worker, whose warnings are given again where its result arrives.
+    """
     recorded: list[str] = []
-    token = _recorded.set(recorded)
+    outer_recorded, outer_quiet = _recorded.set(recorded), _quiet.set(quiet)
     try:
         yield recorded
     finally:
-        _recorded.reset(token)
+        _recorded.reset(outer_recorded)
+        _quiet.reset(outer_quiet)

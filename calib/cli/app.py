@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from calib.base import registry
 from calib.base.errors import CalibError
+from calib.base.paths import user_path
 from calib.base.terminal import exiting_on_mistakes, show_log
 from calib.cli.composition import (
     PACKAGE,
@@ -47,7 +48,7 @@ def run_app(config_name: str, work: Callable[[Request], Row], arguments: Sequenc
     """`work` does one job, and returns its row of a sweep's table. Launchers pickle it."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-cd", "--config-dir", type=lambda text: Path(text).expanduser().absolute())
+    parser.add_argument("-cd", "--config-dir", type=user_path)
     parser.add_argument("-h", "--help", action="store_true")
     flags, rest = parser.parse_known_args(arguments)
     rest = protect_text(rest, flags.multirun)

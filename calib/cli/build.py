@@ -1,7 +1,6 @@
 """`python -m calib KEY=VALUE…` and `calib.collect`: build a set."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
@@ -37,7 +36,7 @@ def _work(request: Request) -> Row:
 
 def _build(request: Request) -> "Outcome":
     from calib.cli.request import read_settings
-    from calib.job.figures import log_outcome
+    from calib.job.figures import log_result
     from calib.job.job import Job
     from calib.job.runner import run
     from calib.tracking.runs import tracked
@@ -51,16 +50,17 @@ def _build(request: Request) -> "Outcome":
     about: dict[str, Any] = {"group": settings.sweep, "config": settings.recorded}
     with tracked(settings.wandb, name=settings.name, job_type="calibrate", **about) as tracker:
         outcome = run(settings, tracker)
-        assert outcome.samples is not None
-        _print_summary(outcome, outcome.samples)
-        tracker.record(partial(log_outcome, outcome, outcome.samples))
+        samples, speed = outcome.samples, outcome.made / outcome.seconds if outcome.made else None
+        assert samples is not None
+        _print_summary(outcome, samples)
+        tracker.record(lambda run: log_result(run, outcome.job, samples, outcome.report, speed))
     return outcome
 
 
 def _size(outcome: "Outcome") -> float:
     if outcome.samples is None:
         return outcome.size
-    return float(sum(file["size"] for file in outcome.samples.metadata["files"].values()))
+    return outcome.samples.record.size
 
 
 def _print_plan(outcome: "Outcome") -> None:
@@ -72,9 +72,9 @@ def _print_plan(outcome: "Outcome") -> None:
 
 
 def _print_summary(outcome: "Outcome", samples: "CalibrationSet") -> None:
-    metadata = samples.metadata
+    metadata = samples.record
     what = (
-        f"{len(samples)} frames from {metadata['num_episodes']} episodes and "
+        f"{len(samples)} frames from {metadata.num_episodes} episodes and "
         f"{len(outcome.job.plan.tasks())} tasks, {format_size(_size(outcome))}"
     )
     if outcome.seconds:
@@ -82,7 +82,5 @@ def _print_summary(outcome: "Outcome", samples: "CalibrationSet") -> None:
     else:
         print(f"The set is up to date: {what}.")
     rows = [("Set:", samples.path)]
-    rows += [
-        ("Report:", samples.path / name) for name in metadata["files"] if name.endswith(".html")
-    ]
+    rows += [("Report:", samples.path / name) for name in metadata.files if name.endswith(".html")]
     print_table(None, rows)

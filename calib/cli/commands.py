@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import calib
 from calib.base import registry
 from calib.base.errors import CalibError, DamagedDataError
+from calib.base.paths import user_path
 from calib.base.terminal import print_table
 
 if TYPE_CHECKING:
+    from calib.contracts.sample import Attention
     from calib.sets.calibration_set import CalibrationSet
 
 _SET = "a set's folder, any of its files, or wandb://ENTITY/PROJECT/NAME:ALIAS"
@@ -36,28 +37,30 @@ def run_command(arguments: Sequence[str]) -> None:
             )
         return added
 
-    command("list", _list).add_argument("--config-dir", type=_folder, help="your own options")
+    command("list", _list).add_argument("--config-dir", type=user_path, help="your own options")
     command("verify", _verify)
     inspect = command("inspect", _inspect)
     inspect.add_argument("--json", action="store_true", help="print all of it, as JSON")
     inspect.add_argument("--split", help="of a dataset")
-    command("convert", _convert).add_argument("output", metavar="OUT_DIR", type=_folder)
+    command("convert", _convert).add_argument("output", metavar="OUT_DIR", type=user_path)
     merge = command("merge", _merge)
     merge.add_argument("sets", metavar="SET", nargs="+", help=_SET)
-    merge.add_argument("--output", metavar="OUT_DIR", type=_folder, required=True)
+    merge.add_argument("--output", metavar="OUT_DIR", type=user_path, required=True)
     merge.add_argument("--name", default="merged", help="the files' stem")
     push = command("push", _push)
     push.add_argument("--entity")
     push.add_argument("--project")
     pull = command("pull", _pull)
     pull.add_argument("address", metavar="ENTITY/PROJECT/NAME:ALIAS")
-    pull.add_argument("output", metavar="OUT_DIR", type=_folder)
+    pull.add_argument("output", metavar="OUT_DIR", type=user_path)
     parsed = parser.parse_args(arguments)
     parsed.action(parsed)
 
 
-def _folder(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+def _load(location: str | Path, attention: "Attention | None" = None) -> "CalibrationSet":
+    from calib.tracking.artifacts import load_set
+
+    return load_set(location, attention)
 
 
 def _list(arguments: argparse.Namespace) -> None:
@@ -83,15 +86,16 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 def _verify(arguments: argparse.Namespace) -> None:
     """Check every file of a set against its checksum. The exit status is 1 if one is damaged."""
-    from calib.sets.locate import find_metadata, local_path
+    from calib.sets.locate import find_metadata
     from calib.sets.verify import require_intact
+    from calib.tracking.artifacts import local_path
 
     path = local_path(arguments.set)
     if metadata := find_metadata(path):
         require_intact(metadata)
-    samples = calib.load(path)
+    samples = _load(path)
     if metadata:
-        print(f"OK: the {len(samples.metadata['files']) + 1} files of {samples.name} are intact.")
+        print(f"OK: the {len(samples.record.files) + 1} files of {samples.name} are intact.")
         return
     import numpy as np
 
@@ -105,20 +109,20 @@ def _convert(arguments: argparse.Namespace) -> None:
     """Write a set again in another format."""
     from calib.sets.rewrite import convert
 
-    source = calib.load(arguments.set, arguments.attention)
+    source = _load(arguments.set, arguments.attention)
     _announce(convert(source, arguments.output, arguments.format, arguments.overwrite))
 
 
 def _merge(arguments: argparse.Namespace) -> None:
     """Join sets of one checkpoint and layout, in the order given."""
     from calib.base.options import check_name
-    from calib.sets.rewrite import merge
+    from calib.job.merge import merge
 
     try:
         name = check_name(arguments.name)
     except ValueError as error:
         raise CalibError(f"--name is not valid: {error}.") from None
-    sources = [calib.load(location, arguments.attention) for location in arguments.sets]
+    sources = [_load(location, arguments.attention) for location in arguments.sets]
     _announce(merge(sources, arguments.output, name, arguments.format, arguments.overwrite))
 
 
@@ -128,14 +132,14 @@ def _push(arguments: argparse.Namespace) -> None:
     from calib.tracking.options import TrackingOptions
 
     options = TrackingOptions(entity=arguments.entity, project=arguments.project)
-    print(f"Uploaded wandb://{push(calib.load(arguments.set), options)}")
+    print(f"Uploaded wandb://{push(_load(arguments.set), options)}")
 
 
 def _pull(arguments: argparse.Namespace) -> None:
     """Download a set from W&B, and verify it."""
     from calib.tracking.artifacts import pull
 
-    _announce(calib.load(pull(arguments.address, arguments.output, arguments.overwrite)))
+    _announce(_load(pull(arguments.address, arguments.output, arguments.overwrite)))
 
 
 def _announce(samples: "CalibrationSet") -> None:

@@ -3,22 +3,22 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import calib
 from calib.base.errors import CalibError, shortlist
+from calib.base.paths import user_path
 from calib.base.terminal import format_size, print_table
 from calib.files.arrays import type_name
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.locate import WANDB_SCHEME, NotASetError
+from calib.sets.locate import NotASetError
+from calib.tracking.artifacts import WANDB_SCHEME, load_set
 
 _TASKS_SHOWN = 20
 
 
 def inspect(location: str, split: str | None, as_json: bool) -> None:
     try:
-        samples = calib.load(location)
+        samples = load_set(location)
     except NotASetError as error:
         if location.startswith(WANDB_SCHEME):
             raise
@@ -68,17 +68,19 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _dataset_summary(location: str, split: str | None, not_a_set: CalibError) -> dict[str, Any]:
-    from calib.job.datasets import UnknownFormatError, detect_format
+    from calib.job.datasets import UnknownFormatError, build_dataset, detect_format
 
     try:
         format_name = detect_format(location)
     except UnknownFormatError:
         raise CalibError(f"{location} is neither a set nor a dataset. Check the path.") from None
     except CalibError:
-        if Path(location).expanduser().exists() or location.count("/") == 1:
+        if user_path(location).exists() or location.count("/") == 1:
             raise
         raise not_a_set from None
-    dataset = calib.open_dataset(location, split, plugin=format_name, on_error="skip")
+    dataset = build_dataset(
+        {"plugin": format_name, "path": location, "split": split, "on_error": "skip"}
+    )
     signals = dataset.example().arrays()
     return {
         "dataset": dataset.name,

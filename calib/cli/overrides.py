@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,12 +11,14 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from calib.base.errors import CalibError
+from calib.base.paths import user_path
 
 _TEXT_KEYS = re.compile(
     r"(.*\.)?(path|checkpoint|base|revision|source|text_encoder|instruction|\w+_description"
     r"|output_dir|cache_dir|name|split|set|holdout|gguf|llama_cpp|entity|project"
     r"|baseline|recipe)"
 )
+_TEXT_OR_LIST_KEYS = re.compile(r"sampler\.(exclude_)?tasks")
 _INTERPOLATION = re.compile(r"\$\{(\w+[.:].*|seed|name|type|method)\}")
 _PLAIN = re.compile(r"[A-Za-z_/.][\w/.-]*", re.ASCII)
 
@@ -75,7 +76,10 @@ def protect_text(arguments: Sequence[str], sweeping: bool) -> list[str]:
 
 def _protect(argument: str, sweeping: bool) -> str:
     key, equals, value = argument.partition("=")
-    if not equals or key.startswith("-") or not _TEXT_KEYS.fullmatch(key.lstrip("+")):
+    is_text = _TEXT_KEYS.fullmatch(key.lstrip("+")) or (
+        _TEXT_OR_LIST_KEYS.fullmatch(key.lstrip("+")) and not value.startswith("[")
+    )
+    if not equals or key.startswith("-") or not is_text:
         return argument
     is_quoted = value[:1] in ("'", '"') and value[-1] == value[0]
     is_interpolated = _INTERPOLATION.search(value) and not _exists(value)
@@ -95,6 +99,6 @@ def _parse(value: str) -> object:
 
 def _exists(value: str) -> bool:
     try:
-        return Path(value).expanduser().exists()
-    except (OSError, RuntimeError):
+        return user_path(value).exists()
+    except OSError:
         return False

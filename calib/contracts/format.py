@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from calib.base import registry
 from calib.base.errors import CalibError, DamagedDataError
 from calib.base.options import Plugin
 from calib.contracts.sample import Content, Sample
@@ -40,8 +41,9 @@ class Place:
 class Format(Plugin, ABC):
     """A format keeps no state outside its files, and `append` only makes them longer.
 
-    So an interrupted run resumes by cutting each file back to its last recorded size. Files whose
-    names start with a dot are scratch space, and are not part of the finished set.
+    So an interrupted run resumes by cutting each file back to its last recorded size, once the
+    bytes up to there have matched their checksums. Files whose names start with a dot are scratch
+    space, and are not part of the finished set.
     """
 
     label: ClassVar[str]
@@ -59,6 +61,10 @@ class Format(Plugin, ABC):
         """Complete the files, and return JSON data for `reader`. It may be run twice."""
         return None
 
+    def header_size(self, place: Place, path: Path) -> int:
+        """How many bytes at the start of a growing file `finish` writes anew."""
+        return 0
+
     @abstractmethod
     def reader(self, place: Place, storage: Any) -> Reader:
         """Gives samples in their stored types."""
@@ -73,7 +79,11 @@ class Format(Plugin, ABC):
 
     def require_fit(self, name: str, content: Content) -> None:
         if content not in self.holds:
+            formats = registry.names("format")
+            fitting = [
+                other for other in formats if content in registry.find("format", other).holds
+            ]
             raise CalibError(
                 f"The format '{name}' holds {_DESCRIPTIONS[self.holds[0]]}, and these samples are "
-                f"{_DESCRIPTIONS[content]}. The format 'safetensors' holds any sample."
+                f"{_DESCRIPTIONS[content]}. Use {' or '.join(f'format={f}' for f in fitting)}."
             )

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,38 +10,52 @@ from PIL import Image
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
-from calib.job.runner import Outcome
+from calib.job.job import Job
 from calib.report.set_report import SetReport
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.metadata import REPORT
+from calib.sets.metadata import REPORT, Lengths
 from calib.tracking.artifacts import log_set
-from calib.tracking.runs import table
+from calib.tracking.runs import Tracker, table
 
 if TYPE_CHECKING:
     from wandb import Run
 
 
-def log_outcome(outcome: Outcome, samples: CalibrationSet, run: "Run") -> None:
+def log_progress(tracker: Tracker, lengths: Sequence[int], total: int) -> None:
+    """`lengths` has the rows of each sample so far."""
+    done = {"progress/frames": len(lengths), "progress/share": len(lengths) / total}
+    tracker.record(lambda run: run.log(done | _length_figures(lengths)))
+
+
+def _length_figures(lengths: Sequence[int]) -> dict[str, Any]:
     import wandb
 
-    metadata, lengths = samples.metadata, samples.frames["seq_len"].to_numpy()
-    histogram = np.histogram(lengths, bins=min(64, int(np.ptp(lengths)) + 1))
-    tasks = outcome.job.plan.tasks()
+    stats = Lengths.of(lengths)
+    histogram = np.histogram(lengths, bins=min(64, stats.max - stats.min + 1))
+    figures = stats.as_dict() | {"histogram": wandb.Histogram(np_histogram=histogram)}
+    return {f"seq_len/{key}": value for key, value in figures.items()}
+
+
+def log_result(
+    run: "Run", job: Job, samples: CalibrationSet, report: SetReport | None, speed: float | None
+) -> None:
+    """`speed` is in frames a second. A set that was up to date has neither it nor a `report`."""
+    import wandb
+
     figures = {
         "num_frames": len(samples),
-        "num_episodes": metadata["num_episodes"],
-        "bytes": sum(file["size"] for file in metadata["files"].values()),
-        "warnings": len(samples.provenance["warnings"]),
-        **{f"seq_len/{key}": value for key, value in metadata["sequence_length_stats"].items()},
-        "seq_len/histogram": wandb.Histogram(np_histogram=histogram),
-        "frames_per_task": table(["dataset", "task", "episodes", "frames"], tasks),
+        "num_episodes": samples.record.num_episodes,
+        "bytes": samples.record.size,
+        "warnings": len(samples.record.provenance.warnings),
+        **_length_figures(samples.frames["seq_len"].to_pylist()),
+        "frames_per_task": table(["dataset", "task", "episodes", "frames"], job.plan.tasks()),
     }
-    if outcome.made:
-        figures["throughput/frames_per_second"] = outcome.made / outcome.seconds
+    if speed:
+        figures["throughput/frames_per_second"] = speed
     if (page := samples.place.file(REPORT)).is_file():
         figures["report"] = wandb.Html(page.read_text("utf-8"), inject=False)
-    run.log(figures | (_report_figures(outcome.report) if outcome.report else {}))
-    if (how := outcome.job.settings.wandb.artifact) != "none":
+    run.log(figures | (_report_figures(report) if report else {}))
+    if (how := job.settings.wandb.artifact) != "none":
         try:
             address = log_set(run, samples, how)
             if not run.offline:
@@ -58,7 +73,7 @@ def _report_figures(report: SetReport) -> dict[str, Any]:
         "actions": table(["dataset", "dimension", "low", "high", "overlap"], spreads),
         "thumbnails": [
             wandb.Image(Image.open(io.BytesIO(base64.b64decode(image))), caption=task)
-            for task, _, images in report.thumbnails
+            for task, _, _, images in report.thumbnails
             for image in images
         ],
     }

@@ -15,12 +15,15 @@ from calib.contracts.format import Format
 from calib.contracts.model import Feed, Model
 from calib.contracts.sample import COMPUTED, Content, Sample
 from calib.contracts.sampler import Sampler
+from calib.files.cache import Watch
+from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
 from calib.job.datasets import build_dataset
 from calib.job.executor import Executor
 from calib.job.planning import Plan, UsableEpisodes
 from calib.job.producer import Producer
 from calib.job.settings import Settings
+from calib.sets.soundness import require_sound
 
 _SIZE_PROBES = 8
 
@@ -32,6 +35,7 @@ class Job:
         self.sampler: Sampler = registry.build("sampler", settings.sampler)
         self.format: Format = registry.build("format", settings.format)
         self.executor: Executor = registry.build("executor", settings.executor)
+        self.model_plugin: str = settings.model["plugin"]
         model_class, model_options = registry.parse("model", settings.model)
         self.content = _content(model_class.content, self.format, settings.targets_only)
         self.format.require_fit(settings.format["plugin"], self.content)
@@ -47,6 +51,17 @@ class Job:
         quotas = [part.episodes for part in settings.parts]
         self.plan = Plan(self.feeds, self.sampler, settings.seed, quotas)
         self._examples = self._probe()
+        checkpoints = filter(None, (self.model.checkpoint, self.model.base))
+        self._checkpoints = [(files.source, files.describe()) for files in checkpoints]
+        self._weights = [
+            source.path(name)
+            for source, seen in self._checkpoints
+            if not source.commit
+            for name in seen["files"]
+        ]
+        self._watch = Watch()
+        self.stamp = [self._watch.add(self._weights), *(d.cache_stamp for d in datasets)]
+        """Differs between two runs if an input was written in between, however slightly."""
 
     @staticmethod
     def check_options(settings: Settings) -> None:
@@ -58,15 +73,33 @@ class Job:
     def producer(self, runtime: Runtime) -> Producer:
         return Producer(self.model, self.plan, self.content, runtime)
 
+    def require_unchanged(self, span: range) -> None:
+        """Call it once a slice is made: its inputs must still be the ones that were hashed."""
+        for part, feed in enumerate(self.feeds):
+            items = (self.plan[index] for index in span)
+            feed.dataset.require_unchanged(i.pick.episode for i in items if i.part == part)
+        if changed := self._watch.changed(self._weights):
+            raise CalibError(
+                f"{changed[0]} has changed since the run began. "
+                "Run the command again when nothing writes to the checkpoint."
+            )
+
     def _probe(self) -> list[Sample]:
         """A few prepared samples. Picks that do not suit the model fail here, before any work."""
-        producer, examples = self.producer(Runtime()), []
-        for index in evenly_spaced(range(len(self.plan)), _SIZE_PROBES):
-            item = self.plan[index]
-            if self.content == "inputs":
-                return [producer.prepare(range(index, index + 1)).inputs[0].sample]
-            examples.append(self.feeds[item.part].prepare(self.plan.moment(item)))
+        positions = range(len(self.plan))
+        for part in {item.part for item in self.plan}:  # Those likely to give the most rows.
+            own = [index for index in positions if self.plan[index].part == part]
+            self._prepared(max(own, key=lambda index: len(self.plan[index].task.encode())))
+            self._prepared(max(own, key=lambda index: len(self.plan[index].pick.steps)))
+        examples = [self._prepared(index) for index in evenly_spaced(positions, _SIZE_PROBES)]
+        if self.content == "inputs":
+            return [self.producer(Runtime()).prepare(range(1)).inputs[0].sample]
         return examples
+
+    def _prepared(self, index: int) -> Sample:
+        sample = self.feeds[self.plan[index].part].prepare(self.plan.moment(self.plan[index]))
+        require_sound(sample, self.plan.origin(index))
+        return sample
 
     def estimated_size(self, runtime: Runtime) -> float:
         itemsize = 4 if self.format.widens else runtime.itemsize
@@ -81,11 +114,12 @@ class Job:
     @cached_property
     def rows_hash(self) -> str:
         """A hash of what determines the samples, but for how their embeddings are computed."""
-        checkpoints = [c.describe() for c in (self.model.checkpoint, self.model.base) if c]
+        plugins = (self.model, self.sampler, *(feed.dataset for feed in self.feeds))
         return fingerprint(
             __version__,
-            [self.settings.model["plugin"], self.model.options.identity()],
-            [(checkpoint["fingerprint"], checkpoint["commit"]) for checkpoint in checkpoints],
+            [self.model_plugin, self.model.options.identity()],
+            [(seen["fingerprint"], seen["commit"]) for _, seen in self._checkpoints],
+            [fingerprint_code(type(plugin)) for plugin in plugins],
             [self._dataset_identity(usable) for usable in self.plan.usable],
             [self.settings.sampler["plugin"], self.sampler.options.identity()],
             [(item.part, repr(item.pick), item.task) for item in self.plan],
@@ -94,12 +128,13 @@ class Job:
 
     def recipe(self, runtime: Runtime) -> str:
         computed = [runtime.device.split(":")[0], runtime.dtype, runtime.batch_size]
-        return fingerprint(self.rows_hash, self.content, computed, self.format.options.identity())
+        stored = [fingerprint_code(type(self.format)), self.format.options.identity()]
+        return fingerprint(self.rows_hash, self.content, computed, stored)
 
     @staticmethod
     def _dataset_identity(usable: UsableEpisodes) -> list[Any]:
         dataset = usable.feed.dataset
-        episodes = [episode["fingerprint"] for _, episode in sorted(usable.records.items())]
+        episodes = [episode.fingerprint for _, episode in sorted(usable.records.items())]
         identity = [dataset.name, dataset.index.fingerprint, dataset.options.identity()]
         return [*identity, episodes, usable.feed.choices]
 

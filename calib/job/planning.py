@@ -1,17 +1,19 @@
 """From datasets and a sampler to the ordered picks, with a record of all that was left out."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, overload
+from typing import overload
 
 from calib.base.errors import CalibError, DamagedEpisodeError
-from calib.base.notices import warn
+from calib.base.notices import recording, warn
 from calib.base.terminal import progress
 from calib.contracts.episodes import Signals
 from calib.contracts.model import Feed, Moment
 from calib.contracts.sampler import Pick, Pool, Sampler
+from calib.sets.frames import count_tasks
+from calib.sets.metadata import EpisodeRecord
 
 _NO_INSTRUCTION = "have no instruction"
 _TOO_SHORT = "are too short for the model"
@@ -40,7 +42,7 @@ class UsableEpisodes:
     quota: int | None
     left_out: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     damage: list[str] = field(default_factory=list)
-    records: dict[int, dict[str, Any]] = field(default_factory=dict)
+    records: dict[int, EpisodeRecord] = field(default_factory=dict)
     """What the set records of each episode that was read."""
     sound: set[Pick] = field(default_factory=set)
     """Picks whose frames are known to decode."""
@@ -71,6 +73,7 @@ class UsableEpisodes:
             dataset.index.fingerprint,
             self.quota,
             self.feed.uses_targets,
+            needs_instruction=self.feed.needs_instruction,
         )
 
     def losses(self) -> list[str]:
@@ -103,12 +106,13 @@ class UsableEpisodes:
             moments = [Moment(pick, signals, seed) for pick in picks]
             if dataset.options.on_error == "skip":  # The plan is fixed once the work starts.
                 self._try_decoding(episode, [m for m in moments if m.pick not in self.sound])
-            self.records[episode] = {
-                "origin": dataset.episodes[episode].origin,
-                "length": dataset.episodes[episode].length,
-                "idle_steps": list(dataset.episodes[episode].idle),
-                "fingerprint": dataset.episode_fingerprint(episode),
-            }
+            listed = dataset.episodes[episode]
+            self.records[episode] = EpisodeRecord(
+                origin=listed.origin,
+                length=listed.length,
+                idle_steps=list(listed.idle),
+                fingerprint=dataset.episode_fingerprint(episode),
+            )
         except DamagedEpisodeError as error:
             self._drop(episode, error)
             return None
@@ -167,29 +171,24 @@ class Plan(Sequence[Planned]):
 
     def tasks(self) -> list[tuple[str, str, int, int]]:
         """Dataset, task, episodes and frames."""
-        frames = Counter((item.part, item.task) for item in self)
-        visits = {(item.part, item.task, item.pick.episode) for item in self}
-        episodes = Counter((part, task) for part, task, _ in visits)
-        return [
-            (self.feeds[part].dataset.name, task, episodes[part, task], count)
-            for (part, task), count in sorted(frames.items())
-        ]
+        names = [feed.dataset.name for feed in self.feeds]
+        return count_tasks((names[item.part], item.task, item.pick.episode) for item in self)
 
 
 def _make_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[Planned]:
     while True:
         try:
-            plan = _try_plan(parts, sampler, seed)
+            with recording(quiet=True) as warnings:  # An abandoned attempt's counts are stale.
+                plan = _try_plan(parts, sampler, seed)
         except _PlanAgainError:
             continue
-        for usable in parts:
-            for loss in usable.losses():
-                warn(loss)
+        for message in (*warnings, *(loss for usable in parts for loss in usable.losses())):
+            warn(message)
         return _without_blank_steps(plan, parts)
 
 
 def _try_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[Planned]:
-    chosen = sampler.plan([usable.pool() for usable in parts], seed)
+    chosen = sampler.choose([usable.pool() for usable in parts], seed)
     plan, complete = [], True
     with progress("Planning", sum(map(len, chosen)), "frame") as bar:
         for part, (usable, picks) in enumerate(zip(parts, chosen, strict=True)):

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from calib.base.runtime import Runtime
 from calib.base.version import __version__
 from calib.contracts.sample import COMPUTED
 from calib.job.job import Job
 from calib.job.planning import UsableEpisodes
+from calib.sets.metadata import CheckpointRecord, DatasetRecord, ModelRecord, Origin, Provenance
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pillow", "simplejpeg", "av")
 
@@ -23,59 +23,57 @@ def library_versions() -> dict[str, str | None]:
     return {"calib": __version__} | {name: installed(name) for name in _LIBRARIES}
 
 
-def describe_job(
-    job: Job, runtime: Runtime, batch_size: int, warnings: Sequence[str]
-) -> dict[str, Any]:
-    """The part of the metadata that the job supplies."""
+def describe_job(job: Job, runtime: Runtime, batch_size: int, warnings: Sequence[str]) -> Origin:
     model, options = job.model, job.model.options.model_dump(mode="json")
     device = runtime.device.split(":")[0]
     computed = {"device": device, "dtype": runtime.dtype, "batch_size": batch_size}
     used = {(item.part, item.pick.episode) for item in job.plan}
-    return {
-        "hidden_dim": model.width,
-        "dataset": "+".join(feed.dataset.name for feed in job.feeds),
-        "model": options.get("checkpoint") or job.settings.model["plugin"],
-        "provenance": {
-            "command": job.settings.command,
-            "config": job.settings.recorded,
-            "recipe": job.recipe(runtime),
-            "rows": job.rows_hash,
-            "runtime": computed if job.content in COMPUTED else None,
-            "model": {
-                "plugin": job.settings.model["plugin"],
-                "options": options,
-                "layout": job.feeds[0].layout,
-                "checkpoint": model.checkpoint and model.checkpoint.describe(),
-                "base": model.base and model.base.describe(),
-            },
-            "datasets": [
-                _describe_dataset(usable, sorted(e for p, e in used if p == part))
-                for part, usable in enumerate(job.plan.usable)
-            ],
-            "warnings": list(warnings),
-            "versions": library_versions(),
-        },
-    }
+    checkpoint, base = (
+        CheckpointRecord(**files.describe()) if files else None
+        for files in (model.checkpoint, model.base)
+    )
+    provenance = Provenance(
+        command=job.settings.command,
+        config=job.settings.recorded,
+        recipe=job.recipe(runtime),
+        rows=job.rows_hash,
+        runtime=computed if job.content in COMPUTED else None,
+        model=ModelRecord(
+            plugin=job.model_plugin,
+            options=options,
+            layout=job.feeds[0].layout,
+            checkpoint=checkpoint,
+            base=base,
+        ),
+        datasets=[
+            _describe_dataset(usable, sorted(e for p, e in used if p == part))
+            for part, usable in enumerate(job.plan.usable)
+        ],
+        warnings=list(warnings),
+        versions=library_versions(),
+    )
+    datasets = "+".join(feed.dataset.name for feed in job.feeds)
+    return Origin(model.width, datasets, options.get("checkpoint") or job.model_plugin, provenance)
 
 
-def _describe_dataset(usable: UsableEpisodes, used: Sequence[int]) -> dict[str, Any]:
+def _describe_dataset(usable: UsableEpisodes, used: Sequence[int]) -> DatasetRecord:
     dataset = usable.feed.dataset
-    return {
-        "name": dataset.name,
-        "location": dataset.source.label,
-        "commit": dataset.source.commit,
-        "split": dataset.split,
-        "fingerprint": dataset.index.fingerprint,
-        "total_episodes": len(dataset.episodes),
-        "convention": dataset.convention and dataset.convention.name,
-        "orientation": dataset.orientation,
-        "cameras": usable.feed.cameras,
-        "choices": usable.feed.choices,
-        "notes": dataset.index.notes,
-        "left_out": {
+    return DatasetRecord(
+        name=dataset.name,
+        location=dataset.source.label,
+        commit=dataset.source.commit,
+        split=dataset.split,
+        fingerprint=dataset.index.fingerprint,
+        total_episodes=len(dataset.episodes),
+        convention=dataset.convention.name if dataset.convention else None,
+        orientation=dataset.orientation,
+        cameras=usable.feed.cameras,
+        choices=usable.feed.choices,
+        notes=dataset.index.notes,
+        left_out={
             "missing": dataset.index.missing,
             "damaged": dataset.index.damaged + usable.damage,
             "episodes_that": {why: found for why, found in usable.left_out.items() if found},
         },
-        "episodes": {str(episode): usable.records[episode] for episode in used},
-    }
+        episodes={str(episode): usable.records[episode] for episode in used},
+    )

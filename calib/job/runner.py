@@ -1,21 +1,21 @@
 """Runs a job: plan, produce slice by slice, publish."""
 
 import time
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from calib.base.notices import log, recording, warn
+from calib.base.paths import user_path
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.format import Place
 from calib.contracts.sample import COMPUTED
+from calib.job.figures import log_progress
+from calib.job.findings import Findings
 from calib.job.job import Job
-from calib.job.producer import Slice
 from calib.job.provenance import describe_job, library_versions
 from calib.job.settings import Settings
-from calib.report.findings import Findings
 from calib.report.set_report import SetReport
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.frames import frame_row, frames_table
@@ -25,6 +25,7 @@ from calib.sets.writer import SLICE, SetWriter
 from calib.tracking.runs import Tracker
 
 _TARGETS_SLICE = 256  # Without pictures a slice is so quick that committing it would dominate.
+_SECONDS_BETWEEN_REPORTS = 5
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,14 @@ def run(settings: Settings, tracker: Tracker | None = None) -> Outcome:
                 writer.check_target()
                 writer.require_space(size)
                 made = len(job.plan) - writer.draft.done
-                seconds = _produce(job, runtime, writer)
-                report = _finish(job, runtime, writer, warnings)
+                findings, seconds = _produce(job, runtime, writer, tracker or Tracker())
+                report = _finish(job, runtime, writer, findings, warnings)
     return Outcome(job, folder, size, open_set(writer.path), made, seconds, report)
 
 
 def _writer(job: Job, runtime: Runtime) -> SetWriter:
     settings, recipe = job.settings, job.recipe(runtime)
-    folder = Path(settings.output_dir or "outputs").expanduser().absolute()
+    folder = user_path(settings.output_dir or "outputs")
     if not settings.output_dir or settings.sweep:
         folder /= f"{settings.name}-{set_id(recipe, settings.format['plugin'], settings.name)}"
     place = Place(folder, settings.name, len(job.plan))
@@ -74,7 +75,7 @@ def _writer(job: Job, runtime: Runtime) -> SetWriter:
         job.content,
         recipe,
         overwrite=settings.overwrite,
-        conditions=library_versions(),
+        conditions=[library_versions(), job.stamp],
     )
 
 
@@ -85,14 +86,15 @@ def _holds_these_targets(writer: SetWriter, job: Job) -> bool:
         existing is not None
         and job.content == "targets"
         and not writer.overwrite
-        and existing["provenance"].get("rows") == job.rows_hash
-        and (existing["set"]["content"], existing["set"]["format"])
-        == ("embeddings", writer.format_name)
+        and existing.provenance.rows == job.rows_hash
+        and (existing.set.content, existing.set.format) == ("embeddings", writer.format_name)
     )
 
 
-def _produce(job: Job, runtime: Runtime, writer: SetWriter) -> float:
-    """Write the slices that the draft lacks, and return the seconds that took."""
+def _produce(
+    job: Job, runtime: Runtime, writer: SetWriter, tracker: Tracker
+) -> tuple[Findings, float]:
+    """Write the slices that the draft lacks. Gives the findings of all, and the seconds taken."""
     producer, total, done = job.producer(runtime), len(job.plan), writer.draft.done
     if producer.needs_embedder:
         job.model.fetch_weights()
@@ -101,37 +103,52 @@ def _produce(job: Job, runtime: Runtime, writer: SetWriter) -> float:
         )
     if done:
         log.info("Resuming after %d of %d frames.", done, total)
+    findings = Findings()
+    for entry in writer.draft.entries:
+        _gather(findings, Findings(**entry["note"]))
     size = -(-SLICE // runtime.batch_size) * runtime.batch_size
     size = _TARGETS_SLICE if job.content == "targets" else size
     spans = [range(start, min(start + size, total)) for start in range(done, total, size)]
-    started = time.perf_counter()
-    with progress("Frames", total, "frame", done) as bar:
-        _write_behind(job.executor.run(producer, spans, bar.update) if spans else (), writer)
-    return time.perf_counter() - started
-
-
-def _write_behind(pieces: Iterable[Slice], writer: SetWriter) -> None:
-    """Write each piece while the next is being made."""
-    with ThreadPoolExecutor(1, "calib-write") as thread:
-        writing: Future[None] = thread.submit(lambda: None)
-        for piece in pieces:
+    started, next_report = time.perf_counter(), 0.0
+    with progress("Frames", total, "frame", done) as bar, ThreadPoolExecutor(1) as thread:
+        writing: Future[None] = thread.submit(lambda: None)  # It overlaps making the next slice.
+        for made in job.executor.run(producer, spans, bar.update) if spans else ():
             writing.result()
-            writing = thread.submit(writer.append, piece.samples, piece.note())
-            del piece  # Or it would stay in memory until the next one is finished.
+            job.require_unchanged(range(writer.draft.done, writer.draft.done + len(made.samples)))
+            note = vars(made.findings)
+            writing = thread.submit(writer.append, made.samples, note, job.plan.origin)
+            _gather(findings, made.findings)
+            del made  # Or it would stay in memory until the next one is finished.
+            if (seconds := time.perf_counter() - started) >= next_report:
+                log_progress(tracker, findings.seq_len, total)
+                next_report = seconds + _SECONDS_BETWEEN_REPORTS
         writing.result()
+    log_progress(tracker, findings.seq_len, total)
+    return findings, time.perf_counter() - started
 
 
-def _finish(job: Job, runtime: Runtime, writer: SetWriter, warnings: list[str]) -> SetReport | None:
-    findings = Findings([entry["note"] for entry in writer.draft.entries])
-    for message in findings.warnings():
+def _gather(findings: Findings, of_slice: Findings) -> None:
+    """A slice's warnings are given here, in order, wherever and whenever it was made."""
+    findings.extend(of_slice)
+    for message in of_slice.warnings:
         warn(message)
+
+
+def _finish(
+    job: Job, runtime: Runtime, writer: SetWriter, findings: Findings, warnings: list[str]
+) -> SetReport | None:
+    for message in findings.doubts():
+        warn(message)
+    datasets = [feed.dataset for feed in job.feeds]
     frames = frames_table(
         [
-            frame_row(job.feeds[item.part].dataset.name, item.pick, item.task, rows)
+            frame_row(datasets[item.part].name, item.pick, item.task, rows)
             for item, rows in zip(job.plan, findings.seq_len, strict=True)
         ]
     )
-    about = describe_job(job, runtime, findings.batch_size, warnings)
-    report = None if job.content == "targets" else SetReport(job, about, findings)
-    writer.finish(frames, about, {REPORT: report.html().encode()} if report else {})
+    origin, report = describe_job(job, runtime, findings.batch_size, warnings), None
+    if job.content != "targets":
+        rows = findings.counted("rows")
+        report = SetReport(job.settings.name, origin, frames, rows, findings.thumbnails, datasets)
+    writer.finish(frames, origin, {REPORT: report.html().encode()} if report else {})
     return report

@@ -1,25 +1,30 @@
 """The figures behind `<name>_report.html`, which W&B gets too."""
 
+import html
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from calib.base.errors import DamagedDataError
+from calib.base.spacing import evenly_spaced
 from calib.contracts.dataset import Dataset
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
-from calib.report.findings import Findings
 from calib.report.pages import render
+from calib.sets.frames import count_tasks, pick_of
+from calib.sets.metadata import Origin
 
-if TYPE_CHECKING:
-    from calib.job.job import Job
-
-T = TypeVar("T")
+Thumbnails = tuple[str, int, int, list[str]]
+"""A sample's task, episode and step, and base64 JPEGs of what the model saw."""
+SAMPLES_PICTURED = 12
+_PICKS_DRAWN = 300
 _EPISODES_COMPARED = 100
 _EPISODES_DRAWN = 24
 _DIMENSIONS_DRAWN = 16
@@ -31,7 +36,7 @@ class ActionSpread:
     """One action dimension: the share of steps in each bin, in the dataset and in the set."""
 
     dataset: str
-    dimension: int
+    dimension: str
     low: float
     high: float
     whole: list[float]
@@ -54,25 +59,45 @@ class Timeline:
 
 
 class SetReport:
-    def __init__(self, job: "Job", about: Mapping[str, Any], findings: Findings) -> None:
-        self.job, self.about, self.findings = job, about, findings
-        self._picks: dict[tuple[int, int], list[Pick]] = defaultdict(list)
-        for item in job.plan:
-            self._picks[item.part, item.pick.episode].append(item.pick)
+    def __init__(
+        self,
+        name: str,
+        origin: Origin,
+        frames: pa.Table,
+        rows: Mapping[str, int],
+        thumbnails: Sequence[Thumbnails],
+        datasets: Sequence[Dataset] = (),
+    ) -> None:
+        """`rows` counts the set's rows of each kind. A merged set has no `datasets` at hand."""
+        self.name, self.origin, self.frames, self.thumbnails = name, origin, frames, thumbnails
+        self.composition = {kind: rows[kind] / len(frames) for kind in sorted(rows)}
+        """The mean number of rows of each kind."""
+        self._datasets = {dataset.name: dataset for dataset in datasets}
+        self._picks: dict[tuple[str, int], list[Pick]] = defaultdict(list)
+        self._tasks: dict[tuple[str, int], str] = {}
+        for row in frames.to_pylist():
+            if row["episode"] is not None:  # The original script records no picks.
+                self._picks[row["dataset"], row["episode"]].append(pick_of(row))
+                self._tasks.setdefault((row["dataset"], row["episode"]), row["task"])
+        known = {(d.name, n): e.task for d in datasets for n, e in enumerate(d.episodes)}
+        self._tasks |= known
 
     def html(self) -> str:
-        job = self.job
-        picked = {(p, job.feeds[p].dataset.episodes[episode].task) for p, episode in self._picks}
-        known = {(p, e.task) for p, feed in enumerate(job.feeds) for e in feed.dataset.episodes}
+        picked, known = (
+            {(episode[0], self._tasks[episode]) for episode in episodes if self._tasks[episode]}
+            for episodes in (self._picks, self._tasks)
+        )
+        all_episodes = sum(d.total_episodes for d in self.origin.provenance.datasets)
+        columns = (self.frames[key].to_pylist() for key in ("dataset", "task", "episode"))
         return render(
             "set.html",
-            name=job.settings.name,
-            about=self.about,
-            frames=len(job.plan),
-            episodes=(len(self._picks), sum(len(feed.dataset.episodes) for feed in job.feeds)),
-            coverage=tuple(sum(1 for _, task in tasks if task) for tasks in (picked, known)),
-            tasks=job.plan.tasks(),
-            lengths=sorted(Counter(filter(None, self.findings.seq_len)).items()),
+            name=self.name,
+            about=self.origin,
+            frames=len(self.frames),
+            episodes=(len(self._picks), all_episodes),
+            coverage=(len(picked), len(known) if self._datasets else None),
+            tasks=count_tasks(zip(*columns, strict=True)),
+            lengths=sorted(Counter(filter(None, self.frames["seq_len"].to_pylist())).items()),
             composition=self.composition,
             thumbnails=self.thumbnails,
             actions=self.actions,
@@ -81,44 +106,38 @@ class SetReport:
         )
 
     @cached_property
-    def composition(self) -> dict[str, float]:
-        """The mean number of rows of each kind."""
-        rows = self.findings.counted("rows")
-        return {kind: rows[kind] / len(self.job.plan) for kind in sorted(rows)}
-
-    @cached_property
-    def thumbnails(self) -> list[tuple[str, Pick, list[str]]]:
-        plan, found = self.job.plan, sorted(self.findings.thumbnails.items())
-        return [(plan[index].task, plan[index].pick, images) for index, images in found]
-
-    @cached_property
     def actions(self) -> list[ActionSpread]:
         spreads: list[ActionSpread] = []
-        for part, feed in enumerate(self.job.feeds):
-            dataset = feed.dataset
-            picked = _spaced([e for p, e in self._picks if p == part], _EPISODES_COMPARED)
+        for name, dataset in self._datasets.items():
+            picked = evenly_spaced([e for d, e in self._picks if d == name], _EPISODES_COMPARED)
             on_disk = [e for e in range(len(dataset.episodes)) if dataset.is_on_disk(e)]
-            whole = _actions(dataset, dict.fromkeys(_spaced(on_disk, _EPISODES_COMPARED)))
-            sampled = _actions(dataset, {e: self._picks[part, e] for e in picked})
+            whole = _actions(dataset, dict.fromkeys(evenly_spaced(on_disk, _EPISODES_COMPARED)))
+            sampled = _actions(dataset, {e: self._picks[name, e] for e in picked})
             if whole is not None and sampled is not None:
-                columns = range(min(whole.shape[1], _DIMENSIONS_DRAWN))
-                spreads += [_spread(dataset.name, c, whole[:, c], sampled[:, c]) for c in columns]
+                columns = zip(dataset.names("action"), whole.T, sampled.T, strict=False)
+                spreads += [_spread(name, *column) for column in columns][:_DIMENSIONS_DRAWN]
         return spreads
 
     def _timelines(self) -> Iterator[Timeline]:
-        for part, episode in _spaced(list(self._picks), _EPISODES_DRAWN):
-            dataset = self.job.feeds[part].dataset
-            listed, gripper = dataset.episodes[episode], dataset.signals(episode).gripper
+        records = {dataset.name: dataset for dataset in self.origin.provenance.datasets}
+        for name, episode in evenly_spaced(list(self._picks), _EPISODES_DRAWN):
+            if name not in records:
+                continue
+            dataset, length = self._datasets.get(name), records[name].episodes[str(episode)].length
+            gripper = dataset.signals(episode).gripper if dataset else None
             closed = [] if gripper is None else (gripper < 0.5).any(axis=1)
             edges = np.flatnonzero(np.diff(closed, prepend=0, append=0)).tolist()
             stretches = list(zip(edges[::2], edges[1::2], strict=True))
-            picks = _spaced(self._picks[part, episode], 300)
-            yield Timeline(dataset.name, episode, listed.task, listed.length, picks, stretches)
+            picks = evenly_spaced(self._picks[name, episode], _PICKS_DRAWN)
+            yield Timeline(name, episode, self._tasks[name, episode], length, picks, stretches)
 
 
-def _spaced(items: Sequence[T], most: int) -> list[T]:
-    positions = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
-    return [items[position] for position in positions]
+def thumbnails_in(page: Path) -> Iterator[Thumbnails]:
+    """Those of a finished report. A set keeps its pictures nowhere else."""
+    figure = r"<div>(<img .*?)</div>\s*<figcaption>([^<]*)<br><small>episode (\d+), step (\d+)"
+    for images, task, episode, step in re.findall(figure, page.read_text("utf-8")):
+        encoded = re.findall(r"base64,([\w+/=]+)", images)
+        yield html.unescape(task), int(episode), int(step), encoded
 
 
 def _actions(dataset: Dataset, picks: Mapping[int, Sequence[Pick] | None]) -> Array | None:
@@ -134,7 +153,7 @@ def _actions(dataset: Dataset, picks: Mapping[int, Sequence[Pick] | None]) -> Ar
     return np.concatenate(alike).astype(np.float64) if alike else None
 
 
-def _spread(dataset: str, dimension: int, whole: Array, sampled: Array) -> ActionSpread:
+def _spread(dataset: str, dimension: str, whole: Array, sampled: Array) -> ActionSpread:
     low, high = np.quantile(whole, [0.005, 0.995]).tolist()
     span = (low, high) if high - low > 1e-9 else (low - 1, high + 1)
 

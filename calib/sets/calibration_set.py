@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from calib.base import registry
+from calib.base import limits, registry
 from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.format import Place, Reader
 from calib.contracts.sample import (
@@ -18,7 +18,7 @@ from calib.contracts.sample import (
 )
 from calib.files.arrays import widened
 from calib.files.fingerprints import fingerprint, fingerprint_files
-from calib.sets.metadata import FRAMES
+from calib.sets.metadata import FRAMES, Metadata
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -30,11 +30,13 @@ class CalibrationSet(Sequence[Sample]):
     def __init__(
         self,
         place: Place,
-        metadata: dict[str, Any],
+        record: Metadata,
         metadata_path: Path | None,
         attention: Attention | None = None,
     ) -> None:
-        self.place, self.metadata, self.attention = place, metadata, attention
+        self.place, self.attention = place, attention
+        self.record = record
+        """`metadata`, typed."""
         self.metadata_path = metadata_path
         """None for a set from the original script, which records no checksums or provenance."""
 
@@ -49,8 +51,12 @@ class CalibrationSet(Sequence[Sample]):
 
     @property
     def content(self) -> Content:
-        content: Content = self.metadata["set"]["content"]
-        return content
+        return self.record.set.content
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """What `<name>.json` holds."""
+        return self.record.as_dict()
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -65,7 +71,7 @@ class CalibrationSet(Sequence[Sample]):
 
         with self._reading():
             if self.metadata_path is None:
-                return unknown_frames(self.metadata["dataset"], self.metadata["set"]["storage"])
+                return unknown_frames(self.record.dataset, self.record.set.storage)
             frames = pq.ParquetFile(self.place.file(FRAMES)).read()
             if len(frames) != len(self):
                 raise ValueError(f"it has {len(self)} samples and {len(frames)} rows of frames")
@@ -84,6 +90,8 @@ class CalibrationSet(Sequence[Sample]):
         sample = {key: widened(array) for key, array in self.stored(index).items()}
         if "attention_blocks" in sample:
             with self._reading():
+                rows = len(sample["attention_blocks"])
+                limits.require_within(rows, limits.ROWS, f"The length of a sample of {self.name}")
                 sample["attention_allowed"] = attention_allowed(sample["attention_blocks"])
         return sample
 
@@ -132,22 +140,24 @@ class CalibrationSet(Sequence[Sample]):
         from calib.sets.dataloader import make_dataloader
 
         samples = CalibrationSet(
-            self.place, self.metadata, self.metadata_path, attention or self.attention
+            self.place, self.record, self.metadata_path, attention or self.attention
         )
         samples.require_replayable()
         return make_dataloader(samples, dtype, batch_size, device)
 
     @cached_property
     def _reader(self) -> Reader:
-        format = registry.build("format", {"plugin": self.metadata["set"]["format"]})
-        reader: Reader = format.reader(self.place, self.metadata["set"]["storage"])
+        format = registry.build("format", {"plugin": self.record.set.format})
+        reader: Reader = format.reader(self.place, self.record.set.storage)
         return reader
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (CalibError, MemoryError):
+            raise
+        except Exception as error:  # The parsers of zip, npy and parquet share no base class.
             raise DamagedDataError(
                 f"The set {self.name} in {self.path} cannot be read ({error!r}). "
                 "`calib verify` names the damaged file."

@@ -5,6 +5,7 @@ from typing import Any
 
 from calib.base.errors import shortlist
 from calib.sets.calibration_set import CalibrationSet
+from calib.sets.metadata import DatasetRecord
 
 _LONGEST_SHOWN = 120
 
@@ -17,51 +18,50 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
         for key in first | second
         if first.get(key) != second.get(key)
     ]
-    known = {dataset["fingerprint"]: dataset for dataset in a.provenance.get("datasets", ())}
-    for dataset in b.provenance.get("datasets", ()):
-        found += _read_differently(known.get(dataset["fingerprint"], dataset), dataset)
-    one, two = ((s.provenance.get("model") or {}).get("checkpoint") for s in (a, b))
+    ours, theirs = a.record.provenance, b.record.provenance
+    known = {dataset.fingerprint: dataset for dataset in ours.datasets}
+    for dataset in theirs.datasets:
+        found += _read_differently(known.get(dataset.fingerprint, dataset), dataset)
+    one, two = (made.model.checkpoint if made.model else None for made in (ours, theirs))
     if one and two:
-        shared = one["files"].keys() & two["files"].keys()
-        changed = sorted(name for name in shared if one["files"][name] != two["files"][name])
-        if one["commit"] and two["commit"] and one["commit"] != two["commit"]:
+        shared = one.files.keys() & two.files.keys()
+        changed = sorted(name for name in shared if one.files[name] != two.files[name])
+        if one.commit and two.commit and one.commit != two.commit:
             changed.append("their commit")
         if changed:
             found.append(
-                f"checkpoint: {one['location']} and {two['location']} "
-                f"differ in {shortlist(changed)}"
+                f"checkpoint: {one.location} and {two.location} differ in {shortlist(changed)}"
             )
     return found
 
 
-def _read_differently(one: dict[str, Any], two: dict[str, Any]) -> Iterator[str]:
+def _read_differently(one: DatasetRecord, two: DatasetRecord) -> Iterator[str]:
     """How two sets took the same dataset: its cameras, and the scaling of its signals."""
     first, second = (
-        {key: dataset.get(key) for key in ("cameras", "orientation", "convention")}
-        | dataset.get("choices", {})
-        for dataset in (one, two)
+        {"cameras": d.cameras, "orientation": d.orientation, "convention": d.convention} | d.choices
+        for d in (one, two)
     )
     for key in first | second:
         ours, theirs = str(first.get(key)), str(second.get(key))  # As text, the order counts.
         if ours != theirs:
             shown = f"{ours} against {theirs}" if len(ours) < _LONGEST_SHOWN else "other values"
-            yield f"{key} of {two['name']}: {shown}"
+            yield f"{key} of {two.name}: {shown}"
 
 
 def _traits(samples: CalibrationSet) -> dict[str, Any]:
-    model = samples.provenance.get("model") or {}
+    model = samples.record.provenance.model
     return {
         "content": samples.content,
-        "model": model.get("plugin", f"unrecorded ({samples.metadata['model']})"),
-        "width": samples.metadata["hidden_dim"],
-        **{f"layout.{key}": value for key, value in model.get("layout", {}).items()},
+        "model": model.plugin if model else f"unrecorded ({samples.record.model})",
+        "width": samples.record.hidden_dim,
+        **{f"layout.{key}": value for key, value in (model.layout if model else {}).items()},
     }
 
 
 def shared_episodes(a: CalibrationSet, b: CalibrationSet) -> int:
     """Counted by content, so a copy of an episode in another split or dataset counts too."""
     first, second = (
-        {e["fingerprint"] for d in s.provenance["datasets"] for e in d["episodes"].values()}
+        {e.fingerprint for d in s.record.provenance.datasets for e in d.episodes.values()}
         for s in (a, b)
     )
     return len(first & second)

@@ -1,6 +1,7 @@
 """`<name>_frames.parquet`: one row per sample, saying where it came from."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -50,6 +51,14 @@ def frames_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
         if any(row.get(name) is not None for row in rows)
     }
     return pa.Table.from_pylist(list(rows), pa.schema(_REQUIRED | optional))
+
+
+def count_tasks(episodes: Iterable[tuple[str, str, int]]) -> list[tuple[str, str, int, int]]:
+    """Dataset, task, episodes and frames, from each sample's dataset, task and episode."""
+    frames: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for dataset, task, episode in episodes:
+        frames[dataset or "", task or ""].append(episode)
+    return [(*key, len(set(found)), len(found)) for key, found in sorted(frames.items())]
 
 
 def unknown_frames(dataset: str | None, storage: Mapping[str, Any]) -> pa.Table:

@@ -1,18 +1,17 @@
-"""Finds the set that a folder, a file or a W&B address stands for."""
+"""Finds the set that a folder or a file stands for."""
 
 from os import PathLike
 from pathlib import Path
 
 from calib.base import registry
 from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.base.paths import user_path
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Attention, attention_blocks
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.draft import drafts
-from calib.sets.metadata import FRAMES, REPORT, metadata_files, read_metadata
+from calib.sets.metadata import FRAMES, REPORT, metadata_files, parse_metadata, read_metadata
 from calib.sets.verify import size_problem
-
-WANDB_SCHEME = "wandb://"
 
 
 class NotASetError(CalibError):
@@ -22,13 +21,13 @@ class NotASetError(CalibError):
 def open_set(location: str | PathLike[str], attention: Attention | None = None) -> CalibrationSet:
     if attention not in (None, "causal", "bidirectional"):
         raise CalibError(f"attention={attention} is not valid. Use causal or bidirectional.")
-    path = local_path(location)
+    path = existing_path(location)
     if (metadata_path := find_metadata(path)) is None:
         return _adopt(path, attention)
     metadata = read_metadata(metadata_path)
-    place = Place(metadata_path.parent, metadata["set"]["name"], metadata["num_frames"])
-    for name, expected in metadata["files"].items():
-        problem = size_problem(place.folder / name, expected["size"])
+    place = Place(metadata_path.parent, metadata.set.name, metadata.num_frames)
+    for name, expected in metadata.files.items():
+        problem = size_problem(place.folder / name, expected.size)
         if problem and not name.endswith(REPORT):
             raise DamagedDataError(f"{problem} Restore the set, or make it again.")
     samples = CalibrationSet(place, metadata, metadata_path, attention)
@@ -42,13 +41,8 @@ def open_set(location: str | PathLike[str], attention: Attention | None = None) 
     return samples
 
 
-def local_path(location: str | PathLike[str]) -> Path:
-    """Where a set lies on this machine, after a download if it is in W&B."""
-    if str(location).startswith(WANDB_SCHEME):
-        from calib.tracking.artifacts import pull_into_cache
-
-        return pull_into_cache(str(location))
-    path = Path(location).expanduser().absolute()
+def existing_path(location: str | PathLike[str]) -> Path:
+    path = user_path(location)
     if not path.exists():
         raise NotASetError(f"{location} does not exist. Give a set's folder, or one of its files.")
     return path
@@ -67,7 +61,7 @@ def find_metadata(path: Path) -> Path | None:
         return path
     for candidate in sorted(found, key=lambda p: len(p.name), reverse=True):
         try:
-            if path.name in read_metadata(candidate)["files"]:
+            if path.name in read_metadata(candidate).files:
                 return candidate
         except DamagedDataError:
             if path.name.startswith(candidate.stem):
@@ -85,7 +79,7 @@ def _adopt(path: Path, attention: Attention | None) -> CalibrationSet:
             if drafts(place):
                 break
             metadata["set"] = {"name": place.name, "format": name, **metadata["set"]}
-            return CalibrationSet(place, metadata, None, attention)
+            return CalibrationSet(place, parse_metadata(metadata, path), None, attention)
     if any(folder.glob(".*.partial")):
         raise CalibError(f"The set in {folder} is unfinished. Run its command again to finish it.")
     if any(folder.glob(f"*{FRAMES}")):

@@ -1,9 +1,10 @@
 """`<name>.json`: the original script's keys, then provenance and checksums."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -13,105 +14,134 @@ from calib.contracts.sample import Content
 from calib.files.documents import read_json, read_text
 from calib.files.fingerprints import fingerprint
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 SCHEMA = 1
 FRAMES = "_frames.parquet"
 REPORT = "_report.html"
 FileName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=255)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, defer_build=True)
+class _Record(BaseModel):
+    """Fields stand in the file's order. Keys that a later calib adds are kept."""
+
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+
+    def as_dict(self, without: set[str] | None = None) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, exclude_unset=True, exclude=without)
 
 
-class _File(_Strict):
-    size: int
-    xxh3_128: str
+class CheckpointRecord(_Record):
+    location: str
+    commit: str | None
+    fingerprint: str = ""
+    files: dict[str, str]
 
 
-class _Set(_Strict):
+class ModelRecord(_Record):
+    plugin: str
+    options: dict[str, Any]
+    layout: dict[str, Any]
+    checkpoint: CheckpointRecord | None
+    base: CheckpointRecord | None
+
+
+class EpisodeRecord(_Record):
+    origin: str = ""
+    length: int = 0
+    idle_steps: list[int] = []
+    fingerprint: str
+
+
+class DatasetRecord(_Record):
+    name: str
+    location: str
+    commit: str | None = None
+    split: str
+    fingerprint: str
+    total_episodes: int = 0
+    convention: str | None = None
+    orientation: str = "stored"
+    cameras: dict[str, str] = {}
+    choices: dict[str, Any] = {}
+    notes: list[str] = []
+    left_out: dict[str, Any] = {}
+    episodes: dict[str, EpisodeRecord]
+
+
+class Provenance(_Record):
+    """A set that was converted from the original script's has only a recipe."""
+
+    command: str = ""
+    config: dict[str, Any] = {}
+    recipe: str = ""
+    """A hash of what determines the samples."""
+    rows: str = ""
+    """The same, but for how their embeddings are computed."""
+    runtime: dict[str, Any] | None = None
+    model: ModelRecord | None = None
+    datasets: list[DatasetRecord] = []
+    warnings: list[str] = []
+    versions: dict[str, str | None] = {}
+    merged_from: list[dict[str, Any]] = []
+
+
+class Lengths(_Record):
+    min: int
+    max: int
+    mean: float
+
+    @classmethod
+    def of(cls, rows: Sequence[int]) -> "Lengths":
+        return cls(min=min(rows), max=max(rows), mean=sum(rows) / len(rows))
+
+
+class SetRecord(_Record):
+    version: int = Field(SCHEMA, alias="schema")
     name: FileName
-    id: str
+    id: str = ""
     format: str
     content: Content
     storage: Any
 
 
-class _Lengths(_Strict):
-    min: int
-    max: int
-    mean: float
+class FileRecord(_Record):
+    size: int
+    xxh3_128: str = ""
 
 
-class _Checkpoint(_Strict):
-    location: str
-    commit: str | None
-    files: dict[str, str]
+class Metadata(_Record):
+    """A set from the original script has no id, no provenance and no checksums."""
 
-
-class _Model(_Strict):
-    plugin: str
-    options: dict[str, Any]
-    layout: dict[str, Any]
-    checkpoint: _Checkpoint | None
-    base: _Checkpoint | None
-
-
-class _Episode(_Strict):
-    fingerprint: str
-
-
-class _Dataset(_Strict):
-    name: str
-    location: str
-    split: str
-    fingerprint: str
-    episodes: dict[str, _Episode]
-
-
-class _Provenance(_Strict):
-    """A set that was converted from the original script's has only a recipe."""
-
-    recipe: str
-    config: dict[str, Any] = {}
-    model: _Model | None = None
-    datasets: list[_Dataset] = []
-    warnings: list[str] = []
-
-
-class _Metadata(_Strict):
-    """The keys that calib itself reads back."""
-
+    format: str = ""
+    version: int = 1
     num_frames: Annotated[int, Field(ge=1, le=limits.SAMPLES)]
-    num_episodes: int
+    hidden_dim: Annotated[int, Field(ge=0, le=limits.WIDTH)]
     dataset: str | None
     model: str | None
-    sequence_length_stats: _Lengths
-    hidden_dim: Annotated[int, Field(ge=0, le=limits.WIDTH)]
-    set: _Set
-    provenance: _Provenance
-    files: dict[FileName, _File]
+    num_episodes: int | None
+    sequence_length_stats: Lengths
+    provenance: Provenance = Field(default_factory=Provenance)
+    set: SetRecord
+    files: dict[FileName, FileRecord]
+
+    @property
+    def size(self) -> int:
+        """Of the files, in bytes."""
+        return sum(file.size for file in self.files.values())
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The part of the metadata that the maker of a set supplies."""
+
+    hidden_dim: int
+    dataset: str | None
+    model: str | None
+    provenance: Provenance
 
 
 def set_id(recipe: str, format_name: str, name: str) -> str:
     """The hash of all that determines a set's bytes."""
     return fingerprint(recipe, format_name, name)[:12]
-
-
-def summarize(frames: "pa.Table") -> dict[str, Any]:
-    """The original's keys that follow from the frames table."""
-    lengths = frames["seq_len"].to_numpy()
-    episodes = zip(frames["dataset"].to_pylist(), frames["episode"].to_pylist(), strict=True)
-    return {
-        "num_episodes": len(set(episodes)),
-        "sequence_length_stats": {
-            "min": int(lengths.min()),
-            "max": int(lengths.max()),
-            "mean": float(lengths.mean()),
-        },
-    }
 
 
 def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:
@@ -120,7 +150,7 @@ def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(sealed, indent=2), encoding="ascii")
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
+def read_metadata(path: Path) -> Metadata:
     metadata = read_json(path)
     schema = metadata["set"].get("schema") if isinstance(metadata.get("set"), dict) else None
     if metadata.get("checksum") != _checksum(metadata):
@@ -130,13 +160,16 @@ def read_metadata(path: Path) -> dict[str, Any]:
         )
     if schema != SCHEMA:
         raise CalibError(f"{path} was written by a later calib (schema {schema}). Upgrade calib.")
+    return parse_metadata(metadata, path)
+
+
+def parse_metadata(metadata: Mapping[str, Any], path: Path) -> Metadata:
     try:
-        _Metadata.model_validate(metadata)
+        return Metadata.model_validate(metadata)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}.") from None
-    return metadata
 
 
 def metadata_files(folder: Path) -> list[Path]:

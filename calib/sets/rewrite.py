@@ -1,9 +1,8 @@
-"""New sets from old ones: in another format, or several joined. Both stream, slice by slice."""
+"""Writes the samples of existing sets again, slice by slice."""
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -12,12 +11,9 @@ from calib.base.notices import log
 from calib.base.terminal import progress
 from calib.contracts.format import Place
 from calib.files.arrays import widened
-from calib.files.fingerprints import fingerprint
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.compare import differences
-from calib.sets.frames import frames_table
 from calib.sets.locate import open_set
-from calib.sets.metadata import REPORT
+from calib.sets.metadata import REPORT, Origin, Provenance
 from calib.sets.verify import require_intact
 from calib.sets.writer import SLICE, SetWriter
 
@@ -25,79 +21,38 @@ from calib.sets.writer import SLICE, SetWriter
 def convert(
     source: CalibrationSet, folder: Path, format_name: str, overwrite: bool = False
 ) -> CalibrationSet:
+    require_sources_intact([source])
     report = source.place.file(REPORT)
     attachments = {REPORT: report.read_bytes()} if report.is_file() else {}
-    about = {**source.metadata, "provenance": _provenance(source)}
-    place = Place(folder, source.name, len(source))
-    return _rewrite([source], place, format_name, overwrite, source.frames, about, attachments)
+    place, origin = Place(folder, source.name, len(source)), origin_of(source)
+    return rewrite([source], place, format_name, overwrite, source.frames, origin, attachments)
 
 
-def merge(
-    sources: Sequence[CalibrationSet],
-    folder: Path,
-    name: str = "merged",
-    format_name: str | None = None,
-    overwrite: bool = False,
-) -> CalibrationSet:
-    first = sources[0]
-    for other in sources[1:]:
-        if found := differences(first, other):
-            raise CalibError(
-                f"{first.path / first.name} and {other.path / other.name} cannot be merged:\n"
-                + "".join(f"  {line}\n" for line in found)
-                + "Make them with the same checkpoint and model options."
-            )
-    datasets, rows = _join_datasets(sources)
-    parts = [_provenance(source) for source in sources]
-    provenance = {
-        "recipe": fingerprint([part["recipe"] for part in parts]),
-        "model": parts[0].get("model"),
-        "datasets": datasets,
-        "warnings": list(dict.fromkeys(w for part in parts for w in part.get("warnings", ()))),
-        "merged_from": [{k: v for k, v in part.items() if k != "datasets"} for part in parts],
-    }
-    names = "+".join(dict.fromkeys(str(row["dataset"]) for row in rows))
-    about = {**first.metadata, "dataset": names, "provenance": provenance}
-    format_name = format_name or first.metadata["set"]["format"]
-    place = Place(folder, name, len(rows))
-    return _rewrite(sources, place, format_name, overwrite, frames_table(rows), about, {})
-
-
-def _provenance(source: CalibrationSet) -> dict[str, Any]:
-    return source.provenance or {"recipe": source.fingerprint()}
-
-
-def _join_datasets(
-    sources: Sequence[CalibrationSet],
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The datasets and frames of all sets. Different datasets of one name are told apart."""
-    joined: dict[str, dict[str, Any]] = {}
-    rows = []
+def require_sources_intact(sources: Sequence[CalibrationSet]) -> None:
+    """New checksums must not vouch for damaged data."""
     for source in sources:
-        renamed = {}
-        for dataset in source.provenance.get("datasets", ()):
-            name = dataset["name"]
-            if name in joined and joined[name]["fingerprint"] != dataset["fingerprint"]:
-                name = renamed[dataset["name"]] = f"{name}@{dataset['fingerprint'][:8]}"
-            entry = joined.setdefault(name, {**dataset, "name": name, "episodes": {}})
-            entry["episodes"].update(dataset["episodes"])
-        for row in source.frames.to_pylist():
-            rows.append({**row, "dataset": renamed.get(row["dataset"], row["dataset"])})
-    return list(joined.values()), rows
+        if source.metadata_path:
+            require_intact(source.metadata_path)
 
 
-def _rewrite(
+def origin_of(source: CalibrationSet) -> Origin:
+    record = source.record
+    made = record.provenance if source.metadata_path else Provenance(recipe=source.fingerprint())
+    return Origin(record.hidden_dim, record.dataset, record.model, made)
+
+
+def rewrite(
     sources: Sequence[CalibrationSet],
     place: Place,
     format_name: str,
     overwrite: bool,
     frames: pa.Table,
-    about: Mapping[str, Any],
+    origin: Origin,
     attachments: Mapping[str, bytes],
 ) -> CalibrationSet:
     if any((s.path.resolve(), s.name) == (place.folder.resolve(), place.name) for s in sources):
         raise CalibError(f"{place.folder} holds the set that is being read. Choose another folder.")
-    recipe, content = about["provenance"]["recipe"], sources[0].content
+    recipe, content = origin.provenance.recipe, sources[0].content
     writer = SetWriter(place, {"plugin": format_name}, content, recipe, overwrite=overwrite)
     with writer.opened():
         if writer.is_up_to_date():
@@ -107,14 +62,11 @@ def _rewrite(
         arrays = sources[0].stored(0).values()
         as_stored = map(widened, arrays) if writer.format.widens else arrays
         writer.require_space(place.count * sum(array.nbytes for array in as_stored))
-        for source in sources:  # New checksums must not vouch for damaged data.
-            if source.metadata_path:
-                require_intact(source.metadata_path)
         done = writer.draft.done
         remaining = islice(((s, index) for s in sources for index in range(len(s))), done, None)
         with progress("Writing", place.count, "sample", done) as bar:
             while samples := [source.stored(index) for source, index in islice(remaining, SLICE)]:
                 writer.append(samples)
                 bar.update(len(samples))
-        writer.finish(frames, about, attachments)
+        writer.finish(frames, origin, attachments)
     return open_set(writer.path)

@@ -10,15 +10,15 @@ from calib.sets.metadata import read_metadata
 def find_damage(metadata_path: Path) -> list[str]:
     """One line for each file that is not as it was written."""
     try:
-        files = read_metadata(metadata_path)["files"]
+        files = read_metadata(metadata_path).files
     except DamagedDataError as error:
         return [str(error)]
     problems = []
     for name, expected in files.items():
         path = metadata_path.with_name(name)
-        if problem := size_problem(path, expected["size"]):
+        if problem := size_problem(path, expected.size):
             problems.append(problem)
-        elif checksum(path) != expected["xxh3_128"]:
+        elif checksum(path) != expected.xxh3_128:
             problems.append(f"{path} does not match its checksum.")
     return problems
 

@@ -1,32 +1,36 @@
 """Writes a set so that it has its final names only when it is complete."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import filelock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calib.base import registry
-from calib.base.errors import CalibError, shortlist
-from calib.base.notices import log
+from calib.base.errors import CalibError
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Content, Sample
 from calib.files.fingerprints import checksum, fingerprint
+from calib.files.publishing import locked, publish, publishing_in, require_free
 from calib.files.space import explaining_a_full_disk, require_space
 from calib.sets.draft import Draft, drafts
 from calib.sets.metadata import (
     FRAMES,
     SCHEMA,
+    FileRecord,
+    Lengths,
+    Metadata,
+    Origin,
+    SetRecord,
     metadata_files,
     read_metadata,
     set_id,
-    summarize,
     write_metadata,
 )
+from calib.sets.soundness import require_sound
 from calib.sets.verify import find_damage
 
 SLICE = 16
@@ -52,10 +56,11 @@ class SetWriter:
         self.id = set_id(recipe, self.format_name, place.name)
         self.path = place.file(".json")
         folder = place.folder / f".{place.name}.{self.id}.partial"
-        self.draft = Draft(folder, fingerprint(self.id, conditions))
         self._staged = Place(folder, place.name, place.count)
+        header_size = partial(self.format.header_size, self._staged)
+        self.draft = Draft(folder, fingerprint(self.id, conditions), header_size)
 
-    def existing(self) -> dict[str, Any] | None:
+    def existing(self) -> Metadata | None:
         """The metadata of the set that has this name now."""
         with suppress(CalibError, OSError):
             return read_metadata(self.path)
@@ -63,20 +68,16 @@ class SetWriter:
 
     def is_up_to_date(self) -> bool:
         existing = self.existing()
-        same = existing is not None and existing["set"]["id"] == self.id
+        same = existing is not None and existing.set.id == self.id
         return same and not self.overwrite and not find_damage(self.path)
 
     def check_target(self, names: Sequence[str] = ()) -> None:
         """Refuse to replace anything but an earlier, damaged copy of this same set."""
         existing = self.existing()
-        if self.overwrite or (existing and existing["set"]["id"] == self.id):
+        if self.overwrite or (existing and existing.set.id == self.id):
             return
-        wanted = {self.path.name, *self.format.claims(self.place.name), *names}
-        if taken := sorted(name for name in wanted if (self.place.folder / name).exists()):
-            raise CalibError(
-                f"{self.place.folder} already holds {shortlist(taken, 3)}, of a different "
-                "set or program. Choose another folder or name, or replace it with overwrite=true."
-            )
+        wanted = [self.path.name, *self.format.claims(self.place.name), *names]
+        require_free(self.place.folder, wanted, "overwrite=true")
 
     def require_space(self, size: float) -> None:
         remaining = size * (1 - self.draft.done / self.place.count)
@@ -88,8 +89,9 @@ class SetWriter:
         """Hold the output against other runs. A failure with nothing to resume leaves no trace."""
         folder = self.place.folder
         created = [path for path in (folder, *folder.parents) if not path.exists()]
+        lock, waiting = f".{self.place.name}.lock", "Waiting for another run that writes this set."
         try:
-            with explaining_a_full_disk(folder), _locked(folder / f".{self.place.name}.lock"):
+            with explaining_a_full_disk(folder), locked(folder / lock, waiting):
                 try:
                     self.draft.reopen()
                     if self.draft.is_sealed:
@@ -103,56 +105,67 @@ class SetWriter:
                 with suppress(OSError):  # Only empty folders go.
                     path.rmdir()
 
-    def append(self, samples: Sequence[Sample], note: Mapping[str, Any] | None = None) -> None:
+    def append(
+        self,
+        samples: Sequence[Sample],
+        note: Mapping[str, Any] | None = None,
+        origin: Callable[[int], str] = "sample {}".format,
+    ) -> None:
+        """The one way into any format. `origin` names a sample by its number, for an error."""
         start = self.draft.done
-        grown = self.format.append(self._staged, start, samples)
+        for index, sample in enumerate(samples, start):
+            require_sound(sample, origin(index))
+        grown = list(self.format.append(self._staged, start, samples))
         self.draft.commit(start + len(samples), grown, note or {})
 
-    def finish(
-        self, frames: pa.Table, about: Mapping[str, Any], attachments: Mapping[str, bytes]
-    ) -> None:
-        """`about` has `hidden_dim`, `dataset`, `model` and `provenance`."""
+    def finish(self, frames: pa.Table, origin: Origin, attachments: Mapping[str, bytes]) -> None:
         if not self.draft.done == len(frames) == self.place.count:
             raise RuntimeError(f"{self.draft.done} of {self.place.count} samples were written.")
-        metadata = {
-            "format": self.format.label,
-            "version": self.format.version,
-            "num_frames": len(frames),
-            **{key: about[key] for key in ("hidden_dim", "dataset", "model")},
-            **summarize(frames),
-            "provenance": about["provenance"],
-        }
-        metadata["set"] = {
-            "schema": SCHEMA,
-            "name": self.place.name,
-            "id": self.id,
-            "format": self.format_name,
-            "content": self.content,
-            "storage": self.format.finish(self._staged, frames, metadata),
-        }
+        metadata = self._describe(frames, origin)
+        metadata.set.storage = self.format.finish(self._staged, frames, metadata.as_dict())
         pq.write_table(frames, self._staged.file(FRAMES))
         for suffix, data in attachments.items():
             self._staged.file(suffix).write_bytes(data)
-        files = {
-            path.name: {"size": path.stat().st_size, "xxh3_128": checksum(path)}
+        metadata.files = {
+            path.name: FileRecord(size=path.stat().st_size, xxh3_128=checksum(path))
             for path in self.draft.visible_files()
         }
-        if self.path.name in files:
+        if self.path.name in metadata.files:
             raise CalibError(f"This format writes {self.path.name} itself. Choose another name.")
-        self.check_target(list(files))
-        write_metadata(self._staged.file(".json"), {**metadata, "files": files})
-        self.draft.seal([*files, self.path.name])
+        write_metadata(self._staged.file(".json"), metadata.as_dict())
+        self.draft.seal([*metadata.files, self.path.name])
         self._publish()
+
+    def _describe(self, frames: pa.Table, origin: Origin) -> Metadata:
+        episodes = zip(frames["dataset"].to_pylist(), frames["episode"].to_pylist(), strict=True)
+        return Metadata(
+            format=self.format.label,
+            version=self.format.version,
+            num_frames=len(frames),
+            num_episodes=len(set(episodes)),
+            sequence_length_stats=Lengths.of(frames["seq_len"].to_pylist()),
+            set=SetRecord(
+                schema=SCHEMA,
+                name=self.place.name,
+                id=self.id,
+                format=self.format_name,
+                content=self.content,
+                storage=None,
+            ),
+            files={},
+            **vars(origin),
+        )
 
     def _publish(self) -> None:
         """Move the sealed files into place. The metadata goes last: it declares the set whole."""
-        names = self.draft.entries[-1]["sealed"]
-        waiting = [name for name in names if (self.draft.folder / name).exists()]
-        if waiting == names:
-            for name in self._replaced(names):
-                (self.place.folder / name).unlink(missing_ok=True)
-        for name in waiting:
-            (self.draft.folder / name).replace(self.place.folder / name)
+        names, folder = self.draft.entries[-1]["sealed"], self.place.folder
+        with publishing_in(folder):
+            waiting = [name for name in names if (self.draft.folder / name).exists()]
+            if waiting == names:
+                self.check_target(names)
+            else:  # Killed while moving. Another set may have come since.
+                require_free(folder, [] if self.overwrite else waiting, "overwrite=true")
+            publish(self.draft.folder, folder, names, self._replaced(names))
         self.draft.discard()
         if self.content != "targets":  # Unfinished work under this name can no longer take it.
             for stale in drafts(self.place):
@@ -160,28 +173,9 @@ class SetWriter:
 
     def _replaced(self, names: Sequence[str]) -> list[str]:
         """The files to remove: all of any set that shares a file name with this one."""
-        doomed = [*self.format.claims(self.place.name)]
+        doomed = [*self.format.claims(self.place.name), *names]
         for path in metadata_files(self.place.folder):
             with suppress(CalibError):
-                theirs = [*read_metadata(path)["files"], path.name]
+                theirs = [path.name, *read_metadata(path).files]
                 doomed += theirs if set(theirs) & set(names) else []
-        return [*doomed, self.path.name]
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = filelock.FileLock(path)
-    while not lock.is_locked:
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            log.info("Another run is writing this set. Waiting for it.")
-            lock.acquire()
-        if not path.exists():  # Its last holder removed it just as we opened it.
-            lock.release()
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
+        return doomed

@@ -5,17 +5,20 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Any
 
-from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.base.errors import CalibError, DamagedDataError
 from calib.base.notices import log
 from calib.base.terminal import format_size
+from calib.contracts.sample import Attention
 from calib.files.cache import cache_folder, recall, remember
+from calib.files.publishing import publish, publishing_in, require_free
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.locate import WANDB_SCHEME, find_metadata
-from calib.sets.metadata import read_metadata
+from calib.sets.locate import existing_path, find_metadata, open_set
+from calib.sets.metadata import Metadata, read_metadata
 from calib.sets.verify import find_damage, require_intact
 from calib.tracking.options import TrackingOptions
 from calib.tracking.runs import require_login, start_run
@@ -23,9 +26,21 @@ from calib.tracking.runs import require_login, start_run
 if TYPE_CHECKING:
     from wandb import Artifact, Run
 
+WANDB_SCHEME = "wandb://"
 ARTIFACT_TYPE = "calibration-set"
 UPLOAD_LIMIT = 2 * 10**9
 _SLOWEST_UPLOAD = 10**5  # bytes a second; an upload slower than this counts as hung
+
+
+def load_set(location: str | PathLike[str], attention: Attention | None = None) -> CalibrationSet:
+    """Open a set that is on this machine or in W&B."""
+    return open_set(local_path(location), attention)
+
+
+def local_path(location: str | PathLike[str]) -> Path:
+    """Where a set lies on this machine, after a download if it is in W&B."""
+    in_wandb = str(location).startswith(WANDB_SCHEME)
+    return _pull_into_cache(str(location)) if in_wandb else existing_path(location)
 
 
 def log_set(run: "Run", samples: CalibrationSet, how: str) -> str:
@@ -34,8 +49,7 @@ def log_set(run: "Run", samples: CalibrationSet, how: str) -> str:
 
     if samples.metadata_path is None:
         raise CalibError(f"{samples.name} has no checksums. Run `calib convert` on it first.")
-    metadata = samples.metadata
-    size = sum(file["size"] for file in metadata["files"].values())
+    metadata, size = samples.record, samples.record.size
     if how == "auto" and size > UPLOAD_LIMIT:
         how = "reference"
         log.info(
@@ -44,13 +58,13 @@ def log_set(run: "Run", samples: CalibrationSet, how: str) -> str:
         )
     name = re.sub(r"[^A-Za-z0-9_.-]", "-", samples.name)[:128]
     artifact = wandb.Artifact(name, type=ARTIFACT_TYPE, metadata=_summary(metadata))
-    for path in (samples.metadata_path, *(samples.path / file for file in metadata["files"])):
+    for path in (samples.metadata_path, *(samples.path / file for file in metadata.files)):
         if how == "reference":
-            # The set has its own checksums, and W&B's would mean reading every byte again.
-            artifact.add_reference(path.as_uri(), path.name, checksum=path.suffix == ".json")
+            # Without W&B's own checksum, its client refuses every download.
+            artifact.add_reference(path.as_uri(), path.name, checksum=True)
         else:
             artifact.add_file(str(path), path.name, policy="immutable", skip_cache=True)
-    logged = run.log_artifact(artifact, aliases=[metadata["set"]["id"]])
+    logged = run.log_artifact(artifact, aliases=[metadata.set.id])
     if not run.offline:
         try:
             logged.wait(timeout=120 + size // _SLOWEST_UPLOAD)
@@ -59,19 +73,17 @@ def log_set(run: "Run", samples: CalibrationSet, how: str) -> str:
                 f"The upload to W&B failed: {error} The set is kept. "
                 f"Retry with: calib push {quote(str(samples.metadata_path))}"
             ) from error
-    return f"{run.entity}/{run.project}/{name}:{metadata['set']['id']}"
+    return f"{run.entity}/{run.project}/{name}:{metadata.set.id}"
 
 
-def _summary(metadata: dict[str, Any]) -> dict[str, Any]:
+def _summary(metadata: Metadata) -> dict[str, Any]:
     """The metadata without its lists of files and episodes, which can be very long."""
-    provenance = dict(metadata["provenance"])
-    provenance["datasets"] = [
-        {key: value for key, value in dataset.items() if key not in ("episodes", "left_out")}
-        for dataset in provenance.get("datasets", ())
-    ]
-    about = {key: value for key, value in metadata["set"].items() if key != "storage"}
-    kept = {key: value for key, value in metadata.items() if key != "files"}
-    return kept | {"provenance": provenance, "set": about}
+    provenance = metadata.provenance.as_dict(without={"datasets"})
+    datasets = [d.as_dict(without={"episodes", "left_out"}) for d in metadata.provenance.datasets]
+    return metadata.as_dict(without={"files", "provenance"}) | {
+        "provenance": provenance | {"datasets": datasets},
+        "set": metadata.set.as_dict(without={"storage"}),
+    }
 
 
 def push(samples: CalibrationSet, options: TrackingOptions) -> str:
@@ -96,7 +108,7 @@ def pull(address: str, folder: Path, overwrite: bool = False) -> Path:
     return _download(_find(address), folder, overwrite)
 
 
-def pull_into_cache(address: str) -> Path:
+def _pull_into_cache(address: str) -> Path:
     artifact = _find(address)
     folder = cache_folder() / "sets" / re.sub(r"\W", "", artifact.digest)
     found = find_metadata(folder) if folder.is_dir() else None
@@ -129,18 +141,12 @@ def _download(artifact: "Artifact", folder: Path, overwrite: bool) -> Path:
         require_intact(found)
         target = folder / found.name
         names, new_id = _files_of(found)
-        earlier, earlier_id = _files_of(target)
-        in_wandb = earlier_id in (new_id, recall("pulled", str(target), str))
-        taken = [n for n in names if (folder / n).exists() and not (in_wandb and n in earlier)]
-        if taken and not overwrite:
-            raise CalibError(
-                f"{folder} already holds {shortlist(taken, 3)}. "
-                "Choose another folder, or replace them with --overwrite."
-            )
-        for name in earlier:
-            (folder / name).unlink(missing_ok=True)
-        for name in names:
-            (fresh / name).replace(folder / name)
+        with publishing_in(folder):
+            earlier, earlier_id = _files_of(target)
+            in_wandb = earlier_id in (new_id, recall("pulled", str(target), str))
+            if not overwrite:
+                require_free(folder, set(names) - set(earlier if in_wandb else ()), "--overwrite")
+            publish(fresh, folder, names, earlier)
         remember("pulled", str(target), new_id)
         return target
     finally:
@@ -153,7 +159,7 @@ def _files_of(metadata_path: Path) -> tuple[list[str], str]:
         metadata = read_metadata(metadata_path)
     except (CalibError, OSError):
         return [], ""
-    return [*metadata["files"], metadata_path.name], metadata["set"]["id"]
+    return [*metadata.files, metadata_path.name], metadata.set.id
 
 
 @contextmanager

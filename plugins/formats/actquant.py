@@ -12,7 +12,7 @@ import numpy as np
 from calib.base.errors import CalibError
 from calib.contracts.format import Format, Place, Reader
 from calib.contracts.sample import Sample
-from calib.plugins.formats.columns import append_column, column_reader, finish_column
+from calib.plugins.formats.columns import HEADER_BYTES, append_column, column_reader, finish_column
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -38,6 +38,9 @@ class ActQuant(Format):
             path = _file(place, ".input_ids" if key == "input_ids" else key)
             yield from append_column(path, [sample[key] for sample in samples])
 
+    def header_size(self, place: Place, path: Path) -> int:
+        return HEADER_BYTES if path.suffix == ".npy" else 0
+
     def finish(self, place: Place, frames: "pa.Table", metadata: Mapping[str, Any]) -> Any:
         keys = {name: key for key, name in _FILES.items()}
         files = sorted(place.folder.glob("[!.]*.npy"))
@@ -59,8 +62,12 @@ class ActQuant(Format):
         return storage
 
     def reader(self, place: Place, storage: Any) -> Reader:
-        columns = {key: column_reader(_file(place, key)) for key in storage["arrays"]}
-        mask = column_reader(_file(place, "attention_mask")) if "input_ids" in columns else None
+        columns = {key: column_reader(_file(place, key), place.count) for key in storage["arrays"]}
+        mask = (
+            column_reader(_file(place, "attention_mask"), place.count)
+            if "input_ids" in columns
+            else None
+        )
 
         def read(index: int) -> Sample:
             sample = {key: column(index) for key, column in columns.items()}
@@ -78,7 +85,7 @@ def _file(place: Place, key: str) -> Path:
 
 def _pad_ids(place: Place) -> None:
     scratch = _file(place, ".input_ids")
-    read = column_reader(scratch, finish_column(scratch, place.count))
+    read = column_reader(scratch, place.count, finish_column(scratch, place.count))
     rows = [np.array(read(index)) for index in range(place.count)]
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(lengths.max()) < lengths[:, None]

@@ -2,18 +2,25 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from calib.base.errors import DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.format import Format, Place, Reader
 from calib.contracts.sample import Sample
 from calib.files.documents import read_json
 from calib.plugins.formats import openvla_calib
-from calib.plugins.formats.columns import append_column, column_reader, finish_column
+from calib.plugins.formats.columns import (
+    HEADER_BYTES,
+    append_column,
+    column_reader,
+    finish_column,
+    log_shapes,
+    logged_shapes,
+)
+from calib.sets.metadata import Lengths
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,10 +40,15 @@ class Bin(Format):
         for key in {key for sample in samples for key in sample}:
             arrays = [sample[key] for sample in samples if key in sample]
             if key == "inputs_embeds":
-                openvla_calib.append_frames(place.file(".bin"), start, place.count, arrays)
-                yield place.file(".bin")
+                openvla_calib.append_frames(place.file(".bin"), place.count, arrays)
+                yield from (place.file(".bin"), log_shapes(place.file(".bin"), arrays))
             else:
                 yield from append_column(_column(place, key), arrays)
+
+    def header_size(self, place: Place, path: Path) -> int:
+        return {".bin": openvla_calib.index_size(place.count), ".npy": HEADER_BYTES}.get(
+            path.suffix, 0
+        )
 
     def finish(self, place: Place, frames: "pa.Table", metadata: Mapping[str, Any]) -> Any:
         keys = {suffix: key for key, suffix in _ORIGINAL_FILES.items()}
@@ -48,17 +60,27 @@ class Bin(Format):
             np.savez(place.file(_SHAPES), allow_pickle=False, **ragged)
         if "actions" in shapes:
             shutil.copyfile(_column(place, "actions"), place.file(_HSIC_ACTIONS))
-        embeddings = place.file(".bin").exists()
+        if embeddings := place.file(".bin").exists():
+            _, rows, widths = zip(*logged_shapes(place.file(".bin")), strict=True)
+            if len(rows) != place.count or len(set(widths)) > 1:
+                raise CalibError("Not all samples have rows of one width. Use format=safetensors.")
+            openvla_calib.write_index(place.file(".bin"), rows, widths[0])
         return {"embeddings": embeddings, "arrays": list(shapes), "ragged": list(ragged)}
 
     def reader(self, place: Place, storage: Any) -> Reader:
-        shapes = dict(np.load(place.file(_SHAPES))) if storage["ragged"] else {}
+        shapes = {}
+        if storage["ragged"]:
+            with place.file(_SHAPES).open("rb") as file, np.load(file) as archive:
+                shapes = {key: archive[key] for key in storage["ragged"]}
         readers = (
             {"inputs_embeds": openvla_calib.Frames(place.file(".bin")).__getitem__}
             if storage["embeddings"]
             else {}
         )
-        columns = {k: column_reader(_column(place, k), shapes.get(k)) for k in storage["arrays"]}
+        columns = {
+            k: column_reader(_column(place, k), place.count, shapes.get(k))
+            for k in storage["arrays"]
+        }
         return lambda index: {key: read(index) for key, read in (readers | columns).items()}
 
     def claims(self, name: str) -> list[str]:
@@ -88,11 +110,7 @@ class Bin(Format):
             "num_frames": place.count,
             "hidden_dim": index.width,
             **{key: summary.get(key) for key in ("dataset", "model", "num_episodes")},
-            "sequence_length_stats": {
-                "min": min(rows),
-                "max": max(rows),
-                "mean": sum(rows) / len(rows),
-            },
+            "sequence_length_stats": Lengths.of(rows).as_dict(),
             "set": {"content": "embeddings", "storage": storage},
             "files": {file.name: {"size": file.stat().st_size} for file in files},
         }
@@ -108,10 +126,7 @@ def _has_magic(path: Path) -> bool:
 
 
 def _require_rows(path: Path, count: int) -> None:
-    with suppress(ValueError, EOFError, TypeError):
-        if len(np.load(path, mmap_mode="r")) == count:
-            return
-    raise DamagedDataError(
-        f"{path} does not hold one row for each of the {count} frames beside it. "
-        "Restore it, or remove it to use the embeddings alone."
-    )
+    try:
+        column_reader(path, count)
+    except DamagedDataError as error:
+        raise DamagedDataError(f"{error} Or remove it, to use the embeddings alone.") from None

@@ -17,22 +17,26 @@ _FLOAT32 = np.dtype("<f4")
 _ROWS_AT_ONCE = 64  # Few enough to be widened and written while they are in the cache.
 
 
-def append_frames(path: Path, start: int, count: int, frames: Sequence[Array]) -> None:
-    """Add frames from number `start` on to a file that will hold `count`."""
-    data_start = _HEADER.size + 12 * count
-    with path.open("r+b" if start else "wb") as file:
-        file.write(_HEADER.pack(MAGIC, VERSION, count, frames[0].shape[1]))
-        file.seek(max(data_start, file.seek(0, 2)))
-        offsets = []
+def index_size(count: int) -> int:
+    """The bytes before the first frame."""
+    return _HEADER.size + 12 * count
+
+
+def append_frames(path: Path, count: int, frames: Sequence[Array]) -> None:
+    """Add frames to a file that will hold `count`, leaving room for its index."""
+    with path.open("ab") as file:
+        file.write(bytes(max(0, index_size(count) - file.tell())))
         for frame in frames:
-            offsets.append(file.tell() - data_start)
             for row in range(0, len(frame), _ROWS_AT_ONCE):
                 rows = widened(frame[row : row + _ROWS_AT_ONCE])
                 file.write(np.ascontiguousarray(rows, _FLOAT32).data)
-        file.seek(_HEADER.size + 4 * start)
-        file.write(np.array([len(frame) for frame in frames], "<u4").data)
-        file.seek(_HEADER.size + 4 * count + 8 * start)
-        file.write(np.array(offsets, "<u8").data)
+
+
+def write_index(path: Path, rows: Sequence[int], width: int) -> None:
+    offsets = np.cumsum([0, *rows[:-1]], dtype="<u8") * np.uint64(4 * width)
+    with path.open("r+b") as file:
+        file.write(_HEADER.pack(MAGIC, VERSION, len(rows), width))
+        file.write(np.array(rows, "<u4").tobytes() + offsets.astype("<u8").tobytes())
 
 
 class Frames:
@@ -47,7 +51,7 @@ class Frames:
             self._require(magic == MAGIC, "it does not start with OPENVLA_CALIB")
             self._require(version == VERSION, f"it is version {version}, not {VERSION}")
             self._require(0 < self.width <= limits.WIDTH, f"it claims a width of {self.width:,}")
-            self._data_start = _HEADER.size + 12 * count
+            self._data_start = index_size(count)
             smallest = self._data_start + 4 * self.width * count
             fits = 0 < count <= limits.SAMPLES and smallest <= size
             self._require(fits, f"it claims {count:,} frames, and has {size:,} bytes")

@@ -13,7 +13,7 @@ from calib.contracts.sample import Segment, attention_allowed
 from calib.contracts.sampler import Pick
 from calib.files.arrays import widened
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.formats.openvla_calib import append_frames
+from calib.plugins.formats.openvla_calib import append_frames, write_index
 from calib.plugins.models.common.text import Vocabulary
 from calib.plugins.models.openvla import pictures
 from calib.plugins.models.openvla.feed import prompt_ids
@@ -173,8 +173,9 @@ def test_the_original_scripts_own_output(full_checkpoint, towers, dataset, dtype
 
 def test_the_bin_layout_is_the_originals_to_the_byte(tmp_path):
     frames = [sample["inputs_embeds"] for sample in calib.load(GOLDEN / "float32")]
-    append_frames(tmp_path / "a.bin", 0, 10, frames[:3])
-    append_frames(tmp_path / "a.bin", 3, 10, frames[3:])
+    append_frames(tmp_path / "a.bin", 10, frames[:3])
+    append_frames(tmp_path / "a.bin", 10, frames[3:])
+    write_index(tmp_path / "a.bin", [len(frame) for frame in frames], frames[0].shape[1])
     assert (tmp_path / "a.bin").read_bytes() == (GOLDEN / "float32/calib.bin").read_bytes()
 
 

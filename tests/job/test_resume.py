@@ -72,7 +72,7 @@ def test_changed_inputs_reuse_nothing(job, tmp_path, capsys):
 
 
 def test_a_torn_journal_line_and_a_shortened_file(tmp_path):
-    draft, file = Draft(tmp_path / "draft", "key"), tmp_path / "draft/data"
+    draft, file = Draft(tmp_path / "draft", "key", lambda _: 0), tmp_path / "draft/data"
     draft.reopen()
     for done in (1, 2):
         file.write_bytes(b"x" * done)

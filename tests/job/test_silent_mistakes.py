@@ -97,7 +97,7 @@ def test_another_command_does_not_cost_an_interrupted_run_its_work(collect, monk
     embed = Producer.embed
 
     def interrupted(self, piece, *rest):
-        if len(piece.plan) < 16:
+        if len(piece.inputs) < 16:
             raise KeyboardInterrupt
         return embed(self, piece, *rest)
 

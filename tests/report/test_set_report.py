@@ -31,7 +31,7 @@ def test_the_page_is_self_contained_and_shows_instructions_as_text(collect, tmp_
     assert HOSTILE in page.text and "script" not in page.tags
     assert len(page.links) == 20 and all(link.startswith("data:image/jpeg") for link in page.links)
     assert samples.provenance["command"] in page.text and "No warnings" in page.text
-    assert len(re.findall(r"action \d: \d+% overlap", page.text)) == 7
+    assert len(re.findall(r": \d+% overlap", page.text)) == 7
 
 
 def test_warnings_of_cameras_clipping_and_lost_episodes(collect, tmp_path):

@@ -1,0 +1,87 @@
+"""What is noticed while samples are made. Each slice's findings go into the journal with it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from calib.contracts.model import Feed
+from calib.contracts.sample import Sample, Segment, sequence_length
+from calib.files.arrays import Array
+from calib.files.fingerprints import fingerprint
+from calib.report.set_report import Thumbnails
+
+_CLIPPED_SHARE = 0.1  # Quantile scaling clips 2% by design.
+
+
+@dataclass
+class Findings:
+    """Plain JSON values, so that `Findings(**note)` restores them."""
+
+    seq_len: list[int] = field(default_factory=list)
+    tally: dict[str, int] = field(default_factory=Counter)
+    looks: dict[str, str] = field(default_factory=dict)
+    """Per camera, a hash of the one picture that it showed throughout; empty if it varied."""
+    thumbnails: list[Thumbnails] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """What the dataset and the model said."""
+    batch_size: int = 0
+
+    def note_frame(self, camera: str, image: Array) -> None:
+        self.tally[f"frames:{camera}"] += 1
+        self.tally[f"flat:{camera}"] += _is_flat(image)
+        self._note_look(camera, fingerprint(image.tobytes()))
+
+    def note_sample(self, sample: Sample, feed: Feed) -> None:
+        self.seq_len.append(sequence_length(sample))
+        for kind, rows in rows_by_kind(sample).items():
+            self.tally[f"rows:{kind}"] += rows
+        if (clipped := feed.clipped(sample)) is not None:
+            self.tally["actions:clipped"] += int(clipped.sum())
+            self.tally["actions:all"] += clipped.size
+
+    def extend(self, later: "Findings") -> None:
+        self.seq_len += later.seq_len
+        self.thumbnails += later.thumbnails
+        self.batch_size = min(self.batch_size or later.batch_size, later.batch_size)
+        for key, count in later.tally.items():
+            self.tally[key] += count
+        for camera, look in later.looks.items():
+            self._note_look(camera, look)
+
+    def counted(self, kind: str) -> dict[str, int]:
+        prefix = f"{kind}:"
+        found = ((key, count) for key, count in self.tally.items() if key.startswith(prefix))
+        return {key.removeprefix(prefix): count for key, count in found if count}
+
+    def doubts(self) -> Iterator[str]:
+        """Warnings that only the whole set can give."""
+        flat = self.counted("flat")
+        for camera, frames in self.counted("frames").items():
+            if camera in flat:
+                how = f"is one constant colour in {flat[camera]} of {frames} frames"
+            elif frames > 1 and self.looks[camera]:
+                how = f"is constant: all {frames} frames show the same picture"
+            else:
+                continue
+            yield f"Camera {camera} {how}. Choose another with dataset.cameras."
+        actions = self.counted("actions")
+        if (share := actions.get("clipped", 0) / actions.get("all", 1)) > _CLIPPED_SHARE:
+            yield (
+                f"{share:.0%} of the action values are clipped by the normalisation. "
+                "Check that the statistics belong to this dataset (model.statistics)."
+            )
+
+    def _note_look(self, camera: str, look: str) -> None:
+        self.looks[camera] = look if self.looks.get(camera, look) == look else ""
+
+
+def rows_by_kind(sample: Sample) -> dict[str, int]:
+    counts = np.bincount(sample["segments"]).tolist() if "segments" in sample else []
+    return {Segment(kind).name.lower(): rows for kind, rows in enumerate(counts) if rows}
+
+
+def _is_flat(image: Array) -> bool:
+    """Whether a frame is one colour, but for what compression adds."""
+    return all(int(np.ptp(part, axis=(0, 1)).max()) <= 2 for part in (image[::16, ::16], image))
