@@ -95,10 +95,25 @@ def collect_smolvlm(tiny_smolvlm):
 
 @pytest.fixture
 def hub(tmp_path):
-    with serving(Hub, repositories={}, downloads=[]) as server:
+    with serving(Hub, repositories={}, downloads=[], failures={}) as server:
         server.env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf")}
         server.env["CALIB_CACHE"] = str(tmp_path / "cache")
         yield server
+
+
+@pytest.fixture
+def hub_here(hub, monkeypatch):
+    """The stand-in hub for the test's own process, whose client has read the environment."""
+    from huggingface_hub import constants
+
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", f"{hub.env['HF_HOME']}/hub")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("CALIB_CACHE", hub.env["CALIB_CACHE"])
+    return hub
 
 
 @pytest.fixture(scope="session")

@@ -1,66 +1,31 @@
-"""A checkpoint's or dataset's files, in a folder or in a Hugging Face repository."""
+"""Opens a checkpoint's or dataset's files, in a folder or in a Hugging Face repository."""
 
 import os
 import posixpath
 import re
-from abc import ABC, abstractmethod
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from urllib.parse import unquote
 
 from calib.base.errors import CalibError
+from calib.base.paths import user_path
+from calib.files.listing import Kind, Source
 
-Kind = Literal["model", "dataset"]
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
-_LFS_POINTER = b"version https://git-lfs"
+__all__ = ["Folder", "Kind", "Source", "open_source"]
 
-
-class Source(ABC):
-    """Files by relative name. Hidden ones, such as `.DS_Store` and `._*`, are never listed."""
-
-    label: str
-    commit: str | None = None
-    """The hub revision; None for a folder."""
-
-    @abstractmethod
-    def walk(self, under: str = "", depth: int = 8) -> list[str]:
-        """The sorted names of the files at most `depth` levels below a subfolder."""
-
-    @abstractmethod
-    def _has(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def _fetch(self, name: str) -> Path: ...
-
-    @abstractmethod
-    def is_on_disk(self, name: str) -> bool:
-        """Whether `path` would return without a download."""
-
-    def has(self, name: str) -> bool:
-        return self._has(self._inside(name))
-
-    def path(self, name: str) -> Path:
-        """A file's place on this machine, after a download if one is needed."""
-        name = self._inside(name)
-        if not self._has(name):
-            raise CalibError(f"{self.label} has no file {name}. Check that the copy is complete.")
-        path = self._fetch(name)
-        if path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):
-            raise CalibError(
-                f"{path} is a Git LFS pointer: the large files were not downloaded. "
-                "Run `git lfs pull` in that clone."
-            )
-        return path
-
-    def _inside(self, name: str) -> str:
-        # By name, not by resolving links: the Hugging Face cache links each file to elsewhere.
-        normal = posixpath.normpath(name.replace("\\", "/"))
-        if re.match(r"/|\.\.(/|$)|[A-Za-z]:/", normal) or "\0" in normal:
-            raise CalibError(
-                f"The metadata of {self.label} names '{name}', which is outside its folder. "
-                "Such paths are never followed; correct the metadata."
-            )
-        return normal
+_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)(?:@(\S+))?", re.ASCII)
+_URL = re.compile(r"([A-Za-z][\w+.-]+)://(.*)", re.ASCII)
+_HUB_URL = re.compile(
+    r"(?:hf://|https?://(?:huggingface|hf)\.co/)(?:datasets/|models/)?([\w.-]+/[\w.-]+)"
+    r"(?:(?:@|/(?:tree|blob|resolve|commit)/)([^/?#]+))?"
+)
+_COPY_COMMANDS = {
+    "gs": "gcloud storage cp --recursive {url} .",
+    "s3": "aws s3 cp --recursive {url} {name}",
+    "http": "curl --location --output {name} {url}",
+    "https": "curl --location --output {name} {url}",
+}
 
 
 class Folder(Source):
@@ -97,14 +62,39 @@ class Folder(Source):
 
 
 def open_source(location: str, revision: str | None, kind: Kind, key: str) -> Source:
-    """A local path if it exists, else a hub id. `key` is the setting that errors name."""
-    path = Path(os.path.normpath(Path(location).expanduser().absolute()))
+    """A local path if it exists, else `owner/name[@revision]`. Errors name the setting `key`."""
+    path = Path(os.path.normpath(user_path(location)))
     if location and path.exists():
         return Folder(path)
-    if _HUB_ID.fullmatch(location):
+    if hub_id := _HUB_ID.fullmatch(location):
         from calib.files.hub import open_repository
 
-        return open_repository(location, revision, kind, key)
+        repo_id, pinned = hub_id.groups()
+        if pinned and revision and pinned != revision:
+            raise CalibError(
+                f"{key}={location} names one revision, and {key.partition('.')[0]}.revision="
+                f"{revision} another. Give only one."
+            )
+        return open_repository(repo_id, pinned or revision, kind, key)
+    if url := _URL.fullmatch(location):
+        raise CalibError(
+            f"{key}={location} is a URL, and calib reads only folders and Hugging Face ids. "
+            + _instead_of(url, key)
+        )
     raise CalibError(
         f"{key}={location} does not exist. Give a folder, or a Hugging Face id such as owner/name."
     )
+
+
+def _instead_of(url: re.Match[str], key: str) -> str:
+    scheme, rest = url[1].lower(), url[2]
+    if on_hub := _HUB_URL.match(url[0]):
+        return f"Write {key}={'@'.join(map(unquote, filter(None, on_hub.groups())))}"
+    if scheme == "file":
+        return f"Write {key}={shlex.quote(unquote(rest))}"
+    if scheme not in _COPY_COMMANDS:
+        return f"Copy or mount its files on this machine, and give that folder as {key}."
+    name = shlex.quote("./" + posixpath.basename(rest.partition("?")[0].rstrip("/")))
+    command = _COPY_COMMANDS[scheme].format(url=shlex.quote(url[0].rstrip("/")), name=name)
+    unpacking = ", unpack it if it is an archive" if scheme.startswith("http") else ""
+    return f"Copy it with `{command}`{unpacking}, and give {key}={name}"
