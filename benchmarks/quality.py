@@ -7,17 +7,17 @@ import argparse
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import calib
 from calib.base import registry
 from calib.contracts.sample import Sample
-from calib.quantize.compensate import compensate
-from calib.quantize.export import export_gguf
-from calib.quantize.gguf_file import GgufFile, open_gguf
-from calib.quantize.imatrix import write_imatrix
-from calib.quantize.llama_cpp import LlamaQuantize
-from calib.quantize.quality import measure
-from calib.quantize.settings import Feed
+from calib.quantize.language.compensate import compensate
+from calib.quantize.language.export import export_gguf
+from calib.quantize.language.gguf_file import GgufFile, open_gguf
+from calib.quantize.language.imatrix import write_imatrix
+from calib.quantize.language.llama_cpp import LlamaQuantize
+from calib.quantize.language.quality import measure
 
 WORK = Path("outputs/benchmarks/quality").absolute()
 HOLDOUT = ["sampler.part=holdout", "sampler.episodes=-1", "sampler.frames_per_episode=6"]
@@ -75,7 +75,9 @@ class Bench:
         write_imatrix(self.model, [self.prompts[i] for i in frames], "bench", WORK / "robot.gguf")
         return self.stock(WORK / "robot.gguf")
 
-    def compensated(self, frames: Sequence[int], feed: Feed = "quantized") -> GgufFile:
+    def compensated(
+        self, frames: Sequence[int], feed: Literal["quantized", "original"] = "quantized"
+    ) -> GgufFile:
         stock, path = self.from_frames(frames), WORK / "compensated.gguf"
         compensate(self.model, self._samples(frames), stock, path, feed)
         return stock.at(path)

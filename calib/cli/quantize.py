@@ -13,7 +13,7 @@ from calib.cli.sweep import Row, SweepTable
 if TYPE_CHECKING:
     from wandb import Run
 
-    from calib.quantize.pipeline import Result
+    from calib.quantize.language.pipeline import Result
 
 
 def run_quantize(arguments: Sequence[str]) -> None:
@@ -22,7 +22,7 @@ def run_quantize(arguments: Sequence[str]) -> None:
 
 class PlottedSweep(SweepTable):
     def close(self, rows: list[Row], folder: Path) -> None:
-        from calib.quantize.page import MEASURES, plot_sweep
+        from calib.quantize.language.page import MEASURES, plot_sweep
 
         if plot_sweep(rows, plot := folder / "size_against_error.png"):
             print(f"\nSize against error: {plot}")
@@ -35,7 +35,7 @@ def _work(request: Request) -> Row:
 
     settings = QuantizeSettings.parse(request.config)
 
-    from calib.quantize.pipeline import quantize
+    from calib.quantize.language.pipeline import quantize
     from calib.tracking.runs import tracked
 
     name, group = settings.name or f"{settings.method}_{settings.type}", request.sweep
@@ -53,7 +53,7 @@ def _work(request: Request) -> Row:
 
 
 def _print_summary(result: "Result") -> None:
-    from calib.quantize.page import MEASURES
+    from calib.quantize.language.page import MEASURES
 
     print_table(None, [(f"{kind.capitalize()}:", path) for kind, path in result.files.items()])
     if quality := result.quality:

@@ -1,1 +1,1 @@
-"""From a set to a quantized GGUF file. It reads sets and uses the model contract, nothing else."""
+"""Makes models smaller. `language` does it for a language model, through llama.cpp."""

@@ -9,7 +9,6 @@ from calib.contracts.sample import Attention
 from calib.tracking.options import TrackingOptions
 
 EXPORT = "EXPORT"
-Feed = Literal["quantized", "original"]
 
 
 class QuantizeSettings(Options):
@@ -17,7 +16,7 @@ class QuantizeSettings(Options):
     holdout: str | None = None
     type: str | None = "Q4_0"
     method: Literal["compensated", "imatrix", "plain"] = "compensated"
-    feed: Feed = "quantized"
+    feed: Literal["quantized", "original"] = "quantized"
     damping: PositiveFloat = 0.02
     gguf: str | None = None
     llama_cpp: str | None = None

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 import calib
 from calib import CalibError
 from calib.contracts.sample import Segment
-from calib.quantize.pipeline import quantize
+from calib.quantize.language.inputs import open_language_model
+from calib.quantize.language.pipeline import quantize
 from calib.quantize.settings import QuantizeSettings
-from calib.quantize.subject import open_subject
 from tests.conformance.reference import MODELS, read, writable_copy
 from tests.support import datasets
 from tests.support.llama import read_imatrix, write_gguf
@@ -162,7 +162,7 @@ def test_other_families_are_quantized_from_the_users_gguf(
     tensors = {
         name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)
     }
-    config = open_subject(QuantizeSettings(**sets)).language_model.config
+    config = open_language_model(calib.load(sets["set"]), None, None, "cpu")[0].config
     write_gguf("own.gguf", architecture, config, tensors)
     options = {**sets, "gguf": "own.gguf", "llama_cpp": str(llama_cpp)}
     stock, compensated = (

@@ -10,7 +10,7 @@ from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
 from calib.plugins.models.eo1.prompts import action_prompt, video_prompt
 from calib.plugins.models.rynnvalue.prompts import Answer, time_targets
-from calib.quantize.export import export_gguf
+from calib.quantize.language.export import export_gguf
 from tests.conformance.reference import MODELS, assert_close, read, writable_copy
 from tests.support.llama import llama_from_gguf
 from tests.support.running import edit_json

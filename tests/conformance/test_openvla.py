@@ -18,7 +18,7 @@ from calib.plugins.models.common.text import Vocabulary
 from calib.plugins.models.openvla import pictures
 from calib.plugins.models.openvla.feed import prompt_ids
 from calib.plugins.models.openvla.tower import Tower
-from calib.quantize.export import export_gguf
+from calib.quantize.language.export import export_gguf
 from tests.conformance.reference import OPENVLA, assert_close, read, relative_error
 from tests.support.llama import llama_from_gguf, tokenize
 from tests.support.running import run

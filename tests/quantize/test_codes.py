@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calib.quantize.packing import LAYOUTS, grid, pack
-from calib.quantize.rounding import Compensator, gram_matrix
+from calib.quantize.language.packing import LAYOUTS, grid, pack
+from calib.quantize.language.rounding import Compensator, gram_matrix
 
 # Where each block keeps its float16 scales.
 HALVES = {

@@ -12,39 +12,13 @@ import calib
 from calib import CalibError
 from calib.base import registry
 from calib.contracts.sample import attention_allowed, attention_blocks
-from calib.quantize.export import export_gguf
-from calib.quantize.gguf_file import open_gguf
-from calib.quantize.imatrix import write_imatrix
-from calib.quantize.llama_cpp import require_usable_imatrix
-from calib.quantize.pipeline import quantize
-from calib.quantize.settings import QuantizeSettings
+from calib.quantize.language.export import export_gguf
+from calib.quantize.language.gguf_file import open_gguf
+from calib.quantize.language.imatrix import write_imatrix
+from calib.quantize.language.llama_cpp import require_usable_imatrix
+from calib.quantize.language.quality import measure
 from tests.support import checkpoints, datasets, llama
 from tests.support.running import ROOT, offline_runs, run
-
-
-@pytest.fixture(scope="module")
-def sets(tmp_path_factory, libero):
-    """Of an OpenVLA-OFT whose Llama is 256 wide, as the K-quants need."""
-    folder = tmp_path_factory.mktemp("wide")
-    job = ["model=openvla", f"model.checkpoint={checkpoints.openvla(folder / 'model', width=256)}"]
-    job += [
-        "dataset=libero_spatial",
-        f"dataset.path={libero}",
-        "model.num_images=1",
-        "sampler.frames_per_episode=2",
-    ]
-    parts = {"set": "calibration", "holdout": "holdout"}
-    return {
-        key: str(calib.collect(*job, f"sampler.part={part}", f"output_dir={folder / part}").path)
-        for key, part in parts.items()
-    }
-
-
-@pytest.fixture
-def make(sets, llama_cpp):
-    return lambda **options: quantize(
-        QuantizeSettings(**sets | {"llama_cpp": str(llama_cpp)} | options)
-    )
 
 
 def language_model(samples):
@@ -57,25 +31,14 @@ def test_compensation_helps_at_equal_size_and_llama_cpp_runs_the_file(kind, make
     stock, compensated = (make(type=kind, method=method) for method in ("imatrix", "compensated"))
     assert compensated.quality["bytes"] == stock.quality["bytes"]
     assert compensated.quality["hidden_error"] < 0.8 * stock.quality["hidden_error"]
-    assert compensated.quality["action_error"] > 0 and compensated.quality["warnings"] == []
+    assert compensated.quality["action_error"] < stock.quality["action_error"]
+    assert compensated.quality["warnings"] == []
     llama.generate(llama_cpp, compensated.files["model"], "open the")  # It checks the status.
 
 
-def test_the_report_measures_the_file_itself(make, sets):
-    result, holdout = make(), calib.load(sets["holdout"])
-    error = energy = 0
-    for sample, exact in zip(holdout, language_model(holdout).predict(holdout), strict=True):
-        rough = llama.llama_from_gguf(
-            result.files["model"], sample["inputs_embeds"], sample["attention_allowed"]
-        )
-        error += np.square(rough[-58:-2] - exact.hidden[-58:-2].numpy()).sum()
-        energy += exact.hidden[-58:-2].square().sum().item()
-    assert result.quality["hidden_error"] == pytest.approx((error / energy) ** 0.5, rel=1e-3)
-
-
 def test_real_smolvlm_agrees_with_llama_imatrix_and_runs_at_q4_0(llama_cpp, tmp_path):
-    from calib.quantize.compensate import compensate
-    from calib.quantize.llama_cpp import LlamaQuantize
+    from calib.quantize.language.compensate import compensate
+    from calib.quantize.language.llama_cpp import LlamaQuantize
 
     whole = registry.build(
         "model", {"plugin": "smolvlm", "checkpoint": "HuggingFaceTB/SmolVLM-256M-Instruct"}
@@ -164,10 +127,10 @@ def test_steps_are_cached_and_usable_alone(make, monkeypatch, tmp_path):
     )
     assert gguf.GGUFReader(matrix).fields["general.type"].contents() == "imatrix"
     for step in ("export_gguf", "write_imatrix"):
-        monkeypatch.setattr(f"calib.quantize.steps.{step}", None)
+        monkeypatch.setattr(f"calib.quantize.language.pipeline.{step}", None)
     own, given = make(), make(gguf=str(exported))
     assert own.files["model"].read_bytes() == given.files["model"].read_bytes()
-    monkeypatch.setattr("calib.quantize.pipeline.compensate", None)
+    monkeypatch.setattr("calib.quantize.language.pipeline.compensate", None)
     assert make().quality == own.quality
     with pytest.raises(CalibError, match="already quantized"):
         make(gguf=str(own.files["model"]))
@@ -272,8 +235,6 @@ def test_a_bare_bin_needs_its_checkpoint_and_attention(make, sets, tmp_path):
 
 
 def test_a_model_that_ignores_the_image_has_a_signal_error_of_one(collect_smolvlm, tmp_path):
-    from calib.quantize.quality import measure
-
     samples = collect_smolvlm(
         datasets.rlds(tmp_path / "data", datasets.episodes(1)), "sampler.frames_per_episode=4"
     )

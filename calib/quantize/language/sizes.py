@@ -3,18 +3,17 @@
 import re
 
 from calib.contracts.language_model import LanguageModel
-from calib.quantize.settings import EXPORT
 from calib.sets.calibration_set import CalibrationSet
 
 
 def gguf_bytes(model: LanguageModel, preset: str) -> float:
-    """The matrices and one token table, at the bits in the preset's name."""
+    """The matrices and one token table, at the bits in the preset's name, or else 16."""
     config = model.config
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
     layer_rows = heads * model.head_size + 3 * config.intermediate_size
     weights = (config.num_hidden_layers * layer_rows + config.vocab_size) * config.hidden_size
     named = re.search(r"\d+", preset)
-    return float(weights * (16 if preset == EXPORT or named is None else int(named[0])) / 8)
+    return float(weights * (16 if named is None else int(named[0])) / 8)
 
 
 def activation_bytes(samples: CalibrationSet) -> float:

@@ -10,9 +10,9 @@ from calib.base.errors import CalibError
 from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
-from calib.files.cache import written_whole
-from calib.quantize.activations import activations
-from calib.quantize.names import layer_names
+from calib.quantize.drafts import drafting
+from calib.quantize.language.activations import activations
+from calib.quantize.language.names import gguf_names, weight_name
 
 _FLOOR = 1e-12  # of the largest value: llama-quantize destroys a block whose importance is all zero
 
@@ -20,7 +20,7 @@ _FLOOR = 1e-12  # of the largest value: llama-quantize destroys a block whose im
 def write_imatrix(model: LanguageModel, samples: Sequence[Sample], label: str, path: Path) -> None:
     layers = model.config.num_hidden_layers
     with (
-        written_whole(path) as draft,
+        drafting(path) as draft,
         activations(model, samples, path) as stream,
         progress("Importance matrix", layers, "layer") as bar,
     ):
@@ -35,7 +35,7 @@ def write_imatrix(model: LanguageModel, samples: Sequence[Sample], label: str, p
                 if not total.isfinite().all():
                     raise CalibError(f"The inputs of layer {index} overflow. Check the checkpoint.")
                 floored = total.clamp(min=float(total.max()) * _FLOOR or 1.0).cpu().numpy()
-                for name in (layer_names(index, module)[1] for module in group):
+                for name in (gguf_names(layers)[weight_name(index, module)] for module in group):
                     writer.add_tensor(f"{name}.in_sum2", floored[None].astype(np.float32))
                     writer.add_tensor(f"{name}.counts", np.array([[stream.rows]], np.float32))
             bar.update()

@@ -4,30 +4,23 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from calib.base.errors import CalibError, shortlist, suggest
-from calib.files.cache import written_whole
-from calib.files.fingerprints import checksum
-from calib.quantize.gguf_file import GgufFile
+from calib.files.fingerprints import checksum, fingerprint
+from calib.quantize.drafts import drafting
+from calib.quantize.language.gguf_file import GgufFile
 
 _PROGRAM = "llama-quantize"
 _NEED_IMATRIX = re.compile(r"IQ[12]_|IQ3_X|Q2_K_S")
+_LIBRARY = re.compile(r"(lib)?(llama|ggml-base).*\.(so|dylib|dll)")
 _PRESET = re.compile(r"^\s*\d+\s+or\s+(\w+)\s*:", re.MULTILINE)
 _FALLBACK = re.compile(
     r"(\S+\.weight)\s.*required for (?:type)?\s*(\w+)\)?[\s\S]*?falling back to\s+(\w+)"
 )
-
-
-@dataclass(frozen=True)
-class Fallback:
-    tensor: str
-    asked: str
-    got: str
 
 
 class LlamaQuantize:
@@ -43,7 +36,7 @@ class LlamaQuantize:
                 "folder as llama_cpp=DIR. type=null needs no llama.cpp."
             )
         self.program = Path(found).absolute()
-        self.fingerprint = checksum(self.program)
+        self.fingerprint = fingerprint([checksum(file) for file in _code_of(self.program)])
 
     def require_preset(self, preset: str, has_imatrix: bool) -> None:
         """Checked first, because the program takes an unknown preset for a file name."""
@@ -60,7 +53,7 @@ class LlamaQuantize:
         """The program's log goes beside the file."""
         if imatrix:
             require_usable_imatrix(imatrix, source)
-        with written_whole(path) as draft:
+        with drafting(path) as draft:
             # The matrix goes by its bare name, since the program copies that into the file.
             options = ["--imatrix", imatrix.name] if imatrix else []
             arguments = [*options, str(source.path), str(draft), preset]
@@ -106,10 +99,28 @@ def require_usable_imatrix(path: Path, model: GgufFile) -> None:
         raise CalibError(f"The importance matrix {path} {problem} for {name}. Delete it and retry.")
 
 
-def fallbacks(log: str, result: GgufFile) -> list[Fallback]:
+def fallbacks(stock: GgufFile) -> list[dict[str, str]]:
     """Tensors whose rows do not divide into the blocks of the type that the preset asked for."""
+    log = stock.path.with_suffix(".log").read_text("utf-8")
     found = {name: asked.upper() for name, asked, _ in _FALLBACK.findall(log)}
-    return [Fallback(name, asked, result.tensors[name].type) for name, asked in found.items()]
+    return [
+        {"tensor": name, "asked": asked, "got": stock.tensors[name].type}
+        for name, asked in found.items()
+    ]
+
+
+def _code_of(program: Path) -> list[Path]:
+    """The program, which may be a mere launcher, and the libraries that hold the quantizer."""
+    if ldd := shutil.which("ldd"):
+        listing = subprocess.run([ldd, program], capture_output=True, check=False).stdout
+        files = [Path(path) for path in re.findall(r"=> (/.*) \(0x", os.fsdecode(listing))]
+    else:  # macOS and Windows: beside the program or its link, or in the same installation.
+        folders = (program.parent, program.resolve().parent)
+        files = [
+            file for f in folders for place in (f, f.parent / "lib") for file in place.glob("*")
+        ]
+    libraries = {file.resolve() for file in files if _LIBRARY.match(file.name) and file.is_file()}
+    return [program, *sorted(libraries, key=lambda file: file.name)]
 
 
 def _tail(text: str) -> str:

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -11,30 +12,33 @@ import torch
 from calib.base.errors import CalibError
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
-from calib.quantize.names import SHARING_AN_INPUT
-
-Group = tuple[str, ...]
-"""The matrices of a layer that share one input."""
-Statistic = Callable[[torch.Tensor], torch.Tensor]
+from calib.quantize.language.names import SHARING_AN_INPUT
 
 
 class Activations:
-    def __init__(self, model: LanguageModel, samples: Sequence[Sample], folder: Path) -> None:
-        self._model, self._samples, self._folder = model, samples, folder
+    def __init__(self, model: LanguageModel, samples: Sequence[Sample], file: IO[bytes]) -> None:
+        self._model, self._samples, self._file = model, samples, file
         self.rows = 0
-        for position, sample in enumerate(samples):
-            self._store(position, model.rows(sample))
+        for sample in samples:
+            np.save(file, model.rows(sample).cpu().numpy())
             self.rows += len(sample["inputs_embeds"])
 
     def run(
-        self, layer: torch.nn.Module, index: int, statistic: Statistic | None, *, advance: bool
-    ) -> dict[Group, torch.Tensor]:
-        """Run a layer on every sample, summing `statistic` over the inputs of its matrices."""
-        totals: dict[Group, torch.Tensor] = {}
+        self,
+        layer: torch.nn.Module,
+        index: int,
+        statistic: Callable[[torch.Tensor], torch.Tensor] | None,
+        *,
+        advance: bool,
+    ) -> dict[tuple[str, ...], torch.Tensor]:
+        """Run a layer on every sample, summing `statistic` over each input of its matrices."""
+        totals: dict[tuple[str, ...], torch.Tensor] = {}
         with ExitStack() as hooks:
             for group in SHARING_AN_INPUT if statistic else ():
 
-                def observe(_: object, inputs: tuple[torch.Tensor], group: Group = group) -> None:
+                def observe(
+                    _: object, inputs: tuple[torch.Tensor], group: tuple[str, ...] = group
+                ) -> None:
                     assert statistic is not None
                     value = statistic(inputs[0].flatten(0, -2))
                     totals[group] = totals[group].add_(value) if group in totals else value
@@ -42,8 +46,10 @@ class Activations:
                 hooks.enter_context(
                     layer.get_submodule(group[0]).register_forward_pre_hook(observe)
                 )
+            self._file.seek(0)
             for position, sample in enumerate(self._samples):
-                hidden = torch.from_numpy(np.load(self._file(position))).to(self._model.device)
+                start = self._file.tell()
+                hidden = torch.from_numpy(np.load(self._file)).to(self._model.device)
                 output = self._model.run_layer(layer, index, hidden, sample)
                 if not output.sum().isfinite():
                     raise CalibError(
@@ -51,21 +57,18 @@ class Activations:
                         "Check the set with `calib verify`, and the checkpoint's weights."
                     )
                 if advance:
-                    self._store(position, output)
+                    self._file.seek(start)
+                    np.save(self._file, output.to(hidden).cpu().numpy())
         return totals
-
-    def _file(self, position: int) -> Path:
-        return self._folder / f"{position}.npy"
-
-    def _store(self, position: int, hidden: torch.Tensor) -> None:
-        np.save(self._file(position), hidden.cpu().numpy())
 
 
 @contextmanager
 def activations(
     model: LanguageModel, samples: Sequence[Sample], near: Path
 ) -> Iterator[Activations]:
-    """The scratch files go beside `near`, as the temporary folder is often small or in memory."""
-    near.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".activations-", dir=near.parent) as folder:
-        yield Activations(model, samples, Path(folder))
+    """The file has no name, so that even a killed run leaves nothing behind.
+
+    It lies beside `near`, as the temporary folder is often small or in memory.
+    """
+    with tempfile.TemporaryFile(dir=near.parent, buffering=0) as file:
+        yield Activations(model, samples, file)

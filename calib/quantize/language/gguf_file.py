@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -14,7 +15,7 @@ from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.language_model import LanguageModel
 from calib.files.arrays import Array, StoredArray
 from calib.files.cache import cached, file_stamp
-from calib.quantize.names import matrix_names, reorder
+from calib.quantize.language.names import HEAD, TABLE, gguf_names, matrix_names, reorder
 
 UNQUANTIZED = ("F32", "F16", "BF16")
 _ROUNDING = 4e-3  # Above bfloat16's relative error, and below what fine-tuning changes.
@@ -67,11 +68,15 @@ class GgufFile:
         return reorder(rows, name, model.head_size, to_gguf=to_gguf) if is_llama else rows
 
     def applied_to(self, model: LanguageModel) -> LanguageModel:
-        """The model with this file's matrices. Norms are never quantized, and stay its own."""
-        head = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
-        names = matrix_names(model.config.num_hidden_layers) | {"lm_head.weight": head}
+        """The model with this file's matrices and table. Norms are never quantized."""
+        layers = model.config.num_hidden_layers
+        table, head = (gguf_names(layers)[name] for name in (TABLE, HEAD))
+        names = matrix_names(layers) | {HEAD: head if head in self.tensors else table}
+        read_table = cache(lambda: self.values(table))  # Every sample looks its text up.
 
         def weight(name: str) -> torch.Tensor | None:
+            if name == TABLE and table in self.tensors:
+                return read_table()
             if names.get(name) not in self.tensors:
                 return None
             return self.reordered(self.values(names[name]), names[name], model, to_gguf=False)
@@ -108,8 +113,12 @@ def open_gguf(path: Path) -> GgufFile:
     return cached("gguf", str(path), GgufFile, read, file_stamp([path]))
 
 
-def require_same_model(file: GgufFile, model: LanguageModel) -> None:
+def open_given_gguf(location: str, model: LanguageModel) -> GgufFile:
     """A user's file must hold this checkpoint's matrices, unquantized."""
+    path = Path(location).expanduser().absolute()
+    if not path.is_file():
+        raise CalibError(f"gguf={location} is not a file. Correct the path.")
+    file = open_gguf(path)
     layers, applied = model.config.num_hidden_layers, file.applied_to(model)
 
     def problem(name: str, gguf_name: str) -> str | None:
@@ -134,3 +143,4 @@ def require_same_model(file: GgufFile, model: LanguageModel) -> None:
             f"{file.path} is not the language model of the set's checkpoint: {found}. "
             "Convert that checkpoint, as F16 or BF16."
         )
+    return file

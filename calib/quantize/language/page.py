@@ -13,7 +13,7 @@ MEASURES = {
     "action_error": "mean absolute action error, in the dataset's units",
     "value_error": "mean absolute value error, in seconds",
     "kl": "KL at the positions that predict the answer, in nats",
-    "hidden_error": "relative error of the hidden states that the answer is read from",
+    "hidden_error": "relative error of the states that the answer is read from",
     "signal_error": "relative error of their part that depends on the frame; 1 means it is lost",
 }
 

@@ -8,9 +8,9 @@ from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 from calib.base.errors import CalibError
 from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel
-from calib.files.cache import written_whole
-from calib.quantize.names import MATRICES, NORMS, layer_names, reorder
-from calib.quantize.vocabulary import add_vocabulary
+from calib.quantize.drafts import drafting
+from calib.quantize.language.names import TABLE, gguf_names, reorder
+from calib.quantize.language.vocabulary import add_vocabulary
 
 
 def require_exportable(model: LanguageModel) -> None:
@@ -30,19 +30,13 @@ def require_exportable(model: LanguageModel) -> None:
 
 def export_gguf(model: LanguageModel, path: Path) -> None:
     require_exportable(model)
-    layers = range(model.config.num_hidden_layers)
-    names = {
-        "embed_tokens.weight": "token_embd.weight",
-        **dict(layer_names(layer, module) for layer in layers for module in MATRICES | NORMS),
-        "norm.weight": "output_norm.weight",
-        "lm_head.weight": "output.weight",
-    }
+    names = gguf_names(model.config.num_hidden_layers)
 
     def tensor(name: str) -> torch.Tensor:
         stored = reorder(model.stored(name), names[name], model.head_size, to_gguf=True)
         return stored if stored.ndim == 2 and stored.dtype == torch.bfloat16 else stored.float()
 
-    with written_whole(path) as draft, progress("Exporting", 2 * len(names), "tensor") as bar:
+    with drafting(path) as draft, progress("Exporting", 2 * len(names), "tensor") as bar:
         writer, shapes = GGUFWriter(draft, "llama"), {}
         for name, gguf_name in names.items():
             value = tensor(name)
@@ -53,7 +47,7 @@ def export_gguf(model: LanguageModel, path: Path) -> None:
                 gguf_name, value.shape, as_stored.numpy().dtype, value.nbytes, kind
             )
             bar.update()
-        _describe(writer, model, shapes["embed_tokens.weight"][0], kind)
+        _describe(writer, model, shapes[TABLE][0], kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()

@@ -1,0 +1,113 @@
+"""`calib quantize` when it is killed, runs out of memory, or meets a changed machine."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+from importlib import import_module
+
+import pytest
+import torch
+
+import calib
+from calib import CalibError
+from calib.base import registry
+from calib.quantize.drafts import drafting
+from calib.quantize.language import compensate
+from calib.quantize.language.gguf_file import GgufFile
+from calib.quantize.language.llama_cpp import LlamaQuantize
+from calib.quantize.language.pipeline import quantize
+from calib.quantize.settings import QuantizeSettings
+from tests.support.running import ROOT
+
+
+def die_within_the_second_layer(options):
+    overwrite = GgufFile.overwrite
+
+    def dying(file, name, blocks):
+        overwrite(file, name, blocks)
+        if name == "blk.1.attn_output.weight":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    GgufFile.overwrite = dying
+    quantize(QuantizeSettings(**options))
+
+
+def test_a_killed_run_continues_at_its_layer_and_leaves_nothing(
+    make, sets, llama_cpp, monkeypatch, tmp_path
+):
+    whole = make(holdout=None, name="q").files["model"]
+    options = {"set": sets["set"], "llama_cpp": str(llama_cpp), "name": "q", "output_dir": "out"}
+    process = multiprocessing.get_context("spawn").Process(
+        target=die_within_the_second_layer, args=(options,)
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    written, overwrite = [], GgufFile.overwrite
+    monkeypatch.setattr(GgufFile, "overwrite", lambda *a: (written.append(a[1]), overwrite(*a)))
+    assert make(**options, holdout=None).files["model"].read_bytes() == whole.read_bytes()
+    assert len(written) == 7 and all(name.startswith("blk.1.") for name in written)
+    assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(whole.parent))  # noqa: PTH208
+    assert not list(tmp_path.rglob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("fail", "message"),
+    [
+        (lambda: torch.empty(2**60, dtype=torch.uint8), "This machine ran out of memory"),
+        (lambda: bytearray(2**60), "This machine ran out of memory"),
+        (lambda: (_ for _ in ()).throw(torch.OutOfMemoryError()), "or use device=cpu"),
+    ],
+)
+def test_a_full_memory_is_explained_and_the_run_continues(fail, message, make, monkeypatch):
+    options, mark_done = {"holdout": None, "feed": "original"}, compensate._mark_done
+    with monkeypatch.context() as patch, pytest.raises(CalibError, match=message):
+        patch.setattr(compensate, "_mark_done", lambda *given: (mark_done(*given), fail()))
+        make(**options)
+    continued, whole = (make(**options, **more).quality for more in ({}, {"output_dir": "whole"}))
+    assert continued["xxh3_128"] == whole["xxh3_128"]
+
+
+def test_another_recipes_draft_is_not_taken_up(tmp_path):
+    with pytest.raises(KeyboardInterrupt), drafting(tmp_path / "file", "one") as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    with drafting(tmp_path / "file", "two") as draft:
+        assert not list(draft.parent.iterdir())
+        draft.write_text("whole")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
+
+
+def test_each_device_has_its_own_cached_files(make, tmp_path):
+    options = {"holdout": None, "method": "imatrix", "cache_dir": "cache"}
+    recipes = {make(**options, device=device).quality["recipe"] for device in ("cpu", "cpu:0")}
+    steps = sorted(path.name.split("-")[0] for path in tmp_path.glob("cache/*.gguf"))
+    assert len(recipes) == 2 and steps == ["export", "imatrix", "imatrix", "stock", "stock"]
+
+
+def test_the_fingerprint_of_llama_cpp_covers_its_libraries(llama_cpp, tmp_path):
+    libraries = list((llama_cpp.parent / "lib").glob("libggml-base.so.?"))
+    if not libraries:
+        pytest.skip("this llama.cpp is not laid out as conda's is")
+    for folder in ("bin", "lib"):
+        (tmp_path / folder).mkdir()
+    shutil.copy(llama_cpp / "llama-quantize", "bin")
+    shutil.copy(libraries[0], "lib")
+    for path in set(libraries[0].parent.iterdir()) - {libraries[0]}:
+        (tmp_path / "lib" / path.name).symlink_to(path)
+    assert LlamaQuantize("bin").fingerprint == LlamaQuantize(str(llama_cpp)).fingerprint
+    with (tmp_path / "lib" / libraries[0].name).open("ab") as library:
+        library.write(b"newer")
+    assert LlamaQuantize("bin").fingerprint != LlamaQuantize(str(llama_cpp)).fingerprint
+
+
+def test_a_model_without_a_checkpoint_has_nothing_to_quantize(make, libero, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "examples/plugin")
+    colours, find = import_module("calib_example.model").Colours, registry.find
+    monkeypatch.setattr(
+        registry, "find", lambda group, name: colours if group == "model" else find(group, name)
+    )
+    job = ["hydra.searchpath=[pkg://calib_example.conf]", "model=colours", "dataset=libero_spatial"]
+    with pytest.raises(CalibError, match="has no language model"):
+        make(set=str(calib.collect(*job, f"dataset.path={libero}").path), holdout=None)
