@@ -26,7 +26,7 @@ def language_model(samples):
     return registry.build("model", {"plugin": made["plugin"], **made["options"]}).language_model()
 
 
-@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_NL", "Q5_1"])
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_XS", "Q5_1"])
 def test_compensation_helps_at_equal_size_and_llama_cpp_runs_the_file(kind, make, llama_cpp):
     stock, compensated = (make(type=kind, method=method) for method in ("imatrix", "compensated"))
     assert compensated.quality["bytes"] == stock.quality["bytes"]
@@ -117,7 +117,7 @@ def test_fallbacks_and_the_true_size_are_reported(collect_smolvlm, libero, make)
 
 
 def test_other_types_use_the_matrix_alone_and_say_so(make):
-    assert "IQ4_XS are not compensated" in make(type="IQ4_XS", holdout=None).quality["warnings"][0]
+    assert "IQ3_S are not compensated" in make(type="IQ3_S", holdout=None).quality["warnings"][0]
 
 
 def test_steps_are_cached_and_usable_alone(make, monkeypatch, tmp_path):

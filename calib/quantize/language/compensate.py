@@ -12,11 +12,11 @@ from calib.base.notices import log
 from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
+from calib.nn.layouts import LAYOUTS
+from calib.quantize.ggml import InputStatistics, choose_codes_again, gram_matrix
 from calib.quantize.language.activations import activations
 from calib.quantize.language.gguf_file import GgufFile
 from calib.quantize.language.names import gguf_names, weight_name
-from calib.quantize.language.packing import LAYOUTS, grid, pack
-from calib.quantize.language.rounding import Compensator, gram_matrix
 
 
 def compensate(
@@ -49,7 +49,7 @@ def compensate(
                 del layer
                 for group in list(grams):
                     names = [weight_name(index, module) for module in group]
-                    _round_again(model, names, Compensator(grams.pop(group), damping), result)
+                    _round_again(model, names, InputStatistics(grams.pop(group), damping), result)
                 if resume:
                     _mark_done(path, marks[index])
             elif feed == "original":
@@ -66,15 +66,13 @@ def _mark_done(path: Path, mark: Path) -> None:
 
 
 def _round_again(
-    model: LanguageModel, names: Sequence[str], compensator: Compensator, file: GgufFile
+    model: LanguageModel, names: Sequence[str], inputs: InputStatistics, file: GgufFile
 ) -> None:
     for name in names:
         gguf_name = gguf_names(model.config.num_hidden_layers)[name]
         kind = file.tensors[gguf_name].type
         if kind not in LAYOUTS:
             continue
-        blocks = file.blocks(gguf_name)
-        scale, offset = (torch.from_numpy(part).to(model.device) for part in grid(blocks, kind))
+        blocks = torch.tensor(file.blocks(gguf_name), device=model.device)
         weight = file.reordered(model.tensor(name), gguf_name, model, to_gguf=True)
-        codes = compensator.codes(weight, scale, offset, LAYOUTS[kind].levels)
-        file.overwrite(gguf_name, pack(blocks, codes.cpu().numpy(), kind))
+        file.overwrite(gguf_name, choose_codes_again(blocks, weight, kind, inputs).cpu().numpy())

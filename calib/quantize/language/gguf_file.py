@@ -15,9 +15,9 @@ from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.language_model import LanguageModel
 from calib.files.arrays import Array, StoredArray
 from calib.files.cache import cached, file_stamp
+from calib.nn.blocks import KEPT
 from calib.quantize.language.names import HEAD, TABLE, gguf_names, matrix_names, reorder
 
-UNQUANTIZED = ("F32", "F16", "BF16")
 _ROUNDING = 4e-3  # Above bfloat16's relative error, and below what fine-tuning changes.
 
 
@@ -124,7 +124,7 @@ def open_given_gguf(location: str, model: LanguageModel) -> GgufFile:
     def problem(name: str, gguf_name: str) -> str | None:
         if gguf_name not in file.tensors:
             return f"it has no {gguf_name}"
-        if file.tensors[gguf_name].type not in UNQUANTIZED:
+        if file.tensors[gguf_name].type not in KEPT:
             return f"{gguf_name} is already quantized"
         own = model.tensor(name)
         is_same = file.tensors[gguf_name].shape == own.shape and bool(

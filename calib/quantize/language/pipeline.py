@@ -13,14 +13,15 @@ from calib.files.cache import cache_folder
 from calib.files.documents import read_json
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.space import explaining_a_full_disk, require_space
+from calib.nn.blocks import KEPT
+from calib.nn.layouts import LAYOUTS
 from calib.quantize.drafts import drafting
 from calib.quantize.language.compensate import compensate
 from calib.quantize.language.export import export_gguf, require_exportable
-from calib.quantize.language.gguf_file import UNQUANTIZED, GgufFile, open_gguf, open_given_gguf
+from calib.quantize.language.gguf_file import GgufFile, open_gguf, open_given_gguf
 from calib.quantize.language.imatrix import write_imatrix
 from calib.quantize.language.inputs import open_holdout, open_language_model, open_set
 from calib.quantize.language.llama_cpp import LlamaQuantize, fallbacks
-from calib.quantize.language.packing import LAYOUTS
 from calib.quantize.language.page import render_quality
 from calib.quantize.language.sizes import activation_bytes, gguf_bytes
 from calib.quantize.language.summary import summarize
@@ -128,7 +129,7 @@ class _Pipeline:
     def _round(self, stock: GgufFile, path: Path) -> None:
         settings, types = self.settings, set(stock.matrix_types(self.model))
         compensates = settings.method == "compensated"
-        if compensates and (others := sorted(types - LAYOUTS.keys() - set(UNQUANTIZED))):
+        if compensates and (others := sorted(types - LAYOUTS.keys() - KEPT.keys())):
             warn(
                 f"Tensors of type {', '.join(others)} are not compensated: "
                 "they use the matrix alone."

@@ -1,0 +1,162 @@
+"""Where the ggml types that give each weight a code of its own keep their codes and scales.
+
+A weight is `scale × levels[code] + offset`, and a group of weights shares a scale and an offset.
+In a block of one group, these two are float16 numbers, the block's *factors*. In a block of
+several, each group has small integers, its *multipliers*, which the factors multiply.
+
+Functions take blocks as uint8 [blocks, bytes in a block].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import gguf
+import torch
+
+
+class Field(NamedTuple):
+    """Some bits of a run of integers. A byte holds those of integers that are `lane` apart."""
+
+    start: int
+    first_bit: int
+    bits: int
+    lane: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    levels: Sequence[int]
+    code_fields: tuple[Field, ...]
+    factors: tuple[int, ...] = (0,)
+    """The bytes at which the scales' factor starts, and the offsets' if there are any."""
+    groups: int = 1
+    group_size: int = 32
+    multipliers: range = range(1, 2)
+    multiplier_fields: tuple[Field, ...] = ()
+    """Of the scales' and then the offsets' multipliers. Q4_K and Q5_K have a way of their own."""
+
+    @property
+    def block_size(self) -> int:
+        return self.groups * self.group_size
+
+    @property
+    def has_offsets(self) -> bool:
+        return len(self.factors) == 2
+
+
+_IQ4 = gguf.quants.IQ4_NL.kvalues
+LAYOUTS = {
+    # Not -128: llama.cpp's kernels negate codes.
+    "Q8_0": Layout(range(-127, 128), (Field(2, 0, 8, 32),)),
+    "Q4_0": Layout(range(-8, 8), (Field(2, 0, 4, 16),)),
+    "Q4_1": Layout(range(16), (Field(4, 0, 4, 16),), (0, 2)),
+    "Q5_0": Layout(range(-16, 16), (Field(6, 0, 4, 16), Field(2, 4, 1, 1))),
+    "Q5_1": Layout(range(32), (Field(8, 0, 4, 16), Field(4, 4, 1, 1)), (0, 2)),
+    "IQ4_NL": Layout(_IQ4, (Field(2, 0, 4, 16),)),
+    "IQ4_XS": Layout(
+        _IQ4, (Field(8, 0, 4, 16),), (0,),
+        8, 32, range(-32, 32), (Field(4, 0, 4, 1), Field(2, 4, 2, 1)),
+    ),
+    "Q2_K": Layout(
+        range(4), (Field(16, 0, 2, 32),), (80, 82),
+        16, 16, range(16), (Field(0, 0, 4, 16),),
+    ),
+    "Q3_K": Layout(
+        range(-4, 4), (Field(32, 0, 2, 32), Field(0, 2, 1, 32)), (108,),
+        16, 16, range(-32, 32), (Field(96, 0, 4, 8), Field(104, 4, 2, 4)),
+    ),
+    "Q4_K": Layout(range(16), (Field(16, 0, 4, 32),), (0, 2), 8, 32, range(64)),
+    "Q5_K": Layout(range(32), (Field(48, 0, 4, 32), Field(16, 4, 1, 32)), (0, 2), 8, 32, range(64)),
+    "Q6_K": Layout(
+        range(-32, 32), (Field(0, 0, 4, 64), Field(128, 4, 2, 32)), (208,),
+        16, 16, range(-128, 128), (Field(192, 0, 8, 16),),
+    ),
+}  # fmt: skip
+
+
+def read_levels(blocks: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """int8 [blocks, weights in a block]."""
+    return _read_numbers(blocks, layout.code_fields, layout.block_size, layout.levels)
+
+
+def write_levels(blocks: torch.Tensor, layout: Layout, levels: torch.Tensor) -> None:
+    _write_numbers(blocks, layout.code_fields, levels.reshape(len(blocks), -1), layout.levels)
+
+
+def read_scales(blocks: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Each group's scale and offset, as float32 [blocks, groups]."""
+    factors = [read_half(blocks, start) for start in layout.factors]
+    if layout.groups == 1:
+        return factors[0], factors[1] if layout.has_offsets else None
+    multipliers = _read_multipliers(blocks, layout).float()
+    scales = factors[0] * multipliers[:, : layout.groups]
+    return scales, -factors[1] * multipliers[:, layout.groups :] if layout.has_offsets else None
+
+
+def read_half(blocks: torch.Tensor, start: int) -> torch.Tensor:
+    """float32 [blocks, 1]."""
+    return blocks.view(torch.float16)[:, start // 2, None].float()
+
+
+def write_half(blocks: torch.Tensor, start: int, values: torch.Tensor) -> None:
+    blocks.view(torch.float16)[:, start // 2] = values.flatten()
+
+
+def write_multipliers(blocks: torch.Tensor, layout: Layout, multipliers: torch.Tensor) -> None:
+    """[blocks, groups] for the scales, followed by as many for any offsets."""
+    if layout.multiplier_fields:
+        _write_numbers(blocks, layout.multiplier_fields, multipliers, layout.multipliers)
+        return
+    first, last = multipliers.byte().view(-1, 2, 2, 4).unbind(2)
+    blocks[:, 4:12] = (first | last >> 4 << 6).flatten(1)
+    blocks[:, 12:16] = last[:, 0] & 15 | last[:, 1] << 4
+
+
+def _read_multipliers(blocks: torch.Tensor, layout: Layout) -> torch.Tensor:
+    count = layout.groups * len(layout.factors)
+    if layout.multiplier_fields:
+        return _read_numbers(blocks, layout.multiplier_fields, count, layout.multipliers)
+    # Four groups have a byte each, whose spare two bits top up the nibbles of the other four.
+    first, nibbles = blocks[:, 4:12].unflatten(1, (2, 4)), split_bytes(blocks[:, 12:16], 4, 4)
+    return torch.cat([first & 63, nibbles.view(-1, 2, 4) | first >> 6 << 4], 2).flatten(1)
+
+
+def split_bytes(data: torch.Tensor, bits: int, lane: int = 1) -> torch.Tensor:
+    """[blocks, bytes] as integers of `bits` bits: the lowest of `lane` bytes, then the next."""
+    data = data.contiguous()  # Whole-tensor operations on bytes are far quicker than broadcasts.
+    parts = [data >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack([part.view(-1, lane) for part in parts], 1).view(len(data), -1)
+
+
+def _read_numbers(
+    blocks: torch.Tensor, fields: Sequence[Field], count: int, meanings: Sequence[int]
+) -> torch.Tensor:
+    if fields[0].bits == 8:  # Whole bytes are signed. Fewer bits count up from the lowest meaning.
+        return blocks[:, fields[0].start : fields[0].start + count].view(torch.int8)
+    codes, *higher = (
+        split_bytes(blocks[:, field.start :][:, : count * field.bits // 8], field.bits, field.lane)
+        for field in fields
+    )
+    for field, bits in zip(fields[1:], higher, strict=True):
+        codes |= bits << field.first_bit
+    if isinstance(meanings, range):
+        return codes.view(torch.int8).add_(meanings.start)
+    table = torch.tensor(meanings, dtype=torch.int8, device=blocks.device)
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def _write_numbers(
+    blocks: torch.Tensor, fields: Sequence[Field], numbers: torch.Tensor, meanings: Sequence[int]
+) -> None:
+    codes = numbers.to(torch.int8).contiguous()
+    if not isinstance(meanings, range):
+        codes = torch.bucketize(codes, codes.new_tensor(meanings), out_int32=True).to(torch.int8)
+    elif fields[0].bits < 8:
+        codes = codes - meanings.start
+    for field in fields:
+        bits = codes.view(torch.uint8) >> field.first_bit & (2**field.bits - 1)
+        merged, *higher = bits.view(len(blocks), -1, 8 // field.bits, field.lane).unbind(2)
+        for position, part in enumerate(higher, 1):
+            merged = merged | part << position * field.bits
+        blocks[:, field.start : field.start + merged[0].numel()] = merged.flatten(1)

@@ -1,0 +1,19 @@
+"""Rounds one matrix to one of ggml's types. It knows nothing of models."""
+
+from calib.nn.blocks import KEPT, TYPES, BlockType, block_type, decode
+from calib.quantize.ggml.inputs import InputStatistics, gram_matrix
+from calib.quantize.ggml.library import encoder_file
+from calib.quantize.ggml.rounding import choose_codes_again, round_matrix
+
+__all__ = [
+    "KEPT",
+    "TYPES",
+    "BlockType",
+    "InputStatistics",
+    "block_type",
+    "choose_codes_again",
+    "decode",
+    "encoder_file",
+    "gram_matrix",
+    "round_matrix",
+]

@@ -1,0 +1,75 @@
+"""What compensation knows of a matrix's inputs. Matrices that have one input share it."""
+
+import torch
+
+from calib.base.errors import CalibError
+from calib.nn.kernels import times_transposed
+
+_PANEL = 256
+
+
+def gram_matrix(inputs: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:
+    """XᵀX, or XᵀX₀, for [samples, width]. Add these up over batches."""
+    columns = inputs.T.float().contiguous()
+    return times_transposed(columns, columns if original is None else original.T.float())
+
+
+class InputStatistics:
+    """Makes rounding minimise |X Qᵀ - X₀ Wᵀ|² + λ |Q - W|², over the rounded matrix Q.
+
+    `gram` is XᵀX. `cross` is XᵀX₀, where X₀ is what the original model has in place of X; without
+    it, X₀ is X. λ is `damping` times the columns' mean energy.
+    """
+
+    def __init__(
+        self, gram: torch.Tensor, damping: float = 0.02, cross: torch.Tensor | None = None
+    ) -> None:
+        if not all(part.sum(0).isfinite().all() for part in (gram, cross) if part is not None):
+            raise CalibError("A matrix's inputs overflow or are NaN. Check the data and weights.")
+        self.gram, self.damping = gram.float(), damping
+        self._drift = None if cross is None else cross.float() - self.gram
+        self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def factor(self, run: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
+        """The columns by rising energy, and the damped Gram matrix's Cholesky factor in that order.
+
+        Runs of `run` columns stay together, and a shorter last one comes first.
+        """
+        if run not in self._factors:
+            energy = self.gram.diagonal()
+            runs = torch.arange(len(energy), device=energy.device).split(run)
+            whole = len(energy) // run
+            ranks = energy[: whole * run].view(whole, run).sum(1).argsort(stable=True)
+            order = torch.cat([*runs[whole:], *(runs[rank] for rank in ranks.tolist())])
+            ordered = self.gram[order[:, None], order]
+            ordered.diagonal().add_(self.damping * float(energy.double().mean()) or 1.0)
+            self._factors[run] = order, self._cholesky(ordered)
+        return self._factors[run]
+
+    def aim(self, weight: torch.Tensor, run: int = 1) -> torch.Tensor:
+        """The best matrix, were it not rounded. `run` picks the factor that is needed anyway."""
+        if self._drift is None:
+            return weight
+        order, lower = self.factor(run)
+        change = times_transposed(self._drift, weight)[order]
+        change = torch.linalg.solve_triangular(lower, change, upper=False)
+        change = torch.linalg.solve_triangular(lower.T, change, upper=True)
+        aimed: torch.Tensor = weight + change[order.argsort()].T
+        return aimed
+
+    def _cholesky(self, matrix: torch.Tensor) -> torch.Tensor:
+        """In place and by panels: LAPACK's takes a second copy, and is slower on some CPUs."""
+        for start in range(0, len(matrix), _PANEL):
+            end = start + _PANEL
+            panel, known = matrix[start:, start:end], matrix[start:end, :start].contiguous()
+            for rows in range(start, len(matrix), 4 * _PANEL) if start else ():
+                below = matrix[rows : rows + 4 * _PANEL]
+                below[:, start:end] -= times_transposed(below[:, :start], known)
+            corner, failed = torch.linalg.cholesky_ex(panel[:_PANEL])
+            if failed:
+                raise CalibError(f"damping={self.damping} is too small for these inputs. Raise it.")
+            panel[_PANEL:] = torch.linalg.solve_triangular(
+                corner.T, panel[_PANEL:], upper=True, left=False
+            )
+            panel[:_PANEL], matrix[start:end, end:] = corner, 0
+        return matrix

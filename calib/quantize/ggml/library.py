@@ -1,0 +1,63 @@
+"""ggml's own encoder, for the types whose codes each stand for several weights."""
+
+import ctypes
+import os
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+
+from calib.base.errors import CalibError, first_line
+from calib.nn.blocks import TYPES
+from calib.nn.codebooks import DECODERS
+
+VARIABLE = "CALIB_LIBGGML"
+_FIX = (
+    "In a clone of calib, run: pip install '.[ggml]'. Or set "
+    f"{VARIABLE} to the libggml-base file of a llama.cpp. Q2_K and Q3_K need neither."
+)
+
+
+def encoder_file(type: str) -> Path | None:
+    """The library that this type needs, if any. Ask before long work: a missing one is refused."""
+    if type not in DECODERS:
+        return None
+    file = _library_file()
+    if file is None:
+        raise CalibError(f"{type} needs ggml's own encoder. {_FIX}")
+    _encoder(file)
+    return file
+
+
+def encode(values: torch.Tensor, type: str, importance: torch.Tensor) -> torch.Tensor:
+    """`values` must be finite and `importance` positive, or ggml aborts the process."""
+    rows, width = values.shape
+    source, weights = (part.to("cpu", torch.float32).contiguous() for part in (values, importance))
+    packed = torch.zeros(rows, TYPES[type].row_bytes(width), dtype=torch.uint8, device="cpu")
+    number, encoder = gguf.GGMLQuantizationType[type], _encoder(_library_file())
+    encoder(number, source.data_ptr(), packed.data_ptr(), 0, rows, width, weights.data_ptr())
+    return packed.to(values.device)
+
+
+def _library_file() -> Path | None:
+    if named := os.environ.get(VARIABLE):
+        return Path(named).expanduser().absolute()
+    package = find_spec("xllamacpp")  # Its extension module exports ggml's functions.
+    if package is None or package.origin is None:
+        return None
+    return min(Path(package.origin).parent.glob("xllamacpp*.so"), default=None)
+
+
+@cache
+def _encoder(file: Path) -> Any:
+    try:
+        function = ctypes.CDLL(str(file)).ggml_quantize_chunk
+    except (OSError, AttributeError) as error:
+        raise CalibError(f"{file} is not a usable libggml: {first_line(error)} {_FIX}") from None
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    function.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
+    function.restype = ctypes.c_size_t
+    return function

@@ -1,0 +1,136 @@
+"""A matrix's way into ggml's blocks: to the nearest, weighted by importance, or compensated."""
+
+import torch
+from torch.nn import functional
+
+from calib.base.errors import CalibError
+from calib.nn.blocks import KEPT, TYPES, block_type, decode
+from calib.nn.layouts import LAYOUTS, read_scales, write_levels
+from calib.quantize.ggml import compensation, library
+from calib.quantize.ggml.inputs import InputStatistics
+from calib.quantize.ggml.levels import reciprocal, snap
+from calib.quantize.ggml.plain import HAS_REFERENCE, reference_blocks
+from calib.quantize.ggml.scales import fit_scales
+
+_AT_ONCE = 2**22  # weights, so that a token table needs no more memory than a layer's matrix
+_LEAST_IMPORTANCE = 1e-8  # of the greatest: a block that matters to nothing would be destroyed
+
+
+@torch.no_grad()
+def round_matrix(
+    weight: torch.Tensor,
+    type: str,
+    *,
+    importance: torch.Tensor | None = None,
+    inputs: InputStatistics | None = None,
+) -> torch.Tensor:
+    """uint8 [rows, bytes] for [rows, width], which is padded with zero columns to whole blocks.
+
+    With neither statistic, this is ggml's reference rounding, or for a type that has none, a search
+    with equal importance. `importance` weights each column's squared error in the search for
+    scales. `inputs` compensates, and brings an importance of its own. The kept types are only cast.
+    """
+    block_type(type)
+    library.encoder_file(type)
+    _require_finite(weight, "A matrix holds NaN or infinity. Check the checkpoint.")
+    if importance is not None:
+        _require_finite(importance, "A matrix's inputs overflow or are NaN. Check the data.")
+    widths = [len(part) for part in (importance, inputs and inputs.gram) if part is not None]
+    if any(width != weight.shape[1] for width in widths):
+        raise ValueError(f"statistics of width {widths} do not fit a {list(weight.shape)} matrix")
+    step = max(1, _AT_ONCE // weight.shape[1])
+    if type in KEPT:
+        packed = weight.to(KEPT[type], copy=True).contiguous().view(torch.uint8)
+    elif inputs is None:
+        packed = torch.cat(
+            [_nearest(rows.float(), type, importance) for rows in weight.split(step)]
+        )
+    elif type in LAYOUTS:
+        packed = _compensated_by_columns(weight.float(), type, importance, inputs)
+    else:
+        packed = _compensated_by_blocks(weight.float(), type, inputs)
+    for rows in packed.split(step):
+        _require_finite(decode(rows, type), f"A matrix's values are too large for {type}. Use F32.")
+    return packed
+
+
+@torch.no_grad()
+def choose_codes_again(
+    packed: torch.Tensor, weight: torch.Tensor, type: str, inputs: InputStatistics
+) -> torch.Tensor:
+    """Another encoder's result for `weight`, with its scales kept and its codes compensated."""
+    blocks = packed.reshape(-1, TYPES[type].block_bytes).clone()
+    _compensate_codes(blocks, inputs.aim(weight.float()), type, inputs)
+    return blocks.view(packed.shape)
+
+
+def _nearest(weight: torch.Tensor, type: str, importance: torch.Tensor | None) -> torch.Tensor:
+    values = _padded(weight, type)
+    if importance is None and type in HAS_REFERENCE:
+        return reference_blocks(values.reshape(-1, 32), type).view(len(weight), -1)
+    importance = _usable(
+        weight.new_ones(weight.shape[1]) if importance is None else importance, type
+    )
+    if type not in LAYOUTS:
+        return library.encode(values, type, importance)
+    blocks, layout = fit_scales(values, type, importance), LAYOUTS[type]
+    scales, offsets = read_scales(blocks, layout)
+    groups = values.reshape(*scales.shape, -1)
+    positions = (groups if offsets is None else groups - offsets[..., None]) * reciprocal(scales)[
+        ..., None
+    ]
+    write_levels(blocks, layout, snap(positions, layout.levels))
+    return blocks.view(len(weight), -1)
+
+
+def _compensated_by_columns(
+    weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
+) -> torch.Tensor:
+    aimed = inputs.aim(weight)
+    if importance is None:
+        importance = compensation.uncompensated_energy(inputs)
+    blocks = fit_scales(_padded(aimed, type), type, _usable(importance, type))
+    _compensate_codes(blocks, aimed, type, inputs)
+    return blocks.view(len(weight), -1)
+
+
+def _compensate_codes(
+    blocks: torch.Tensor, weight: torch.Tensor, type: str, inputs: InputStatistics
+) -> None:
+    layout = LAYOUTS[type]
+    scales, offsets = read_scales(blocks, layout)
+    scales = scales.view(len(weight), -1)
+    offsets = None if offsets is None else offsets.view(scales.shape)
+    levels = compensation.by_columns(
+        weight, scales, offsets, layout.group_size, layout.levels, inputs
+    )
+    write_levels(blocks, layout, _padded(levels, type))
+
+
+def _compensated_by_blocks(
+    weight: torch.Tensor, type: str, inputs: InputStatistics
+) -> torch.Tensor:
+    pieces, size = {}, TYPES[type].block_size
+
+    def round_block(first: int, values: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+        _require_finite(values, f"A matrix's values are too large for {type}. Use F32.")
+        pieces[first] = _nearest(values, type, importance)
+        return decode(pieces[first], type, values.shape[1])
+
+    compensation.by_blocks(inputs.aim(weight, size), size, round_block, inputs)
+    return torch.cat([pieces[first] for first in sorted(pieces)], 1)
+
+
+def _padded(values: torch.Tensor, type: str) -> torch.Tensor:
+    missing = -values.shape[-1] % TYPES[type].block_size
+    return functional.pad(values, (0, missing)) if missing else values
+
+
+def _usable(importance: torch.Tensor, type: str) -> torch.Tensor:
+    relative = importance.float() / (float(importance.max()) or 1.0)
+    return _padded(relative, type).clamp(min=_LEAST_IMPORTANCE)
+
+
+def _require_finite(values: torch.Tensor, message: str) -> None:
+    if not torch.stack(values.aminmax()).isfinite().all():
+        raise CalibError(message)

@@ -1,0 +1,141 @@
+"""The search for the scales and offsets that give the least weighted squared error.
+
+Groups lie along the first axis, [weights in a group, groups in a block, blocks], so that a sum over
+a group adds whole vectors. Scales and offsets travel together: [2, groups in a block, blocks].
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+import torch
+
+from calib.nn.blocks import TYPES
+from calib.nn.layouts import LAYOUTS, Layout, write_half, write_multipliers
+from calib.quantize.ggml.levels import reciprocal, snap
+
+_AT_ONCE = 2**17  # weights: few enough to stay in the CPU's cache through all the trials
+# How many steps beyond the last level a group's extreme is tried at.
+_REACHES = tuple(step / 5 for step in range(-9, 8))
+_MIRRORED_REACHES = (-0.8, -0.4, -0.2, 0, 0.2, 0.4, 0.8)
+_SPAN_REACHES = (-0.6, -0.3, 0, 0.3, 0.6, 1)
+
+
+def fit_scales(weight: torch.Tensor, type: str, importance: torch.Tensor) -> torch.Tensor:
+    """Blocks that have their scales, and no codes yet. `importance` has one value a column."""
+    layout, pieces = LAYOUTS[type], []
+
+    def grouped(matrix: torch.Tensor) -> torch.Tensor:
+        return matrix.reshape(-1, layout.groups, layout.group_size).permute(2, 1, 0).contiguous()
+
+    step = max(1, _AT_ONCE // weight.shape[1])
+    weights = grouped(importance.expand(min(step, len(weight)), -1))
+    for rows in weight.split(step):
+        values = grouped(rows)
+        search = _Search(values, weights[..., : values.shape[2]], layout)
+        blocks = values.new_zeros(values.shape[2], TYPES[type].block_bytes, dtype=torch.uint8)
+        factors = search.free_scales()
+        if layout.groups > 1:
+            factors, multipliers = search.in_two_levels(factors)
+            write_multipliers(blocks, layout, multipliers[: len(layout.factors)].flatten(0, 1).T)
+            factors[1] *= -1  # ggml subtracts these offsets.
+        for start, factor in zip(layout.factors, factors, strict=False):
+            write_half(blocks, start, factor)
+        pieces.append(blocks)
+    return torch.cat(pieces)
+
+
+class _Search:
+    def __init__(self, values: torch.Tensor, weights: torch.Tensor, layout: Layout) -> None:
+        self.values, self.weights, self.layout = values, weights, layout
+        self.total = weights.sum(0)
+        self.mean = (weights * values).sum(0) / self.total
+        # With offsets, sums are taken around the mean, where they do not cancel.
+        self.centred = values - self.mean if layout.has_offsets else values
+        self.energy = (weights * self.centred.square()).sum(0)
+
+    def free_scales(self) -> torch.Tensor:
+        """Each group's best, were it free to have any."""
+        best = _least(self._fit(trial) for trial in self._trials())
+        for _ in range(2 if self.layout.has_offsets else 1):
+            best = self._fit(best)[1]
+        return best
+
+    def in_two_levels(self, free: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A block's factors, and its groups' multipliers, that come nearest to the free scales."""
+        allowed = self.layout.multipliers
+        extreme = free.gather(1, free.abs().argmax(1, keepdim=True))
+        factors = (extreme / max(allowed[0], allowed[-1], key=abs)).half().float()
+        nearest = snap(free * reciprocal(factors), allowed)
+        moves = product((0, -1, 1), (0, -1, 1) if self.layout.has_offsets else (0,))
+        trials = (snap(nearest + free.new_tensor(move)[:, None, None], allowed) for move in moves)
+        multipliers = _least((self._error(factors * trial), trial) for trial in trials)
+        both = (factors, self._fit_factors(factors, multipliers).half().float())
+        errors = (self._error(one * multipliers).sum(0, keepdim=True) for one in both)
+        return _least(zip(errors, both, strict=True)), multipliers
+
+    def _trials(self) -> Iterator[torch.Tensor]:
+        levels = self.layout.levels
+        least, most = self.values.amin(0), self.values.amax(0)
+        if self.layout.has_offsets:
+            least = least.clamp(max=0) if self.layout.groups > 1 else least
+            for below, above in product(_SPAN_REACHES, repeat=2):
+                scale = (most - least) / (levels[-1] + below + above)
+                yield torch.stack([scale, least + below * scale])
+            return
+        extreme = torch.stack([torch.where(most > -least, most, least), torch.zeros_like(most)])
+        step = (levels[-1] - levels[0]) / (len(levels) - 1)
+        yield from (extreme / (levels[0] - reach * step) for reach in _REACHES)
+        if levels[0] != -levels[-1]:
+            yield from (extreme / (levels[-1] + reach * step) for reach in _MIRRORED_REACHES)
+
+    def _levels(self, scales: torch.Tensor) -> torch.Tensor:
+        shifted = self.values - scales[1] if self.layout.has_offsets else self.values
+        return snap(shifted * reciprocal(scales[0]), self.layout.levels)
+
+    def _error(self, scales: torch.Tensor) -> torch.Tensor:
+        errors = self._levels(scales).mul_(scales[0]).add_(scales[1]).sub_(self.values)
+        return errors.square_().mul_(self.weights).sum(0)
+
+    def _fit(self, trial: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The error and the scales of least squares, for the codes that `trial` gives."""
+        levels = self._levels(trial)
+        if self.layout.has_offsets:
+            mean_level = (self.weights * levels).sum(0) / self.total
+            levels -= mean_level
+        weighted = self.weights * levels
+        agreement, spread = (weighted * self.centred).sum(0), weighted.mul_(levels).sum(0)
+        if not self.layout.has_offsets:
+            scale = agreement * reciprocal(spread)
+            return self.energy - scale * agreement, torch.stack([scale, trial[1]])
+        scale = torch.where(spread > 1e-9 * self.total, agreement / spread, trial[0])
+        offset = self.mean - scale * mean_level
+        if self.layout.groups > 1:  # These types have no positive offsets.
+            moment = self.total * mean_level
+            through_zero = (agreement + moment * self.mean) / (spread + moment * mean_level)
+            scale = torch.where(offset > 0, through_zero.nan_to_num(0, 0, 0), scale)
+            offset = offset.clamp(max=0)
+        bias = self.total * (self.mean - scale * mean_level - offset).square()
+        error = self.energy - scale * (2 * agreement - scale * spread) + bias
+        return error, torch.stack([scale, offset])
+
+    def _fit_factors(self, factors: torch.Tensor, multipliers: torch.Tensor) -> torch.Tensor:
+        """Least squares over each whole block. Where there is no solution it gives NaN."""
+
+        def inner(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+            return (self.weights * a * b).sum(0).sum(0, keepdim=True)
+
+        a, b = self._levels(factors * multipliers) * multipliers[0], multipliers[1]
+        aa, ax = inner(a, a), inner(a, self.values)
+        if not self.layout.has_offsets:
+            return torch.stack([ax / aa, factors[1]])
+        ab, bb, bx = inner(a, b), inner(b, b), inner(b, self.values)
+        return torch.stack([ax * bb - bx * ab, bx * aa - ax * ab]) / (aa * bb - ab * ab)
+
+
+def _least(trials: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+    """Of pairs of errors and results, each place's result with the least error. NaN never wins."""
+    pairs = iter(trials)
+    least, best = next(pairs)
+    for error, result in pairs:
+        best, least = torch.where(error < least, result, best), torch.fmin(error, least)
+    return best

@@ -1,0 +1,90 @@
+"""ggml's blocks: decoding them, writing them, and the layers that keep them packed."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from calib import CalibError
+from calib.nn import layouts
+from calib.nn.blocks import TYPES, decode
+from calib.nn.layouts import LAYOUTS
+from calib.nn.packed import PackedLinear, PackedTable
+from calib.quantize.ggml import round_matrix
+
+seeds = st.integers(0, 2**32)
+
+
+def noise(type, seed, rows, blocks_per_row):
+    shape = (rows, blocks_per_row * TYPES[type].block_bytes)
+    return torch.from_numpy(np.random.default_rng(seed).integers(0, 256, shape, np.uint8))
+
+
+def by_gguf(packed, type):
+    with np.errstate(all="ignore"):
+        return torch.tensor(gguf.dequantize(packed.numpy(), gguf.GGMLQuantizationType[type]))
+
+
+@pytest.mark.parametrize("type", TYPES)
+@settings(max_examples=15)
+@given(seed=seeds, rows=st.integers(1, 9), blocks_per_row=st.integers(1, 3))
+def test_any_bytes_decode_to_the_bits_that_gguf_gives(type, seed, rows, blocks_per_row):
+    packed = noise(type, seed, rows, blocks_per_row)
+    ours, theirs = decode(packed, type), by_gguf(packed, type)
+    assert torch.equal(ours.isnan(), theirs.isnan())
+    assert torch.equal(*(values[~theirs.isnan()].view(torch.int32) for values in (ours, theirs)))
+
+
+@pytest.mark.parametrize("type", LAYOUTS)
+@settings(max_examples=15)
+@given(seed=seeds, rows=st.integers(1, 4))
+def test_writing_what_was_read_rebuilds_every_byte(type, seed, rows):
+    layout, blocks, rebuilt = LAYOUTS[type], noise(type, seed, rows, 1), noise(type, 7, rows, 1)
+    layouts.write_levels(rebuilt, layout, layouts.read_levels(blocks, layout))
+    if layout.groups > 1:
+        layouts.write_multipliers(rebuilt, layout, layouts._read_multipliers(blocks, layout))
+    for start in layout.factors:
+        rebuilt[:, start : start + 2] = blocks[:, start : start + 2]
+    assert torch.equal(rebuilt, blocks)
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_decoding_stays_on_the_device_of_the_bytes(type):
+    values = decode(noise(type, 0, 2, 3).to("meta"), type)
+    assert values.is_meta and values.shape == (2, 3 * TYPES[type].block_size)
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_1", "Q8_0", "Q3_K", "BF16"])
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_packed_layer_multiplies_by_exactly_the_decoded_weights(type, fast, monkeypatch):
+    monkeypatch.setattr("calib.nn.packed._EXPANDED_AT_ONCE", 1)  # In several pieces.
+    torch.manual_seed(0)
+    packed, bias = round_matrix(torch.randn(150, 70), type), torch.randn(150)
+    layer, weight = PackedLinear(packed, type, 70, bias, fast), by_gguf(packed, type)[:, :70]
+    assert torch.equal(layer.expanded(), weight)
+    assert torch.equal(layer(torch.eye(70)), weight.T + bias)
+    assert layer.blocks.nbytes <= 1.2 * packed.nbytes
+    x = torch.randn(2, 5, 70)
+    torch.testing.assert_close(layer(x), functional.linear(x, weight, bias))
+    assert layer(x[:0]).shape == (0, 5, 150)
+    layer(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x))
+    halves = [part.detach().bfloat16() for part in (x, weight, bias)]
+    torch.testing.assert_close(layer.bfloat16()(halves[0]), functional.linear(*halves))
+
+
+def test_scales_too_large_for_the_kernel_take_the_plain_route():
+    packed = round_matrix(torch.linspace(-1, 1, 64).view(2, 32) * 2e5, "Q4_0")
+    assert torch.equal(PackedLinear(packed, "Q4_0", 32).expanded(), by_gguf(packed, "Q4_0"))
+
+
+def test_a_packed_table_looks_rows_up():
+    packed, ids = round_matrix(torch.randn(9, 40), "Q4_K"), torch.tensor([[8, 0], [3, 3]])
+    table, rows = PackedTable(packed, "Q4_K", 40), by_gguf(packed, "Q4_K")[:, :40]
+    assert torch.equal(table(ids), rows[ids]) and table(ids[:0]).shape == (0, 2, 40)
+    assert torch.equal(table.bfloat16()(ids), rows[ids].bfloat16())
+    with pytest.raises(CalibError, match="A row of 300 Q4_K weights takes 288 bytes"):
+        PackedTable(packed, "Q4_K", 300)

@@ -1,0 +1,167 @@
+"""Rounding a matrix, against the gguf package and the real libggml."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from calib import CalibError
+from calib.nn.layouts import LAYOUTS, read_levels, read_scales
+from calib.quantize.ggml import (
+    TYPES,
+    InputStatistics,
+    choose_codes_again,
+    decode,
+    gram_matrix,
+    library,
+    round_matrix,
+)
+
+
+@pytest.fixture
+def libggml(llama_cpp, monkeypatch):
+    found = sorted((llama_cpp.parent / "lib").glob("libggml-base.*"))
+    if not found:
+        pytest.skip("this llama.cpp has no shared libggml")
+    monkeypatch.setenv(library.VARIABLE, str(found[0]))
+
+
+def problem(width, rows=16):
+    """A matrix, and correlated inputs of uneven energy: some to calibrate on, some held out."""
+    torch.manual_seed(0)
+    x = torch.randn(1200, 20) @ torch.randn(20, width) + torch.randn(1200, width)
+    return torch.randn(rows, width) / 20, *(x * torch.randn(width).div(2).exp()).split(900)
+
+
+@pytest.mark.parametrize("type", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "F32", "F16", "BF16"])
+@settings(max_examples=20)
+@given(seed=st.integers(0, 2**32), power=st.integers(-20, 10), has_ties=st.booleans())
+def test_plain_rounding_gives_ggmls_bytes(type, seed, power, has_ties):
+    values = np.random.default_rng(seed).normal(size=(5, 96)).astype(np.float32)
+    values = ((values * 4).round() + 0 if has_ties else values) * np.float32(2.0**power)
+    values[0, :32], values[1, :32] = 0, values[1, 0]
+    theirs = gguf.quantize(values, gguf.GGMLQuantizationType[type]).view(np.uint8)
+    assert np.array_equal(round_matrix(torch.from_numpy(values), type), theirs)
+
+
+@pytest.mark.parametrize("type", LAYOUTS)
+@pytest.mark.parametrize("unevenness", [0, 1, 3])
+def test_the_search_for_scales_beats_ggmls(type, unevenness, libggml):
+    torch.manual_seed(0)
+    weight = torch.randn(32, 512) * torch.randn(32, 512).div(3).exp() / 50
+    importance = (unevenness * torch.randn(512)).exp()
+    ours, theirs = (
+        ((decode(packed, type) - weight).square() * importance).sum()
+        for packed in (
+            round_matrix(weight, type, importance=importance),
+            library.encode(weight, type, importance),
+        )
+    )
+    assert ours < theirs
+
+
+@pytest.mark.parametrize("type", LAYOUTS)
+@settings(max_examples=8)
+@given(seed=st.integers(0, 2**32), width=st.integers(1, 300), power=st.integers(-8, 8))
+def test_any_width_and_any_odd_row_is_rounded_closely(type, seed, width, power):
+    torch.manual_seed(seed)
+    weight, importance = torch.randn(5, width) * 2.0**power, torch.rand(width) + 0.5
+    weight[0], weight[1], weight[2], weight[3] = 0, 2.0**power, -(2.0**power), weight[3].abs()
+    packed = round_matrix(weight, type, importance=importance)
+    assert packed.shape == (5, TYPES[type].row_bytes(width))
+    errors = (decode(packed, type, width) - weight).square().mean(1).sqrt()
+    assert (errors <= 2 * weight.abs().amax(1) / len(LAYOUTS[type].levels)).all()
+
+
+@pytest.mark.parametrize("type", [*LAYOUTS, "IQ3_S", "IQ3_XXS"])
+def test_compensation_wins_on_held_out_inputs(type, request):
+    if type not in LAYOUTS:
+        request.getfixturevalue("libggml")
+    weight, seen, unseen = problem(600)
+    gram = gram_matrix(seen)
+    weighted, compensated = (
+        (unseen @ (decode(round_matrix(weight, type, **how), type, 600) - weight).T).norm()
+        for how in ({"importance": gram.diagonal()}, {"inputs": InputStatistics(gram)})
+    )
+    assert compensated < 0.8 * weighted
+
+
+def test_the_codes_are_gptqs():
+    weight, seen, _ = problem(320, rows=4)
+    gram, plain, layout = gram_matrix(seen), round_matrix(weight, "Q4_0"), LAYOUTS["Q4_0"]
+    packed = choose_codes_again(plain, weight, "Q4_0", InputStatistics(gram))
+    scales = read_scales(plain.view(-1, 18), layout)[0].view(4, -1)
+    assert torch.equal(read_scales(packed.view(-1, 18), layout)[0].view(4, -1), scales)
+    levels = read_levels(packed.view(-1, 18), layout).view(4, -1)
+
+    order = gram.diagonal().argsort(descending=True)
+    damped = gram.double()[order][:, order] + 0.02 * gram.diagonal().mean() * torch.eye(320)
+    upper, left = torch.linalg.cholesky(damped.inverse(), upper=True), weight.double()[:, order]
+    for step, column in enumerate(order):
+        scale = scales[:, column // 32]
+        level = (left[:, step] / scale).round().clamp(-8, 7)
+        assert torch.equal(level.char(), levels[:, column])
+        left -= ((left[:, step] - level * scale) / upper[step, step])[:, None] * upper[step]
+
+
+def test_aiming_at_the_originals_outputs_solves_its_least_squares():
+    weight, original, _ = problem(300)
+    x = 0.9 * original + torch.randn_like(original) / 4
+    inputs = InputStatistics(gram_matrix(x), 0.02, gram_matrix(x, original))
+    ridge = (0.02 * inputs.gram.diagonal().mean()).sqrt() * torch.eye(300)
+    sides = torch.cat([x, ridge]), torch.cat([original, ridge]) @ weight.T
+    best = torch.linalg.lstsq(*(side.double() for side in sides)).solution.T
+    torch.testing.assert_close(inputs.aim(weight), best.float(), atol=2e-5, rtol=0)
+    aimed, unaimed = (
+        (x @ decode(round_matrix(weight, "Q4_0", inputs=one), "Q4_0", 300).T - original @ weight.T)
+        for one in (inputs, InputStatistics(inputs.gram))
+    )
+    assert aimed.norm() < 0.7 * unaimed.norm()
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q2_K"])
+def test_the_bytes_do_not_depend_on_the_thread_count(type):
+    weight, seen, _ = problem(700, rows=333)
+    gram, cross, before, results = (
+        gram_matrix(seen),
+        gram_matrix(seen, seen + 1),
+        torch.get_num_threads(),
+        [],
+    )
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(round_matrix(weight, type, inputs=InputStatistics(gram, 0.02, cross)))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_K", "IQ1_S", "IQ2_XXS"])
+def test_dead_inputs_and_empty_blocks_are_harmless(type, libggml):
+    weight = torch.cat([torch.zeros(1, 256), torch.randn(1, 256)])
+    packed = round_matrix(weight, type, inputs=InputStatistics(torch.zeros(256, 256)))
+    assert torch.equal(packed, round_matrix(weight, type, importance=torch.ones(256)))
+    assert not decode(packed, type)[0].any()
+
+
+def test_what_cannot_be_rounded_is_refused(monkeypatch):
+    ones = torch.ones(2, 256)
+    monkeypatch.delenv(library.VARIABLE, raising=False)
+    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    for weight, type, message in [
+        (ones * torch.nan, "Q4_0", "NaN"),
+        (ones * 1e6, "Q4_0", "too large for Q4_0"),
+        (ones * 1e6, "F16", "too large for F16"),
+        (ones, "q4_k", "Did you mean 'Q4_K'"),
+        (ones, "IQ2_XS", r"needs ggml's own encoder.*\[ggml\].*CALIB_LIBGGML"),
+    ]:
+        with pytest.raises(CalibError, match=message):
+            round_matrix(weight, type)
+    with pytest.raises(CalibError, match="damping=1e-12 is too small"):
+        round_matrix(ones, "Q4_0", inputs=InputStatistics(gram_matrix(ones), 1e-12))
+    monkeypatch.setenv(library.VARIABLE, "nowhere.so")
+    with pytest.raises(CalibError, match="not a usable libggml"):
+        round_matrix(ones, "IQ2_XS")
