@@ -65,7 +65,7 @@ class InputStatistics:
             for rows in range(start, len(matrix), 4 * _PANEL) if start else ():
                 below = matrix[rows : rows + 4 * _PANEL]
                 below[:, start:end] -= times_transposed(below[:, :start], known)
-            corner, failed = torch.linalg.cholesky_ex(panel[:_PANEL])
+            corner, failed = _cholesky_on_one_thread(panel[:_PANEL])
             if failed:
                 raise CalibError(f"damping={self.damping} is too small for these inputs. Raise it.")
             panel[_PANEL:] = torch.linalg.solve_triangular(
@@ -73,3 +73,13 @@ class InputStatistics:
             )
             panel[:_PANEL], matrix[start:end, end:] = corner, 0
         return matrix
+
+
+def _cholesky_on_one_thread(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """LAPACK's last bits depend on the number of threads, and would change the codes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return tuple(torch.linalg.cholesky_ex(matrix))
+    finally:
+        torch.set_num_threads(threads)

@@ -11,6 +11,7 @@ import gguf
 import torch
 
 from calib.base.errors import CalibError, first_line
+from calib.base.paths import user_path
 from calib.nn.blocks import TYPES
 from calib.nn.codebooks import DECODERS
 
@@ -44,7 +45,7 @@ def encode(values: torch.Tensor, type: str, importance: torch.Tensor) -> torch.T
 
 def _library_file() -> Path | None:
     if named := os.environ.get(VARIABLE):
-        return Path(named).expanduser().absolute()
+        return user_path(named)
     package = find_spec("xllamacpp")  # Its extension module exports ggml's functions.
     if package is None or package.origin is None:
         return None

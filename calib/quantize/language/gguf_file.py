@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from calib.base.errors import CalibError, DamagedDataError
+from calib.base.paths import user_path
 from calib.contracts.language_model import LanguageModel
 from calib.files.arrays import Array, StoredArray
 from calib.files.cache import cached, file_stamp
@@ -115,7 +116,7 @@ def open_gguf(path: Path) -> GgufFile:
 
 def open_given_gguf(location: str, model: LanguageModel) -> GgufFile:
     """A user's file must hold this checkpoint's matrices, unquantized."""
-    path = Path(location).expanduser().absolute()
+    path = user_path(location)
     if not path.is_file():
         raise CalibError(f"gguf={location} is not a file. Correct the path.")
     file = open_gguf(path)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import calib
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import warn
+from calib.base.version import __version__
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.model import Model
 from calib.contracts.sample import Attention
@@ -13,10 +13,11 @@ from calib.files.fingerprints import fingerprint
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences, shared_episodes
 from calib.sets.verify import require_intact
+from calib.tracking.artifacts import load_set
 
 
 def open_set(location: str, attention: Attention | None) -> CalibrationSet:
-    samples = calib.load(location, attention)
+    samples = load_set(location, attention)
     samples.require_replayable()
     if samples.metadata_path:
         require_intact(samples.metadata_path)
@@ -54,7 +55,7 @@ def open_language_model(
         )
     described = [files.describe() for files in (model.checkpoint, model.base) if files]
     identity = [(files["fingerprint"], files["commit"]) for files in described]
-    return language_model, fingerprint(calib.__version__, identity or made)
+    return language_model, fingerprint(__version__, identity or made)
 
 
 def _recorded_model(made: dict[str, Any], checkpoint: str | None, base: str | None) -> Model:
@@ -63,14 +64,15 @@ def _recorded_model(made: dict[str, Any], checkpoint: str | None, base: str | No
         config["checkpoint"] = checkpoint or recorded["location"]
         has_moved = config["checkpoint"] != recorded["location"]
         config["revision"] = None if has_moved else recorded["commit"]
-    if made["base"]:
-        config["base"] = base or made["base"]["location"]
+    if recorded_base := made["base"]:
+        pinned = "@".join(filter(None, [recorded_base["location"], recorded_base["commit"]]))
+        config["base"] = base or pinned
     try:
         model: Model = registry.build("model", config)
     except CalibError as error:
         hint = "If the set's checkpoint has moved, give it to calib quantize as checkpoint=PATH."
         raise CalibError(f"{error}\n{hint}") from None
-    for files, described in ((model.checkpoint, recorded), (model.base, made["base"])):
+    for files, described in ((model.checkpoint, recorded), (model.base, recorded_base)):
         if files and described:
             files.require_same(described)
     return model

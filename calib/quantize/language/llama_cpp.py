@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 
 from calib.base.errors import CalibError, shortlist, suggest
+from calib.base.paths import user_path
 from calib.files.fingerprints import checksum, fingerprint
 from calib.quantize.drafts import drafting
 from calib.quantize.language.gguf_file import GgufFile
@@ -25,7 +26,7 @@ _FALLBACK = re.compile(
 
 class LlamaQuantize:
     def __init__(self, location: str | None) -> None:
-        folder = Path(location).expanduser().absolute() if location else None
+        folder = user_path(location) if location else None
         folder = folder.parent if folder and folder.is_file() else folder
         places = folder and [folder, folder / "bin", folder / "build" / "bin"]
         found = shutil.which(_PROGRAM, path=os.pathsep.join(map(str, places)) if places else None)

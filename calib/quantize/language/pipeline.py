@@ -8,7 +8,8 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.base.notices import log, recording, warn
-from calib.base.runtime import resolve_device
+from calib.base.paths import user_path
+from calib.base.runtime import exact_float32, resolve_device
 from calib.files.cache import cache_folder
 from calib.files.documents import read_json
 from calib.files.fingerprints import checksum, fingerprint
@@ -39,7 +40,7 @@ class Result:
 
 def quantize(settings: QuantizeSettings, in_sweep: bool = False) -> Result:
     device = resolve_device(settings.device)
-    with recording() as warnings, explaining_a_full_memory(device):
+    with recording() as warnings, exact_float32(), explaining_a_full_memory(device):
         pipeline = _Pipeline(settings, device, in_sweep)
         with explaining_a_full_disk(f"{pipeline.folder} or {pipeline.cache}"):
             return pipeline.run(warnings)
@@ -61,7 +62,7 @@ class _Pipeline:
         )
 
         # Each step's file is cached under a hash of all that goes into it.
-        self.cache = Path(settings.cache_dir or cache_folder() / "quantize").expanduser().absolute()
+        self.cache = user_path(settings.cache_dir or cache_folder() / "quantize")
         self.source, source_hash = self._cached("export", model_hash), model_hash
         if settings.type and settings.gguf:
             self.source = open_given_gguf(settings.gguf, self.model).path
@@ -81,7 +82,7 @@ class _Pipeline:
 
         words = [settings.method, settings.type] if self.program else []
         self.name = settings.name or "_".join(map(str, [self.samples.name, *words]))
-        self.folder = Path(settings.output_dir or "outputs").expanduser().absolute()
+        self.folder = user_path(settings.output_dir or "outputs")
         if not settings.output_dir or in_sweep:
             self.folder /= f"{self.name}-{fingerprint(self.recipe, settings.holdout)[:12]}"
         self.is_made = self.program is not None and self._check_target()
