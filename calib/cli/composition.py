@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calib.base import registry
-from calib.base.errors import CalibError, first_line, suggest
+from calib.base.errors import CalibError, first_line, shortlist, suggest
 from calib.base.terminal import show_log
 from calib.cli.overrides import as_overrides, as_text
 
@@ -151,6 +151,12 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
         yield
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if (top := group.partition("/")[0]) in ("model", "dataset") and group != top:
+            key = {"model": "model.checkpoint", "dataset": "dataset.path"}[top]
+            raise CalibError(
+                f"{top}= takes an option of `calib list`. "
+                f"For a location, write {top}=auto {key}=PATH."
+            ) from None
         if group == "hydra/launcher":
             hint = "In a clone of calib, run: pip install '.[launchers]'"
         else:
@@ -168,8 +174,7 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
         ) from None
     except _CONFIG_ERRORS as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
-            hint = suggest(unknown[1], _known_keys(config_name, overrides, folder))
-            raise CalibError(f"Unknown key '{unknown[1]}'. {hint}") from None
+            raise CalibError(_unknown_key(unknown[1], config_name, overrides, folder)) from None
         if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", str(error)):
             raise CalibError(
                 f"{ambiguous[1]} lists several values. Add -m to sweep them, "
@@ -184,10 +189,22 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
         ) from None
 
 
-def _known_keys(config_name: str, overrides: Sequence[str], folder: Path | None) -> list[str]:
-    """The keys that exist with the chosen groups; in a sweep, with the first choice of each."""
-    chosen = [item.split(",")[0] for item in overrides if item.split("=")[0].lstrip("+") in _GROUPS]
-    chosen += _searching(folder)
+def _unknown_key(key: str, config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
+    """In a sweep, a key may be unknown to only some options of its group."""
+    asked = (item.partition("=") for item in overrides)
+    options = {name: values.split(",") for name, _, values in asked if name.lstrip("+") in _GROUPS}
+    first = [f"{name}={values[0]}" for name, values in options.items()]
+    known, group = _known_keys(config_name, first, folder), key.partition(".")[0]
+    if key in known:
+        for choice in (f"{group}={value}" for value in options.get(group, ())):
+            if key not in (theirs := _known_keys(config_name, [*first, choice], folder)):
+                shared = sorted(k for k in set(known) & set(theirs) if k.startswith(f"{group}."))
+                return f"{choice} has no key '{key}'. Use a shared one: {shortlist(shared, 30)}."
+    return f"Unknown key '{key}'. {suggest(key, set(known) - {key})}"
+
+
+def _known_keys(config_name: str, choices: Sequence[str], folder: Path | None) -> list[str]:
+    chosen = [*choices, *_searching(folder)]
     for attempt in (chosen, []):
         with suppress(*_CONFIG_ERRORS), composing():
             return list(_keys(OmegaConf.to_container(hydra.compose(config_name, attempt)), ""))

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
+from statistics import median_low
 from typing import Any
 
 from calib.base.errors import CalibError, shortlist
@@ -81,20 +82,29 @@ def _dataset_summary(location: str, split: str | None, not_a_set: CalibError) ->
     dataset = build_dataset(
         {"plugin": format_name, "path": location, "split": split, "on_error": "skip"}
     )
-    signals = dataset.example().arrays()
+    signals, lengths = dataset.example().arrays(), [e.length for e in dataset.episodes]
+    sizes, damaged = {}, list(dataset.index.damaged)
+    for camera in () if dataset.source.commit else dataset.cameras:  # No video is downloaded.
+        with dataset.tolerating(damaged):
+            sizes[camera] = list(dataset.frame_size(0, 0, camera))
     return {
         "dataset": dataset.name,
         "format": format_name,
         "split": dataset.split,
         "episodes": len(dataset.episodes),
-        "steps": sum(episode.length for episode in dataset.episodes),
+        "steps": sum(lengths),
+        "lengths": {"min": min(lengths), "median": median_low(lengths), "max": max(lengths)},
         "fps": dataset.fps,
         "convention": dataset.convention and dataset.convention.name,
         "cameras": dataset.cameras,
+        "frame_sizes": sizes,
         "default_cameras": dataset.rig.in_order(),
         "signals": {name: list(v.shape[1:]) for name, v in signals.items() if name != "step"},
         "missing": dataset.index.missing,
-        "damaged": dataset.index.damaged,
+        "damaged": damaged,
+        "names": {"state": dataset.names("state"), "action": dataset.names("action")},
+        "notes": dataset.index.notes,
+        "warnings": dataset.index.warnings,
         "tasks": dict(Counter(episode.task for episode in dataset.episodes)),
     }
 
@@ -110,12 +120,17 @@ def _dataset_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
             (key, summary[key])
             for key in ("dataset", "format", "split", "episodes", "steps", "fps")
         ),
+        ("lengths", "{min} to {max} steps, median {median}".format(**summary["lengths"])),
         ("tasks", sum(1 for task in summary["tasks"] if task)),
         ("convention", summary["convention"] or "unknown (set dataset.convention)"),
         ("cameras", ", ".join(summary["cameras"]) or "none"),
+        *((f"  {c}", f"{width}×{height}") for c, (height, width) in summary["frame_sizes"].items()),
         ("  used by default", ", ".join(summary["default_cameras"])),
         ("signals", ", ".join(widths)),
+        *((f"  {signal}", ", ".join(names)) for signal, names in summary["names"].items()),
         ("not recorded", ", ".join(absent)),
         ("missing", shortlist(summary["missing"])),
         ("damaged", shortlist(summary["damaged"])),
+        *(("note", note) for note in summary["notes"]),
+        *(("warning", warning) for warning in summary["warnings"]),
     ]

@@ -3,23 +3,15 @@
 import argparse
 import shlex
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from importlib.resources import files
 from pathlib import Path
+
+import yaml
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.cli.overrides import as_text
-
-_PRESETS = {
-    "libero_spatial_no_noops": "libero_spatial",
-    "libero_object_no_noops": "libero_object",
-    "libero_goal_no_noops": "libero_goal",
-    "libero_10_no_noops": "libero_10",
-    "libero_4_task_suites_no_noops": "libero_spatial",
-    "bridge_orig": "bridge_orig",
-    "bridge_dataset": "bridge_orig",
-    "fractal20220817_data": "fractal",
-    "droid": "droid",
-}
 
 
 def translate_flags(arguments: Sequence[str]) -> list[str]:
@@ -53,15 +45,18 @@ def _boolean(text: str) -> bool:
 
 
 def _overrides(flags: argparse.Namespace) -> list[str]:
-    name = flags.dataset_name or "libero_spatial_no_noops"
+    known = yaml.safe_load(files("calib.conf").joinpath("original_script.yaml").read_bytes())
+    name = flags.dataset_name or known["dataset_name"]
     if flags.output_path and (flags.output_path.endswith("/") or Path(flags.output_path).is_dir()):
         raise CalibError(
             f"--output_path names a file, such as {Path(flags.output_path, 'calib.bin')}."
         )
     output = Path(flags.output_path) if flags.output_path else None
     texts = {
-        "model": "openvla",
-        "dataset": "aloha" if name.startswith("aloha1_") else _PRESETS.get(name, "rlds"),
+        "model": known["model"],
+        "dataset": next(
+            v for pattern, v in known["datasets"].items() if fnmatchcase(name, pattern)
+        ),
         "dataset.name": name,
         "dataset.path": flags.data_root_dir,
         "model.checkpoint": flags.vla_path,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
+from calib.base.paths import user_path
 from calib.base.terminal import printable
 from calib.tracking.options import TrackingOptions
 
@@ -56,12 +57,14 @@ def start_run(options: TrackingOptions, mode: str, **about: Any) -> "Run":
         x_graphql_retry_max=3,
         x_file_transfer_retry_max=3,
     )
+    folder = user_path(os.environ.get("WANDB_DIR") or "outputs")
+    folder.mkdir(parents=True, exist_ok=True)
     return wandb.init(
         reinit="create_new",
         mode="online" if mode == "online" else "offline",
         entity=options.entity,
         project=options.project or os.environ.get("WANDB_PROJECT") or _DEFAULT_PROJECT,
-        dir=os.environ.get("WANDB_DIR") or Path("outputs").absolute(),
+        dir=folder,
         settings=settings,
         **about,
     )

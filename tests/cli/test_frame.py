@@ -86,6 +86,8 @@ def test_a_mistake_is_explained_and_leaves_nothing(override, message, collect, t
     [
         (["model=openvla", "model.chunck=3"], "Did you mean 'model.chunk'?"),
         (["-m", "model=openvla", "model.chunck=3,4"], "Did you mean 'model.chunk'?"),
+        (["-m", "sampler=window,uniform", "sampler.stride=2"], "sampler=uniform has no key"),
+        (["dataset=/data/mine"], "dataset=auto dataset.path=PATH"),
         (["model=opnvla"], "Did you mean 'openvla'?"),
         (["inspct"], "Did you mean 'inspect'?"),
         (["quantize", "typ=Q4_0"], "Did you mean 'type'?"),

@@ -12,6 +12,7 @@ import calib
 from calib import CalibError
 from calib.contracts.sample import token_rows
 from calib.files.arrays import widened
+from calib.job.merge import merge
 from calib.sets.rewrite import convert
 from tests.support.running import contents
 from tests.support.sets import bfloat16, write_set
@@ -148,6 +149,7 @@ def test_a_bare_bin_opens_and_needs_to_be_told_its_attention(bare, tmp_path):
     assert convert(calib.load(folder, "bidirectional"), tmp_path / "new", "safetensors")[0][
         "attention_allowed"
     ].all()
+    assert len(merge([calib.load(folder)] * 2, tmp_path / "twice")) == 10
     np.save(folder / "calib_targets.npy", np.zeros((4, 57)))
     with pytest.raises(CalibError, match="one row for each of the 5 frames"):
         calib.load(folder)

@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 
+from calib.job.merge import merge
 from tests.support import datasets
 
 HOSTILE = '<script>alert(1)</script> "><img src=x onerror=alert(2)> [bold]'
@@ -52,3 +53,13 @@ def test_warnings_of_cameras_clipping_and_lost_episodes(collect, tmp_path):
 
 def test_targets_alone_get_no_report(collect):
     assert not list(collect("targets_only=true").path.glob("*.html"))
+
+
+def test_a_merged_set_has_a_report_of_its_own(collect, tmp_path):
+    other = datasets.rlds(tmp_path / "data", [datasets.episode(9, task=HOSTILE)])
+    parts = [collect("sampler.episodes=1"), collect(f"dataset.path={other}", "sampler.episodes=1")]
+    page, pages = Page(merge(parts, tmp_path / "merged")), [Page(part) for part in parts]
+    assert "10frames" in page.text and "2 of 7episodes" in page.text and "512.0 rows" in page.text
+    assert page.links == pages[0].links + pages[1].links and "script" not in page.tags
+    assert page.text.count(HOSTILE) == pages[1].text.count(HOSTILE) == 7
+    assert all(part.provenance["command"] in page.text for part in parts)

@@ -16,9 +16,9 @@ def bfloat16(values):
     return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
 
 
-def write_set(folder, samples, format_name, content="embeddings", slice_size=16):
+def write_set(folder, samples, format_name, content="embeddings", slice_size=16, name="made"):
     writer = SetWriter(
-        Place(folder, "made", len(samples)), {"plugin": format_name}, content, "recipe"
+        Place(folder, name, len(samples)), {"plugin": format_name}, content, "recipe"
     )
     rows = [
         frame_row("data", Pick(0, (i,)), "task", sequence_length(s)) for i, s in enumerate(samples)

@@ -107,9 +107,10 @@ class WandB(Handler):
                 return {"artifact": {"currentManifest": {"file": file}}}
             case "GetArtifactMembershipFileUrls":
                 found = self.find(given["collection"], given["alias"])
-                edges = [
+                manifest = self.server.blobs[f"/blob/{found['id']}/.manifest"]
+                edges = [  # References are listed too: the client fetches only what is.
                     {"node": {"name": n, "directUrl": self.url(found["id"], n)}}
-                    for n in found["files"]
+                    for n in json.loads(manifest)["contents"]
                 ]
                 files = {"pageInfo": {"endCursor": None, "hasNextPage": False}, "edges": edges}
                 collection = {

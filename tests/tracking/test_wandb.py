@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import calib
+from calib.job.producer import Producer
 from tests.support.hub import serving
 from tests.support.running import contents, environment, offline_runs, run
 from tests.support.wandb_server import WandB
@@ -98,3 +99,51 @@ def test_a_large_set_is_logged_by_reference(collect, monkeypatch, tmp_path, caps
     (artifact,) = [a for a in offline_runs(tmp_path)[0]["artifact"] if a["name"] == samples.name]
     assert samples.place.file("_targets.npy").as_uri() in str(artifact)
     assert "reference" in capsys.readouterr().err
+
+
+def test_a_set_logged_by_reference_is_fetched_whole(server, job):
+    result = run(*job, "wandb.artifact=reference", "output_dir=my sets/é 100%", env=server.env)
+    address, expected = re.search(r"wandb://(\S+)", result.stdout), contents("my sets/é 100%")
+    assert not any(
+        artifact["files"]
+        for artifact in server.artifacts
+        if "my-set" in str(artifact["artifactCollectionName"])
+    )
+    run("pull", address[0], "pulled", env=server.env)
+    load = f"import calib, shutil; shutil.copytree(calib.load('{address[0]}').path, 'loaded')"
+    for program in (["-c", load], ["-m", "wandb", "artifact", "get", address[1], "--root", "got"]):
+        subprocess.run([sys.executable, *program], env=environment(server.env), check=True)
+    assert contents("pulled") == contents("loaded") == contents("got") == expected
+
+
+@pytest.fixture
+def offline():
+    import wandb
+
+    yield "wandb.mode=offline"
+    wandb.teardown()
+
+
+def test_a_failed_job_leaves_a_failed_run_with_its_progress(
+    collect, offline, monkeypatch, tmp_path
+):
+    embed = Producer.embed
+
+    def failing(self, made, *rest):
+        if len(made.inputs) < 16:
+            raise calib.CalibError("The device fell off.")
+        return embed(self, made, *rest)
+
+    monkeypatch.setattr(Producer, "embed", failing)
+    with pytest.raises(calib.CalibError, match="fell off"):
+        collect(offline, "format=actquant")
+    (records,) = offline_runs(tmp_path)
+    (step,) = records["history"]
+    assert step["item"]["progress/frames"] == 16 and step["item"]["seq_len/max"] > 512
+    assert records["exit"][0]["exit_code"] == 1 and "fell off" in str(records["summary"])
+
+
+def test_a_client_that_fails_during_the_job_costs_nothing(collect, offline, monkeypatch, capsys):
+    monkeypatch.setattr("wandb.Run.log", lambda *_: 1 / 0)
+    assert len(collect(offline, "targets_only=true")) == 30
+    assert capsys.readouterr().err.count("W&B failed") == 1
