@@ -1,18 +1,24 @@
 """JSON as people save it: with a byte-order mark, CRLF line ends or blank lines."""
 
+import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from calib.base import limits
 from calib.base.errors import DamagedDataError
 
+# Joined files bring their byte-order marks along, and DOS tools end one with Ctrl-Z.
+_BETWEEN_OBJECTS = re.compile(r"[\s\ufeff\x1a]*")
+_BAD_LINES = 100  # A file with more is of another kind.
+
 
 def read_text(path: Path) -> str:
     limits.require_within(path.stat().st_size, limits.DOCUMENT_BYTES, f"The size of {path}")
     data = path.read_bytes()
     try:
-        return data.decode(json.detect_encoding(data))
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise DamagedDataError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
@@ -21,10 +27,25 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_object(read_text(path), str(path))
 
 
-def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    # Not splitlines(): it also splits at characters that a JSON string may contain.
-    lines = enumerate(read_text(path).split("\n"), start=1)
-    return [parse_object(line, f"{path}, line {n},") for n, line in lines if line.strip()]
+def read_json_lines(path: Path, damaged: list[str] | None = None) -> list[dict[str, Any]]:
+    """An object may span lines. With `damaged`, a bad line is noted there and passed over."""
+    text, decoder = read_text(path), json.JSONDecoder()
+    objects, position, line, counted = [], 0, 1, 0
+    while (start := _BETWEEN_OBJECTS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            document, position = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            document = None
+        if isinstance(document, dict):
+            objects.append(document)
+            continue
+        line, counted = line + text.count("\n", counted, start), start
+        problem = f"{path}, line {line}, is not valid JSON with an object on each line."
+        if damaged is None or len(damaged) >= _BAD_LINES:
+            raise DamagedDataError(problem if damaged is None else damaged[0])
+        damaged.append(problem)
+        position = text.find("\n", start) + 1 or len(text)
+    return objects
 
 
 def parse_object(text: str | bytes, where: str) -> dict[str, Any]:

@@ -2,4 +2,4 @@
 defaults: [auto]
 plugin: rlds
 instruction_key: null
-aliases: {} # for a name, another that its folder or its dataset_info.json may have
+aliases: {} # for a name, others that its folder or its dataset_info.json may have

@@ -1,11 +1,13 @@
 """Finds and orders stored keys, and joins the arrays that make up a state or an action."""
 
+import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from calib.base.errors import CalibError, suggest
+from calib.base.errors import CalibError, DamagedDataError, suggest
+from calib.contracts.damage import parsing
 from calib.files.arrays import Array
 
 
@@ -38,5 +40,28 @@ def joined(parts: Sequence[Array]) -> Array | None:
     """[steps, n], in the stored type if that is a float."""
     if not parts:
         return None
-    values = np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
-    return values if values.dtype.kind == "f" else values.astype(np.float64)
+    if len(lengths := {len(part) if part.ndim else 0 for part in parts}) > 1:
+        raise DamagedDataError(f"the parts of a signal differ in length: {sorted(lengths)}.")
+    with parsing("a signal"):
+        flat = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
+        values = np.concatenate(flat, axis=1)
+        return values if values.dtype.kind == "f" else values.astype(np.float64)
+
+
+def part_names(
+    widths: Mapping[str, int], own: Mapping[str, Sequence[str]] | None = None
+) -> list[str]:
+    """Names for the columns of joined keys: their `own`, or else made from the keys."""
+    stated = {key: (own or {}).get(key, ()) for key in widths}
+    names = [name for key in widths for name in stated[key]]
+    if len(set(names)) == sum(widths.values()):
+        return names
+    if len(widths) == 1:
+        return []
+    leaves = [re.split(r"[./]", key)[-1] for key in widths]
+    labels = leaves if len(set(leaves)) == len(leaves) else list(widths)
+    return [
+        label if width == 1 else f"{label} {column}"
+        for label, (key, width) in zip(labels, widths.items(), strict=True)
+        for column in stated[key] or range(width)
+    ]

@@ -1,30 +1,36 @@
 """Raw LIBERO and robomimic files, in which `/data/demo_<n>` is an episode."""
 
 import json
+import math
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import h5py
 import numpy as np
 
-from calib.base import limits
-from calib.base.errors import CalibError, DamagedDataError
-from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.contracts.damage import parsing
+from calib.contracts.dataset import Dataset, DatasetOptions, Signal
 from calib.contracts.episodes import Episode, Index, Signals
 from calib.files.arrays import Array
-from calib.files.cache import Recent
 from calib.files.fingerprints import fingerprint
 from calib.files.source import Source
-from calib.plugins.datasets.columns import first_present, in_number_order, joined, require_keys
-from calib.plugins.datasets.images import as_rgb, require_image_size
+from calib.plugins.datasets.columns import (
+    first_present,
+    in_number_order,
+    joined,
+    part_names,
+    require_keys,
+)
+from calib.plugins.datasets.hdf5_files import Hdf5Files, read_array
+from calib.plugins.datasets.images import UNREAD_CAMERAS, is_camera_view, require_image_size
 
-_STATES = {
-    "libero_raw": ["obs/ee_states", "obs/gripper_states"],
-    "robomimic": ["obs/robot0_eef_pos", "obs/robot0_eef_quat", "obs/robot0_gripper_qpos"],
-}
+_LIBERO_STATE = ["obs/ee_states", "obs/gripper_states"]
+_ARM = ("eef_pos", "eef_quat", "gripper_qpos")
 _LIBERO_FPS = 20.0
 _IDLE_NORM = 1e-4
 _PAIRINGS = {
@@ -49,23 +55,39 @@ class Hdf5(Dataset):
         self._names = _hdf5_names(self.source)
         if not self._names:
             raise CalibError(f"{self.source.label} holds no .hdf5 file. Correct dataset.path.")
+        self._store = Hdf5Files(self.source)
         self.name, self.split = self.name.removesuffix(".hdf5"), options.split or "all"
-        self._open: Recent[h5py.File] = Recent(4)
 
     @staticmethod
     def recognises(source: Source) -> bool:
-        return bool(_hdf5_names(source))
+        """Other programs keep weights and logs in such files, also beside a dataset."""
+        names, files = _hdf5_names(source), Hdf5Files(source)
+        return any(source.commit or files.layout(name) != "other" for name in names)
 
     def files(self) -> list[Path]:
         return [self.source.path(name) for name in self._names]
 
+    def episode_files(self, episode: Episode) -> list[Path]:
+        return [self.source.path(str(episode.address[0]))]
+
     def scan(self) -> Index:
-        index = Index()
-        for name in self._names:
+        index, layouts = Index(), {name: self._store.layout(name) for name in self._names}
+        others = [name for name, layout in layouts.items() if layout != "demos"]
+        if len(others) == len(layouts):
+            kind = "ALOHA's" if "aloha" in layouts.values() else "another"
+            raise CalibError(
+                f"{self.source.label}: {shortlist(others, 3)} is in {kind} layout, and calib reads "
+                "only the HDF5 files of LIBERO and robomimic, with /data/demo_<n>. Convert it to "
+                "LeRobot or RLDS, or write a reader (docs/plugins.md)."
+            )
+        if others:
+            index.warnings.append(f"Left out, being in another layout: {shortlist(others)}.")
+        for name in (name for name, layout in layouts.items() if layout == "demos"):
             with self.tolerating(index.damaged), self.reading(f"{name}, all its episodes"):
-                for demo in self._demos(name):
+                for demo in self._demos(name, index):
                     with self.tolerating(index.damaged), self.reading(f"{name}, {demo}"):
                         self._scan_demo(name, demo, index)
+        index.warnings = list(dict.fromkeys(index.warnings))
         if index.convention == "libero_raw" or self.options.pairing == "next":
             index.notes.append(_PAIRINGS[self.options.pairing])
         if self.options.drop_idle:
@@ -73,25 +95,34 @@ class Hdf5(Dataset):
             index.notes.append(f"{idle} idle steps are left out.")
         return index
 
+    @parsing("the demo")
     def _scan_demo(self, name: str, demo: str, index: Index) -> None:
         data, actions = self._node(name, "data"), self._actions(name, demo)
         arrays = self._arrays(name, demo)
-        flavour = next((f for f, keys in _STATES.items() if set(keys) <= arrays.keys()), None)
-        is_libero = flavour == "libero_raw" or "obs/agentview_rgb" in arrays
+        state = _usual_state(arrays)
+        flavour = "robomimic" if state == [f"obs/robot0_{part}" for part in _ARM] else None
+        is_libero = state == _LIBERO_STATE or "obs/agentview_rgb" in arrays
         # LIBERO rendered with another setting is not upside down in the usual way.
         usual = _text(data.attrs.get("macros_image_convention", "opengl")) == "opengl"
         known = actions.shape[1] == 7 and (usual or not is_libero)
         convention = ("libero_raw" if is_libero else flavour) if known else None
+        rate = _attribute(data, "env_args").get("env_kwargs", {}).get("control_freq")
+        rate = float(rate or (_LIBERO_FPS if is_libero else 0)) or None
         if not index.episodes:
-            index.cameras = [k[4:] for k, v in arrays.items() if k[:4] == "obs/" and _is_camera(v)]
-            rate = _attribute(data, "env_args").get("env_kwargs", {}).get("control_freq")
-            index.fps = rate or (_LIBERO_FPS if is_libero else None)
-            index.convention = convention
+            index.fps, index.convention = rate, convention
         elif convention != index.convention:
             raise CalibError(
                 f"{name} follows another convention ({convention}) than the files before it "
                 f"({index.convention}). Keep each kind in its own folder, and use dataset=mixture."
             )
+        if rate and index.fps and rate != index.fps:
+            index.warnings.append(
+                f"{name} has {rate:g} steps a second, and is read at {index.fps:g}."
+            )
+        counted = self._node(name, f"data/{demo}").attrs.get("num_samples", len(actions))
+        if int(counted) != len(actions):
+            index.warnings.append(f"Demos of {name} have other lengths than their num_samples.")
+        _note_cameras(arrays, index)
         task = (
             (_task_from_file_name(name) if is_libero else "")
             or _attribute(self._node(name, f"data/{demo}"), "ep_meta").get("lang")
@@ -100,17 +131,18 @@ class Hdf5(Dataset):
         idle = set(idle_steps(actions) if self.options.drop_idle else ())
         idle |= {len(actions) - 1} if self.options.pairing == "next" else set()
         origin, checksum = f"{name}, {demo}", fingerprint(actions.tobytes())
-        episode = Episode(str(task), len(actions), origin, (name, demo), checksum, (*sorted(idle),))
+        episode = Episode(
+            task or "", len(actions), origin, (name, demo), checksum, (*sorted(idle),)
+        )
         index.episodes.append(episode)
 
+    @parsing("the demo")
     def read_signals(self, episode: Episode) -> Signals:
         name, demo = map(str, episode.address)
         arrays = self._arrays(name, demo)
-        keys = require_keys(self.options.state or (), arrays, "state", ["obs/"])
-        state = joined(
-            [_read(arrays[key]) for key in keys or first_present(_STATES.values(), arrays)]
-        )
-        action, velocities = self._actions(name, demo), arrays.get("obs/robot0_joint_vel")
+        state = joined([read_array(arrays[key]) for key in self._keys("state", arrays)])
+        velocities = [key for key in arrays if re.fullmatch(r"obs/robot\d+_joint_vel", key)]
+        action = self._actions(name, demo)
         is_known = self.index.convention is not None and self.options.action is None
         return Signals(
             np.arange(episode.length),
@@ -118,33 +150,52 @@ class Hdf5(Dataset):
             state,
             action,
             gripper=(action[:, 6:] <= 0).astype(float) if is_known else None,
-            joint_velocities=None if velocities is None else _read(velocities),
+            joint_velocities=joined([read_array(arrays[key]) for key in velocities]),
         )
 
+    @parsing("the demo")
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
-        name, demo = episode.address
-        frames = self._node(str(name), f"data/{demo}/obs/{camera}")
+        name, demo = map(str, episode.address)
+        frames = self._node(name, f"data/{demo}/obs/{camera}")
+        if len(frames) != episode.length:
+            raise DamagedDataError(f"it has {len(frames)} frames for {episode.length} steps.")
         require_image_size(*frames.shape[1:3])
-        return [as_rgb(frames[step]) for step in steps]
+        return [frames[step] for step in steps]
+
+    def column_names(self, signal: Signal) -> list[str]:
+        with suppress(DamagedDataError), parsing("the demo"):
+            arrays = self._arrays(*map(str, self.episodes[0].address))
+            keys = self._keys(signal, arrays)
+            return part_names({key: math.prod(arrays[key].shape[1:]) for key in keys})
+        return []
 
     def every_split(self) -> list["Hdf5"]:
         return [self.with_split("all")]
 
-    def _demos(self, name: str) -> list[str]:
-        file = self._node(name, "")
-        if "data" not in file:
-            raise DamagedDataError("it has no /data group, so it is neither LIBERO nor robomimic.")
-        demos = in_number_order(self._node(name, "data"))
+    @parsing("the file")
+    def _demos(self, name: str, index: Index) -> list[str]:
+        file, data = self._node(name, ""), self._node(name, "data")
+        demos = in_number_order(data)
+        if (counted := int(data.attrs.get("num_demos", 0))) > len(demos):
+            index.missing.append(f"{counted - len(demos)} of the {counted} demos of {name}")
         masks = list(self._node(name, "mask")) if "mask" in file else ["train"]
         if self.split == "all" or (self.choose_split([*masks, "all"]) and "mask" not in file):
             return demos
-        listed = set(map(_text, _read(self._node(name, f"mask/{self.split}"))))
+        listed = set(map(_text, read_array(self._node(name, f"mask/{self.split}"))))
+        if absent := listed.difference(demos):
+            index.notes.append(f"The mask of {name} also names {len(absent)} demos that it lacks.")
         return [demo for demo in demos if demo in listed]
+
+    def _keys(self, signal: Signal, arrays: Collection[str]) -> list[str]:
+        given = require_keys(getattr(self.options, signal) or (), arrays, signal, ["obs/"])
+        return given or (_usual_state(arrays) if signal == "state" else ["actions"])
 
     def _actions(self, name: str, demo: str) -> Array:
         arrays = self._arrays(name, demo)
-        keys = require_keys(self.options.action or (), arrays, "action", ["obs/"]) or ["actions"]
-        actions = np.asarray(joined([_read(arrays[key]) for key in keys]))
+        keys = self._keys("action", arrays)
+        if absent := set(keys) - arrays.keys():
+            raise DamagedDataError(f"it has no {absent.pop()}.")
+        actions = np.asarray(joined([read_array(arrays[key]) for key in keys]))
         return np.vstack([actions[1:], actions[-1:]]) if self.options.pairing == "next" else actions
 
     def _arrays(self, name: str, demo: str) -> dict[str, h5py.Dataset]:
@@ -155,17 +206,7 @@ class Hdf5(Dataset):
         return {key: node for key, node in nodes.items() if isinstance(node, h5py.Dataset)}
 
     def _node(self, name: str, path: str) -> Any:
-        """HDF5 can link to other files in three ways, and none of them is followed."""
-        node = self._open.get(name, lambda: h5py.File(self.source.path(name), "r", locking=False))
-        for key in filter(None, path.split("/")):
-            is_link = not isinstance(node.get(key, getlink=True), h5py.HardLink | None)
-            node = node if is_link else node[key]
-            if is_link or getattr(node, "external", None) or getattr(node, "is_virtual", False):
-                raise CalibError(
-                    f"/{path} in {name} is a link, which could lead outside the dataset's folder. "
-                    "Store the data itself, for example with h5repack."
-                )
-        return node
+        return self._store.node(name, path)
 
 
 def idle_steps(actions: Array) -> list[int]:
@@ -189,14 +230,25 @@ def _task_from_file_name(name: str) -> str:
     return match[1].replace("_", " ") if match else ""
 
 
-def _is_camera(array: h5py.Dataset) -> bool:
-    is_picture = array.dtype == np.uint8 and array.ndim == 4 and array.shape[3] in (1, 3, 4)
-    return bool(is_picture and not re.search("depth|seg", posixpath.basename(array.name)))
+def _usual_state(arrays: Collection[str]) -> list[str]:
+    """Position, quaternion and gripper of each arm in turn. Of one robot's two, right is first."""
+    arms = [
+        key.removesuffix(_ARM[0]) for key in arrays if re.fullmatch(r"obs/robot\d+_\w*eef_pos", key)
+    ]
+    arms = [arm for arm in in_number_order(arms) if arm + _ARM[1] in arrays]
+    arms.sort(key=lambda arm: (int(arm[len("obs/robot") :].split("_")[0]), "left" in arm))
+    every = [arm + part for arm in arms for part in _ARM if arm + part in arrays]
+    return first_present([_LIBERO_STATE], arrays) or every
 
 
-def _read(array: h5py.Dataset) -> Array:
-    limits.require_within(array.nbytes, limits.DECOMPRESSED_BYTES, f"The size of {array.name}")
-    return np.asarray(array[()])
+def _note_cameras(arrays: Mapping[str, h5py.Dataset], index: Index) -> None:
+    for key, array in arrays.items():
+        if not key.startswith("obs/") or array.ndim != 4 or (name := key[4:]) in index.cameras:
+            continue
+        if array.dtype == np.uint8 and array.shape[3] in (1, 3, 4):
+            index.cameras += [name] if is_camera_view(name, array.shape[3]) else []
+        elif 3 in array.shape[1::2] and re.search("image|rgb", name) and is_camera_view(name, 3):
+            index.warnings.append(UNREAD_CAMERAS.format(name))
 
 
 def _attribute(node: Any, name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Decodes image files to uint8 RGB, within the size limit."""
 
 import io
+import re
 import warnings
 
 import numpy as np
@@ -9,9 +10,21 @@ from PIL import Image
 
 from calib.base import limits
 from calib.base.errors import DamagedDataError
+from calib.contracts.cameras import is_named_as_depth
 from calib.files.arrays import Array
 
 _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "GIF")
+UNREAD_CAMERAS = "Left out, since they are not uint8 [height, width, 3] pictures: {}."
+_NOT_A_VIEW = re.compile(
+    r"(?<![a-z])(seg|segmentations?|segmented|masks?|goals?)(?![a-z])|segmentation"
+)
+
+
+def is_camera_view(name: str, channels: int) -> bool:
+    """Whether 8-bit pictures show the scene, in a format that has no flag for depth."""
+    name = name.lower()
+    is_depth = "depth" in name if channels == 1 else is_named_as_depth(name)
+    return not is_depth and not _NOT_A_VIEW.search(name)
 
 
 def decode_image(data: bytes) -> Array:
@@ -31,9 +44,12 @@ def decode_rgb_as_tensorflow(data: bytes) -> Array:
     """TensorFlow uses libjpeg's fast DCT, which is up to 20 grey levels from Pillow's."""
     if not data.startswith(b"\xff\xd8"):
         return decode_rgb(data)
-    height, width, *_ = simplejpeg.decode_jpeg_header(data)
-    require_image_size(height, width)
-    pixels: Array = simplejpeg.decode_jpeg(data, fastdct=True, fastupsample=False)
+    try:
+        height, width, *_ = simplejpeg.decode_jpeg_header(data)
+        require_image_size(height, width)
+        pixels: Array = simplejpeg.decode_jpeg(data, fastdct=True, fastupsample=False)
+    except (ValueError, KeyError) as error:
+        raise DamagedDataError(f"the image cannot be decoded ({error}).") from None
     return pixels
 
 
@@ -52,6 +68,6 @@ def _open(data: bytes) -> Image.Image:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
         require_image_size(image.height, image.width)
         image.load()
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DamagedDataError(f"the image cannot be decoded ({error}).") from None
     return image

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from calib.base.errors import CalibError, DamagedDataError
 from calib.base.terminal import progress
-from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.contracts.damage import parsing
+from calib.contracts.dataset import Dataset, DatasetOptions, Signal
 from calib.contracts.episodes import Episode, Index, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent
@@ -24,6 +26,8 @@ _STEPS = "low_dim_obs.pkl"
 _DESCRIPTIONS = "variation_descriptions.pkl"
 _OLD_NAMES = {"gripper_pose": "end_effector_pose", "gripper_open": "end_effector_open"}
 _SIMULATOR_FPS = 20.0
+_STATE = ("gripper_pose", "gripper_open")
+_STATE_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw", "gripper")
 Fields = dict[str, Any]
 
 
@@ -56,10 +60,19 @@ class RLBench(Dataset):
         names += filter(None, map(self._descriptions, self._folders))
         return [self.source.path(name) for name in (*names, *self._first_pictures().values())]
 
+    def episode_files(self, episode: Episode) -> list[Path]:
+        names = (posixpath.join(episode.origin, _STEPS), self._descriptions(episode.origin))
+        return [*map(self.source.path, filter(None, names)), *self._pictures(episode)]
+
+    @cached_property
+    def cache_stamp(self) -> str:
+        return fingerprint(super().cache_stamp, self._without_steps())
+
     def scan(self) -> Index:
         index = Index(
             cameras=list(self._first_pictures()), convention="rlbench", fps=_SIMULATOR_FPS
         )
+        index.missing = [posixpath.join(folder, _STEPS) for folder in self._without_steps()]
         with progress(f"Indexing {self.name}", len(self._folders), "episode") as bar:
             for folder in self._folders:
                 with self.tolerating(index.damaged), self.reading(folder):
@@ -68,6 +81,7 @@ class RLBench(Dataset):
                 bar.update()
         return index
 
+    @parsing(_STEPS)
     def read_signals(self, episode: Episode) -> Signals:
         observations = self._observations(episode.origin)
         arms = [
@@ -92,10 +106,7 @@ class RLBench(Dataset):
             return joined([np.concatenate([np.atleast_3d(part) for part in parts], axis=2)])
 
         options, known = self.options, arms[0][0]
-        state = require_keys(options.state or (), known, "state") or [
-            "gripper_pose",
-            "gripper_open",
-        ]
+        state = require_keys(options.state or (), known, "state") or _STATE
         return Signals(
             np.arange(episode.length),
             [episode.task] * episode.length,
@@ -108,13 +119,25 @@ class RLBench(Dataset):
         )
 
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
-        return [self._picture(episode.origin, camera, "rgb", step) for step in steps]
+        folder = episode.origin
+        if self._find(folder, camera, "rgb", episode.length) and not self._find(
+            folder, camera, "rgb", 0
+        ):
+            raise DamagedDataError("its images are not numbered from 0, as its steps are.")
+        return [self._picture(folder, camera, "rgb", step) for step in steps]
+
+    def column_names(self, signal: Signal) -> Sequence[str]:
+        state = self.example().state
+        if signal == "action" or self.options.state or state is None:
+            return ()
+        sides = ("right ", "left ") if state.shape[1] > len(_STATE_NAMES) else ("",)
+        return [side + name for side in sides for name in _STATE_NAMES]
 
     def depth(self, episode: int, step: int, camera: str) -> Array | None:
         folder = self.episodes[episode].origin
         if not self.source.walk(posixpath.join(folder, f"{camera}_depth"), depth=1):
             return None
-        with self.reading(folder):
+        with self.reading(folder), parsing(_STEPS):
             packed = self._picture(folder, camera, "depth", step) @ np.array([65536, 256, 1])
             near, far = (self._misc(folder, step, camera, key) for key in ("near", "far"))
             metres: Array = near + packed / (2**24 - 1) * (far - near)
@@ -122,16 +145,30 @@ class RLBench(Dataset):
 
     def camera_matrices(self, episode: int, step: int, camera: str) -> tuple[Array, Array]:
         folder = self.episodes[episode].origin
-        with self.reading(folder):
+        with self.reading(folder), parsing(_STEPS):
             intrinsics = self._misc(folder, step, camera, "intrinsics")
             return intrinsics, self._misc(folder, step, camera, "extrinsics")
 
     def episode_fingerprint(self, episode: int) -> str:
-        names = self.source.walk(self.episodes[episode].origin, depth=2)
-        local = self.source.commit is None
-        pictures = [self.source.path(n) for n in names if local and re.search("_(rgb|depth)/", n)]
+        pictures = self._pictures(self.episodes[episode])
+        self._watch.add(pictures)
         return fingerprint(super().episode_fingerprint(episode), fingerprint_files(pictures))
 
+    def _pictures(self, episode: Episode) -> list[Path]:
+        names = () if self.source.commit else self.source.walk(episode.origin, depth=2)
+        return [self.source.path(name) for name in names if re.search("_(rgb|depth)/", name)]
+
+    def _without_steps(self) -> list[str]:
+        """Episode folders beside the others that lack their steps."""
+        last = self._folders[-1]
+        if self.source.commit or not last:
+            return []
+        parents, known = dict.fromkeys(map(posixpath.dirname, self._folders)), set(self._folders)
+        root = Path(self.source.label)
+        found = (posixpath.join(p, f.name) for p in parents for f in (root / p).glob("episode*/"))
+        return in_number_order(f for f in found if f not in known and f[-1].isdigit())
+
+    @parsing(_STEPS)
     def _observations(self, folder: str) -> list[Fields]:
         def read() -> list[Fields]:
             demo = load_pickle(self.source.path(posixpath.join(folder, _STEPS)))
@@ -149,11 +186,18 @@ class RLBench(Dataset):
         return numbers(misc[name])
 
     def _picture(self, folder: str, camera: str, kind: str, step: int) -> Array:
-        files = (f"{step}.png", f"{kind}_{step:04d}.png")
-        names = [posixpath.join(folder, f"{camera}_{kind}", file) for file in files]
-        for name in filter(self.source.has, names):
+        if (name := self._find(folder, camera, kind, step)) is None:
+            name = posixpath.join(folder, f"{camera}_{kind}", f"{step}.png")
+            raise DamagedDataError(f"the image {name} (or {kind}_{step:04d}.png) is missing.")
+        try:
             return decode_rgb(self.source.path(name).read_bytes())
-        raise DamagedDataError(f"the image {names[0]} (or {files[1]}) is missing.")
+        except DamagedDataError as error:
+            raise DamagedDataError(f"{name}: {error}") from None
+
+    def _find(self, folder: str, camera: str, kind: str, step: int) -> str | None:
+        files = (f"{step}.png", f"{kind}_{step:04d}.png")
+        names = (posixpath.join(folder, f"{camera}_{kind}", file) for file in files)
+        return next(filter(self.source.has, names), None)
 
     def _first_pictures(self) -> dict[str, str]:
         """One picture of each camera, in the first episode that has any."""
@@ -173,7 +217,8 @@ class RLBench(Dataset):
         """Old generators pickled an observation here by mistake; that counts as no instruction."""
         name = self._descriptions(folder)
         texts = load_pickle(self.source.path(name)) if name else None
-        return texts[0] if isinstance(texts, list) and texts and isinstance(texts[0], str) else ""
+        first = texts[0] if isinstance(texts, list | tuple) and texts else texts
+        return first if isinstance(first, str) else ""
 
 
 def _episode_folders(source: Source) -> list[str]:

@@ -4,80 +4,100 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import av
+import numpy as np
 
 from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
+from calib.files.cache import cached, file_stamp
 from calib.plugins.datasets.images import require_image_size
 
-_TOLERANCE = 0.25  # of a frame's duration
 # Only real containers: FFmpeg would follow a playlist saved as .mp4 to other files or hosts.
 _OPEN_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
+_CACHED_FROM_BYTES = 2**24
+_Ticks = tuple[list[int], list[int]]
 
 
 class Video:
+    """Frame n is the n-th that the file really holds, however uneven their times are."""
+
     def __init__(self, path: Path, fps: float | None = None) -> None:
-        """Frame n is the one shown n / `fps` seconds in; by default, at the file's own rate."""
         self.path = path
         try:
-            self._decoding = av.open(f"file:{path}", options=_OPEN_OPTIONS)
-            self._probing = av.open(f"file:{path}", options=_OPEN_OPTIONS)
-            self._stream = self._decoding.streams.video[0]
+            self._file = av.open(f"file:{path}", options=_OPEN_OPTIONS, metadata_errors="ignore")
+            self._stream = self._file.streams.video[0]
             require_image_size(self._stream.height, self._stream.width)
+            if path.stat().st_size < _CACHED_FROM_BYTES:
+                ticks = self._list_frames()
+            else:
+                ticks = cached("videos", str(path), _Ticks, self._list_frames, file_stamp([path]))
         except (av.FFmpegError, IndexError, AttributeError) as error:
             raise DamagedDataError(f"{path} is not a readable video ({error}).") from None
+        self._ticks, self._keyframes = (np.array(values, np.int64) for values in ticks)
+        self.times: Array = self._ticks * float(self._stream.time_base or 1)
+        """When each frame is shown, in seconds."""
         self.fps = fps or float(self._stream.guessed_rate or self._stream.average_rate or 0)
-        self._ticks_per_frame = 1 / (self.fps * float(self._stream.time_base or 1))
-        self._start = self._stream.start_time or 0
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._last: int | None = None
         self.decoded = 0
 
     def __len__(self) -> int:
-        """The frames that the container lists; 0 if it does not say."""
-        return self._stream.frames
+        return len(self._ticks)
 
     def read(self, numbers: Sequence[int]) -> list[Array]:
         return [self._read(number) for number in numbers]
 
+    def _list_frames(self) -> _Ticks:
+        """The times of all frames and of the keyframes. The header's count may be absent or old."""
+        shown, keyframes = [], []
+        for packet in self._file.demux(self._stream):
+            tick = packet.dts if packet.pts is None else packet.pts
+            if tick is not None and packet.size:
+                if not packet.is_discard:  # A cut without re-encoding leaves such frames behind.
+                    shown.append(tick)
+                if packet.is_keyframe:
+                    keyframes.append(tick)
+        return sorted(shown), sorted(keyframes)
+
     def _read(self, number: int) -> Array:
-        reason = "the file has no such frame"
+        reason = "the file has no such frame, or two at its time"
         try:
-            found = self._continue_to(number) if self._should_continue(number) else None
-            # Reordered frames can lie before their keyframe, so a miss is retried further back.
-            for back in (0, 16, number):
-                if found is None:
-                    self._decoding.seek(self._tick(max(0, number - back)), stream=self._stream)
-                    self._frames = self._decoding.decode(self._stream)
-                    found = self._continue_to(number)
+            found = self._find(number) if 0 <= number < len(self) else None
             if found is not None and not found.is_corrupt:
                 self._last = number
                 return found.to_ndarray(format="rgb24")
         except av.FFmpegError as error:
-            reason = str(error)
+            self._last = None
+            raise self._unreadable(number, str(error)) from None
         self._last = None
+        raise self._unreadable(number, reason)
+
+    def _unreadable(self, number: int, reason: str) -> DamagedDataError:
         codec = self._stream.codec_context.codec.canonical_name
-        raise DamagedDataError(f"frame {number} of {self.path} ({codec}) cannot be read: {reason}.")
+        return DamagedDataError(
+            f"frame {number} of {self.path} ({codec}) cannot be read: {reason}."
+        )
 
-    def _should_continue(self, number: int) -> bool:
-        """Whether no keyframe lies between here and there, so that seeking would gain nothing."""
-        if self._last is None or number <= self._last:
-            return False
-        if number == self._last + 1:
-            return True
-        stream = self._probing.streams.video[0]
-        self._probing.seek(self._tick(number), stream=stream)
-        keyframe = next(self._probing.demux(stream)).pts
-        return keyframe is not None and keyframe <= self._tick(self._last + 1)
+    def _find(self, number: int) -> av.VideoFrame | None:
+        tick = int(self._ticks[number])
+        if np.count_nonzero(self._ticks[max(0, number - 1) : number + 2] == tick) > 1:
+            return None
+        earlier = self._keyframes[: np.searchsorted(self._keyframes, tick, side="right")]
+        # Reordered frames can depend on the keyframe before theirs, so a miss is retried there.
+        starts = [*earlier[:-3:-1].tolist(), int(min([self._ticks[0], *earlier[:1]]))]
+        found = None
+        if self._last is not None and self._last < number:
+            is_near = starts[0] <= self._ticks[self._last + 1]
+            found = self._continue_to(tick) if is_near else None
+        for start in starts:
+            if found is None:
+                self._file.seek(start, stream=self._stream)
+                self._frames = self._file.decode(self._stream)
+                found = self._continue_to(tick)
+        return found
 
-    def _continue_to(self, number: int) -> av.VideoFrame | None:
+    def _continue_to(self, tick: int) -> av.VideoFrame | None:
         for frame in self._frames:
             self.decoded += 1
-            if frame.pts is None:
-                return None
-            ahead = (frame.pts - self._start) / self._ticks_per_frame - number
-            if ahead > -_TOLERANCE:
-                return frame if ahead < _TOLERANCE else None
+            if frame.pts is None or frame.pts >= tick:
+                return frame if frame.pts == tick else None
         return None
-
-    def _tick(self, number: int) -> int:
-        return self._start + int((number + _TOLERANCE) * self._ticks_per_frame)

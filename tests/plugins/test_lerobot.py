@@ -135,7 +135,7 @@ def test_seeking_decodes_little_more_than_what_is_asked(codec, keyframes, most, 
 def test_a_frame_that_is_not_there_is_an_error_or_its_episode_is_replaced(v2, collect_smolvlm):
     path = v2 / f"videos/chunk-000/{CAMERA}/episode_000001.mp4"
     datasets.video(path, datasets.episode(1, 5)["observation/image"])
-    with pytest.raises(CalibError, match=r"episode 1.*frame 5 of .*episode_000001\.mp4 \(h264\)"):
+    with pytest.raises(CalibError, match=r"episode 1.*000001\.mp4 has 5 frames for its 12"):
         collect_smolvlm(v2)
     for seed in range(3):
         samples = collect_smolvlm(

@@ -1,163 +1,137 @@
 """A LeRobot dataset. From the hub, an episode's files are fetched only when it is read."""
 
-import math
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from calib.base.errors import DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError
+from calib.base.notices import warn
 from calib.base.terminal import progress
-from calib.contracts.cameras import CameraRig
-from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.contracts.cameras import CameraRig, find_camera, is_named_as_depth
+from calib.contracts.dataset import Dataset, DatasetOptions, Signal
 from calib.contracts.episodes import Episode, Index, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.source import Source
-from calib.plugins.datasets.columns import joined, require_keys
+from calib.plugins.datasets.columns import joined, part_names, require_keys
 from calib.plugins.datasets.images import decode_rgb
-from calib.plugins.datasets.lerobot.metadata import INFO, Metadata, Row
-from calib.plugins.datasets.lerobot.rows import Rows, column
-from calib.plugins.datasets.video import Video
-
-_Clip = tuple[str, int]
-"""A video file, and the number of an episode's first frame in it."""
+from calib.plugins.datasets.lerobot import audit
+from calib.plugins.datasets.lerobot.clips import Clips
+from calib.plugins.datasets.lerobot.info import INFO, read_info
+from calib.plugins.datasets.lerobot.metadata import Metadata, Row
+from calib.plugins.datasets.lerobot.rows import Rows
+from calib.plugins.datasets.lerobot.statistics import stated_statistics
+from calib.plugins.datasets.lerobot.tables import column, scalars, whole_numbers
 
 
 class LeRobot(Dataset):
-    """An episode's address is its number, its table, then camera, video and first frame in turn."""
+    """An episode's address is its number and its data file."""
 
     fetches_lazily = True
 
     def __init__(self, options: DatasetOptions) -> None:
         super().__init__(options)
-        with self.reading(f"{INFO} or the lists beside it", whole=True):
-            meta = self._meta = Metadata(self.source)
-            splits = meta.info.get("splits") or {"train": ":"}
-            self.split = self.choose_split(list(splits))
-            # A lone split often has a wrong range, and can only mean every episode.
-            start, end = splits[self.split].split(":") if len(splits) > 1 else ("", "")
-            self._range, self._splits = range(int(start or 0), int(end or 2**62)), list(splits)
+        with self.reading(INFO, whole=True):
+            if self.source.commit and options.revision is None:
+                # LeRobot reads the tag of its version, which later uploads may have left behind.
+                self.source = self.source.at_tag(read_info(self.source).codebase_version)
+            self._meta = Metadata(self.source)
+            info = self._info = self._meta.info
+            self._splits = info.splits or {"train": ":"}
+            self.split = self.choose_split(list(self._splits))
+            self._range = self._range_of(self.split)
             self._keys = {
-                signal: require_keys(given or (), meta.numeric_keys(), signal, ["observation."])
-                or meta.usual_keys(*usual)
+                signal: require_keys(given or (), info.numeric_keys(), signal, ["observation."])
+                or info.usual_keys(*usual)
                 for signal, given, usual in (
                     ("state", options.state, ("observation.state", "observation.states", "state")),
                     ("action", options.action, ("action", "actions")),
                 )
             }
-        self._rows = Rows(meta)
-        self._videos: Recent[Video] = Recent(6)
+            self._signal_keys = [*self._keys["state"], *self._keys["action"]]
+            info.require_sizes(self._signal_keys)
+        self._rows = Rows(self._meta)
+        self._clips = {c: Clips(self._meta, c) for c in self._cameras() if info.is_video(c)}
+        self._recent_frames: Recent[Array] = Recent(8)
 
     @staticmethod
     def recognises(source: Source) -> bool:
         return source.has(INFO) or source.has("meta_data/info.json")
 
     def files(self) -> list[Path]:
-        names = self._meta.names()
-        if self.source.commit is None:
-            names += [n for n in self.source.walk() if n.endswith((".parquet", ".mp4", ".mkv"))]
-        return [self.source.path(name) for name in dict.fromkeys(names)]
+        local = filter(self._meta.holds_data, self.source.walk()) if not self.source.commit else ()
+        return [self.source.path(name) for name in dict.fromkeys([*self._meta.names, *local])]
+
+    def episode_files(self, episode: Episode) -> Iterator[Path]:
+        number, table = int(episode.address[0]), str(episode.address[1])
+        videos = [clips.of[number].name for clips in self._clips.values() if number in clips.of]
+        return map(self.source.path, [*self._meta.names, table, *videos])
 
     def scan(self) -> Index:
-        index = Index(fps=self._meta.fps)
-        with self.reading(f"{INFO} or the lists beside it", whole=True):
-            listed, clips = self._meta.episodes(), {}
-            for camera in self._meta.cameras():
-                if self._meta.is_video(camera):
-                    clips[camera] = self._clips(camera, listed)
-                is_absent = camera in clips and not clips[camera]
-                (index.missing if is_absent else index.cameras).append(camera)
-            index.missing = [f"the camera {camera}" for camera in index.missing]
-            listed = [row for row in listed if row["episode_index"] in self._range]
+        index = Index(fps=self._info.fps, warnings=self._info.doubts())
+        listed = self._read_lists(index)
         rig = CameraRig(index.cameras, self.options.cameras)
-        needed = [c for c in (rig.in_order() if rig.chosen else index.cameras) if c in clips]
+        needed = [c for c in (rig.in_order() if rig.chosen else index.cameras) if c in self._clips]
         with progress(f"Indexing {self.name}", len(listed), "episode") as bar:
             for row in listed:
-                number = row["episode_index"]
-                videos = {c: found[number] for c, found in clips.items() if number in found}
                 with self.tolerating(index.damaged):
-                    episode = self._episode(row, videos) if videos.keys() >= set(needed) else None
-                    if episode:
+                    if episode := self._episode(row, [self._clips[c] for c in needed]):
                         index.episodes.append(episode)
                     else:
-                        index.missing.append(f"episode {number}")
+                        index.missing.append(f"episode {row['episode_index']}")
                 bar.update()
+        with self.reading("data", whole=True):
+            audit.audit_tasks(self._meta, index)
+            audit.audit_totals(self._meta, self._rows, index)
+        if index.episodes and not self.source.commit:
+            # Damage is reported when the episode is read.
+            with suppress(DamagedEpisodeError), self.reading(index.episodes[0].origin):
+                self._audit(index.episodes[0], needed, index)
         return index
 
-    def _episode(self, row: Row, videos: Mapping[str, _Clip]) -> Episode | None:
-        number, table = row["episode_index"], self._meta.file_of(row)
-        # The listed tasks are only a hint, but one that spares a download. GR00T adds `valid`.
-        hints = [task for task in row.get("tasks") or () if task != "valid"]
-        with self.reading(f"{table or 'data'}, episode {number}"):
-            if self.source.commit and table and len(hints) == 1 and "length" in row:
-                task, length = hints[0], row["length"]
-            elif table := self._rows.locate(number, table):
-                tasks = self._tasks(self._rows.read(number, table, ["task_index"]))
-                task, length = next((text for text in tasks if text.strip()), ""), len(tasks)
-                if length != row.get("length", length):
-                    raise DamagedDataError(f"it has {length} rows, and {row['length']} are listed.")
-            else:
-                return None
-            for camera, (name, first) in videos.items():
-                end = row.get(f"videos/{camera}/to_timestamp")
-                if end and round(end * self._meta.fps) - first < length:
-                    raise DamagedDataError(
-                        f"its part of {name} is shorter than its {length} steps."
-                    )
-        clips = [item for camera, clip in videos.items() for item in (camera, *clip)]
-        return Episode(task, length, f"{table}, episode {number}", (number, table, *clips))
-
-    def _clips(self, camera: str, listed: Sequence[Row]) -> dict[int, _Clip]:
-        if self._meta.is_v3 and listed and f"videos/{camera}/from_timestamp" not in listed[0]:
-            return self._clips_by_counting(camera, listed)
-        return {
-            row["episode_index"]: (name, round(start * self._meta.fps))
-            for row in listed
-            if (name := self._meta.file_of(row, camera))
-            and (start := row.get(f"videos/{camera}/from_timestamp", 0)) is not None
-        }
-
-    def _clips_by_counting(self, camera: str, listed: Sequence[Row]) -> dict[int, _Clip]:
-        """With no offsets recorded, the videos must hold exactly the listed episodes, in order."""
-        names = [name for name in self.source.walk(f"videos/{camera}") if name.endswith(".mp4")]
-        ends = list(accumulate(len(Video(self.source.path(name))) for name in names))
-        starts = [0, *accumulate(row["length"] for row in listed)]
-        if names and (ends[-1] != starts[-1] or not set(ends) <= set(starts)):
-            raise DamagedDataError(
-                f"the episode table does not say where each episode lies in {camera}, "
-                f"whose {ends[-1]} frames do not match the {starts[-1]} steps."
-            )
-        files = np.searchsorted(ends, starts, side="right").tolist()
-        return {
-            row["episode_index"]: (names[file], start - [0, *ends][file])
-            for row, start, file in zip(listed, starts, files, strict=False)
-            if file < len(names)
-        }
-
     def read_signals(self, episode: Episode) -> Signals:
-        keys = self._keys
-        table = self._table(episode, [*keys["state"], *keys["action"], "timestamp", "task_index"])
-        state, action = (joined([column(table, k) for k in keys[s]]) for s in ("state", "action"))
-        time = column(table, "timestamp").ravel() if "timestamp" in table.column_names else None
-        return Signals(np.arange(len(table)), self._tasks(table), state, action, time)
+        table = self._table(episode, self._signal_keys)
+        state, action = (joined([column(table, k) for k in keys]) for keys in self._keys.values())
+        time = scalars(table, "timestamp") if "timestamp" in table.column_names else None
+        tasks = self._tasks(int(episode.address[0]), table)
+        if self.source.commit and episode.task.strip() and episode.task not in tasks:
+            warn(f"{self.name}: {audit.OTHER_TASKS.format('some episodes')}")
+        return Signals(np.arange(len(table)), tasks, state, action, time)
 
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
-        if not self._meta.is_video(camera):
-            cells = self._table(episode, [camera])[camera]
-            return [decode_rgb(self._image_file(cells[step].as_py())) for step in steps]
-        clips = episode.address[2:]
-        if camera not in clips[::3]:
-            raise DamagedDataError("its video is missing.")
-        name, first = clips[clips.index(camera) + 1 : clips.index(camera) + 3]
-        video = self._videos.get(name, lambda: Video(self.source.path(str(name)), self._meta.fps))
-        return video.read((int(first) + self._frame_numbers(episode)[list(steps)]).tolist())
+        number = int(episode.address[0])
+        # A video that lost frames damages its episode, whichever camera is asked for first.
+        for other in () if self.source.commit else self.rig.in_order():
+            if other in self._clips:
+                self._frames(episode, other)
+        if camera in self._clips:
+            frames = self._frames(episode, camera)[list(steps)]
+            return self._clips[camera].video(number).read(frames.tolist())
+        table = self._table(episode, [camera])
+        if camera not in table.column_names:
+            raise DamagedDataError(f"the column {camera} is missing.")
+        return [decode_rgb(self._image_file(table[camera][step].as_py())) for step in steps]
 
-    def columns(self, signal: Literal["state", "action"]) -> dict[str, int]:
-        return {key: math.prod(self._meta.features[key]["shape"]) for key in self._keys[signal]}
+    def columns(self, signal: Signal) -> dict[str, int]:
+        return {key: self._info.features[key].width for key in self._keys[signal]}
+
+    def column_names(self, signal: Signal) -> list[str]:
+        own = {key: self._info.features[key].column_names() for key in self._keys[signal]}
+        return part_names(self.columns(signal), own)
+
+    def stated_statistics(self, signal: Signal) -> Mapping[str, list[float]] | None:
+        if not self.source.commit or not self._keys[signal]:
+            return None
+        splits = self.every_split()
+        numbers = sorted(int(e.address[0]) for split in splits for e in split.episodes)
+        is_doubted = any(split.index.missing or split.index.damaged for split in splits)
+        if is_doubted or numbers != list(self._meta.listing.rows):
+            return None
+        return stated_statistics(self._meta, self._keys[signal], getattr(self.example(), signal))
 
     def every_split(self) -> list["LeRobot"]:
         return [self.with_split(split) for split in self._splits]
@@ -165,28 +139,122 @@ class LeRobot(Dataset):
     def is_on_disk(self, episode: int) -> bool:
         return self.source.is_on_disk(str(self.episodes[episode].address[1]))
 
-    def _table(self, episode: Episode, columns: Sequence[str]) -> pa.Table:
+    def _range_of(self, split: str) -> range:
+        """A lone split often has a wrong range, and can only mean every episode."""
+        text = str(self._splits[split]) if len(self._splits) > 1 else ":"
+        if not (match := re.fullmatch(r" *(\d{0,18}) *: *(\d{0,18}) *", text)):
+            raise DamagedDataError(f"the split {split} is {text!r:.40}, and should be like '0:50'.")
+        return range(int(match[1] or 0), int(match[2] or 2**62))
+
+    def _cameras(self) -> list[str]:
+        """Those that are not depth, or that the user names."""
+        pictures, chosen = self._info.pictures(), self.options.cameras or []
+        names = chosen.values() if isinstance(chosen, Mapping) else chosen
+        named = {find_camera(name, pictures) for name in names}
+        return [
+            key
+            for key in pictures
+            if not self._info.features[key].is_depth(key)
+            or (key in named and not is_named_as_depth(key))
+        ]
+
+    def _read_lists(self, index: Index) -> list[Row]:
+        """The split's rows. Notes the cameras in the index, and what the lists lack."""
+        with self.reading(self._meta.tasks_file, whole=True):
+            if not self._meta.tasks and not self.source.has(self._meta.tasks_file):
+                index.missing.append(self._meta.tasks_file)
+        with self.reading("its list of episodes", whole=True):
+            listing = self._meta.listing
+            if listing.damaged and not listing.rows:
+                raise DamagedDataError(listing.damaged[0])
+        for damage in listing.damaged:
+            with self.tolerating(index.damaged), self.reading("its list of episodes"):
+                raise DamagedDataError(damage)
+        with self.reading("its videos", whole=True):
+            for camera in self._cameras():
+                if camera in self._clips and not self._clips[camera].of:
+                    index.missing.append(f"the camera {camera}")
+                else:
+                    index.cameras.append(camera)
+        if depth := [key for key in self._info.pictures() if key not in self._cameras()]:
+            index.notes.append(f"Taken for depth, and not used as cameras: {', '.join(depth)}.")
+        return [row for number, row in listing.rows.items() if number in self._range]
+
+    def _episode(self, row: Row, cameras: Sequence[Clips]) -> Episode | None:
+        number, name, length = row["episode_index"], self._meta.file_of(row), row.get("length")
+        if not all(number in clips.of for clips in cameras):
+            return None
+        with self.reading(f"{name or 'data'}, episode {number}"):
+            # The listed tasks are only a hint, but one that spares a download.
+            if self.source.commit and name and len(row["tasks"]) == 1 and length is not None:
+                task = row["tasks"][0]
+            elif name := self._rows.locate(number, name):
+                table = self._checked(number, self._rows.read(number, name))
+                tasks, length = self._tasks(number, table), len(table)
+                task = next((text for text in tasks if text.strip()), "")
+                for clips in () if self.source.commit else cameras:
+                    if number in clips.crowded:
+                        self._match(clips, number, table)
+            else:
+                return None
+        return Episode(task, length, f"{name}, episode {number}", (number, name))
+
+    def _audit(self, episode: Episode, cameras: Sequence[str], index: Index) -> None:
+        number, table = int(episode.address[0]), self._table(episode, self._signal_keys)
+        if not self.options.fps and (rate := audit.other_rate(self._info, table)):
+            videos = [self._clips[camera].video(number) for camera in cameras[:1]]
+            label, info = self.source.label, self._info
+            is_upheld = any(audit.is_video_at_stated_rate(label, info, rate, v) for v in videos)
+            (index.notes if is_upheld else index.warnings).append(
+                f"{INFO} gives fps {info.fps:g}, and the timestamps have {rate:.4g} steps a "
+                "second. dataset.fps=N sets one clock for both."
+            )
+        audit.audit_widths(self._info, table, self._signal_keys, index)
+
+    def _table(self, episode: Episode, columns: Sequence[str] = ()) -> pa.Table:
         number = int(episode.address[0])
         if (name := self._rows.locate(number, str(episode.address[1]))) is None:
             raise DamagedDataError("no data file holds its rows.")
-        return self._rows.read(number, name, columns)
+        return self._checked(number, self._rows.read(number, name, columns))
 
-    def _frame_numbers(self, episode: Episode) -> Array:
-        """Step n shows frame n, unless rows were removed from the table but not from the video."""
-        table = self._table(episode, ["timestamp"])
-        numbers = np.arange(len(table))
-        if {"frame_index", "timestamp"} <= set(table.column_names):
-            stored = column(table, "frame_index").ravel()
-            if (np.diff(stored) != 1).any() or stored[0] > 1:
-                seconds = column(table, "timestamp").ravel().astype(np.float64)
-                return np.round(seconds * self._meta.fps).astype(np.int64)
-        return numbers
+    def _checked(self, number: int, table: pa.Table) -> pa.Table:
+        if (length := self._meta.listing.rows[number].get("length")) not in (None, len(table)):
+            raise DamagedDataError(f"it has {len(table)} rows, and {length} are listed.")
+        return table
 
-    def _tasks(self, table: pa.Table) -> list[str]:
-        numbers = column(table, "task_index").ravel().tolist()
-        if unknown := set(numbers) - self._meta.tasks.keys():
-            raise DamagedDataError(f"task_index {min(unknown)} is not in the list of tasks.")
-        return [self._meta.tasks[number] for number in numbers]
+    def _frames(self, episode: Episode, camera: str) -> Array:
+        number = int(episode.address[0])
+        return self._recent_frames.get(
+            (number, camera), lambda: self._match(self._clips[camera], number, self._table(episode))
+        )
 
-    def _image_file(self, cell: Mapping[str, bytes]) -> bytes:
-        return cell["bytes"] or self.source.path(str(cell["path"])).read_bytes()
+    def _match(self, clips: Clips, number: int, table: pa.Table) -> Array:
+        if not self.options.fps and (rate := audit.other_rate(self._info, table)):
+            audit.is_video_at_stated_rate(self.source.label, self._info, rate, clips.video(number))
+        return clips.frames(number, table)
+
+    def _tasks(self, number: int, table: pa.Table) -> list[str]:
+        has_column = "task_index" in table.column_names
+        numbers = whole_numbers(table, "task_index").tolist() if has_column else []
+        if has_column and self._meta.tasks:
+            texts = {n: self._meta.task(n) for n in set(numbers)}
+            return [texts[n] for n in numbers]
+        listed = self._meta.listing.rows[number]["tasks"]
+        if has_column and (len(listed) != 1 or len(set(numbers)) > 1):
+            raise CalibError(
+                f"{self._meta.tasks_file} of {self.source.label} is missing or empty, and only it "
+                "says what each task_index means. Check that the copy is complete."
+            )
+        if len(listed) > 1 or not all(isinstance(task, str) for task in listed):
+            raise DamagedDataError(
+                f"it has no column task_index to say which step has which task of {listed!r:.120}."
+            )
+        return [listed[0] if listed else ""] * len(table)
+
+    def _image_file(self, cell: object) -> bytes:
+        stored = cell if isinstance(cell, Mapping) else {"bytes": cell}
+        if isinstance(data := stored.get("bytes"), bytes) and data:
+            return data
+        if not isinstance(name := stored.get("path"), str) or not self.source.has(name):
+            raise DamagedDataError("a row holds no image, nor the path of one that exists.")
+        return self.source.path(name).read_bytes()

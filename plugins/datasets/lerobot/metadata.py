@@ -1,115 +1,193 @@
-"""The `meta/` folder: features, tasks, the list of episodes, and where their files should be."""
+"""The lists in `meta/`: tasks, episodes, and where each episode's files should be."""
 
+import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import pyarrow.parquet as pq
-
+from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError
-from calib.files.documents import read_json, read_json_lines
+from calib.files.documents import read_json_lines
 from calib.files.source import Source
+from calib.plugins.datasets.lerobot.info import INFO, read_info
+from calib.plugins.datasets.lerobot.tables import UNFINISHED, open_table, readable
 
-INFO = "meta/info.json"
 Row = Mapping[str, Any]
-_USUAL = {
-    ("data", False): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
-    (
-        "video",
-        False,
-    ): "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
-    ("data", True): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
-    ("video", True): "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+_USUAL_V2 = {
+    "data": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    "video": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+}
+_USUAL_V3 = {
+    "data": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+    "video": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
 # Not str.format, which would let a template read attributes or pad a name to any length.
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
+_COUNT = re.compile(r"length|(episode|dataset_from|.*/chunk|.*/file)_index")
+
+
+@dataclass
+class Listing:
+    rows: dict[int, Row] = field(default_factory=dict)
+    """By episode, in order. Counts are ints, times floats, and `tasks` is a list."""
+    damaged: list[str] = field(default_factory=list)
+    """Why other rows could not be read."""
 
 
 class Metadata:
     def __init__(self, source: Source) -> None:
-        self.source = source
-        if not source.has(INFO):
-            old = source.has("meta_data/info.json")
-            raise CalibError(
-                f"{source.label} is a LeRobot v1 dataset. Convert it to v2.0 or later."
-                if old
-                else f"{source.label} has no {INFO}. Point dataset.path at the folder that does."
-            )
-        self.info = read_json(source.path(INFO))
-        version = str(self.info.get("codebase_version"))
-        if not version.startswith(("v2.", "v3.")):
-            raise CalibError(f"{source.label} is LeRobot {version}. Convert it to v2.0 to v3.0.")
-        self.is_v3 = version.startswith("v3.")
-        self.fps = float(self.info["fps"])
-        self.features: dict[str, Row] = dict(self.info["features"])
-        if not self.fps > 0:
-            raise DamagedDataError(f"{INFO} gives {self.fps} frames a second.")
-
-    def names(self) -> list[str]:
-        """The files that are read. Statistics are not: stored quantiles are not the dataset's."""
-        if self.is_v3:
-            tasks = "meta/tasks.parquet" if self.source.has("meta/tasks.parquet") else None
-            tables = [n for n in self.source.walk("meta/episodes") if n.endswith(".parquet")]
-            return [INFO, tasks or "meta/tasks.jsonl", *(tables or ["meta/episodes.jsonl"])]
-        return [INFO, "meta/tasks.jsonl", "meta/episodes.jsonl"]
+        self.source, self.info = source, read_info(source)
+        usual = _USUAL_V3 if self.info.is_v3 else _USUAL_V2
+        own = {"data": self.info.data_path, "video": self.info.video_path}
+        self._templates = {kind: list(filter(None, (own[kind], usual[kind]))) for kind in usual}
+        self._named: dict[tuple[object, ...], str | None] = {}
+        lists = ("meta/tasks.parquet", "meta/tasks.jsonl")[0 if self.info.is_v3 else 1 :]
+        self.tasks_file = next(filter(source.has, lists), lists[0])
 
     @cached_property
-    def tasks(self) -> dict[int, str]:
-        rows = self._rows(self.names()[1])
-        column = "task" if not rows or "task" in rows[0] else "__index_level_0__"
-        return {int(row["task_index"]): str(row[column] or "") for row in rows}
+    def names(self) -> list[str]:
+        """The files of metadata that samples depend on."""
+        return [*filter(self.source.has, (INFO, self.tasks_file)), *self._episode_lists]
 
-    def episodes(self) -> list[Row]:
-        rows = {row["episode_index"]: row for name in self.names()[2:] for row in self._rows(name)}
-        return [rows[number] for number in sorted(rows)]
+    @cached_property
+    def _episode_lists(self) -> list[str]:
+        tables = [n for n in self.source.walk("meta/episodes") if n.endswith(".parquet")]
+        if self.info.is_v3 and tables:
+            return tables
+        if self.source.has("meta/episodes.jsonl"):
+            return ["meta/episodes.jsonl"]
+        name = "episodes/chunk-000/file-000.parquet" if self.info.is_v3 else "episodes.jsonl"
+        raise CalibError(
+            f"{self.source.label} has no meta/{name}, the list of its episodes. {UNFINISHED}"
+        )
 
-    def cameras(self) -> list[str]:
-        def is_depth(feature: Row) -> bool:
-            details = feature.get("info") or feature.get("video_info") or {}
-            return bool(details.get("video.is_depth_map") or details.get("is_depth_map"))
+    def holds_data(self, name: str) -> bool:
+        """Whether a file is the dataset's own, and not one that a set left in its folder."""
+        if name.endswith((".parquet", ".mp4", ".mkv")) and not name.endswith("_frames.parquet"):
+            return name.startswith(("data/", "videos/", "meta/")) or self._fits_template(name)
+        return self._fits_template(name)
 
-        pictures = {k: f for k, f in self.features.items() if f["dtype"] in ("video", "image")}
-        return [key for key, f in pictures.items() if not is_depth(f) and "depth" not in key]
+    def _fits_template(self, name: str) -> bool:
+        return bool(self._templates_pattern.fullmatch(name))
 
-    def is_video(self, camera: str) -> bool:
-        return bool(self.features[camera]["dtype"] == "video")
+    @cached_property
+    def _templates_pattern(self) -> re.Pattern[str]:
+        def filled(match: re.Match[str]) -> str:
+            return "\0" if match[1] == "video_key" else "\1"
 
-    def numeric_keys(self) -> list[str]:
-        numeric = re.compile(r"float|u?int|bool")
-        return [key for key, feature in self.features.items() if numeric.match(feature["dtype"])]
+        keys = "|".join(map(re.escape, self.info.pictures()))
+        templates = (_PLACEHOLDER.sub(filled, t) for ts in self._templates.values() for t in ts)
+        pattern = "|".join(map(re.escape, templates))
+        return re.compile(pattern.replace("\0", f"(?:{keys})").replace("\1", r" *\d++"))
 
-    def usual_keys(self, *names: str) -> list[str]:
-        """One whole column if there is one, or else its parts in the dataset's order."""
-        keys = self.numeric_keys()
-        parts = [key for key in keys if key.startswith(tuple(f"{name}." for name in names))]
-        return next(([name] for name in names if name in keys), parts)
+    @cached_property
+    def tasks(self) -> dict[int, list[Any]]:
+        """Each task_index with what is listed for it, which should be one text."""
+        found: dict[int, list[Any]] = defaultdict(list)
+        for row in self._rows(self.tasks_file) if self.source.has(self.tasks_file) else ():
+            key = next((key for key in ("task", "__index_level_0__") if key in row), None)
+            number = _number(row, "task_index", int)
+            if key is None or number is None:
+                raise DamagedDataError(f"{row!r:.80} should have a task_index and a task.")
+            if (text := "" if row[key] is None else row[key]) not in found[number]:
+                found[number].append(text)
+        return dict(found)
+
+    def task(self, number: int) -> str:
+        texts = self.tasks.get(number, [])
+        if not texts:
+            raise DamagedDataError(f"task_index {number} is not in {self.tasks_file}.")
+        if len(texts) > 1 or not isinstance(texts[0], str):
+            listed = " and ".join(f"{text!r:.60}" for text in texts[:2])
+            raise DamagedDataError(
+                f"{self.tasks_file} lists task_index {number} as {listed}, and it must be one text."
+            )
+        return texts[0]
+
+    @cached_property
+    def listing(self) -> Listing:
+        listing, twice = Listing(), set()
+        for name in self._episode_lists:
+            for row in self._rows(name, listing.damaged):
+                try:
+                    episode = _episode_row(row)
+                except DamagedDataError as error:
+                    listing.damaged.append(f"{name}: {error}")
+                    continue
+                if listing.rows.setdefault(episode["episode_index"], episode) != episode:
+                    twice.add(episode["episode_index"])
+        listing.damaged += [f"episode {n} is listed twice, in two ways." for n in sorted(twice)]
+        listing.rows = {n: listing.rows[n] for n in sorted(listing.rows.keys() - twice)}
+        return listing
 
     def file_of(self, episode: Row, camera: str | None = None) -> str | None:
         """The file that should hold an episode's rows, or a camera's video; None if absent."""
-        number, kind = episode["episode_index"], "video" if camera else "data"
+        number, prefix = episode["episode_index"], f"videos/{camera}" if camera else "data"
         values = {
             "episode_index": number,
-            "episode_chunk": number // (self.info.get("chunks_size") or 1000),
+            "episode_chunk": number // (self.info.chunks_size or 1000),
             "video_key": camera,
+            **{key: episode.get(f"{prefix}/{key}") for key in ("chunk_index", "file_index")},
         }
-        for key in ("chunk_index", "file_index"):
-            values[key] = episode.get(f"videos/{camera}/{key}" if camera else f"data/{key}")
-        for template in (self.info.get(f"{kind}_path"), _USUAL[kind, self.is_v3]):
-            fields = _PLACEHOLDER.findall(template or "")
-            if template and all(values.get(field) is not None for field, _ in fields):
-                name = _PLACEHOLDER.sub(lambda m: format(values[m[1]], m[2] or ""), template)
-                if self.source.has(name):
-                    return name
+        for template in self._templates["video" if camera else "data"]:
+            used = [values.get(key) for key, _ in _PLACEHOLDER.findall(template)]
+            if (key := (template, *used)) not in self._named:
+                name = None if None in used else _fill(template, values)
+                self._named[key] = name if name and self.source.has(name) else None
+            if self._named[key]:
+                return self._named[key]
         return None
 
-    def _rows(self, name: str) -> list[Row]:
+    def _rows(self, name: str, damaged: list[str] | None = None) -> list[dict[str, Any]]:
+        """With `damaged`, what cannot be read is noted there and passed over."""
         path = self.source.path(name)
         if name.endswith(".jsonl"):
-            return list(read_json_lines(path))
+            return read_json_lines(path, damaged)
         try:
-            table = pq.ParquetFile(path)
-            columns = [key for key in table.schema_arrow.names if not key.startswith("stats/")]
-            return list(table.read(columns).to_pylist())
-        except (OSError, ValueError) as error:
-            raise DamagedDataError(f"{name} is not a readable parquet file ({error}).") from None
+            with readable(name), open_table(path) as file:
+                columns = [key for key in file.schema_arrow.names if not key.startswith("stats/")]
+                return list(file.read(columns, use_threads=False).to_pylist())
+        except DamagedDataError as error:
+            if damaged is None:
+                raise
+            damaged.append(str(error))
+            return []
+
+
+def _fill(template: str, values: Row) -> str:
+    def text(match: re.Match[str]) -> str:
+        value = values[match[1]]
+        return value if isinstance(value, str) else format(value, match[2] or "")
+
+    return _PLACEHOLDER.sub(text, template)
+
+
+def _episode_row(row: Row) -> Row:
+    counts = {key: _number(row, key, int) for key in row if _COUNT.fullmatch(key)}
+    times = {key: _number(row, key, float) for key in row if key.endswith("/from_timestamp")}
+    if counts.get("episode_index") is None:
+        raise DamagedDataError(f"{row!r:.80} has no episode_index.")
+    limits.require_within(counts.get("length") or 0, limits.EPISODE_STEPS, "The number of steps")
+    ends = {k: v for k, v in row.items() if k.endswith("/to_timestamp") and isinstance(v, float)}
+    tasks = row.get("tasks") or []
+    # GR00T adds the label `valid`.
+    tasks = [task for task in (tasks if isinstance(tasks, list) else [tasks]) if task != "valid"]
+    return {**counts, **times, **ends, "tasks": tasks}
+
+
+def _number(row: Row, key: str, kind: type[int | float]) -> Any:
+    """pandas and spreadsheets turn 3 into 3.0 or "3", and an empty cell into NaN."""
+    value = row.get(key)
+    try:
+        number = math.nan if value is None else float(value)
+        if math.isnan(number):
+            return None
+        if -1e-3 < number < 2**53 and (kind is float or number.is_integer()):
+            return kind(number)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    wanted = "a whole number" if kind is int else "a number"
+    raise DamagedDataError(f"{key} is {value!r:.40}, and it must be {wanted}, 0 or more.")

@@ -1,88 +1,135 @@
-"""The parquet files: which one holds an episode, and that episode's columns."""
+"""The data files: which one holds an episode, and that episode's columns."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.plugins.datasets.lerobot.metadata import Metadata
+from calib.plugins.datasets.lerobot.tables import open_table, readable, whole_numbers
+
+_LABELS = ("episode_index", "frame_index", "task_index", "timestamp")
+"""Columns that are read once for a whole file, so that indexing is linear."""
+
+
+class _DataFile:
+    def __init__(self, meta: Metadata, name: str) -> None:
+        self._meta, self.name = meta, name
+        with readable(name):
+            self._file = open_table(meta.source.path(name))
+            self.columns: list[str] = self._file.schema_arrow.names
+            self._labels = self._read([key for key in _LABELS if key in self.columns])
+        footer = self._file.metadata
+        sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        self._group_starts = np.cumsum([0, *sizes])
+        self._recent: Recent[pa.Table] = Recent(4)
+
+    @cached_property
+    def episodes(self) -> dict[int, Array]:
+        """The rows of each episode in a file that many share."""
+        numbers = self._episode_numbers()
+        order = np.argsort(numbers, kind="stable")
+        distinct, starts = np.unique(numbers[order], return_index=True)
+        return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+
+    def _episode_numbers(self) -> Array:
+        if "episode_index" in self.columns or "index" not in self.columns:
+            return whole_numbers(self._labels, "episode_index")
+        listed = self._meta.listing.rows
+        starts = [row.get("dataset_from_index") for row in listed.values()]
+        if None in starts or not starts or (np.diff(np.array(starts)) < 0).any():
+            raise DamagedDataError("the column episode_index is missing.")
+        with readable(self.name):
+            places = whole_numbers(self._read(["index"]), "index")
+        return np.array([-1, *listed])[np.searchsorted(np.array(starts), places, side="right")]
+
+    def read(self, episode: int, columns: Sequence[str]) -> pa.Table:
+        rows = self.episodes[episode] if self._meta.info.is_v3 else self._all_rows(episode)
+        if "frame_index" in self.columns:
+            steps = whole_numbers(_take(self._labels, rows), "frame_index")
+            rows = rows[np.argsort(steps, kind="stable")]
+        table = _take(self._labels, rows)
+        wanted = [c for c in dict.fromkeys(columns) if c in self.columns and c not in _LABELS]
+        if not wanted or not len(rows):
+            return table
+        first, last = np.searchsorted(self._group_starts, [rows.min(), rows.max()], "right") - 1
+        with readable(self.name):
+            groups = self._recent.get(
+                (first, last, *wanted),
+                lambda: self._file.read_row_groups(range(first, last + 1), wanted),
+            )
+        values = _take(groups, rows - self._group_starts[first])
+        for key in table.column_names:
+            values = values.append_column(key, table[key])
+        return values
+
+    def _all_rows(self, episode: int) -> Array:
+        if "episode_index" in self.columns and (others := self.episodes.keys() - {episode}):
+            raise DamagedDataError(f"its rows have the episode_index {min(others)}.")
+        return np.arange(self._group_starts[-1])
+
+    def _read(self, columns: Sequence[str]) -> pa.Table:
+        return self._file.read(columns, use_threads=False).combine_chunks()
+
+
+def _take(table: pa.Table, rows: Array) -> pa.Table:
+    if not len(rows) or (np.diff(rows) == 1).all():
+        return table.slice(rows[0] if len(rows) else 0, len(rows))
+    return table.take(rows)
 
 
 class Rows:
     def __init__(self, metadata: Metadata) -> None:
-        self._source, self._is_shared = metadata.source, metadata.is_v3
-        self._episodes_in: dict[str, frozenset[int]] = {}
-        self._recent: Recent[pa.Table] = Recent(4)
+        self._meta = metadata
+        self._open: Recent[_DataFile] = Recent(2)
+        self._contents: dict[str, frozenset[int]] = {}
+        self._homes: dict[int, str] = {}
+        self.unreadable: dict[str, str] = {}
+        """The shared files that could not be read, with the reason."""
 
     @cached_property
-    def _files(self) -> list[str]:
-        return [name for name in self._source.walk("data") if name.endswith(".parquet")]
+    def files(self) -> list[str]:
+        names = self._meta.source.walk("data")
+        return [name for name in names if name.endswith(".parquet") and self._meta.holds_data(name)]
 
     def locate(self, episode: int, named: str | None) -> str | None:
         """One converter names the file before the right one, so the next are tried first."""
-        if not self._is_shared or (named and episode in self._contents(named)):
+        if not self._meta.info.is_v3 or (named and episode in self.contents(named)):
             return named
-        for name in sorted(self._files, key=lambda name: name < (named or "")):
-            with suppress(DamagedDataError):  # Its own episodes report that.
-                if episode in self._contents(name):
-                    return name
-        return None
+        if episode not in self._homes and not self._is_surveyed:
+            for name in sorted(self.files, key=lambda name: name < (named or "")):
+                if episode in self.contents(name):
+                    break
+        if episode not in self._homes and named in self.unreadable:
+            raise DamagedDataError(self.unreadable[named])
+        return self._homes.get(episode)
 
-    def read(self, episode: int, name: str, columns: Sequence[str]) -> pa.Table:
-        """Those of the columns that the file has, with the rows in order."""
-        path = self._source.path(name)
-        with pq.ParquetFile(path) as file:
-            known = file.schema_arrow.names
-            wanted = [
-                c for c in dict.fromkeys([*columns, "episode_index", "frame_index"]) if c in known
-            ]
-            groups = [g for g in range(file.num_row_groups) if self._may_hold(file, g, episode)]
-            table = self._recent.get(
-                (name, *groups, *wanted), lambda: file.read_row_groups(groups, wanted)
-            )
-        if self._is_shared:
-            table = table.filter(column(table, "episode_index").ravel() == episode)
-        if "frame_index" in known:
-            order = np.argsort(column(table, "frame_index").ravel(), kind="stable")
-            table = table if (order == np.arange(len(order))).all() else table.take(order)
-        return table
+    @property
+    def _is_surveyed(self) -> bool:
+        return len(self._contents) >= len(self.files) and self._contents.keys() >= self._file_set
 
-    def _may_hold(self, file: pq.ParquetFile, group: int, episode: int) -> bool:
-        paths = [file.schema.column(leaf).path for leaf in range(len(file.schema))]
-        if not self._is_shared or "episode_index" not in paths:
-            return True
-        bounds = file.metadata.row_group(group).column(paths.index("episode_index")).statistics
-        return not (bounds and bounds.has_min_max) or bool(bounds.min <= episode <= bounds.max)
+    @cached_property
+    def _file_set(self) -> set[str]:
+        return set(self.files)
 
-    def _contents(self, name: str) -> frozenset[int]:
-        if name not in self._episodes_in:
+    def contents(self, name: str) -> frozenset[int]:
+        """The episodes in a shared file."""
+        if name not in self._contents:
             try:
-                table = pq.ParquetFile(self._source.path(name)).read(["episode_index"])
-                numbers = np.unique(column(table, "episode_index")).tolist()
-            except (OSError, ValueError, KeyError) as error:
-                raise DamagedDataError(f"{name} is not a readable table ({error}).") from None
-            self._episodes_in[name] = frozenset(numbers)
-        return self._episodes_in[name]
+                self._contents[name] = frozenset(self._file(name).episodes)
+            except DamagedDataError as error:
+                self._contents[name], self.unreadable[name] = frozenset(), str(error)
+            for episode in self._contents[name]:
+                self._homes.setdefault(episode, name)
+        return self._contents[name]
 
+    def read(self, episode: int, name: str, columns: Sequence[str] = ()) -> pa.Table:
+        """The labels, and those of the columns that the file has, with the rows in order."""
+        return self._file(name).read(episode, columns)
 
-def column(table: pa.Table, key: str) -> Array:
-    """[rows, n], whether the values are stored as scalars, lists or lists of lists."""
-    if key not in table.column_names:
-        raise DamagedDataError(f"the column {key} is missing.")
-    values = table[key].combine_chunks()
-    values = values.storage if isinstance(values, pa.ExtensionArray) else values
-    while not values.null_count and hasattr(values.type, "value_type"):
-        if len(pc.unique(pc.list_value_length(values))) > 1:
-            raise DamagedDataError(f"the rows of {key} differ in length.")
-        values = values.flatten()
-    if values.null_count:
-        raise DamagedDataError(f"{key} has empty values.")
-    flat: Array = values.to_numpy(zero_copy_only=False, writable=True)
-    return flat.reshape(len(table), -1 if len(table) else 1)
+    def _file(self, name: str) -> _DataFile:
+        return self._open.get(name, lambda: _DataFile(self._meta, name))

@@ -1,21 +1,27 @@
 """An RLDS dataset. One record is one episode, numbered by shard and then by record."""
 
+import math
 import posixpath
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import xxhash
 
-from calib.base.errors import CalibError, DamagedDataError
+from calib.base import limits
+from calib.base.errors import CalibError, DamagedDataError, shortlist
 from calib.base.terminal import progress
-from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.contracts.damage import parsing
+from calib.contracts.dataset import Dataset, DatasetOptions, Signal
 from calib.contracts.episodes import Episode, Index, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent
+from calib.files.fingerprints import fingerprint
 from calib.files.source import Source
-from calib.plugins.datasets.columns import joined, require_keys
+from calib.plugins.datasets.columns import joined, part_names, require_keys
+from calib.plugins.datasets.images import UNREAD_CAMERAS
 from calib.plugins.datasets.rlds import folders, usual_keys
 from calib.plugins.datasets.rlds.example import Example
 from calib.plugins.datasets.rlds.features import read_step_features
@@ -24,7 +30,7 @@ from calib.plugins.datasets.rlds.records import CONTAINERS
 
 class RLDSOptions(DatasetOptions):
     instruction_key: str | None = None
-    aliases: Mapping[str, str] = {}
+    aliases: Mapping[str, str | list[str]] = {}
 
 
 class RLDS(Dataset):
@@ -32,7 +38,9 @@ class RLDS(Dataset):
 
     def __init__(self, options: RLDSOptions) -> None:
         super().__init__(options)
-        names = [name for name in (options.name, options.aliases.get(options.name or "")) if name]
+        aliases = options.aliases.get(options.name or "", [])
+        aliases = [aliases] if isinstance(aliases, str) else aliases
+        names = [name for name in (options.name, *aliases) if name]
         self._folder, folder_name = folders.find_dataset(self.source, names)
         self.name = options.name if options.name and "*" not in options.name else folder_name
         container, self._splits = folders.read_splits(self.source, self._folder)
@@ -48,6 +56,8 @@ class RLDS(Dataset):
         )
         self._state = self._keys(options.state, "state") or usual_keys.state(self.features)
         self._action = self._keys(options.action, "action") or usual_keys.action(self.features)
+        with self.reading(folders.FEATURES, whole=True):
+            self._require_sizes()
         self._recent: Recent[Example] = Recent(1)
 
     @staticmethod
@@ -63,22 +73,38 @@ class RLDS(Dataset):
                 bar.update()
         return paths
 
+    def episode_files(self, episode: Episode) -> list[Path]:
+        shard = self._shards[int(episode.address[0])]
+        return [self._path(folders.FEATURES), self.source.path(shard.name)]
+
+    @cached_property
+    def cache_stamp(self) -> str:
+        """The index also follows the list of shards, which is no part of the content."""
+        return fingerprint(super().cache_stamp, repr(self._shards), self._unlisted())
+
     def scan(self) -> Index:
-        index = Index(cameras=usual_keys.cameras(self.features))
+        index, first = Index(cameras=usual_keys.cameras(self.features)), 0
+        if unread := usual_keys.unread_cameras(self.features):
+            index.warnings.append(UNREAD_CAMERAS.format(shortlist(unread)))
+        if unlisted := self._unlisted():
+            index.warnings.append(
+                f"{folders.INFO} does not list {shortlist(unlisted, 3)}; left out."
+            )
         with progress(f"Indexing {self.name}", len(self._shards), "shard") as bar:
             for number, shard in enumerate(self._shards):
                 if self.source.has(shard.name):
                     with self.tolerating(index.damaged):
-                        self._scan_shard(number, index)
+                        self._scan_shard(number, first, index)
                 else:
                     index.missing.append(f"{shard.name} ({shard.episodes} episodes)")
+                first += shard.episodes
                 bar.update()
         return index
 
-    def _scan_shard(self, number: int, index: Index) -> None:
+    def _scan_shard(self, number: int, first: int, index: Index) -> None:
         shard = self._shards[number]
-        first = sum(earlier.episodes for earlier in self._shards[:number])
-        records = self._container(self.source.path(shard.name))
+        with self.reading(shard.name):
+            records = self._container(self.source.path(shard.name))
         positions = records.positions()
         for record in range(shard.episodes):
             origin = f"{shard.name}, record {record} (episode {first + record})"
@@ -98,10 +124,11 @@ class RLDS(Dataset):
 
     def read_signals(self, episode: Episode) -> Signals:
         example = self._example(episode)
-        state, action = (
-            joined([np.asarray(example.values(key)) for key in keys if example.length])
-            for keys in (self._state, self._action)
-        )
+        with parsing("its state or action"):
+            state, action = (
+                joined([np.asarray(example.values(key)) for key in keys if example.length])
+                for keys in (self._state, self._action)
+            )
         return Signals(np.arange(example.length), self._tasks(example), state, action)
 
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
@@ -113,8 +140,22 @@ class RLDS(Dataset):
         with self.reading(self.episodes[episode].origin):
             return self._example(self.episodes[episode]).values(key)
 
+    def column_names(self, signal: Signal) -> list[str]:
+        keys = self._state if signal == "state" else self._action
+        return part_names({key: self.features[key].width for key in keys})
+
     def every_split(self) -> list[Self]:
         return [self.with_split(split) for split in self._splits]
+
+    def _require_sizes(self) -> None:
+        for key in (*self._state, *self._action):
+            limits.require_within(self.features[key].width, limits.WIDTH, f"The width of {key}")
+        for key in usual_keys.cameras(self.features):
+            pixels = abs(math.prod(self.features[key].shape[:2]))
+            limits.require_within(pixels, limits.IMAGE_PIXELS, f"The pixel count of {key}")
+
+    def _unlisted(self) -> list[str]:
+        return folders.unlisted_shards(self.source, self._folder, self._splits)
 
     def _example(self, episode: Episode) -> Example:
         def read() -> Example:
@@ -127,7 +168,8 @@ class RLDS(Dataset):
     def _tasks(self, example: Example) -> Sequence[str]:
         if not self._instruction:
             return [""] * example.length
-        return [_text(value) for value in example.values(self._instruction[0])]
+        with parsing("its instruction"):
+            return [_text(value) for value in example.values(self._instruction[0])]
 
     def _keys(self, given: Sequence[str] | None, option: str) -> list[str]:
         keys = (key.removeprefix("steps/") for key in given or ())

@@ -1,5 +1,6 @@
 """One record's `tf.train.Example`: an episode, whose values are decoded key by key."""
 
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, repeat
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from calib.base import limits
 from calib.base.errors import DamagedDataError
+from calib.contracts.damage import parsing
 from calib.files.arrays import BFLOAT16, Array, widened
 from calib.plugins.datasets.images import as_rgb, decode_image, decode_rgb_as_tensorflow
 from calib.plugins.datasets.rlds.features import Feature
@@ -29,18 +31,20 @@ class Example:
     def values(self, key: str) -> Sequence[Any] | Array:
         """A key's value at each step: one array if its shape is fixed, and a list if not."""
         feature = self._features[key]
-        if not feature.is_ragged:
-            return self._decode(key, feature, self.length)
-        ends = np.cumsum([0, *self._per_step(f"{key}/ragged_row_lengths_0")]).tolist()
-        flat = self._decode(f"{key}/ragged_flat_values", feature, ends[-1])
-        return [flat[start:end] for start, end in pairwise(ends)]
+        with parsing(f"steps/{key}"):
+            if not feature.is_ragged:
+                return self._decode(key, feature, self.length)
+            ends = np.cumsum([0, *self._per_step(f"{key}/ragged_row_lengths_0")]).tolist()
+            flat = self._decode(f"{key}/ragged_flat_values", feature, ends[-1])
+            return [flat[start:end] for start, end in pairwise(ends)]
 
     def pictures(self, key: str, steps: Sequence[int]) -> list[Array]:
         if self._features[key].kind == "tensor":
             values = self.values(key)
             return [as_rgb(values[step]) for step in steps]
         files = self._per_step(key)
-        return [decode_rgb_as_tensorflow(files[step]) for step in steps]
+        with parsing(f"steps/{key}"):
+            return [decode_rgb_as_tensorflow(files[step]) for step in steps]
 
     def _count_steps(self) -> int:
         counts = {
@@ -68,13 +72,18 @@ class Example:
 
     def _decode(self, key: str, feature: Feature, count: int) -> Sequence[Any] | Array:
         if feature.kind == "text":
-            return [text.decode() for text in _counted(self._stored(key), count, key)]
+            return [_text(text, key) for text in _counted(self._stored(key), count, key)]
         if feature.kind == "image":
             return [_image(file, feature) for file in _counted(self._stored(key), count, key)]
         dtype = BFLOAT16 if feature.dtype == "bfloat16" else _numeric(feature.dtype)
         if feature.encoding == "none":
             wire = np.float32 if "float" in feature.dtype else np.int64
             stored = self._stored(key)
+            if -1 not in feature.shape and len(stored) != count * math.prod(feature.shape):
+                raise DamagedDataError(
+                    f"steps/{key} has {len(stored)} values for {count} steps, and features.json "
+                    f"gives it the shape {list(feature.shape)}."
+                )
             flat = np.fromiter(stored, wire, len(stored))
             return (flat if dtype == BFLOAT16 else flat.astype(dtype)).reshape(
                 count, *feature.shape
@@ -96,6 +105,13 @@ def _counted(values: Sequence[Any], count: int, key: str) -> Sequence[Any]:
     if len(values) != count:
         raise DamagedDataError(f"steps/{key} has {len(values)} values instead of {count}.")
     return values
+
+
+def _text(stored: bytes, key: str) -> str:
+    try:
+        return stored.decode()
+    except UnicodeDecodeError:
+        raise DamagedDataError(f"steps/{key} is not valid UTF-8: {stored[:60]!r}.") from None
 
 
 def _numeric(name: str) -> np.dtype[Any]:

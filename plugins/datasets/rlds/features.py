@@ -1,5 +1,6 @@
 """`features.json`, flattened to the keys that a record has under `steps/`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from calib.base import limits
-from calib.base.errors import DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError
 from calib.files.documents import read_json
 
 M = TypeVar("M", bound=Message)
@@ -24,6 +25,10 @@ class Feature:
     encoding: str = "none"
     is_ragged: bool = False
     """Whether each step holds a sequence of these."""
+
+    @property
+    def width(self) -> int:
+        return abs(math.prod(self.shape))
 
     @property
     def is_picture(self) -> bool:
@@ -46,7 +51,7 @@ def read_step_features(path: Path) -> dict[str, Feature]:
 
     steps = read_message(path, feature_pb2.Feature()).features_dict.features.get("steps")
     if steps is None or not (found := dict(_leaves(steps.sequence.feature, "", False))):
-        raise DamagedDataError(f"{path} lists no `steps`, so this is not an RLDS dataset.")
+        raise CalibError(f"{path} lists no `steps`, so this is not an RLDS dataset.")
     return found
 
 

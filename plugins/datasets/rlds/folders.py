@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -17,6 +17,7 @@ from calib.plugins.datasets.rlds.features import read_message
 INFO = "dataset_info.json"
 FEATURES = "features.json"
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
+_SHARD_NUMBER = re.compile(r"\d{5,}")
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -87,6 +88,16 @@ def _is_sibling(source: Source, folder: str, label: str, wanted: str) -> bool:
 class Shard:
     name: str
     episodes: int
+
+
+def unlisted_shards(
+    source: Source, folder: str, splits: Mapping[str, Sequence[Shard]]
+) -> list[str]:
+    """Files that differ from a listed shard only in their numbers."""
+    listed = {shard.name for shards in splits.values() for shard in shards}
+    kinds = {_SHARD_NUMBER.sub("", name) for name in listed}
+    others = (name for name in source.walk(folder, depth=1) if name not in listed)
+    return [name for name in others if _SHARD_NUMBER.sub("", name) in kinds]
 
 
 def read_splits(source: Source, folder: str) -> tuple[str, dict[str, list[Shard]]]:

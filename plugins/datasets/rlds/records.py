@@ -8,6 +8,7 @@ import google_crc32c
 
 from calib.base import limits
 from calib.base.errors import DamagedDataError, import_extra
+from calib.contracts.damage import parsing
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -74,7 +75,8 @@ class ArrayRecords:
         yield from range(self._reader.num_records())
 
     def read(self, position: int) -> bytes:
-        return bytes(self._reader.read([position])[0])
+        with parsing("the ArrayRecord shard"):
+            return bytes(self._reader.read([position])[0])
 
 
 CONTAINERS: dict[str, type[TFRecords | ArrayRecords]] = {

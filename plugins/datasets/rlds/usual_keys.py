@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from calib.plugins.datasets.columns import first_present
+from calib.plugins.datasets.images import is_camera_view
 from calib.plugins.datasets.rlds.features import Feature
 
 _INSTRUCTIONS = (
@@ -36,7 +37,6 @@ _ACTIONS = (
     "action/future/xyz_residual action/future/axis_angle_residual action/future/target_close",
 )
 _ACTION_PARTS = ("world_vector", "rotation_delta", "gripper_closedness_action", "open_gripper")
-_NOT_CAMERAS = ("depth", "mask", "segmentation", "goal")
 
 
 def instruction(features: Mapping[str, Feature]) -> list[str]:
@@ -60,8 +60,14 @@ def action(features: Mapping[str, Feature]) -> list[str]:
 
 
 def cameras(features: Mapping[str, Feature]) -> list[str]:
-    pictures = [key for key, feature in features.items() if feature.is_picture]
-    return [key for key in pictures if not any(word in key for word in _NOT_CAMERAS)]
+    return [key for key, f in features.items() if f.is_picture and is_camera_view(key, f.shape[2])]
+
+
+def unread_cameras(features: Mapping[str, Feature]) -> list[str]:
+    """Keys that are named and shaped as colour pictures, in a type or order that is not read."""
+    shaped = {key for key, f in features.items() if len(f.shape) == 3 and 3 in f.shape[::2]}
+    named = (key for key in features if key in shaped and ("image" in key or "rgb" in key))
+    return [key for key in named if not features[key].is_picture and is_camera_view(key, 3)]
 
 
 def _numeric(features: Mapping[str, Feature]) -> list[str]:

@@ -1,0 +1,111 @@
+"""Compares what a dataset says in one place with what it says in another."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from calib.base.errors import CalibError, shortlist
+from calib.contracts.episodes import Index
+from calib.files.arrays import Array
+from calib.plugins.datasets.lerobot.info import INFO, Info
+from calib.plugins.datasets.lerobot.metadata import Metadata
+from calib.plugins.datasets.lerobot.rows import Rows
+from calib.plugins.datasets.lerobot.tables import column, scalars
+from calib.plugins.datasets.video import Video
+
+_RATE_TOLERANCE = 0.01  # 29.97 passes for 30
+OTHER_TASKS = (
+    "The list of episodes gives other tasks than the rows' task_index does, as after a faulty "
+    "merge, for {}. The rows' are used, as in LeRobot."
+)
+
+
+def audit_tasks(meta: Metadata, index: Index) -> None:
+    differing = []
+    for episode in index.episodes:
+        listed = meta.listing.rows[int(episode.address[0])]["tasks"]
+        texts = {task.strip() for task in listed if isinstance(task, str)} - {""}
+        if texts and episode.task and episode.task.strip() not in texts:
+            differing.append(f"episode {episode.address[0]}")
+    if differing:
+        index.warnings.append(OTHER_TASKS.format(shortlist(differing)))
+
+
+def audit_totals(meta: Metadata, rows: Rows, index: Index) -> None:
+    """The list of episodes against the totals, and against the data files."""
+    listed, info = meta.listing.rows, meta.info
+    unlisted = _stored_episodes(meta, rows) - listed.keys()
+    counted = len(listed) if info.total_episodes is None else info.total_episodes
+    is_numbered_in_turn = max(listed, default=0) < counted <= len(listed) + 10**5
+    if counted > len(listed) and is_numbered_in_turn:
+        unlisted |= set(range(counted)) - listed.keys()
+    index.missing += [f"episode {n} (not in the list of episodes)" for n in sorted(unlisted)]
+    lengths = [row.get("length") for row in listed.values()]
+    if counted not in (len(listed), len(listed) + len(unlisted)):
+        index.warnings.append(f"{INFO} counts {counted} episodes, and {len(listed)} are listed.")
+    elif counted == len(listed) and None not in lengths:
+        steps = sum(filter(None, lengths))
+        if info.total_frames not in (None, steps):
+            index.warnings.append(
+                f"{INFO} counts {info.total_frames} frames, and the listed episodes have {steps}."
+            )
+    named = {meta.file_of(row) for row in listed.values()} if rows.unreadable else set()
+    index.missing += [
+        f"the episodes of {name} ({reason.rstrip('.')})"
+        for name, reason in rows.unreadable.items()
+        if name not in named
+    ]
+
+
+def _stored_episodes(meta: Metadata, rows: Rows) -> set[int]:
+    if not meta.info.is_v3:
+        names = (re.search(r"/episode_(\d{1,15})\.parquet$", name) for name in rows.files)
+        return {int(name[1]) for name in names if name}
+    local = rows.files if meta.source.commit is None else ()
+    return {episode for name in local for episode in rows.contents(name)}
+
+
+def audit_widths(info: Info, table: pa.Table, keys: Sequence[str], index: Index) -> None:
+    for key in keys:
+        feature, width = info.features[key], column(table, key).shape[1]
+        if len(table) and feature.shape and feature.width != width:
+            index.warnings.append(
+                f"{INFO} gives {key} {feature.width} values, and its rows have {width}, "
+                "which are used."
+            )
+
+
+def other_rate(info: Info, table: pa.Table) -> float | None:
+    """The rate of an episode's timestamps, if they are even and it is not the stated one."""
+    if "timestamp" not in table.column_names:
+        return None
+    counts = scalars(table, "frame_index") if "frame_index" in table.column_names else None
+    rate = _even_rate(scalars(table, "timestamp"), counts)
+    return None if rate is None or _agree(rate, info.fps) else rate
+
+
+def is_video_at_stated_rate(label: str, info: Info, rate: float, video: Video) -> bool:
+    """For timestamps at another rate. If the video sides with them, the stated one is wrong."""
+    shown = _even_rate(video.times[:1000]) or video.fps
+    if _agree(shown, rate):
+        raise CalibError(
+            f"{INFO} of {label} gives fps {info.fps:g}, but its timestamps and its videos have "
+            f"{rate:.4g} frames a second. Correct the file, or set dataset.fps={rate:.4g}."
+        )
+    return _agree(shown, info.fps)
+
+
+def _even_rate(seconds: Array, counts: Array | None = None) -> float | None:
+    counts = np.arange(len(seconds)) if counts is None else counts
+    if len(seconds) < 3 or not np.isfinite(seconds).all() or counts[-1] <= counts[0]:
+        return None
+    period = (float(seconds[-1]) - float(seconds[0])) / float(counts[-1] - counts[0])
+    drift = np.abs(seconds - seconds[0] - (counts - counts[0]) * period).max()
+    return 1 / period if drift < 0.02 * period else None
+
+
+def _agree(rate: float, other: float) -> bool:
+    return math.isclose(rate, other, rel_tol=_RATE_TOLERANCE)
