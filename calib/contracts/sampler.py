@@ -2,10 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import ClassVar
 
-from calib.base.options import Plugin
+from calib.base.errors import CalibError
+from calib.base.options import Options, Plugin
 from calib.contracts.episodes import Episode, Signals
+from calib.contracts.filters import EpisodeFilter
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +49,48 @@ class Pool:
 
 
 class Sampler(Plugin, ABC):
+    shared_options: ClassVar[type[Options]] = EpisodeFilter
+    """Keys that are added to those which a subclass declares."""
+
+    @classmethod
+    def options_class(cls) -> type[Options]:
+        return _joined(super().options_class(), cls.shared_options)
+
     @abstractmethod
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
         """The picks of each pool, in any order of episodes."""
 
     def choose(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
-        """What a job calls: the plan for the episodes that pass the user's filters."""
-        return self.plan(pools, seed)
+        """What a job calls: the plan for the episodes that pass the user's filters.
+
+        The others stay in their pool, without usable steps, so that no episode changes its number
+        or its side of a split.
+        """
+        filters = EpisodeFilter.of(self.options)
+        if not filters.given():
+            return self.plan(pools, seed)
+        passing = filters.passing([pool.episodes for pool in pools])
+        narrowed = {}
+        for part, pool in enumerate(pools):
+            usable = [steps if n in passing[part] else () for n, steps in enumerate(pool.usable)]
+            if any(usable):
+                narrowed[part] = replace(pool, usable=usable)
+        if not narrowed:
+            raise CalibError(
+                f"The episodes that pass {filters.given()} are damaged, too short for the model "
+                "or without an instruction. Choose others."
+            )
+        plans = dict(zip(narrowed, self.plan(list(narrowed.values()), seed), strict=True))
+        return [
+            [pick for pick in plans.get(part, ()) if pick.episode in numbers]
+            for part, numbers in enumerate(passing)
+        ]
+
+
+@cache
+def _joined(own: type[Options], shared: type[Options]) -> type[Options]:
+    if issubclass(own, shared):
+        return own
+    if issubclass(shared, own):
+        return shared
+    return type(own.__name__, (own, shared), {"__module__": own.__module__})

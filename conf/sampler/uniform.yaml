@@ -1,5 +1,8 @@
 # A fixed number of frames, spread evenly over the whole dataset.
 plugin: uniform
-frames: 160 # -1 is all
-part: all # all, calibration, holdout
-split_seed: 0
+frames: 160 # exactly this many in all; -1 is all
+tasks: null # only these tasks: a text, a pattern such as '*drawer*', or a list; null is all
+exclude_tasks: null # tasks to leave out, written likewise; null is none
+only_episodes: null # only these episodes, counted from 0, such as [3,7,10-19]; null is all
+part: all # which side of a split by episode: all, calibration, or holdout (a fifth of each task)
+split_seed: 0 # alone decides that split

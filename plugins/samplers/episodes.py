@@ -3,35 +3,53 @@
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import BeforeValidator, NonNegativeInt
 
 from calib.base.errors import CalibError, shortlist
-from calib.base.notices import warn
+from calib.base.notices import log, warn
 from calib.base.options import ALL, Count, Options
+from calib.base.spacing import evenly_spaced as evenly
+from calib.contracts.filters import EpisodeFilter
 from calib.contracts.sampler import Pick, Pool, Sampler
+from calib.plugins.samplers.frames import Dealer, deal
 
-T = TypeVar("T")
 DEFAULT_EPISODES = 10
 _HOLDOUT_EVERY = 5
+_PARTS = {"calibration": "calibration part", "holdout": "holdout"}
 
 
-class SplitOptions(Options):
+def _no_list(value: object) -> object:
+    if isinstance(value, list) or (isinstance(value, str) and "-" in value[1:]):
+        raise ValueError("it is a count; choose episodes by number with sampler.only_episodes")
+    return value
+
+
+class SplitOptions(EpisodeFilter):
     part: Literal["all", "calibration", "holdout"] = "all"
     split_seed: NonNegativeInt = 0
 
 
 class EpisodeOptions(SplitOptions):
-    episodes: Count | None = None
+    frames: Count | None = None
+    episodes: Annotated[Count | None, BeforeValidator(_no_list)] = None
     frames_per_episode: Count = ALL
+
+    def identity(self) -> dict[str, Any]:
+        overruled = ("episodes", "frames_per_episode") if EpisodeOptions.of(self).frames else ()
+        return {key: value for key, value in super().identity().items() if key not in overruled}
 
 
 class EpisodeSampler(Sampler):
     """Chooses episodes evenly over tasks. A subclass says which picks an episode offers."""
 
     options: EpisodeOptions
+    shared_options: ClassVar[type[Options]] = EpisodeOptions
+    more_picks: ClassVar[str] = ""
+    """A sentence on how to be offered more picks, for a user who asked for too many."""
 
     @abstractmethod
     def picks(self, pool: Pool, episode: int, seed: int) -> Sequence[Pick]: ...
@@ -41,13 +59,60 @@ class EpisodeSampler(Sampler):
         return episodes
 
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
-        plans = []
-        for pool, count in zip(pools, shares(pools, self.options.episodes), strict=True):
-            episodes = self.fitting(pool, candidates(pool, self.options))
-            offered = (self.picks(pool, e, seed) for e in balanced(pool, episodes, count, seed))
-            most = self.options.frames_per_episode
-            plans.append([pick for picks in offered for pick in evenly(picks, most)])
+        if frames := EpisodeOptions.of(self.options).frames:
+            return self._by_frames(pools, frames, seed)
+        total = self.options.episodes
+        if total is None and EpisodeFilter.of(self.options).only_episodes:
+            total = ALL
+        counts = shares(pools, total)
+        return [self._by_episodes(*pair, seed) for pair in zip(pools, counts, strict=True)]
+
+    def _by_frames(self, pools: Sequence[Pool], frames: int, seed: int) -> list[list[Pick]]:
+        dealers = [
+            Dealer(pool, self._candidates_in(pool), partial(self._picks_of, pool, seed), seed)
+            for pool in pools
+        ]
+        plans = deal(dealers, _weights(pools), None if frames == ALL else frames)
+        if (found := sum(map(len, plans))) < frames:
+            said = shortage(frames, "frames", pools, found, self.options)
+            warn(f"{said} {self.more_picks}".strip())
+        elif frames != ALL:
+            _warn_of_empty(pools, list(map(len, plans)), frames)
         return plans
+
+    def _by_episodes(self, pool: Pool, count: int, seed: int) -> list[Pick]:
+        episodes, options = self._candidates_in(pool), self.options
+        if count > len(episodes):
+            # A holdout is meant to be small, and a filter need not leave the default number.
+            is_expected = (options.part == "holdout" and count <= len(pool.episodes)) or (
+                options.episodes is None and EpisodeFilter.of(options).given()
+            )
+            say = log.info if is_expected else warn
+            say(shortage(count, "episodes", [pool], len(episodes), options))
+        offered = (self.picks(pool, e, seed) for e in balanced(pool, episodes, count, seed))
+        return [p for picks in offered for p in evenly(picks, options.frames_per_episode)]
+
+    def _candidates_in(self, pool: Pool) -> list[int]:
+        return self.fitting(pool, candidates(pool, self.options))
+
+    def _picks_of(self, pool: Pool, seed: int, episode: int) -> Sequence[Pick]:
+        return self.picks(pool, episode, seed)
+
+
+def shortage(
+    asked: int, unit: str, pools: Sequence[Pool], found: int, options: SplitOptions
+) -> str:
+    """Says that fewer exist than were asked for, and what was counted."""
+    one, part = len(pools) == 1, _PARTS.get(options.part)
+    if part:
+        has = f"its {part} has" if one else f"their {part}s have"
+    else:
+        has = "it has" if one else "they have"
+    filters = EpisodeFilter.of(options).given()
+    return (
+        f"{asked} {unit} were asked of {shortlist(pool.name for pool in pools)}; {has} {found} "
+        f"to choose from{f' with {filters}' if filters else ''}, so all are used."
+    )
 
 
 def candidates(pool: Pool, options: SplitOptions) -> list[int]:
@@ -57,9 +122,11 @@ def candidates(pool: Pool, options: SplitOptions) -> list[int]:
         held = holdout([episode.task for episode in pool.episodes], options.split_seed)
         found = [episode for episode in found if (episode in held) == (options.part == "holdout")]
     if not found:
+        filters = EpisodeFilter.of(options).given()
         raise CalibError(
-            f"sampler.part={options.part} leaves no usable episode of {pool.name}, which has "
-            f"{len(pool.episodes)}. Use sampler.part=all, or another sampler.split_seed."
+            f"sampler.part={options.part}{f' with {filters}' if filters else ''} leaves no usable "
+            f"episode of {pool.name}, which has {len(pool.episodes)}. Use sampler.part=all, or "
+            "another sampler.split_seed."
         )
     return found
 
@@ -76,10 +143,6 @@ def holdout(tasks: Sequence[str], split_seed: int) -> set[int]:
 
 def balanced(pool: Pool, episodes: Sequence[int], count: int, seed: int) -> list[int]:
     """Deal episodes to the tasks in rounds. A task that runs out drops from later rounds."""
-    if count > len(episodes):
-        warn(
-            f"{count} episodes were asked of {pool.name}; it has {len(episodes)}, so all are used."
-        )
     if count == ALL or count >= len(episodes):
         return list(episodes)
     random, by_task = np.random.default_rng(seed), defaultdict(list)
@@ -101,21 +164,19 @@ def balanced(pool: Pool, episodes: Sequence[int], count: int, seed: int) -> list
 
 def shares(pools: Sequence[Pool], total: int | None) -> list[int]:
     """Each pool's quota, or its part of `total` in proportion to the quotas."""
-    quotas = np.array([pool.quota or DEFAULT_EPISODES for pool in pools])
     if total is None or total == ALL:
-        return [total or quota for quota in quotas.tolist()]
-    sizes = [len(pool.episodes) for pool in pools]
-    quotas = np.where(quotas == ALL, sizes, quotas)
-    counts, remainders = np.divmod(quotas * total, quotas.sum())
+        return [total or pool.quota or DEFAULT_EPISODES for pool in pools]
+    weights = np.array(_weights(pools))
+    counts, remainders = np.divmod(weights * total, weights.sum())
     counts[np.argsort(-remainders, kind="stable")[: total - counts.sum()]] += 1
-    if empty := [pool.name for pool, count in zip(pools, counts, strict=True) if not count]:
-        warn(f"A total of {total} leaves nothing for {shortlist(empty)}.")
+    _warn_of_empty(pools, counts.tolist(), total)
     return [int(count) for count in counts]
 
 
-def evenly(items: Sequence[T], most: int) -> Sequence[T]:
-    """At most `most` items, evenly spaced from the first to the last; one is the middle one."""
-    if most == ALL or len(items) <= most:
-        return items
-    positions = np.linspace(0, len(items) - 1, most).round() if most > 1 else [len(items) // 2]
-    return [items[int(position)] for position in positions]
+def _weights(pools: Sequence[Pool]) -> list[int]:
+    return [len(p.episodes) if p.quota == ALL else p.quota or DEFAULT_EPISODES for p in pools]
+
+
+def _warn_of_empty(pools: Sequence[Pool], counts: Sequence[int], total: int) -> None:
+    if empty := [pool.name for pool, count in zip(pools, counts, strict=True) if not count]:
+        warn(f"A total of {total} leaves nothing for {shortlist(empty)}.")

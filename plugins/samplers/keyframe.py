@@ -22,6 +22,7 @@ class KeyframeOptions(EpisodeOptions):
 
 class Keyframe(EpisodeSampler):
     options: KeyframeOptions
+    more_picks = "Only the steps of its chains count; sampler.augment_every=N starts more chains."
 
     def fitting(self, pool: Pool, episodes: list[int]) -> list[int]:
         method = self.options.method

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import calib
 from calib.base.errors import CalibError
-from calib.base.options import Options
+from calib.contracts.filters import EpisodeFilter, name_tasks
 from calib.contracts.sampler import Pick, Pool, Sampler
 from calib.sets.frames import pick_of
 
 
-class ReplayOptions(Options):
+class ReplayOptions(EpisodeFilter):
     locations = frozenset({"source"})
 
     source: str | None = None
@@ -31,7 +31,26 @@ class Replay(Sampler):
         for row in source.frames.to_pylist():
             self._picks[row["dataset"]].append(pick_of(row))
 
+    def choose(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
+        """Every dataset of the set must be found, so the filters act on picks and not on pools."""
+        return self.plan(pools, seed)
+
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
+        recorded = list(zip(pools, self._recorded(pools), strict=True))
+        passing = self.options.passing([pool.episodes for pool in pools])
+        plans = [
+            [_checked(pick, pool) for pick in picks if pick.episode in numbers]
+            for (pool, picks), numbers in zip(recorded, passing, strict=True)
+        ]
+        if not any(plans):
+            tasks = {pool.episodes[pick.episode].task for pool, picks in recorded for pick in picks}
+            raise CalibError(
+                f"No frame of {self.options.source} passes {self.options.given()}. "
+                + name_tasks(tasks)
+            )
+        return plans
+
+    def _recorded(self, pools: Sequence[Pool]) -> list[list[Pick]]:
         plans: list[list[Pick]] = [[] for _ in pools]
         for dataset in self._datasets:
             same = [i for i, pool in enumerate(pools) if pool.fingerprint == dataset["fingerprint"]]
@@ -43,7 +62,7 @@ class Replay(Sampler):
                     "or use another sampler."
                 )
             part = max(same, key=lambda i: pools[i].name == dataset["name"])
-            plans[part] += [_checked(pick, pools[part]) for pick in self._picks[dataset["name"]]]
+            plans[part] += self._picks[dataset["name"]]
         return plans
 
 

@@ -1,13 +1,16 @@
 """Steps at equal distances through the whole dataset, from a seeded start."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
 from calib.base.notices import warn
 from calib.base.options import ALL, Count
+from calib.base.spacing import evenly_spaced
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.plugins.samplers.episodes import SplitOptions, candidates, shares
+from calib.plugins.samplers.episodes import SplitOptions, candidates, shares, shortage
+from calib.plugins.samplers.frames import instructed
 
 
 class UniformOptions(SplitOptions):
@@ -18,20 +21,48 @@ class Uniform(Sampler):
     options: UniformOptions
 
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
-        counts = shares(pools, self.options.frames)
-        return [self._spread(pool, count, seed) for pool, count in zip(pools, counts, strict=True)]
+        plans = []
+        for pool, count in zip(pools, shares(pools, self.options.frames), strict=True):
+            episodes = candidates(pool, self.options)
+            picks = _spread(pool, episodes, count, seed)
+            if count != ALL:
+                picks = _with_instructions(pool, episodes, picks)
+            if len(picks) < count:
+                warn(shortage(count, "frames", [pool], len(picks), self.options))
+            plans.append(picks)
+        return plans
 
-    def _spread(self, pool: Pool, count: int, seed: int) -> list[Pick]:
-        episodes = candidates(pool, self.options)
-        starts = np.cumsum([0, *(len(pool.usable[episode]) for episode in episodes)])
-        total = int(starts[-1])
-        if count > total:
-            warn(f"{count} frames were asked of {pool.name}; it has {total}, so all are used.")
-        count = total if count == ALL else min(count, total)
-        offset = np.random.default_rng(seed).integers(total)
-        positions = (np.arange(count) * total + offset) // max(count, 1)
-        owners = np.searchsorted(starts, positions, side="right") - 1
-        return [
-            Pick(episodes[owner], (pool.usable[episodes[owner]][position - int(starts[owner])],))
-            for owner, position in zip(owners.tolist(), positions.tolist(), strict=True)
-        ]
+
+def _spread(pool: Pool, episodes: Sequence[int], count: int, seed: int) -> list[Pick]:
+    starts = np.cumsum([0, *(len(pool.usable[episode]) for episode in episodes)])
+    total = int(starts[-1])
+    count = total if count == ALL else min(count, total)
+    offset = np.random.default_rng(seed).integers(total)
+    positions = (np.arange(count) * total + offset) // max(count, 1)
+    owners = np.searchsorted(starts, positions, side="right") - 1
+    return [
+        Pick(episodes[owner], (pool.usable[episodes[owner]][position - int(starts[owner])],))
+        for owner, position in zip(owners.tolist(), positions.tolist(), strict=True)
+    ]
+
+
+def _with_instructions(pool: Pool, episodes: Sequence[int], picks: list[Pick]) -> list[Pick]:
+    """Replace picks without an instruction by other steps, of the same episode if it has enough."""
+    kept: dict[int, list[Pick]] = {}
+
+    def fill(episode: int, missing: int) -> int:
+        taken = set(kept.setdefault(episode, []))
+        every = [Pick(episode, (step,)) for step in pool.usable[episode]]
+        added = evenly_spaced([p for p in instructed(pool, every) if p not in taken], missing)
+        kept[episode] += added
+        return missing - len(added)
+
+    missing = 0
+    for episode, group in groupby(picks, key=lambda pick: pick.episode):
+        own = list(group)
+        kept[episode] = instructed(pool, own)
+        if lost := len(own) - len(kept[episode]):
+            missing += fill(episode, lost)
+    for episode in episodes:
+        missing = missing and fill(episode, missing)
+    return [pick for e in sorted(kept) for pick in sorted(kept[e], key=lambda pick: pick.step)]

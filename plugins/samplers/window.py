@@ -22,6 +22,9 @@ class WindowOptions(EpisodeOptions):
 
 class Window(EpisodeSampler):
     options: WindowOptions
+    more_picks = (
+        "A window counts as one frame; a lower sampler.stride or sampler.length gives more."
+    )
 
     def picks(self, pool: Pool, episode: int, seed: int) -> list[Pick]:
         return list(self._windows(pool, episode))

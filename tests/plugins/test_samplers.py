@@ -7,38 +7,24 @@ from hypothesis import strategies as st
 
 import calib
 from calib import CalibError, notices
-from calib.base import registry
-from calib.contracts.episodes import Episode, Signals
-from calib.contracts.sampler import Pool
 from tests.support import datasets
+from tests.support.pools import SAMPLERS, episode_lists, plan, pool, seeds
 
-SAMPLERS = [
-    {"plugin": "stratified"},
-    {"plugin": "uniform", "frames": 50},
-    {"plugin": "window", "length": 3, "interval": 2, "stride": 3},
-    {"plugin": "keyframe"},
-    {"plugin": "keyframe", "augment_every": 4},
-    {"plugin": "keyframe", "method": "random"},
-    {"plugin": "keyframe", "method": "fixed_interval"},
+RELEASED_PICKS = [
+    ({"plugin": "uniform", "frames": 6}, [(0, 4), (3, 12), (6, 11), (9, 1), (11, 6), (13, 7)]),
+    (
+        {"plugin": "stratified", "episodes": 2, "frames_per_episode": 4, "part": "calibration"},
+        [(7, 0), (7, 6), (7, 13), (7, 19), (8, 0), (8, 7), (8, 13), (8, 20)],
+    ),
+    (
+        {"plugin": "keyframe", "episodes": 2, "part": "holdout"},
+        [(2, 0), (2, 9), (2, 14), (3, 0), (3, 9), (3, 15)],
+    ),
+    (
+        {"plugin": "window", "episodes": 3, "frames_per_episode": 2},
+        [(6, 0), (6, 18), (7, 0), (7, 19), (11, 0), (11, 23)],
+    ),
 ]
-episode_lists = st.lists(st.tuples(st.integers(0, 7), st.integers(20, 40)), min_size=2, max_size=60)
-seeds = st.integers(0, 2**40)
-
-
-def pool(episodes, tail=7, **fields):
-    def signals(episode):
-        length, random = episodes[episode][1], np.random.default_rng(episode)
-        gripper = (np.arange(length) // 9 % 2)[:, None]
-        return Signals(
-            np.arange(length), [], state=random.normal(size=(length, 3)).cumsum(0), gripper=gripper
-        )
-
-    listed = [Episode(f"task {task}", length, "") for task, length in episodes]
-    return Pool("pool", listed, [range(length - tail) for _, length in episodes], signals, **fields)
-
-
-def plan(config, pool, seed=0, **changes):
-    return registry.build("sampler", config | changes).plan([pool], seed)[0]
 
 
 @pytest.mark.parametrize("config", SAMPLERS)
@@ -102,6 +88,24 @@ def test_shortfalls_are_warned_of():
         plan(SAMPLERS[0], pool([(0, 20)] + [(1, 20)] * 9), episodes=6)
         plan(SAMPLERS[0], pool([(0, 20)]), episodes=6)
     assert "'task 0'" in warnings[0] and "all are used" in warnings[1]
+
+
+def test_a_small_holdout_is_no_cause_for_a_warning():
+    forty = pool([(task % 4, 20) for task in range(40)])
+    with notices.recording() as warnings:
+        assert len(plan(SAMPLERS[0], forty, part="holdout", episodes=32, frames_per_episode=1)) == 8
+        assert warnings == []
+        plan(SAMPLERS[0], forty, part="calibration", episodes=33)
+    assert warnings == [
+        "33 episodes were asked of pool; its calibration part has 32 to choose from, "
+        "so all are used."
+    ]
+
+
+@pytest.mark.parametrize(("config", "released"), RELEASED_PICKS)
+def test_the_older_keys_give_the_released_picks(config, released):
+    picks = plan(config, pool([(n % 3, 20 + n) for n in range(15)], needs_instruction=True), 42)
+    assert [(pick.episode, pick.step) for pick in picks] == released
 
 
 @pytest.mark.parametrize(
