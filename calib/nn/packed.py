@@ -52,9 +52,10 @@ class PackedLinear(torch.nn.Module):
         rows = x.reshape(-1, self.in_features).contiguous()
         pieces, step = [], max(_EXPANDED_AT_ONCE // self.in_features, 64)
         for start in range(0, self.out_features, step):
-            weight = self._expand(self.blocks[start : start + step]).to(x.dtype)
             bias = None if self.bias is None else self.bias[start : start + step].to(x.dtype)
+            weight = self._expand(self.blocks[start : start + step]).to(x.dtype)
             pieces.append(self._product(rows, weight, bias))
+            del weight  # The next piece then takes the same memory, which is in the cache.
         y = torch.cat(pieces, 1).view(*x.shape[:-1], self.out_features)
         return functional.gelu(y) if gelu else y
 

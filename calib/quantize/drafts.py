@@ -2,10 +2,10 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
+from calib.files.publishing import locked
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def drafting(path: Path, recipe: str | None = None) -> Iterator[Path]:
     folder = path.with_name(f".{path.name}.unfinished")
     draft = folder / (recipe or "draft")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(folder.with_suffix(".lock")):
+    with locked(folder.with_suffix(".lock"), f"Waiting for another run that writes {path}."):
         if folder.exists() and not (recipe and draft.exists()):
             shutil.rmtree(folder)
         folder.mkdir(exist_ok=True)
@@ -27,14 +27,3 @@ def drafting(path: Path, recipe: str | None = None) -> Iterator[Path]:
         finally:
             if not (recipe and draft.exists()):
                 shutil.rmtree(folder)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The jobs of a sweep may want one file at the same time."""
-    with FileLock(path):
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # Whoever waits for it notices, and makes another.
-                path.unlink()

@@ -12,10 +12,12 @@ import calib
 from calib import CalibError
 from calib.base import registry
 from calib.contracts.sample import attention_allowed, attention_blocks
+from calib.quantize.ggml import decode, round_matrix
 from calib.quantize.language.export import export_gguf
 from calib.quantize.language.gguf_file import open_gguf
 from calib.quantize.language.imatrix import write_imatrix
 from calib.quantize.language.llama_cpp import require_usable_imatrix
+from calib.quantize.language.names import matrix_names
 from calib.quantize.language.quality import measure
 from tests.support import checkpoints, datasets, llama
 from tests.support.running import ROOT, offline_runs, run
@@ -82,6 +84,17 @@ def test_real_smolvlm_agrees_with_llama_imatrix_and_runs_at_q4_0(llama_cpp, tmp_
     (ours,) = open_gguf(tmp_path / "better.gguf").applied_to(model).predict([sample])
     theirs = llama.generate(llama_cpp, tmp_path / "better.gguf", prompt, tokens=1).rstrip("\n")
     assert whole.vocabulary.encode(theirs).tolist() == [ours.logits.argmax()]
+
+
+def test_an_export_holds_the_very_codes_that_it_is_given(sets, llama_cpp, tmp_path):
+    model = language_model(calib.load(sets["holdout"]))
+    kinds = dict.fromkeys(matrix_names(2), "Q4_K") | {"embed_tokens.weight": "Q8_0"}
+    packed = {name: (kind, round_matrix(model.tensor(name), kind)) for name, kind in kinds.items()}
+    export_gguf(model, tmp_path / "own.gguf", packed)
+    read = open_gguf(tmp_path / "own.gguf").applied_to(model)
+    for name, (kind, blocks) in packed.items():
+        assert torch.equal(read.tensor(name), decode(blocks, kind))
+    llama.generate(llama_cpp, tmp_path / "own.gguf", "open the")  # It checks the status.
 
 
 def test_a_sweep_gives_a_table_a_plot_and_wandb_runs(sets, llama_cpp, tmp_path):

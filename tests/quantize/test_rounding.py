@@ -106,6 +106,19 @@ def test_the_codes_are_gptqs():
         left -= ((left[:, step] - level * scale) / upper[step, step])[:, None] * upper[step]
 
 
+@pytest.mark.parametrize("type", ["Q4_0", "Q2_K"])
+def test_fitting_the_factors_again_lowers_the_error(type, monkeypatch):
+    weight, seen, _ = problem(600)
+    inputs = InputStatistics(gram_matrix(seen))
+    fitted = round_matrix(weight, type, inputs=inputs)
+    monkeypatch.setattr("calib.quantize.ggml.rounding._fit_factors_again", lambda *_: None)
+    after, before = (
+        (seen @ (decode(packed, type, 600) - weight).T).norm(dim=0)
+        for packed in (fitted, round_matrix(weight, type, inputs=inputs))
+    )
+    assert (after < before).all()
+
+
 def test_aiming_at_the_originals_outputs_solves_its_least_squares():
     weight, original, _ = problem(300)
     x = 0.9 * original + torch.randn_like(original) / 4
@@ -143,7 +156,8 @@ def test_the_bytes_do_not_depend_on_the_thread_count(type):
 def test_dead_inputs_and_empty_blocks_are_harmless(type, libggml):
     weight = torch.cat([torch.zeros(1, 256), torch.randn(1, 256)])
     packed = round_matrix(weight, type, inputs=InputStatistics(torch.zeros(256, 256)))
-    assert torch.equal(packed, round_matrix(weight, type, importance=torch.ones(256)))
+    nearest = round_matrix(weight, type, importance=torch.ones(256))
+    assert (decode(packed, type) - weight).norm() <= (decode(nearest, type) - weight).norm()
     assert not decode(packed, type)[0].any()
 
 

@@ -75,3 +75,28 @@ def by_blocks(
         first, importance = int(order[block.start]), corner.square().sum(1)
         errors = wanted[:, block] - round_block(first, wanted[:, block] + push, importance)
         carried[:, : block.start] += times_transposed(errors, lower[block, : block.start].T)
+
+
+def block_gains(
+    weight: torch.Tensor, rounded: torch.Tensor, block_size: int, inputs: InputStatistics
+) -> torch.Tensor:
+    """[rows, blocks]: what to multiply each block by, now that the codes are known.
+
+    Each in turn is the best one, given the others.
+    """
+    errors, gains, width = weight - rounded, [], max(2 * _PANEL, block_size)
+    for start in range(0, weight.shape[1], width):
+        panel = slice(start, start + width)
+        near = inputs.gram[panel, panel].clone()
+        near.diagonal().add_(inputs.ridge)
+        slope = times_transposed(errors, inputs.gram[panel]) + inputs.ridge * errors[:, panel]
+        for first in range(0, len(near), block_size):
+            block = slice(first, first + block_size)
+            values = rounded[:, panel][:, block]
+            effect = times_transposed(values, near[:, block])
+            curvature = (effect[:, block] * values).sum(1, keepdim=True)
+            change = (slope[:, block] * values).sum(1, keepdim=True) * reciprocal(curvature)
+            slope -= change * effect
+            errors[:, panel][:, block] -= change * values
+            gains.append(1 + change)
+    return torch.cat(gains, 1)

@@ -18,7 +18,7 @@ class InputStatistics:
     """Makes rounding minimise |X Qᵀ - X₀ Wᵀ|² + λ |Q - W|², over the rounded matrix Q.
 
     `gram` is XᵀX. `cross` is XᵀX₀, where X₀ is what the original model has in place of X; without
-    it, X₀ is X. λ is `damping` times the columns' mean energy.
+    it, X₀ is X. λ, the `ridge`, is `damping` times the columns' mean energy.
     """
 
     def __init__(
@@ -27,6 +27,7 @@ class InputStatistics:
         if not all(part.sum(0).isfinite().all() for part in (gram, cross) if part is not None):
             raise CalibError("A matrix's inputs overflow or are NaN. Check the data and weights.")
         self.gram, self.damping = gram.float(), damping
+        self.ridge = damping * float(self.gram.diagonal().double().mean()) or 1.0
         self._drift = None if cross is None else cross.float() - self.gram
         self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -42,7 +43,7 @@ class InputStatistics:
             ranks = energy[: whole * run].view(whole, run).sum(1).argsort(stable=True)
             order = torch.cat([*runs[whole:], *(runs[rank] for rank in ranks.tolist())])
             ordered = self.gram[order[:, None], order]
-            ordered.diagonal().add_(self.damping * float(energy.double().mean()) or 1.0)
+            ordered.diagonal().add_(self.ridge)
             self._factors[run] = order, self._cholesky(ordered)
         return self._factors[run]
 

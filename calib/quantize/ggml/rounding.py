@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from calib.base.errors import CalibError
 from calib.nn.blocks import KEPT, TYPES, block_type, decode
-from calib.nn.layouts import LAYOUTS, read_scales, write_levels
+from calib.nn.layouts import LAYOUTS, read_half, read_scales, write_half, write_levels
 from calib.quantize.ggml import compensation, library
 from calib.quantize.ggml.inputs import InputStatistics
 from calib.quantize.ggml.levels import reciprocal, snap
@@ -45,10 +45,13 @@ def round_matrix(
         packed = torch.cat(
             [_nearest(rows.float(), type, importance) for rows in weight.split(step)]
         )
-    elif type in LAYOUTS:
-        packed = _compensated_by_columns(weight.float(), type, importance, inputs)
     else:
-        packed = _compensated_by_blocks(weight.float(), type, inputs)
+        aimed = inputs.aim(weight.float(), 1 if type in LAYOUTS else TYPES[type].block_size)
+        if type in LAYOUTS:
+            packed = _compensated_by_columns(aimed, type, importance, inputs)
+        else:
+            packed = _compensated_by_blocks(aimed, type, inputs)
+        _fit_factors_again(packed, aimed, type, inputs)
     for rows in packed.split(step):
         _require_finite(decode(rows, type), f"A matrix's values are too large for {type}. Use F32.")
     return packed
@@ -86,11 +89,10 @@ def _nearest(weight: torch.Tensor, type: str, importance: torch.Tensor | None) -
 def _compensated_by_columns(
     weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
 ) -> torch.Tensor:
-    aimed = inputs.aim(weight)
     if importance is None:
         importance = compensation.uncompensated_energy(inputs)
-    blocks = fit_scales(_padded(aimed, type), type, _usable(importance, type))
-    _compensate_codes(blocks, aimed, type, inputs)
+    blocks = fit_scales(_padded(weight, type), type, _usable(importance, type))
+    _compensate_codes(blocks, weight, type, inputs)
     return blocks.view(len(weight), -1)
 
 
@@ -117,8 +119,20 @@ def _compensated_by_blocks(
         pieces[first] = _nearest(values, type, importance)
         return decode(pieces[first], type, values.shape[1])
 
-    compensation.by_blocks(inputs.aim(weight, size), size, round_block, inputs)
+    compensation.by_blocks(weight, size, round_block, inputs)
     return torch.cat([pieces[first] for first in sorted(pieces)], 1)
+
+
+def _fit_factors_again(
+    packed: torch.Tensor, weight: torch.Tensor, type: str, inputs: InputStatistics
+) -> None:
+    if type == "IQ1_M":  # Its factor is not a float16 of its own.
+        return
+    kind, rounded = TYPES[type], decode(packed, type, weight.shape[1])
+    gains = compensation.block_gains(weight, rounded, kind.block_size, inputs).view(-1, 1)
+    blocks = packed.view(-1, kind.block_bytes)
+    for start in LAYOUTS[type].factors if type in LAYOUTS else (0,):
+        write_half(blocks, start, read_half(blocks, start) * gains)
 
 
 def _padded(values: torch.Tensor, type: str) -> torch.Tensor:

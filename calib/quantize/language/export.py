@@ -1,15 +1,19 @@
-"""Step 1: a Llama language model as an unquantized GGUF file, one tensor in memory at a time."""
+"""Step 1: a Llama language model as a GGUF file, one tensor in memory at a time."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from statistics import mode
 
 import torch
-from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 
 from calib.base.errors import CalibError
 from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel
+from calib.files.arrays import Array
+from calib.nn.blocks import KEPT, TYPES
 from calib.quantize.drafts import drafting
-from calib.quantize.language.names import TABLE, gguf_names, reorder
+from calib.quantize.language.names import TABLE, gguf_names, matrix_names, reorder
 from calib.quantize.language.vocabulary import add_vocabulary
 
 
@@ -28,45 +32,56 @@ def require_exportable(model: LanguageModel) -> None:
         )
 
 
-def export_gguf(model: LanguageModel, path: Path) -> None:
+def export_gguf(
+    model: LanguageModel, path: Path, packed: Mapping[str, tuple[str, torch.Tensor]] | None = None
+) -> None:
+    """`packed` gives the type and the bytes of matrices that are rounded already, by their names
+    in the model. All other tensors are written unquantized.
+    """
     require_exportable(model)
     names = gguf_names(model.config.num_hidden_layers)
 
-    def tensor(name: str) -> torch.Tensor:
-        stored = reorder(model.stored(name), names[name], model.head_size, to_gguf=True)
-        return stored if stored.ndim == 2 and stored.dtype == torch.bfloat16 else stored.float()
+    def tensor(name: str) -> tuple[str, Array]:
+        """Its type and its bytes, as uint8 [..., bytes in a row]."""
+        values = model.stored(name)
+        if packed and name in packed:
+            kind, data = packed[name]
+            if values.shape[1] % TYPES[kind].block_size:
+                raise CalibError(
+                    f"llama.cpp cannot run {name} as {kind}: its {values.shape[1]} columns are no "
+                    f"multiple of {TYPES[kind].block_size}. Choose another type."
+                )
+        elif values.ndim == 2 and values.dtype == torch.bfloat16:
+            kind, data = "BF16", values.contiguous().view(torch.uint8)
+        else:
+            kind, data = "F32", values.float().contiguous().view(torch.uint8)
+        return kind, reorder(data.cpu(), names[name], model.head_size, to_gguf=True).numpy()
 
     with drafting(path) as draft, progress("Exporting", 2 * len(names), "tensor") as bar:
-        writer, shapes = GGUFWriter(draft, "llama"), {}
+        writer, rows, kinds = GGUFWriter(draft, "llama"), {}, {}
         for name, gguf_name in names.items():
-            value = tensor(name)
-            shapes[name] = value.shape
-            kind = GGMLQuantizationType["BF16" if value.dtype == torch.bfloat16 else "F32"]
-            as_stored = _for_writer(value)
-            writer.add_tensor_info(
-                gguf_name, value.shape, as_stored.numpy().dtype, value.nbytes, kind
-            )
+            kinds[name], data = tensor(name)
+            rows[name], number = len(data), GGMLQuantizationType[kinds[name]]
+            writer.add_tensor_info(gguf_name, data.shape, data.dtype, data.nbytes, number)
             bar.update()
-        _describe(writer, model, shapes[TABLE][0], kind)
+        usual = mode(kinds[name] for name in matrix_names(model.config.num_hidden_layers))
+        _describe(writer, model, rows[TABLE], usual)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name in names:
-            writer.write_tensor_data(_for_writer(tensor(name)).numpy())
+            writer.write_tensor_data(tensor(name)[1])
             bar.update()
         writer.close()
 
 
-def _for_writer(tensor: torch.Tensor) -> torch.Tensor:
-    """NumPy has no bfloat16, and the writer needs only the bytes."""
-    return tensor.view(torch.float16) if tensor.dtype == torch.bfloat16 else tensor
-
-
-def _describe(
-    writer: GGUFWriter, model: LanguageModel, vocabulary: int, kind: GGMLQuantizationType
-) -> None:
-    config = model.config
-    writer.add_file_type(LlamaFileType["MOSTLY_BF16" if kind.name == "BF16" else "ALL_F32"])
+def _describe(writer: GGUFWriter, model: LanguageModel, vocabulary: int, kind: str) -> None:
+    config, presets = model.config, LlamaFileType.__members__
+    # Only a label. Q3_K, Q4_K and Q5_K have it under the name of their purest mixture.
+    labels = (f"MOSTLY_{kind}", f"MOSTLY_{kind}_S", f"ALL_{kind}")
+    writer.add_file_type(next(presets[label] for label in labels if label in presets))
+    if kind not in KEPT:
+        writer.add_quantization_version(GGML_QUANT_VERSION)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
