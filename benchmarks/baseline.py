@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from calib.base.runtime import Runtime
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.models.common.weights import Weights
+from calib.nn.tensors import to_torch
 
 FRAME_GFLOP = 810  # two cameras at width 4096, without the unused blocks
 
@@ -35,8 +35,11 @@ def matrix_gflops(dtype: torch.dtype) -> float:
 def plain_frame(folder: Path, runtime: Runtime) -> Callable[[], None]:
     """One image at a time, every block, stock linear and attention calls, and nothing else."""
     checkpoint = Checkpoint(str(folder))
-    weights = Weights(checkpoint, runtime)
-    loaded = {name: weights(name) for name in checkpoint.weight_map if "embed_tokens" not in name}
+    loaded = {
+        name: to_torch(checkpoint.tensor(name).read()).to(runtime.device, runtime.torch_dtype)
+        for name in checkpoint.weight_map
+        if "embed_tokens" not in name
+    }
 
     def linear(x: torch.Tensor, name: str) -> torch.Tensor:
         return functional.linear(x, loaded[f"{name}.weight"], loaded[f"{name}.bias"])

@@ -28,6 +28,9 @@ class Prediction:
     """[chunk, width], in the dataset's units."""
     values: torch.Tensor | None = None
     """Seconds left, at each frame."""
+    read: torch.Tensor | None = None
+    """[rows, n]: what the answer is computed from, where that is not `hidden`. An action expert
+    reads the keys and values of every layer."""
 
 
 class LanguageModel(ABC):
@@ -72,6 +75,10 @@ class LanguageModel(ABC):
     def answered(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """The samples, continued by the model's own answer if it would generate one."""
         return samples
+
+    def with_table(self, sample: Sample) -> Sample:
+        """The sample with its text rows looked up again, if the token table was replaced."""
+        return sample
 
     def tensor(self, name: str) -> torch.Tensor:
         replaced = self._replacements(name) if self._replacements else None

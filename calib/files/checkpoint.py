@@ -1,19 +1,32 @@
 """A checkpoint as data: its JSON files and its tensors, each fetched and read only on request."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.notices import warn
+from calib.base.paths import user_path
 from calib.files import fingerprints
 from calib.files.arrays import StoredArray, index_safetensors
 from calib.files.documents import read_json
 from calib.files.source import open_source
+from calib.files.state_dicts import read_state_dict
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_WRAPPERS = re.compile(
+    r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+_SAVED_BY_LEROBOT = (
+    "",
+    "pretrained_model",
+    "last/pretrained_model",
+    "checkpoints/last/pretrained_model",
+)
+T = TypeVar("T")
 
 
 class _MissingKeyError(CalibError, KeyError):
@@ -39,12 +52,37 @@ def _explaining(value: Any, origin: str) -> Any:
     return settings
 
 
+def _model_folder(location: str) -> str:
+    """A training run's folder, or one of its steps, stands for the model inside it."""
+    folders = (user_path(location) / below for below in _SAVED_BY_LEROBOT if location)
+    return next((str(folder) for folder in folders if (folder / "config.json").is_file()), location)
+
+
 class Checkpoint:
     def __init__(self, location: str, revision: str | None = None, key: str = "model.checkpoint"):
-        self.source = open_source(location, revision, "model", key)
+        self.source = open_source(_model_folder(location), revision, "model", key)
         self.label = self.source.label
         self._used: set[str] = set()
         self._shards: dict[str, dict[str, StoredArray]] = {}
+        self.attached: dict[str, str] = {}
+        """Pickled state dicts beside the weights, by the prefix that their tensors' names get."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shards": {}}  # They hold paths, and another machine has its own.
+
+    @property
+    def type(self) -> str | None:
+        """What its `config.json` says that it is."""
+        config = self.json("config.json") if self.has("config.json") else {}
+        return config.get("model_type") or config.get("type")
+
+    @property
+    def has_weights(self) -> bool:
+        return self.has(_INDEX) or self.has(_WEIGHTS)
+
+    def base(self, given: str | None, named: str) -> "Checkpoint":
+        """The second checkpoint that this one names for its backbone's small files."""
+        return Checkpoint(given or named, key="model.base")
 
     def has(self, name: str) -> bool:
         return self.source.has(name)
@@ -63,12 +101,11 @@ class Checkpoint:
     ) -> dict[str, Any]:
         """`config.json`, provided that it describes one of `types`."""
         config = self.json("config.json") if self.has("config.json") else None
-        found = config and (config.get("model_type") or config.get("type"))
-        if config is None or found not in types:
-            what = "has no config.json" if config is None else f"is a '{found}' checkpoint"
+        if config is None or self.type not in types:
+            what = "has no config.json" if config is None else f"is a '{self.type}' checkpoint"
             raise CalibError(
                 f"{self.label} {what}, and model={model} needs one of type '{types[0]}'. "
-                "Correct model.checkpoint, or choose the matching model (see `calib list`)."
+                "Correct model.checkpoint, or let model=auto choose the matching model."
             )
         config.update({k: v for k, v in (defaults or {}).items() if k not in config})
         return config
@@ -77,7 +114,7 @@ class Checkpoint:
     def weight_map(self) -> Mapping[str, str]:
         """Which file holds each tensor."""
         if self.has(_INDEX):
-            return dict(self.json(_INDEX)["weight_map"])
+            return self._unwrapped(self.json(_INDEX)["weight_map"])
         if not self.has(_WEIGHTS):
             raise CalibError(
                 f"{self.label} has no {_WEIGHTS} and no {_INDEX}. "
@@ -86,7 +123,9 @@ class Checkpoint:
         return dict.fromkeys(self._shard(_WEIGHTS), _WEIGHTS)
 
     def tensor(self, name: str) -> StoredArray:
-        shard = self._shard(self.weight_map[name]) if name in self.weight_map else {}
+        prefix = name.partition(".")[0]
+        file = self.attached.get(prefix) or self.weight_map.get(name)
+        shard = self._shard(file, prefix) if file else {}
         if name not in shard:
             raise CalibError(
                 f"{self.label} lacks the tensor {name}. Use a complete checkpoint of this model."
@@ -97,6 +136,12 @@ class Checkpoint:
         """The first of several spellings that the checkpoint uses; else the first, for errors."""
         return next((name for name in names if name in self.weight_map), names[0])
 
+    def has_weights_on_disk(self) -> bool:
+        """Whether reading its tensors would download nothing."""
+        files = set(self.weight_map.values()) if self.has(_INDEX) else {_WEIGHTS}
+        wanted = filter(self.has, (*files, *self.attached.values()))
+        return all(map(self.source.is_on_disk, wanted))
+
     def fetch(self, prefixes: Iterable[str]) -> None:
         """Download and check the files that hold the tensors with these prefixes, and no others."""
         wanted = tuple(prefixes)
@@ -104,10 +149,23 @@ class Checkpoint:
             if name.startswith(wanted):
                 self.tensor(name)
 
-    def _shard(self, name: str) -> dict[str, StoredArray]:
-        if name not in self._shards:
-            self._shards[name] = index_safetensors(self.path(name))
-        return self._shards[name]
+    def _shard(self, file: str, prefix: str = "") -> dict[str, StoredArray]:
+        if file not in self._shards and file in self.attached.values():
+            held = self._unwrapped(read_state_dict(self.path(file)))
+            self._shards[file] = {f"{prefix}.{name}": array for name, array in held.items()}
+        elif file not in self._shards:
+            self._shards[file] = self._unwrapped(index_safetensors(self.path(file)))
+        return self._shards[file]
+
+    def _unwrapped(self, named: Mapping[str, T]) -> dict[str, T]:
+        """Without the marks that compiling and distributed training leave in names."""
+        plain = {_WRAPPERS.sub("", name): value for name, value in named.items()}
+        if len(plain) < len(named):
+            raise CalibError(
+                f"{self.label} holds a tensor both with and without a wrapper's mark, such as "
+                "_orig_mod. Save the model again, unwrapped."
+            )
+        return plain
 
     def describe(self) -> dict[str, Any]:
         """Fingerprints of the files used so far and, in a folder, of all its weight files."""

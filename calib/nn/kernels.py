@@ -38,35 +38,43 @@ def times_transposed(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a @ b.T
 
 
-class Linear(torch.nn.Module):
+class FastLinear(torch.nn.Module):
     """A linear layer for inference, with its weight laid out once for the CPU's kernels."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, fast: bool = True) -> None:
+    weight: torch.Tensor
+
+    def __init__(self, plain: torch.nn.Linear) -> None:
         super().__init__()
-        self.is_packed = fast and has_onednn(weight.device.type, weight.dtype)
-        if self.is_packed:
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        self.weight, self.bias = weight, bias
+        packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _TYPICAL_ROWS)
+        self.register_buffer("weight", packed, persistent=False)
+        self.bias = plain.bias
 
     def forward(self, x: torch.Tensor, gelu: bool = False) -> torch.Tensor:
-        if self.is_packed:
-            return _onednn(x, self.weight, self.bias, gelu)
-        y = functional.linear(x, self.weight, self.bias)
-        return functional.gelu(y) if gelu else y
+        if x.requires_grad:  # The operator has no backward, and would leave a hole without a word.
+            raise RuntimeError("This network was loaded for inference. Load it with fast=False.")
+        return _onednn(x, self.weight, self.bias, gelu)
 
 
-def pack_float32_linears(module: torch.nn.Module) -> None:
-    """In bfloat16 torch already calls oneDNN, and a small matrix has nothing to gain from it."""
+def use_fast_linears(module: torch.nn.Module) -> None:
+    """Swap them in below `module`, where they exist and pay."""
     for name, child in module.named_children():
         if type(child) is not torch.nn.Linear:
-            pack_float32_linears(child)
-        elif child.weight.dtype == torch.float32 and min(child.weight.shape) >= _WORTH_PACKING:
-            setattr(module, name, Linear(child.weight, child.bias))
+            use_fast_linears(child)
+        elif min(child.weight.shape) >= _WORTH_PACKING and has_onednn(
+            child.weight.device.type, child.weight.dtype
+        ):
+            setattr(module, name, FastLinear(child))
 
 
-def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, fast: bool = True) -> torch.Tensor:
+def gelu_of(linear: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """A linear layer and the exact GELU, in one kernel where there is one."""
+    fused = isinstance(linear, FastLinear)
+    return torch.as_tensor(linear(x, gelu=True) if fused else functional.gelu(linear(x)))
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """Unmasked attention over [batch, heads, rows, size]."""
-    if not (fast and q.dtype == torch.bfloat16 and has_onednn(q.device.type, q.dtype)):
+    if q.requires_grad or q.dtype != torch.bfloat16 or not has_onednn(q.device.type, q.dtype):
         return functional.scaled_dot_product_attention(q, k, v)
     # For a few hundred rows, two plain products beat the fused kernel, if they stay in the cache.
     unused, scale = q.new_empty(()), q.shape[-1] ** -0.5

@@ -9,3 +9,4 @@ center_crop: false
 pad_tail: false # also use an episode's last steps, by padding their chunks
 proprio: auto # auto, true, false
 statistics: auto # auto, checkpoint, dataset
+unnorm_key: null # which of the checkpoint's statistics; null is the dataset's name, or the only one

@@ -2,4 +2,4 @@
 defaults: [smolvla]
 plugin: pi05
 checkpoint: lerobot/pi05_libero_finetuned_v044
-prompt_style: current # current; or lerobot_0_4 for checkpoints trained before LeRobot 0.5
+prompt_style: auto # current, or lerobot_0_4 as before LeRobot 0.5; auto goes by a v04x in the name

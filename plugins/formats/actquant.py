@@ -33,6 +33,7 @@ class ActQuant(Format):
     holds = ("inputs",)
 
     def append(self, place: Place, start: int, samples: Sequence[Sample]) -> Iterator[Path]:
+        samples = [_from_raw(sample) if "pictures" in sample else sample for sample in samples]
         for key in samples[0]:
             # Ids wait in a scratch file, because they are padded to the longest of the set.
             path = _file(place, ".input_ids" if key == "input_ids" else key)
@@ -81,6 +82,18 @@ class ActQuant(Format):
 
 def _file(place: Place, key: str) -> Path:
     return replace(place, name="").file(_FILES.get(key, f"{key}.npy"))
+
+
+def _from_raw(sample: Sample) -> Sample:
+    """Raw inputs under ActQuant's names. The camera that its reader masks out is all zeros."""
+    pictures = sample["pictures"]
+    if len(pictures) != len(_CAMERA_ORDER) - 1:
+        raise CalibError(
+            f"ActQuant reads two cameras for pi0.5, not {len(pictures)}. "
+            "Choose them with dataset.cameras=[MAIN,WRIST]."
+        )
+    pixels = np.concatenate([pictures, np.zeros_like(pictures[:1])])
+    return {"pixel_values": pixels, "state": sample["state"], "gt_actions": sample["raw_actions"]}
 
 
 def _pad_ids(place: Place) -> None:

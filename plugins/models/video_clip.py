@@ -16,8 +16,8 @@ from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
-from calib.plugins.models.common.needs import any_cameras, require_clock
-from calib.plugins.models.common.rotations import to_angles, to_matrix
+from calib.policy.needs import any_cameras, require_clock
+from calib.processing.rotations import to_angles, to_matrix
 
 
 class VideoClipOptions(Options):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.conformance.reference import OPENVLA, REFERENCE
+from tests.conformance.reference import OPENVLA, POLICY, REFERENCE
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,3 +21,12 @@ def full_checkpoint(tmp_path_factory, needs_reference):
     yield folder
     for shard in folder.glob("*.safetensors"):
         shard.unlink()
+
+
+@pytest.fixture(scope="session")
+def trained_policy(tmp_path_factory, needs_reference):
+    """The small trained SmolVLA, joined with SmolVLM2's published weights: 0.5 GB."""
+    folder = tmp_path_factory.mktemp("trained") / "checkpoint"
+    subprocess.run([sys.executable, POLICY / "make_checkpoint.py", folder], check=True)
+    yield folder
+    (folder / "model.safetensors").unlink()

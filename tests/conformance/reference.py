@@ -9,6 +9,7 @@ from tests.support.running import ROOT
 REFERENCE = ROOT.parent / "shared/reference"
 OPENVLA = REFERENCE / "openvla/data"
 DATASETS = REFERENCE / "datasets/data"
+POLICY = REFERENCE / "policy"
 MODELS = REFERENCE / "models/data"
 
 

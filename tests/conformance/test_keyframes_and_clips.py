@@ -6,9 +6,9 @@ import pytest
 import calib
 from calib.contracts.episodes import Signals
 from calib.plugins.models.bc_lang import next_pose
-from calib.plugins.models.common.rotations import to_angles, to_matrix
 from calib.plugins.models.video_clip import VideoClip, VideoClipOptions, motions
 from calib.plugins.samplers import keyframe_discovery as discovery
+from calib.processing.rotations import to_angles, to_matrix
 from tests.conformance.reference import DATASETS, assert_close, assert_picture, read
 from tests.conformance.test_datasets import SAMPLES
 

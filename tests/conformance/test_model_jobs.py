@@ -16,7 +16,7 @@ from calib.quantize.settings import QuantizeSettings
 from tests.conformance.reference import MODELS, read, writable_copy
 from tests.support import datasets
 from tests.support.llama import read_imatrix, write_gguf
-from tests.support.matrix import check_every_combination
+from tests.support.matrix import check_combinations
 from tests.support.running import edit_json, run
 
 JOBS = {
@@ -24,6 +24,13 @@ JOBS = {
     "rynnvalue": ["model.camera_description=the main camera", "model.history=2"],
     "smolvla": [f"model.base={MODELS}/smolvla/backbone"],
     "pi05": [],
+}
+NO_INPUTS = {"actquant": "holds the inputs of OpenVLA-OFT or pi0.5 only"}
+REFUSED = {
+    "eo1": NO_INPUTS | dict.fromkeys(["irasim", "rlbench"], "needs the cameras"),
+    "rynnvalue": NO_INPUTS,
+    "smolvla": NO_INPUTS | {"irasim": "has 7 state values"},
+    "pi05": {"irasim": "has 7 state values", "rlbench actquant": "reads two cameras"},
 }
 ONE = ["sampler.episodes=1", "sampler.frames_per_episode=1"]
 PALIGEMMA = "model.paligemma_with_expert.paligemma.model.language_model."
@@ -64,8 +71,8 @@ def test_runs_from_the_command_line_on_rlds_and_lerobot(model, tmp_path):
 
 
 @pytest.mark.parametrize("model", JOBS)
-def test_every_dataset_sampler_and_format(model, tmp_path):
-    assert check_every_combination(job(model), tmp_path) >= 20
+def test_every_pair_of_dataset_sampler_and_format(model, tmp_path):
+    check_combinations(job(model), tmp_path, REFUSED[model])
 
 
 @pytest.mark.parametrize("model", JOBS)
@@ -173,9 +180,9 @@ def test_other_families_are_quantized_from_the_users_gguf(
     assert compensated["hidden_error"] < 0.8 * stock["hidden_error"]
 
 
-def test_eo1_needs_a_robot_and_seeds_each_sample_alone(libero):
+def test_eo1_needs_a_robot_and_seeds_each_sample_alone(libero, tmp_path):
     with pytest.raises(CalibError, match=r"model\.robot: demo\.two_arm"):
-        collect("eo1", libero, "model.robot=null")
+        collect("eo1", datasets.lerobot(tmp_path / "mine"), "model.robot=null")
     few, many = (
         collect(
             "eo1",

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.numpy import load_file
 
+import calib
 from calib.base import registry
 from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
-from calib.plugins.models.eo1.prompts import action_prompt, video_prompt
-from calib.plugins.models.rynnvalue.prompts import Answer, time_targets
+from calib.plugins.models.rynnvalue.processor import Answer, time_targets
 from calib.quantize.language.export import export_gguf
-from tests.conformance.reference import MODELS, assert_close, read, writable_copy
+from tests.conformance.reference import MODELS, POLICY, assert_close, read, writable_copy
 from tests.support.llama import llama_from_gguf
 from tests.support.running import edit_json
 from tests.support.sets import write_set
@@ -40,6 +41,19 @@ def load_case(model, name):
     return case, folder
 
 
+def prepared_for(processor, case):
+    """What a feed would prepare, were the case a step of a dataset."""
+    actions = processor.normalized(case["action"], case["state"])
+    rows = processor.rows(case["task"], case["state"], case["sizes"])
+    return rows | {"actions": actions, "noise": case["noise"]}
+
+
+def acted(policy, case):
+    """The cameras are given backwards, since only their names may count."""
+    images = dict(reversed(list(zip(case["images"], case["pictures"], strict=True))))
+    return policy.act(images=images, state=case["state"], task=case["task"], noise=case["noise"])
+
+
 def stored(model, prepared, case, format_name, tmp_path):
     """The sample as a set gives it back, and what the language model makes of that alone."""
     with torch.inference_mode():
@@ -60,10 +74,8 @@ def test_prefix_policies(plugin, name, format_name, tmp_path):
     edit_json(checkpoint / "config.json", **case["config_overrides"])
     paths = {"checkpoint": str(checkpoint), "base": str(MODELS / plugin / "backbone")}
     model = registry.build("model", {"plugin": plugin, **paths})
-    prepared = model.prefix(model.robot, case["task"], case["state"], len(case["pictures"]))
-    prepared |= model.robot.targets(case["action"], np.array(case["action_is_pad"])) | {
-        "noise": case["noise"]
-    }
+    assert_close(acted(calib.load_policy(**paths), case), golden["actions"], EMBEDDINGS)
+    prepared = prepared_for(model.processor(), case)
     sample, prediction = stored(model, prepared, case, format_name, tmp_path)
     real = golden["pad_mask"].astype(bool)
     assert np.array_equal(
@@ -98,10 +110,8 @@ def test_eo1(name, layout, format_name, tmp_path):
     training, model = layout == "training", eo1(case, layout)
     file = "golden.npz" if name == "lerobot" else f"golden_{'train' if training else 'infer'}.npz"
     golden, prefix = np.load(folder / file), "train_" if training and name == "lerobot" else ""
-    assert list(model.robot.cameras) == list(case["images"])
-    prepared = action_prompt(model.files, case["task"], case["sizes"], training)
-    prepared |= model.robot.targets(case["action"], np.array(case["action_is_pad"]))
-    prepared |= {"state": model.robot.state(case["state"]), "noise": case["noise"]}
+    assert list(model.processor().cameras) == list(case["images"])
+    prepared = prepared_for(model.processor(), case)
     prepared["flow_time"] = np.array(case["t"] if training else 1, np.float32)
     sample, prediction = stored(model, prepared, case, format_name, tmp_path)
     assert np.array_equal(sample["input_ids"], golden["input_ids"][: len(sample["segments"])])
@@ -113,11 +123,16 @@ def test_eo1(name, layout, format_name, tmp_path):
     if not prefix:
         assert_close(prediction.hidden, golden["last_hidden_state"], HIDDEN)
     if training:
-        velocity = model.language_model().velocity(prediction.hidden[prediction.readout_rows])
+        head = model.language_model().network.action_out_proj
+        velocity = head(prediction.hidden[prediction.readout_rows])
         assert_close(velocity, golden[f"{prefix}velocity"], PREDICTIONS)
         assert name == "lerobot" or np.array_equal(sample["labels"], golden["labels"])
     else:
         assert_close(prediction.actions, golden["actions"], PREDICTIONS)
+        policy = calib.load_policy(
+            model.checkpoint.label, base=MODELS / "eo1/backbone", robot=case.get("repo_id")
+        )
+        assert_close(acted(policy, case), golden["actions"], PREDICTIONS)
 
 
 def test_eo1_min_max(tmp_path):
@@ -125,18 +140,18 @@ def test_eo1_min_max(tmp_path):
     checkpoint = writable_copy(MODELS / "eo1/checkpoint", tmp_path / "checkpoint")
     robots = read(checkpoint / "processor_config.json")["robot_config"]
     edit_json(checkpoint / "processor_config.json", robot_config=robots | {"state_mode": "MIN_MAX"})
-    robot, golden = eo1(case, checkpoint=checkpoint).robot, read(folder / "golden.json")
-    assert_close(robot.state(case["state"]), golden["min_max_state"][:16], 1e-6)
-    scale, offset = robot.action.units(16)
-    normalized = np.load(folder / "golden_infer.npz")["actions_normalized"][:, :16]
-    assert_close(normalized * scale + offset, golden["min_max_actions"], 1e-5)
+    processor, golden = eo1(case, checkpoint=checkpoint).processor(), read(folder / "golden.json")
+    sample = processor.scaled(case["state"])
+    assert_close(sample["state"], golden["min_max_state"][:16], 1e-6)
+    normalized = np.load(folder / "golden_infer.npz")["actions_normalized"]
+    assert_close(processor.actions(normalized, sample), golden["min_max_actions"], 1e-5)
 
 
 def test_eo1_video(format_name, tmp_path):
     case, folder = load_case("eo1", "video")
     golden, model = np.load(folder / "golden.npz"), eo1({"repo_id": "demo/two_arm"})
-    prepared = video_prompt(
-        model.files, case["question"], case["sizes"][:1], len(case["sizes"]), case["fps"]
+    prepared = model.processor().video_rows(
+        case["question"], case["sizes"][:1], len(case["sizes"]), case["fps"]
     )
     sample, prediction = stored(model, prepared, case, format_name, tmp_path)
     for key in ("input_ids", "position_ids", "video_grid_thw"):
@@ -161,7 +176,7 @@ def test_rynnvalue(name, format_name, tmp_path):
         targets = time_targets(
             np.array(case["frame_timestamps"]), case["goal_timestamp"], answer.match
         )
-    prepared = model.prompter.prompt(case["instruction"], case["sizes"], answer) | targets
+    prepared = model.processor().rows(case["instruction"], None, case["sizes"], answer) | targets
     sample, prediction = stored(model, prepared, case, format_name, tmp_path)
     for key in ("input_ids", "position_ids", "attention_allowed", *(["labels"] if answer else [])):
         assert np.array_equal(sample[key], golden[key]), key
@@ -171,7 +186,34 @@ def test_rynnvalue(name, format_name, tmp_path):
     assert_close(prediction.values, golden["pred_value"].mean(axis=0), PREDICTIONS)
     if len(case["sizes"]) > 1:
         assert_close(
-            model.language_model().time_steps(prediction.hidden, sample),
+            model.language_model().network.time_steps(prediction.hidden, sample),
             golden["pred_relative"],
             PREDICTIONS,
         )
+
+
+@pytest.mark.parametrize("name", ["episode", "episode_no_meta"])
+@pytest.mark.parametrize(
+    ("attention", "key"), [("auto", "pred_value"), ("causal", "pred_value_causal")]
+)
+def test_rynnvalue_answers_a_history_of_frames(name, attention, key, tmp_path):
+    case, folder = load_case("rynnvalue", name)
+    checkpoint = writable_copy(MODELS / "rynnvalue/checkpoint", tmp_path / "checkpoint")
+    edit_json(checkpoint / "processor_config.json", **case["processor_overrides"])
+    described = {key: case[key] for key in ("robot_description", "camera_description")}
+    policy = calib.load_policy(checkpoint, attention=attention, **described)
+    seconds = policy.act({policy.cameras[0]: np.stack(case["pictures"])}, task=case["instruction"])
+    assert_close(seconds[:, 0], np.load(folder / "golden.npz")[key].mean(axis=0), PREDICTIONS)
+
+
+def test_the_trained_policy_gives_lerobots_actions(trained_policy):
+    policy, golden = (
+        calib.load_policy(trained_policy),
+        load_file(POLICY / "goldens/tensors.safetensors"),
+    )
+    for row, case in enumerate(read(POLICY / "goldens/observations.json")):
+        image = np.asarray(Image.open(POLICY / "goldens" / case["image"]))
+        actions = policy.act(
+            {"top": image}, golden["state"][row], case["task"], golden["noise"][row]
+        )
+        assert_close(actions, golden["actions"][row], PREDICTIONS)

@@ -14,10 +14,10 @@ from calib.contracts.sampler import Pick
 from calib.files.arrays import widened
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.formats.openvla_calib import append_frames, write_index
-from calib.plugins.models.common.text import Vocabulary
 from calib.plugins.models.openvla import pictures
-from calib.plugins.models.openvla.feed import prompt_ids
-from calib.plugins.models.openvla.tower import Tower
+from calib.plugins.models.openvla.processor import prompt_ids
+from calib.policy.weights import load
+from calib.processing.text import Vocabulary
 from calib.quantize.language.export import export_gguf
 from tests.conformance.reference import OPENVLA, assert_close, read, relative_error
 from tests.support.llama import llama_from_gguf, tokenize
@@ -107,14 +107,15 @@ def towers():
     """Loading them takes longer than running them, so each is loaded once for each type."""
     loaded = {}
 
-    def load(weights, is_dino, fast):
-        key = (weights.checkpoint.label, weights.runtime.dtype, is_dino, fast)
-        if key not in loaded:
-            loaded[key] = Tower(weights, is_dino, fast)
-        return loaded[key]
+    def tower(network, runtime, **options):
+        for path in (network.paths["dino"], network.paths["siglip"]):
+            network.set_submodule(
+                path, loaded.setdefault((path, runtime.dtype), network.get_submodule(path))
+            )
+        return load(network, runtime, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("calib.plugins.models.openvla.embedder.Tower", load)
+        patch.setattr("calib.policy.weights.load", tower)
         yield
 
 
@@ -159,6 +160,22 @@ def test_embeddings_of_each_layout(full_checkpoint, towers, dataset, dtype, key,
                 assert relative_error(found, expected) < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize(("number", "proprio"), [(0, True), (1, True), (2, True), (0, False)])
+def test_acting_gives_ofts_final_actions(full_checkpoint, towers, dataset, number, proprio):
+    golden = np.load(GOLDEN / f"frame_{number}.npz")
+    shard, record, step = golden["row"].tolist()
+    episode = 3 * shard + record
+    policy = calib.load_policy(full_checkpoint, center_crop=False, proprio=proprio)
+    frames = (dataset.images(episode, [step], camera)[0] for camera in dataset.cameras)
+    signals = dataset.signals(episode)
+    actions = policy.act(
+        dict(zip(policy.cameras, frames, strict=True)), signals.state[step], signals.task[step]
+    )
+    scale, offset = policy.processor.action.units
+    without = golden["actions_no_proprio"] * scale + offset
+    assert_close(actions, golden["actions_unnormalised"] if proprio else without, 1e-4)
+
+
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 2), ("bfloat16", 4)])
 def test_the_original_scripts_own_output(full_checkpoint, towers, dataset, dtype, count):
     original = calib.load(GOLDEN / "float32/calib.bin")
@@ -179,12 +196,11 @@ def test_the_bin_layout_is_the_originals_to_the_byte(tmp_path):
     assert (tmp_path / "a.bin").read_bytes() == (GOLDEN / "float32/calib.bin").read_bytes()
 
 
-def test_only_the_first_shard_of_openvla_7b_is_needed():
+def test_only_the_first_shard_of_openvla_7b_is_needed(full_checkpoint):
     files = read(OPENVLA / "real_openvla_7b/model.safetensors.index.json")["weight_map"]
-    needed = ("vision_backbone.", "projector.", "language_model.model.embed_tokens")
-    assert {file for name, file in files.items() if name.startswith(needed)} == {
-        "model-00001-of-00003.safetensors"
-    }
+    options = {"plugin": "openvla", "checkpoint": str(full_checkpoint), "proprio": False}
+    needed = registry.build("model", options).network("embed").state_dict()
+    assert {files[name] for name in needed} == {"model-00001-of-00003.safetensors"}
 
 
 @pytest.fixture(scope="module")

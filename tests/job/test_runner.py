@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import calib
 from calib import CalibError
 from calib.base.runtime import Runtime
-from calib.plugins.models.openvla.embedder import OpenVLAEmbedder
+from calib.plugins.models.openvla.network import OpenVLANetwork
 from tests.support import datasets
 from tests.support.running import contents, run
 
@@ -89,14 +89,14 @@ def test_non_finite_embeddings_stop_the_run_and_name_the_frame(collect, tiny_ope
 
 
 def test_an_automatic_batch_shrinks_when_memory_runs_out(collect, monkeypatch):
-    embed = OpenVLAEmbedder.__call__
+    embed = OpenVLANetwork.embed
 
     def small_device(self, batch):
         if len(batch) > 2:
             raise torch.OutOfMemoryError
         return embed(self, batch)
 
-    monkeypatch.setattr(OpenVLAEmbedder, "__call__", small_device)
+    monkeypatch.setattr(OpenVLANetwork, "embed", small_device)
     with pytest.raises(CalibError, match="batch_size=4"):
         collect("batch_size=4")
     monkeypatch.setattr(

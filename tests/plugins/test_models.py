@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn.functional import scaled_dot_product_attention
 
 import calib
 from calib import CalibError
 from calib.base import registry
-from calib.nn.kernels import Linear, attention, times_transposed
-from calib.plugins.models.common.letterbox import letterbox
-from calib.plugins.models.common.rotations import to_matrix
-from calib.plugins.models.smolvlm import QUESTION
+from calib.nn.kernels import FastLinear, attention, gelu_of, has_onednn, times_transposed
+from calib.nn.letterbox import letterbox
+from calib.plugins.models.smolvlm.processor import QUESTION
+from calib.processing.rotations import to_matrix
 from tests.support import checkpoints, datasets
 
 
@@ -107,22 +108,16 @@ def test_openvla_loads_only_what_it_uses(collect, monkeypatch):
     assert names and not any("blocks.2" in name or "language_model" in name for name in names)
 
 
-def test_plain_openvla_predicts_its_action_tokens(collect):
-    samples = collect(
-        "model=openvla_autoregressive", "sampler.episodes=1", "sampler.frames_per_episode=1"
-    )
-    model = registry.build("model", {"plugin": "openvla", **samples.provenance["model"]["options"]})
-    (prediction,) = model.language_model().predict(samples)
-    assert prediction.logits.shape == (7, 32064) and prediction.actions.shape == (1, 7)
-
-
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_the_fast_kernels_agree_with_the_plain_ones(dtype, tolerance):
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 4, 50, 24), (40, 24), (40,)))
+    plain = torch.nn.Linear(24, 40, dtype=dtype).requires_grad_(False)
+    plain.load_state_dict({"weight": weight, "bias": bias})
+    fast = FastLinear(plain) if has_onednn("cpu", dtype) else plain
     pairs = [
-        [Linear(weight, bias, fast)(x, gelu=True) for fast in (True, False)],
-        [attention(x, x.flip(2), x * 2, fast) for fast in (True, False)],
+        [gelu_of(fast, x), gelu_of(plain, x)],
+        [attend(x, x.flip(2), x * 2) for attend in (attention, scaled_dot_product_attention)],
         [times_transposed(x[0, 0], weight), x[0, 0] @ weight.T],
     ]
     assert all((fast - plain).norm() < tolerance * plain.norm() for fast, plain in pairs)

@@ -3,13 +3,13 @@
 import numpy as np
 from calib.checkpoint import Checkpoint
 from calib.notices import warn
+from calib.plugins.models.common.decoder import Decoder, DecoderFiles, last_rows, llama_config
+from calib.plugins.models.common.needs import any_cameras
 from PIL import Image
 
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Feed, Model, ModelOptions
 from calib.contracts.sample import Segment, runs, token_rows
-from calib.plugins.models.common.decoder import Decoder, DecoderFiles, last_rows, llama_config
-from calib.plugins.models.common.needs import any_cameras
 
 
 class Patches(Model):

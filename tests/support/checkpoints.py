@@ -3,7 +3,7 @@
 import json
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tests.support.datasets import TASKS
@@ -25,29 +25,29 @@ def tokenizer(path, special, template=None):
     return made
 
 
-def _linear(name, outputs, inputs):
+def linear(name, outputs, inputs):
     weight = torch.randn(outputs, inputs) / inputs**0.5
     return {f"{name}.weight": weight, f"{name}.bias": torch.randn(outputs) / 20}
 
 
-def _norm(name, width):
+def norm(name, width):
     return {f"{name}.weight": 1 + torch.randn(width) / 10, f"{name}.bias": torch.randn(width) / 20}
 
 
 def _tower(prefix, is_dino, width=32):
-    tensors = {"pos_embed": torch.randn(1, 256, width)} | _linear("patch_embed.proj", width, 588)
+    tensors = {"pos_embed": torch.randn(1, 256, width)} | linear("patch_embed.proj", width, 588)
     tensors["patch_embed.proj.weight"] = tensors["patch_embed.proj.weight"].view(width, 3, 14, 14)
     if is_dino:
         tensors |= {"cls_token": torch.randn(1, 1, width), "reg_token": torch.randn(1, 4, width)}
     for block in ("blocks.0", "blocks.1", "blocks.2"):
-        tensors |= _norm(f"{block}.norm1", width) | _norm(f"{block}.norm2", width)
+        tensors |= norm(f"{block}.norm1", width) | norm(f"{block}.norm2", width)
         for name, times in (("attn.qkv", 3), ("attn.proj", 1), ("mlp.fc1", 1), ("mlp.fc2", 1)):
-            tensors |= _linear(f"{block}.{name}", times * width, width)
+            tensors |= linear(f"{block}.{name}", times * width, width)
         tensors |= {f"{block}.ls{n}.scale_factor": torch.rand(width) for n in (1, 2) if is_dino}
     return {f"vision_backbone.{prefix}.{name}": value for name, value in tensors.items()}
 
 
-def _save(tensors, path):
+def save(tensors, path):
     save_file({name: value.bfloat16().contiguous() for name, value in tensors.items()}, path)
 
 
@@ -66,10 +66,10 @@ def openvla(path, width=32, seed=0, oft=True):
         _tower("featurizer", True) | _tower("fused_featurizer", False) | {table: rest.pop(table)}
     )
     for number, (outputs, inputs) in enumerate([(48, 64), (width, 48), (width, width)], start=1):
-        first |= _linear(f"projector.fc{number}", outputs, inputs)
+        first |= linear(f"projector.fc{number}", outputs, inputs)
     shards = {"model-00001-of-00002.safetensors": first, "model-00002-of-00002.safetensors": rest}
     for name, tensors in shards.items():
-        _save(tensors, path / name)
+        save(tensors, path / name)
     scale = [
         {"mean": [0.48, 0.45, 0.4], "std": [0.23, 0.22, 0.22]},
         {"mean": [0.5] * 3, "std": [0.5] * 3},
@@ -86,11 +86,11 @@ def openvla(path, width=32, seed=0, oft=True):
         sizes = {"action": 7, "proprio": 8}
         statistics = {key: {k: [v] * size for k, v in ends.items()} for key, size in sizes.items()}
         files["dataset_statistics.json"] = {"libero_spatial_no_noops": statistics}
-        proprio = _linear("module.fc1", width, 8) | _linear("module.fc2", width, width)
-        head = _norm("layer_norm1", 7 * width) | _linear("fc1", width, 7 * width)
-        head |= _norm("layer_norm2", width) | _linear("fc2", 7, width)
+        proprio = linear("module.fc1", width, 8) | linear("module.fc2", width, width)
+        head = norm("layer_norm1", 7 * width) | linear("fc1", width, 7 * width)
+        head |= norm("layer_norm2", width) | linear("fc2", 7, width)
         for block in ("mlp_resnet_blocks.0.ffn", "mlp_resnet_blocks.1.ffn"):
-            head |= _norm(f"{block}.0", width) | _linear(f"{block}.1", width, width)
+            head |= norm(f"{block}.0", width) | linear(f"{block}.1", width, width)
         torch.save(proprio, path / "proprio_projector--1_checkpoint.pt")
         torch.save(
             {f"module.model.{k}": v for k, v in head.items()}, path / "action_head--1_checkpoint.pt"
@@ -98,6 +98,18 @@ def openvla(path, width=32, seed=0, oft=True):
     for name, content in files.items():
         (path / name).write_text(json.dumps(content))
     tokenizer(path, ["<unk>", "<s>", "</s>"], "<s> $A")
+    return path
+
+
+def plain_openvla(path):
+    """With no OFT modules, and with statistics. It answers only in action tokens."""
+    openvla(path)
+    for module in path.glob("*.pt"):
+        module.unlink()
+    shard = path / "model-00002-of-00002.safetensors"
+    tensors = load_file(shard)
+    tensors["language_model.lm_head.weight"][:31744] = 0
+    save({name: value.clone() for name, value in tensors.items()}, shard)
     return path
 
 
@@ -116,7 +128,7 @@ def smolvlm(path):
         image_token_id=1,
         pad_token_id=0,
     )
-    _save(Idefics3ForConditionalGeneration(config).state_dict(), path / "model.safetensors")
+    save(Idefics3ForConditionalGeneration(config).state_dict(), path / "model.safetensors")
     config.to_json_file(path / "config.json", use_diff=False)
     images = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 64}, "resample": 1}
     images |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}

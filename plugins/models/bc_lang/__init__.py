@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.base.options import Options
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
@@ -16,8 +17,8 @@ from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.models.common.rotations import canonical_quaternion
-from calib.plugins.models.common.text import Vocabulary
+from calib.processing.rotations import canonical_quaternion
+from calib.processing.text import Vocabulary
 
 _FINGER_TRAVEL = 0.04
 _CLIP_CONTEXT = 77
@@ -128,6 +129,8 @@ class BcLangFeed(Feed):
             sample |= {when + key: value for key, value in observation.items()}
         if self._vocabulary:
             ids = self._vocabulary.encode(moment.task, special=True)
+            if len(ids) > _CLIP_CONTEXT:
+                warn(f"An instruction exceeds CLIP's {_CLIP_CONTEXT} tokens, and is truncated.")
             sample["lang_goal_ids"] = np.append(ids[:-1][: _CLIP_CONTEXT - 1], ids[-1])
         return sample
 

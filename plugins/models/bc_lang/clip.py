@@ -2,24 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from calib.base.errors import CalibError
-from calib.base.runtime import Runtime
 from calib.files.arrays import Array, index_safetensors
 from calib.files.cache import Recent
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.models.common.weights import (
-    Tensors,
-    Weights,
-    load_module,
-    settings_of,
-    to_numpy,
-    to_torch,
-)
+from calib.nn.building import settings_of, without_weights
+from calib.nn.tensors import to_numpy, to_torch
+from calib.policy.weights import Read, fill
 
 _OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
 _OPEN_CLIP_NAMES = {
@@ -45,15 +40,12 @@ class TextEncoder:
             self._projection = tensors("text_projection")
         else:
             settings = settings_of(config.get("text_config") or config)
-            weights = Weights(checkpoint, Runtime(device))
-            tensors = (
-                weights if "final_layer_norm.weight" in weights else weights.under("text_model.")
-            )
-            self._projection = weights("text_projection.weight").T
-        self._model = load_module(
-            lambda: CLIPTextModel(CLIPTextConfig(**settings)),
-            lambda name: tensors(name.removeprefix("text_model.")),
-        )
+            tensors = partial(_transformers_tensor, checkpoint, device)
+            self._projection = tensors("text_projection.weight").T
+        with without_weights():
+            self._model = CLIPTextModel(CLIPTextConfig(**settings))
+        fill(self._model, lambda name: tensors(name.removeprefix("text_model.")))
+        self._model.to(device).eval()  # type: ignore[arg-type]
 
     def __call__(self, ids: Array) -> Array:
         def encode() -> Array:
@@ -61,6 +53,11 @@ class TextEncoder:
             return to_numpy(hidden[0, -1] @ self._projection)
 
         return self._recent.get(ids.tobytes(), encode)
+
+
+def _transformers_tensor(checkpoint: Checkpoint, device: str, name: str) -> torch.Tensor:
+    stored = checkpoint.tensor(checkpoint.first_of(name, f"text_model.{name}"))
+    return to_torch(stored.read()).to(device, torch.float32)
 
 
 def _open_clip_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +75,7 @@ def _open_clip_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _open_clip_tensors(checkpoint: Checkpoint, device: str) -> Tensors:
+def _open_clip_tensors(checkpoint: Checkpoint, device: str) -> Read:
     """Looks tensors up by transformers' names. OpenCLIP joins the query, key and value."""
     stored = index_safetensors(checkpoint.path(_OPEN_CLIP_WEIGHTS))
 

@@ -1,25 +1,40 @@
-"""EO-1: one Qwen2.5-VL decoder that reads images, a state row and noisy action rows."""
+"""EO-1: one Qwen2.5-VL decoder that reads images, a state row and noisy action rows.
+
+Its two kinds of checkpoint, native and LeRobot's, are read into one set of names.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
+from calib.base.errors import CalibError
 from calib.base.notices import warn
-from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import Embedder, Feed, Model, ModelOptions, Moment
+from calib.contracts.model import ModelOptions, Moment
+from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
-from calib.plugins.models.common.needs import require_width
-from calib.plugins.models.common.robot import RobotFeed, StatisticsSource
-from calib.plugins.models.eo1.files import EO1Files
-from calib.plugins.models.eo1.prompts import action_prompt, video_prompt
+from calib.contracts.tensor_index import TensorIndex, Use
+from calib.files.checkpoint import Checkpoint
+from calib.plugins.models.eo1.processor import ADDED_BY_LEROBOT, EO1Processor
+from calib.plugins.models.eo1.robots import Robots
+from calib.policy.model import PolicyModel
+from calib.policy.needs import any_cameras, require_width
+from calib.policy.robot_feed import RobotFeed, StatisticsSource
+from calib.processing.lerobot import LeRobotFiles
+from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
+from calib.processing.robot import Robot
+from calib.processing.text import Vocabulary, read_chat_template
 
 if TYPE_CHECKING:
-    from calib.contracts.language_model import LanguageModel
+    from calib.nn.network import Network
 
+_ACTIVATIONS = ("linear", "relu", "gelu", "silu", "tanh")
+_OWN_STEPS = ("eo1_conversation_template_processor", "eo1_qwen_processor")
+_VIDEO_SETTINGS = "video_preprocessor_config.json"
 _DEFAULT_VIDEO_FPS = 2.0
 
 
@@ -31,55 +46,105 @@ class EO1Options(ModelOptions):
     statistics: StatisticsSource = "auto"
 
 
-class EO1(Model):
+class EO1(PolicyModel):
+    types = ("eo1",)
     options: EO1Options
 
     def __init__(self, options: EO1Options) -> None:
         super().__init__(options)
-        self.files = EO1Files(options.checkpoint, options.revision, options.base)
-        self.checkpoint, self.base = self.files.checkpoint, self.files.base
-        self.robot = self.files.robot(options.robot)
+        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        config = self.config = self.checkpoint.config("eo1", *self.types)
+        if config.get("action_act", "linear") not in _ACTIVATIONS:
+            raise CalibError(
+                f"{self.checkpoint.label} has action_act={config['action_act']}, which is not "
+                f"supported. Use a checkpoint with one of: {', '.join(_ACTIVATIONS)}."
+            )
+        self.is_native = "model_type" in config
+        self.root = "" if self.is_native else "model."
+        self.base = (
+            None if self.is_native else self.checkpoint.base(options.base, config["vlm_base"])
+        )
+        texts, backbone = self.base or self.checkpoint, config.get("vlm_config") or config
+        self.text_config = backbone.get("text_config") or backbone
+        self.vision_config = backbone["vision_config"]
+        self.vocabulary = Vocabulary(texts, added=[] if self.is_native else ADDED_BY_LEROBOT)
+        self.template = read_chat_template(texts, CHAT_TEMPLATE)
+        self.images = self.videos = ImageSettings.read(texts.json("preprocessor_config.json"))
+        if texts.has(_VIDEO_SETTINGS):
+            self.videos = ImageSettings.read(texts.json(_VIDEO_SETTINGS))
+        if self.is_native:
+            settings = self.checkpoint.json("processor_config.json").get("robot_config") or {}
+            self.chunk = settings.get("action_chunk_size") or config["action_chunk_size"]
+            state_width = settings.get("max_state_dim") or config["max_action_dim"]
+        else:
+            self._only_robot = LeRobotFiles(self.checkpoint, config, own_steps=_OWN_STEPS).robot()
+            settings, self.chunk, state_width = {}, config["chunk_size"], config["max_state_dim"]
+            limits = {f"{end}_pixels": config.get(f"image_{end}_pixels") for end in ("min", "max")}
+            self.images = replace(self.images, **{k: v for k, v in limits.items() if v})
+        self._robots = Robots(settings, self.checkpoint.label)
+        self.padded_widths = state_width, config["max_action_dim"]
 
     @property
     def width(self) -> int:
-        return int(self.files.text_config["hidden_size"])
+        return int(self.text_config["hidden_size"])
 
-    def feed(self, dataset: Dataset) -> Feed:
-        return EO1Feed(self, dataset)
+    @property
+    def robots(self) -> Sequence[str]:
+        return self._robots.names
 
-    def fetch_weights(self) -> None:
-        files = self.files
-        heads = (f"{files.heads}state_proj", f"{files.heads}action_")
-        files.checkpoint.fetch([files.visual, files.table, *heads])
+    @property
+    def visual(self) -> str:
+        return self._path("merger.ln_q.weight", "visual", "model.visual")
 
-    def embedder(self, runtime: Runtime) -> Embedder:
-        from calib.plugins.models.eo1.network import EO1Embedder
+    @property
+    def tensors(self) -> TensorIndex:
+        return TensorIndex(
+            self.checkpoint,
+            language=self._path("norm.weight", "model.language_model", "model"),
+            lm_head=f"{self.root}vlm_backbone.lm_head.weight",
+            parts={f"{self.visual}.": "vision", f"{self.visual}.merger.": "connector"},
+        )
 
-        return EO1Embedder(self.files, runtime, self.options.layout == "training")
+    def processor(self, robot: str | None = None) -> EO1Processor:
+        if not self.is_native:
+            return self._processor(self._only_robot)
+        return self._processor(self._robots.robot(self._robots.choose(robot or self.options.robot)))
 
-    def language_model(self, device: str = "cpu") -> "LanguageModel":
-        from calib.plugins.models.eo1.network import EO1Decoder
+    def feed(self, dataset: Dataset) -> RobotFeed:
+        options, name = self.options, None
+        if not self.is_native:
+            robot = self._only_robot
+        elif self.robots or options.statistics == "checkpoint":
+            robot = self._robots.robot(name := self._robots.choose(options.robot, dataset))
+        else:
+            robot = self._robots.unknown_robot(list(any_cameras(dataset)))
+        require_width(dataset, "action", dataset.example().action, None)
+        feed = EO1Feed(dataset, robot, self._processor, options.statistics)
+        feed.layout |= {"layout": options.layout, "robot": options.robot}
+        feed.choices |= {"robot": name} if name else {}
+        return feed
 
-        return EO1Decoder(self.files, device)
+    def build(self, use: Use) -> "Network":
+        from calib.plugins.models.eo1.network import EO1Network
+
+        return EO1Network(self, use)
+
+    def _processor(self, robot: Robot) -> EO1Processor:
+        return EO1Processor(robot, self)
+
+    def _path(self, probe: str, *candidates: str) -> str:
+        """transformers renamed these modules, and checkpoints exist from both sides of that."""
+        names = (f"{self.root}vlm_backbone.{candidate}.{probe}" for candidate in candidates)
+        return self.checkpoint.first_of(*names).removesuffix(f".{probe}")
 
 
 class EO1Feed(RobotFeed):
     """A pick of one step asks for actions. One of several is a video, with the task as its text."""
 
-    def __init__(self, model: EO1, dataset: Dataset) -> None:
-        self._files, self._options = model.files, model.options
-        super().__init__(
-            dataset,
-            model.robot,
-            model.options.statistics,
-            chunk=model.files.chunk,
-            max_width=model.files.state_width,
-            optional_cameras=False,
-        )
-        require_width(dataset, "action", dataset.example().action, None)
-        self.layout |= {"layout": self._options.layout, "robot": self._options.robot}
+    processor: EO1Processor
 
     def review(self, picks: Sequence[Pick]) -> None:
+        self.check_fit([pick for pick in picks if len(pick.steps) == 1])
         if any(len(pick.steps) > 1 for pick in picks) and self.dataset.example().time is None:
             warn(
                 f"{self.dataset.name} records no times, so its videos are given EO-1's default of "
@@ -89,26 +154,24 @@ class EO1Feed(RobotFeed):
     def views(self, moment: Moment) -> list[tuple[str, int]]:
         return [(camera, step) for camera in self.cameras.values() for step in moment.pick.steps]
 
+    def sizes(self, moment: Moment) -> list[Size]:
+        pick = moment.pick
+        return [self.dataset.frame_size(pick.episode, pick.step, c) for c in self.cameras.values()]
+
     def prepare(self, moment: Moment) -> Sample:
-        pick, time = moment.pick, moment.signals.time
-        sizes = [self.dataset.frame_size(pick.episode, pick.step, c) for c in self.cameras.values()]
-        if len(pick.steps) > 1:
-            seconds = 0 if time is None else float(np.diff(time[moment.rows]).mean())
-            fps = 1 / seconds if seconds > 0 else _DEFAULT_VIDEO_FPS
-            return video_prompt(self._files, moment.task, sizes, len(pick.steps), fps)
-        shape = (self.chunk, self._files.action_width)
-        return {
-            **action_prompt(self._files, moment.task, sizes, self._options.layout == "training"),
-            **self.robot.targets(*self.actions(moment)),
-            "state": self.robot.state(self.state(moment)),
-            "noise": moment.random("noise").standard_normal(shape, np.float32),
-            "flow_time": np.array(self._flow_time(moment.random("flow time")), np.float32),
-        }
+        steps, time = len(moment.pick.steps), moment.signals.time
+        if steps == 1:
+            flow_time = self._flow_time(moment.random("flow time"))
+            return super().prepare(moment) | {"flow_time": np.array(flow_time, np.float32)}
+        seconds = 0 if time is None else float(np.diff(time[moment.rows]).mean())
+        fps = 1 / seconds if seconds > 0 else _DEFAULT_VIDEO_FPS
+        return self.processor.video_rows(moment.task, self.sizes(moment), steps, fps)
 
     def _flow_time(self, random: np.random.Generator) -> float:
-        if self._options.flow_time is not None:
-            return self._options.flow_time
-        if self._options.layout == "training":
+        model = self.processor.model
+        if model.options.flow_time is not None:
+            return model.options.flow_time
+        if model.options.layout == "training":
             return 0.001 + 0.999 * float(random.beta(1.5, 1))
-        steps: int = self._files.denoise_steps
+        steps: int = model.config["num_denoise_steps"]
         return 1 - int(random.integers(steps)) / steps

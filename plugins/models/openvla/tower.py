@@ -1,67 +1,74 @@
 """The ViT that serves as both DINOv2 and SigLIP. Nearly all of a run's time is spent here."""
 
 import torch
-from torch.nn import functional
+from torch import Tensor, nn
 
 from calib.base.errors import CalibError
-from calib.nn.kernels import Linear, attention
-from calib.plugins.models.common.weights import Weights, layer_norm
+from calib.contracts.tensor_index import TensorIndex
+from calib.nn.kernels import attention, gelu_of
 
 _HEADS = 16
 _EPS = 1e-6
 
 
-def packed(weights: Weights, name: str, fast: bool) -> Linear:
-    return Linear(weights(f"{name}.weight").flatten(1), weights(f"{name}.bias"), fast)
-
-
-class Block:
-    def __init__(self, weights: Weights, has_scales: bool, fast: bool) -> None:
-        self._norms = [layer_norm(weights, name, _EPS) for name in ("norm1", "norm2")]
-        self._qkv, self._out, self._up, self._down = (
-            packed(weights, name, fast) for name in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
+class Block(nn.Module):
+    def __init__(self, width: int, inner: int, has_scales: bool) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width, _EPS), nn.LayerNorm(width, _EPS)
+        self.attn = nn.ModuleDict(
+            {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
         )
-        self._scales = [weights(f"ls{n}.scale_factor") if has_scales else None for n in (1, 2)]
-        self._fast = fast
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
+        self.ls1, self.ls2 = (Residual(width if has_scales else None) for _ in range(2))
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = self._qkv(self._norms[0](x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = attention(q, k, v, self._fast).transpose(1, 2).flatten(2)
-        x = _add(x, self._out(attended), self._scales[0])
-        return _add(x, self._down(self._up(self._norms[1](x), gelu=True)), self._scales[1])
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (
+            self.attn["qkv"](self.norm1(x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )
+        x = self.ls1(x, self.attn["proj"](attention(q, k, v).transpose(1, 2).flatten(2)))
+        return torch.as_tensor(
+            self.ls2(x, self.mlp["fc2"](gelu_of(self.mlp["fc1"], self.norm2(x))))
+        )
 
 
-def _add(x: torch.Tensor, update: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-    return x.add_(update) if scale is None else x.addcmul_(update, scale)
+class Residual(nn.Module):
+    """Adds an update, which DINOv2 scales first."""
+
+    def __init__(self, width: int | None) -> None:
+        super().__init__()
+        self.scale_factor = nn.Parameter(torch.empty(width)) if width else None
+
+    def forward(self, x: Tensor, update: Tensor) -> Tensor:
+        return x + update if self.scale_factor is None else x.addcmul(update, self.scale_factor)
 
 
-class Tower:
-    """Gives the patch tokens of the last block but one, so the last is never loaded."""
+class Tower(nn.Module):
+    """Gives the patch tokens of the last block but one, so the last is never built."""
 
-    def __init__(self, weights: Weights, is_dino: bool, fast: bool = True) -> None:
-        prefix = f"{weights.prefix}blocks."
-        names = [name for name in weights.checkpoint.weight_map if name.startswith(prefix)]
+    def __init__(self, tensors: TensorIndex, path: str, is_dino: bool) -> None:
+        super().__init__()
+        names = (
+            name for name in tensors.checkpoint.weight_map if name.startswith(f"{path}.blocks.")
+        )
         if any(".scale.weight" in name or ".block." in name for name in names):
             raise CalibError(
-                f"{weights.checkpoint.label} is a FiLM checkpoint, which is not supported. "
+                f"{tensors.checkpoint.label} is a FiLM checkpoint, which is not supported. "
                 "Use one trained without FiLM."
             )
-        last = max((int(name.removeprefix(prefix).split(".")[0]) for name in names), default=1)
-        self.blocks = [Block(weights.under(f"blocks.{n}."), is_dino, fast) for n in range(last)]
-        self._patch_size = weights.checkpoint.tensor(
-            f"{weights.prefix}patch_embed.proj.weight"
-        ).shape[-1]
-        self._patches, self._positions = (
-            packed(weights, "patch_embed.proj", fast),
-            weights("pos_embed"),
-        )
-        self._extra = [weights(name) for name in ("cls_token", "reg_token") if is_dino]
+        width, colours, side, _ = tensors.shape(f"{path}.patch_embed.proj.weight")
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(colours, width, side, stride=side)})
+        self._extra = ("cls_token", "reg_token") if is_dino else ()
+        for name in ("pos_embed", *self._extra):
+            setattr(self, name, nn.Parameter(torch.empty(tensors.shape(f"{path}.{name}"))))
+        inner, _ = tensors.shape(f"{path}.blocks.0.mlp.fc1.weight")
+        used = range(tensors.count(f"{path}.blocks") - 1)
+        self.blocks = nn.ModuleList(Block(width, inner, is_dino) for _ in used)
 
-    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+    def forward(self, pixels: Tensor) -> Tensor:
         """[images, 3, 224, 224] to [images, 256, width]."""
-        patches = functional.unfold(pixels, self._patch_size, stride=self._patch_size).mT
-        x = self._patches(patches.contiguous()) + self._positions
-        x = torch.cat([*(token.expand(len(x), -1, -1) for token in self._extra), x], dim=1)
+        patches = self.patch_embed["proj"](pixels).flatten(2).mT + self.pos_embed
+        extra = (getattr(self, name).expand(len(pixels), -1, -1) for name in self._extra)
+        x = torch.cat([*extra, patches], dim=1).contiguous()
         for block in self.blocks:
             x = block(x)
         return x[:, -patches.shape[1] :]

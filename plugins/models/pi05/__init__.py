@@ -1,5 +1,6 @@
-"""pi0.5's prefix: images, and a prompt that spells out the task and the state."""
+"""pi0.5: PaliGemma reads images and a prompt, and an action expert reads its keys and values."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -7,63 +8,61 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from PIL import Image
 
-from calib.base.errors import CalibError
-from calib.base.notices import warn
-from calib.base.runtime import Runtime
+from calib.base.notices import log
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import Embedder, Feed, Model, Moment
-from calib.contracts.sample import Sample, Segment, runs, token_rows
+from calib.contracts.model import ModelOptions, Moment
+from calib.contracts.sample import Sample
+from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.models.common.lerobot_files import LeRobotFiles
-from calib.plugins.models.common.prefix import PREFIX_DEFAULTS, PrefixFeed, PrefixOptions, truncated
-from calib.plugins.models.common.robot import Robot, padded
-from calib.plugins.models.common.text import Vocabulary
+from calib.plugins.models.pi05.processor import Pi05Processor
+from calib.policy.model import PolicyModel
+from calib.policy.robot_feed import RobotFeed, StatisticsSource
+from calib.processing.lerobot import DEFAULTS, LeRobotFiles
+from calib.processing.robot import Robot
+from calib.processing.text import Vocabulary
 
 if TYPE_CHECKING:
-    from calib.contracts.language_model import LanguageModel
+    from calib.nn.network import Network
 
-PATCH = 14
 _TOKENIZER = "google/paligemma-3b-pt-224"
 _DEFAULTS = {
     "paligemma_variant": "gemma_2b",
     "image_resolution": [224, 224],
     "tokenizer_max_length": 200,
     "num_inference_steps": 10,
-    **PREFIX_DEFAULTS,
+    **DEFAULTS,
 }
 _WIDTHS = {"gemma_2b": 2048, "gemma_300m": 1024}
-_BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
-_ACTQUANT_CAMERAS, _ACTQUANT_SIDE, _ACTQUANT_HORIZON = 3, 224, 50
 
 
-class Pi05Options(PrefixOptions):
-    prompt_style: Literal["current", "lerobot_0_4"] = "current"
+class Pi05Options(ModelOptions):
+    base: str | None = None
+    statistics: StatisticsSource = "auto"
+    prompt_style: Literal["auto", "current", "lerobot_0_4"] = "auto"
 
 
-class Pi05(Model):
+class Pi05(PolicyModel):
+    types = ("pi05",)
     options: Pi05Options
-    checkpoint: Checkpoint
 
     def __init__(self, options: Pi05Options) -> None:
-        super().__init__(options)
         self.checkpoint = Checkpoint(options.checkpoint, options.revision)
-        self.config = self.checkpoint.config("pi05", "pi05", defaults=_DEFAULTS)
-        self.files = LeRobotFiles(self.checkpoint, self.config)
-        self.files.refuse(
-            "use_visual_memory", "use_proprioceptive_memory", "rtc_training_max_delay"
+        self.config = self.checkpoint.config("pi05", *self.types, defaults=_DEFAULTS)
+        self.files = LeRobotFiles(
+            self.checkpoint,
+            self.config,
+            own_steps=["pi05_prepare_state_tokenizer_processor_step"],
+            refused=["use_visual_memory", "use_proprioceptive_memory", "rtc_training_max_delay"],
         )
-        if "_v04" in options.checkpoint and options.prompt_style == "current":
-            warn(
-                f"By its name {options.checkpoint} was trained with LeRobot 0.4, whose prompt "
-                "differs. This set is what today's LeRobot feeds it; to deploy with 0.4, set "
-                "model.prompt_style=lerobot_0_4."
-            )
+        if options.prompt_style == "auto":
+            options = options.model_copy(update={"prompt_style": self._style_of_training()})
+        super().__init__(options)
         self.robot = self.files.robot()
         vocabulary = self.files.own_vocabulary()
         if vocabulary is None:
             named = self.files.step("tokenizer_processor").get("tokenizer_name") or _TOKENIZER
-            self.base = Checkpoint(options.base or named, key="model.base")
+            self.base = self.checkpoint.base(options.base, named)
             vocabulary = Vocabulary(self.base)
         self.vocabulary = vocabulary
 
@@ -79,65 +78,58 @@ class Pi05(Model):
     @cached_property
     def width(self) -> int:
         """From the weights where they are at hand, since no configuration gives sizes."""
-        source = self.checkpoint.source
-        if source.commit is None and any(
-            n.startswith("model.safetensors") for n in source.walk(depth=1)
-        ):
-            return self.checkpoint.tensor(
-                f"{self.paligemma}model.multi_modal_projector.linear.bias"
-            ).shape[0]
+        if self.checkpoint.has_weights and self.checkpoint.source.commit is None:
+            return self.tensors.shape(self.tensors.table)[1]
         return _WIDTHS[self.config["paligemma_variant"]]
 
-    def prefix(self, robot: Robot, task: str, state: Array, cameras: int) -> Sample:
-        normalized = spelled = robot.state(state)
-        if self.options.prompt_style == "lerobot_0_4":
-            spelled = padded(normalized, self.config["max_state_dim"])
-        bins = " ".join(map(str, np.digitize(spelled, _BIN_EDGES) - 1))
-        task = task.strip().replace("_", " ").replace("\n", " ")
-        text = self.vocabulary.encode(f"Task: {task}, State: {bins};\nAction: ")
-        ids = truncated(
-            np.append(self.vocabulary.id_of("<bos>"), text), self.files, self.vocabulary
+    @property
+    def tensors(self) -> TensorIndex:
+        vlm = f"{self.paligemma}model."
+        return TensorIndex(
+            self.checkpoint,
+            language=f"{vlm}language_model",
+            lm_head=f"{self.paligemma}lm_head.weight",
+            parts={f"{vlm}vision_tower.": "vision", f"{vlm}multi_modal_projector.": "connector"},
+            head_is_table=True,
         )
-        height, width = self.config["image_resolution"]
-        images = cameras * (height // PATCH) * (width // PATCH)
-        segments = runs((Segment.IMAGE, images), (Segment.TEXT, len(ids)))
-        return token_rows(ids, segments, "bidirectional") | {"state": normalized}
 
-    def feed(self, dataset: Dataset) -> Feed:
-        feed = Pi05Feed(dataset, self.files, self.robot, self.options.statistics, self.prefix)
+    def processor(self, robot: str | None = None) -> Pi05Processor:
+        return self._processor(self.robot)
+
+    def feed(self, dataset: Dataset) -> RobotFeed:
+        feed = Pi05Feed(dataset, self.robot, self._processor, self.options.statistics)
         feed.layout["prompt_style"] = self.options.prompt_style
         return feed
 
-    def fetch_weights(self) -> None:
-        parts = ("model.vision", "model.multi_modal", "model.language_model.embed", "lm_head")
-        self.checkpoint.fetch(self.paligemma + part for part in parts)
+    def build(self, use: Use) -> "Network":
+        from calib.plugins.models.pi05.network import Pi05Network
 
-    def embedder(self, runtime: Runtime) -> Embedder:
-        from calib.plugins.models.pi05.network import Pi05Embedder
+        return Pi05Network(self, use)
 
-        return Pi05Embedder(self, runtime)
+    def _processor(self, robot: Robot) -> Pi05Processor:
+        pads_state = self.options.prompt_style == "lerobot_0_4"
+        return Pi05Processor(robot, self.files, self.vocabulary, pads_state)
 
-    def language_model(self, device: str = "cpu") -> "LanguageModel":
-        from calib.plugins.models.pi05.network import Pi05Decoder
+    def _style_of_training(self) -> str:
+        """No file records LeRobot's version, but a step for relative actions rules out 0.4."""
+        is_named_so = re.search(r"[_-]v04\d", self.checkpoint.label)
+        if not is_named_so or self.files.relative_step is not None:
+            return "current"
+        log.info(
+            "By its name %s was trained with LeRobot 0.4, so it gets that version's prompt. "
+            "For what a later LeRobot feeds it, set model.prompt_style=current.",
+            self.checkpoint.label,
+        )
+        return "lerobot_0_4"
 
-        return Pi05Decoder(self, device)
 
+class Pi05Feed(RobotFeed):
+    processor: Pi05Processor
 
-class Pi05Feed(PrefixFeed):
     def policy_inputs(self, moment: Moment, frames: Sequence[Array]) -> Sample:
-        """ActQuant takes raw values, and a camera that its reader masks out is all zeros."""
-        if len(frames) != _ACTQUANT_CAMERAS - 1:
-            raise CalibError(
-                f"ActQuant reads two cameras for pi0.5, not {len(frames)}. "
-                "Choose them with dataset.cameras=[MAIN,WRIST]."
-            )
-        size = (_ACTQUANT_SIDE, _ACTQUANT_SIDE)
-        pixels = [
-            np.asarray(Image.fromarray(f).resize(size, Image.Resampling.BILINEAR)) for f in frames
-        ]
-        actions, _ = self.actions(moment, max(self.chunk, _ACTQUANT_HORIZON))
-        return {
-            "pixel_values": np.stack([*pixels, np.zeros_like(pixels[0])]),
-            "state": self.state(moment).astype(np.float32),
-            "gt_actions": actions.astype(np.float32),
-        }
+        """Raw values, for readers that scale them themselves and cut the chunk to their own."""
+        size = self.processor.image_size[::-1]
+        pictures = [Image.fromarray(f).resize(size, Image.Resampling.BILINEAR) for f in frames]
+        actions, _ = self.recorded(moment, max(self.processor.chunk, DEFAULTS["chunk_size"]))
+        state = self.state(moment).astype(np.float32)
+        return {"pictures": np.array(pictures), "state": state, "raw_actions": actions}

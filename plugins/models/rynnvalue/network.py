@@ -1,130 +1,158 @@
 """RynnValue's weights at work: embeddings with deepstack features, and the value heads."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from transformers import Qwen3VLTextConfig, Qwen3VLVisionConfig, Qwen3VLVisionModel
 from transformers.activations import ACT2FN
 
 from calib.base.errors import CalibError
-from calib.base.runtime import Runtime
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
-from calib.plugins.models.common.decoder import Decoder, DecoderFiles, Pass
-from calib.plugins.models.common.qwen_vision import patches
-from calib.plugins.models.common.weights import (
-    Weights,
-    layer_norm,
-    linear,
-    load_module,
-    settings_of,
-    to_numpy,
-    to_torch,
-)
-from calib.plugins.models.rynnvalue import RynnValue
-from calib.plugins.models.rynnvalue.prompts import VALUE
+from calib.contracts.tensor_index import TensorIndex, Use
+from calib.nn.building import settings_of
+from calib.nn.decoder import Decoder, Rows
+from calib.nn.network import Embedded, Network
+from calib.nn.qwen_vision import image_rows, patches, run_tower
+from calib.plugins.models.rynnvalue.processor import VALUE
 
-_EPS = 1e-5
+if TYPE_CHECKING:
+    from calib.plugins.models.rynnvalue import RynnValue
 
 
-class RynnValueEmbedder:
-    def __init__(self, model: RynnValue, runtime: Runtime) -> None:
-        weights = Weights(model.checkpoint, runtime, "model.")
-        self._images, self._device = model.prompter.images, runtime.device
-        self._table = weights.table("language_model.embed_tokens.weight")
-        config = Qwen3VLVisionConfig(**settings_of(model.config["vision_config"]))
-        self._visual = load_module(lambda: Qwen3VLVisionModel(config), weights.under("visual."))
+class RynnValueNetwork(Network):
+    tower: nn.Module
+    value_heads: nn.ModuleList
+    relative_value_head: "ValueHead"
 
-    def __call__(self, batch: Sequence[Inputs]) -> list[Sample]:
-        return [self._embed(inputs) for inputs in batch]
-
-    def _embed(self, inputs: Inputs) -> Sample:
-        rows, grids = self._table(inputs.sample["input_ids"]), inputs.sample["image_grid_thw"]
-        pixels = patches(inputs.pictures, grids, self._images).to(self._device, rows.dtype)
-        images = self._visual(pixels, to_torch(grids, self._device))
-        rows[inputs.sample["segments"] == Segment.IMAGE] = images.pooler_output
-        deepstack = torch.stack(images.deepstack_features)
-        return {"inputs_embeds": to_numpy(rows), "deepstack": to_numpy(deepstack)}
-
-
-class ValueHead:
-    """From a slot's hidden states, joined in order, to seconds."""
-
-    def __init__(self, weights: Weights, head: Mapping[str, Any], bins: Mapping[str, Any]) -> None:
-        self._tensors, self._head, self._bins = cache(weights), head, bins
-
-    def __call__(self, slots: torch.Tensor) -> torch.Tensor:
-        shares, bins = self._logits(slots).softmax(dim=-1), self._bins
-        if bins.get("encoding") == "quantile":
-            edges = slots.new_tensor(bins["bin_edges"])
-            return shares @ ((edges[1:] + edges[:-1]) / 2)
-        ends = slots.new_tensor([bins["min_value"], bins["max_value"]])
-        is_symlog = bins["support_transform"] == "symlog"
-        low, high = (ends.sign() * ends.abs().log1p() if is_symlog else ends).tolist()
-        mean = shares @ torch.linspace(low, high, shares.shape[-1], device=slots.device)
-        return mean.sign() * mean.abs().expm1() if is_symlog else mean
-
-    def _logits(self, x: torch.Tensor) -> torch.Tensor:
-        if self._head["head_type"] == "linear":
-            return linear(self._tensors, "proj")(x)
-        activation = ACT2FN[self._head.get("activation", "relu")]
-
-        def normed(layer: str, norm: str, x: torch.Tensor) -> torch.Tensor:
-            x = linear(self._tensors, f"proj.{layer}")(x)
-            return layer_norm(self._tensors, f"proj.{norm}", _EPS)(x)
-
-        x = activation(normed("input_layer", "input_norm", x))
-        for block in (f"blocks.{index}" for index in range(self._head["depth"])):
-            x = x + normed(
-                f"{block}.fc2",
-                f"{block}.ln2",
-                activation(normed(f"{block}.fc1", f"{block}.ln1", x)),
+    def __init__(self, model: "RynnValue", use: Use) -> None:
+        super().__init__(model.tensors, use)
+        self._images, self._value_id = model.images, model.vocabulary.id_of(VALUE)
+        config = self._config = model.config
+        if use != "replay":
+            vision = Qwen3VLVisionConfig(**settings_of(config["vision_config"]))
+            self.mount("tower", "model.visual", Qwen3VLVisionModel(vision))
+        if use != "embed":
+            text = Qwen3VLTextConfig(**settings_of(config["text_config"]))
+            self.mount("language", self.tensors.language, Decoder("qwen3", text))
+            paths = (f"value_heads.{index}" for index in range(config.get("num_value_heads", 1)))
+            heads = nn.ModuleList(ValueHead(self.tensors, path, config, "value") for path in paths)
+            self.mount("value_heads", "value_heads", heads, float32=True)
+        if use == "replay":
+            path = "relative_value_head"
+            self.mount(
+                path, path, ValueHead(self.tensors, path, config, "relative_value"), float32=True
             )
-        return linear(self._tensors, "proj.final_layer")(x)
+        self.mount_table()
 
-
-class RynnValueDecoder(Decoder):
-    def __init__(self, model: RynnValue, device: str) -> None:
-        config, vocabulary = model.config, model.prompter.vocabulary
-        if (config.get("value_head_config") or {}).get("head_type") not in ("linear", "bro"):
-            raise CalibError(
-                f"{model.checkpoint.label} has no `linear` or `bro` value_head_config, and other "
-                "readouts are not supported. Use a checkpoint with one of those."
-            )
-        files = DecoderFiles(
-            model.checkpoint, "model.language_model.", "lm_head.weight", vocabulary.path
-        )
-        super().__init__(
-            "qwen3", Qwen3VLTextConfig(**settings_of(config["text_config"])), files, device
-        )
-        self._value_id, self._policy = vocabulary.id_of(VALUE), config
-        self.value_heads = [
-            self._head(f"value_heads.{index}.", "value")
-            for index in range(config.get("num_value_heads", 1))
+    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
+        grids = [inputs.sample["image_grid_thw"] for inputs in batch]
+        pixels = [
+            patches(i.pictures, grid, self._images) for i, grid in zip(batch, grids, strict=True)
         ]
-        self._relative_head = self._head("relative_value_head.", "relative_value")
+        seen, counts = run_tower(self, list(zip(pixels, grids, strict=True))), image_rows(batch)
+        levels = torch.stack(seen.deepstack_features).split(counts, dim=1)
+        return [
+            {
+                "inputs_embeds": self.assemble(i.sample, {Segment.IMAGE: rows}),
+                "deepstack": deepstack,
+            }
+            for i, rows, deepstack in zip(
+                batch, seen.pooler_output.split(counts), levels, strict=True
+            )
+        ]
 
-    def read_out(self, passes: Sequence[Pass]) -> list[Prediction]:
-        return [self._predict(one.hidden, one.sample) for one in passes]
+    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
+        places = [np.flatnonzero(s["input_ids"] == self._value_id).tolist() for s in samples]
+        repeat = self._config.get("value_token_repeat", 1)
+        slots = torch.cat([one.hidden[rows] for one, rows in zip(sequences, places, strict=True)])
+        slots = slots.reshape(len(slots) // repeat, -1).float()
+        values = torch.stack([head(slots) for head in self.value_heads]).mean(dim=0)
+        shares = values.split([len(rows) // repeat for rows in places])
+        return [
+            Prediction(one.hidden, rows, rows[-repeat:], values=own)
+            for one, rows, own in zip(sequences, places, shares, strict=True)
+        ]
 
-    def time_steps(self, hidden: torch.Tensor, sample: Sample) -> torch.Tensor:
+    def time_steps(self, hidden: Tensor, sample: Sample) -> Tensor:
         """The predicted seconds between each frame and the one shown before it."""
         rows = (sample["segments"] == Segment.VALUE) & (sample["input_ids"] != self._value_id)
-        width = hidden.shape[1] * self._policy.get("relative_value_token_repeat", 1)
-        return self._relative_head(hidden[rows].reshape(-1, width))
+        width = hidden.shape[1] * self._config.get("relative_value_token_repeat", 1)
+        return torch.as_tensor(self.relative_value_head(hidden[rows].reshape(-1, width)))
 
-    def _predict(self, hidden: torch.Tensor, sample: Sample) -> Prediction:
-        rows = np.flatnonzero(sample["input_ids"] == self._value_id).tolist()
-        slots = hidden[rows].reshape(len(sample["image_grid_thw"]), -1)
-        values = torch.stack([head(slots) for head in self.value_heads]).mean(dim=0)
-        return Prediction(hidden, rows, rows[-len(rows) // len(slots) :], values=values)
 
-    def _head(self, prefix: str, kind: str) -> ValueHead:
-        settings = (
-            self._policy.get(f"{kind}_{part}_config") or {} for part in ("head", "tokenizer")
+class ValueHead(nn.Module):
+    """From a slot's hidden states, joined in order, to seconds."""
+
+    centres: Tensor
+
+    def __init__(self, tensors: TensorIndex, path: str, config: dict[str, Any], kind: str) -> None:
+        super().__init__()
+        head, bins = (config.get(f"{kind}_{part}_config") or {} for part in ("head", "tokenizer"))
+        if head.get("head_type") == "linear":
+            count, inputs = tensors.shape(f"{path}.proj.weight")
+            self.proj: nn.Module = nn.Linear(inputs, count)
+        elif head.get("head_type") == "bro":
+            count = tensors.shape(f"{path}.proj.final_layer.weight")[0]
+            self.proj = Residual(*tensors.shape(f"{path}.proj.input_layer.weight"), count, head)
+        else:
+            raise CalibError(
+                f"{tensors.checkpoint.label} has no `linear` or `bro` {kind}_head_config, and "
+                "other readouts are not supported. Use a checkpoint with one of those."
+            )
+        self._is_symlog = bins["support_transform"] == "symlog"
+        self.register_buffer("centres", _centres(bins, count), persistent=False)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        mean: Tensor = self.proj(slots).softmax(dim=-1) @ self.centres
+        return mean.sign() * mean.abs().expm1() if self._is_symlog else mean
+
+
+def _centres(bins: dict[str, Any], count: int) -> Tensor:
+    transform = bins["support_transform"]
+    if transform == "quantile" and len(bins.get("bin_edges") or ()) == count + 1:
+        edges = torch.tensor(bins["bin_edges"], dtype=torch.float32)
+        return (edges[1:] + edges[:-1]) / 2
+    if transform not in ("linear", "symlog"):
+        raise CalibError(
+            f"The checkpoint's bins have support_transform={transform}. That must be linear, "
+            f"symlog, or quantile with {count + 1} bin_edges in config.json. Add the edges there."
         )
-        return ValueHead(self.weights.under(prefix), *settings)
+    ends = torch.tensor([bins["min_value"], bins["max_value"]], dtype=torch.float32)
+    low, high = (ends.sign() * ends.abs().log1p() if transform == "symlog" else ends).tolist()
+    return torch.linspace(low, high, count)
+
+
+class Residual(nn.Module):
+    """Upstream's `bro` head."""
+
+    def __init__(self, width: int, inputs: int, outputs: int, head: dict[str, Any]) -> None:
+        super().__init__()
+        self.activation = ACT2FN[head.get("activation", "relu")]
+        self.input_layer, self.input_norm = nn.Linear(inputs, width), nn.LayerNorm(width)
+        self.blocks = nn.ModuleList(Block(width, self.activation) for _ in range(head["depth"]))
+        self.final_layer = nn.Linear(width, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.activation(self.input_norm(self.input_layer(x)))
+        for block in self.blocks:
+            x = block(x)
+        return torch.as_tensor(self.final_layer(x))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.fc1, self.ln1, self.activation = (
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+            activation,
+        )
+        self.fc2, self.ln2 = nn.Linear(width, width), nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.as_tensor(x + self.ln2(self.fc2(self.activation(self.ln1(self.fc1(x))))))

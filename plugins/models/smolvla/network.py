@@ -2,104 +2,114 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.nn import functional
+from torch import Tensor, nn
 
 from calib.base.errors import CalibError
-from calib.base.runtime import Runtime
-from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
-from calib.plugins.models.common.decoder import Decoder, DecoderFiles, KeyValues, Pass, llama_config
-from calib.plugins.models.common.expert import ExpertLayers, sample_actions
-from calib.plugins.models.common.flow import ActionRows
-from calib.plugins.models.common.letterbox import letterbox
-from calib.plugins.models.common.robot import padded
-from calib.plugins.models.common.smol_vision import SmolVision
-from calib.plugins.models.common.weights import Weights, linear, to_numpy, to_torch
-from calib.plugins.models.smolvla import VLM, SmolVLA
+from calib.contracts.tensor_index import Use
+from calib.nn.decoder import Attention, Batch, Decoder, KeyValues, following, llama_config, merged
+from calib.nn.flow import FlowNetwork, TimeEmbedding
+from calib.nn.letterbox import letterbox
+from calib.nn.network import Embedded, by_sample
+from calib.nn.smol_vision import mount_smol_vision, smol_image_rows
+from calib.processing.robot import padded
 
+if TYPE_CHECKING:
+    from calib.plugins.models.smolvla import SmolVLA
+
+_EXPERT = "model.vlm_with_expert.lm_expert"
 _MARKS = ("<fake_token_around_image>", "<global-img>", "<fake_token_around_image>")
 _ROTARY_BASE = 10_000.0  # Fixed in SmolVLA's code, whatever its backbone's configuration says.
 
 
-class SmolVLAEmbedder:
-    def __init__(self, model: SmolVLA, runtime: Runtime) -> None:
-        weights = Weights(model.checkpoint, runtime)
-        self._model, self._device, self._scale = model, runtime.device, math.sqrt(model.width)
-        self._table = weights.table(f"{VLM}text_model.embed_tokens.weight")
-        self._state = linear(weights.in_float32(), "model.state_proj")
-        self._vision = SmolVision(model.backbone, weights.under(VLM))
+class SmolVLANetwork(FlowNetwork):
+    state_proj: nn.Linear
+    expert: Decoder
+    action_out_proj: nn.Linear
 
-    def __call__(self, batch: Sequence[Inputs]) -> list[Sample]:
-        width, height = self._model.config["resize_imgs_with_padding"]
+    def __init__(self, model: "SmolVLA", use: Use) -> None:
+        super().__init__(model.tensors, use)
+        self._config, self._vocabulary = model.config, model.vocabulary
+        self._scale = math.sqrt(model.width)
+        if use != "replay":
+            mount_smol_vision(self, f"{model.vlm}model.", model.backbone)
+            self.mount_projections("model.", "state_proj")
+        if use != "embed":
+            self._mount_decoders(model.backbone["text_config"])
+        self.mount_table()
+
+    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
+        width, height = self._config["resize_imgs_with_padding"]
         pictures = (picture for inputs in batch for picture in inputs.pictures)
-        pixels = [letterbox(p, height, width, self._device, centred=False) for p in pictures]
-        images = self._vision(torch.stack(pixels)).split([len(inputs.pictures) for inputs in batch])
-        pairs = zip(batch, images, strict=True)
-        return [
-            {"inputs_embeds": to_numpy(self._rows(inputs.sample, own))} for inputs, own in pairs
-        ]
+        pixels = [letterbox(p, height, width, self.device, centred=False) for p in pictures]
+        images = smol_image_rows(self, torch.stack(pixels))
+        embedded: list[Embedded] = []
+        for sample, own in by_sample(images * images.new_tensor(self._scale), batch):
+            state = self.on_device(padded(sample["state"], self._config["max_state_dim"]))
+            others = {Segment.IMAGE: own, Segment.STATE: self.state_proj(state)}
+            embedded.append({"inputs_embeds": self.assemble(sample, others)})
+        return embedded
 
-    def _rows(self, sample: Sample, images: torch.Tensor) -> torch.Tensor:
-        """Images and task are scaled; the marks around images, and the state, are not."""
-        segments, text = sample["segments"], self._table(sample["input_ids"]) * self._scale
-        if marks := (np.count_nonzero(segments == Segment.TEXT) - len(text)) // len(_MARKS):
-            ids = np.array([self._model.vocabulary.id_of(mark) for mark in _MARKS] * int(marks))
-            text = torch.cat([self._table(ids), text])
-        state = to_torch(padded(sample["state"], self._model.config["max_state_dim"]), self._device)
-        rows = images.new_empty(len(segments), images.shape[-1])
-        rows[segments == Segment.IMAGE] = images.flatten(0, 1) * images.new_tensor(self._scale)
-        rows[segments == Segment.TEXT] = text
-        rows[-1] = self._state(state)
-        return rows
+    def token_rows(self, sample: Sample) -> Tensor:
+        """The task is scaled, and the marks around images are not."""
+        task = self.look_up(sample["input_ids"]) * self._scale
+        images = (np.count_nonzero(self.is_token(sample)) - len(task)) // len(_MARKS)
+        ids = [self._vocabulary.id_of(mark) for mark in _MARKS * int(images)]
+        return torch.cat([self.look_up(np.array(ids)), task]) if ids else task
 
+    def velocity(self, prefixes: Sequence[KeyValues], noisy: Tensor, time: float) -> Tensor:
+        pairs = zip(prefixes, self.action_rows(noisy, time), strict=True)
+        final = self.expert([following(prefix, rows, causal=True) for prefix, rows in pairs])
+        return torch.as_tensor(self.action_out_proj(torch.stack(final).float()))
 
-class SmolVLADecoder(Decoder):
-    keeps_cache = True
-
-    def __init__(self, model: SmolVLA, device: str) -> None:
-        self._policy, text = model.config, model.backbone["text_config"]
-        asked = self._policy["num_vlm_layers"]
+    def _mount_decoders(self, text: dict[str, Any]) -> None:
+        policy, asked = self._config, self._config["num_vlm_layers"]
         layers = asked if asked > 0 else text["num_hidden_layers"]
-        if 0 < self._policy.get("num_expert_layers", -1) != layers:
+        if 0 < policy.get("num_expert_layers", -1) != layers:
             raise CalibError(
                 "An expert with fewer layers than the language model (num_expert_layers) is not "
                 "supported. Use a checkpoint with equally many."
             )
         config = llama_config(text, num_hidden_layers=layers, rope_theta=_ROTARY_BASE)
-        names = (f"{VLM}text_model.", "model.vlm_with_expert.vlm.lm_head.weight")
-        files = DecoderFiles(model.checkpoint, *names, model.vocabulary.path)
-        super().__init__("llama", config, files, device)
-        self._expert = ExpertLayers(self, self.weights.under("model.vlm_with_expert.lm_expert."))
-        self._action_rows = ActionRows(self.weights.under("model."), self._policy)
-        self._action_out = linear(self.weights, "model.action_out_proj")
-
-    def read_out(self, passes: Sequence[Pass]) -> list[Prediction]:
-        return sample_actions(passes, self._policy["num_steps"], self._velocity)
-
-    def _velocity(self, prefix: KeyValues, noisy: torch.Tensor, time: float) -> torch.Tensor:
-        x = self._action_rows(noisy, time)
-        for layer in range(self.config.num_hidden_layers):
-            x = x + self._attend(layer, self._norm(x, f"layers.{layer}.input_layernorm"), prefix)
-            normed = self._norm(x, f"layers.{layer}.post_attention_layernorm")
-            x = x + self._expert.mlp(layer, normed, functional.silu)
-        return self._action_out(self._norm(x, "norm"))
-
-    def _attend(self, layer: int, rows: torch.Tensor, prefix: KeyValues) -> torch.Tensor:
-        expert, every = self._expert, self._policy.get("self_attn_every_n_layers", 2)
-        if "cross" not in self._policy["attention_mode"] or (every > 0 and layer % every == 0):
-            return expert.attend_with_prefix(layer, rows, prefix, causal=True)
-        keys, values = (
-            expert.project(layer, name, heads[0].transpose(0, 1).flatten(1))
-            for name, heads in zip("kv", prefix.layers[layer], strict=True)
+        self.mount("language", self.tensors.language, Decoder("llama", config, self.use == "act"))
+        self.mount_projections(
+            "model.", "action_in_proj", "action_time_mlp_in", "action_time_mlp_out"
         )
-        return expert.attend(
-            layer, expert.rotated(expert.project(layer, "q", rows), 0), keys, values
+        # Changed afterwards, as transformers refuses a width that the heads do not divide.
+        narrow = llama_config(config.to_dict())
+        narrow.intermediate_size, narrow.hidden_size = self.tensors.shape(
+            f"{_EXPERT}.layers.0.mlp.up_proj.weight"
+        )
+        expert = self.mount("expert", _EXPERT, Decoder("llama", narrow))
+        every = policy.get("self_attn_every_n_layers", 2)
+        for index, layer in enumerate(expert.layers):
+            if "cross" in policy["attention_mode"] and not (every > 0 and index % every == 0):
+                layer.self_attn = CrossAttention(layer.self_attn)
+        self.mount_projections("model.", "action_out_proj")
+        self.steps, self.time = policy["num_steps"], TimeEmbedding(narrow.hidden_size, policy)
+
+
+class CrossAttention(Attention):
+    """Sees only the prefix, through projections of the language model's keys and values."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        width = stock.k_proj.out_features
+        self.k_proj, self.v_proj = (
+            nn.Linear(width, width, stock.k_proj.bias is not None) for _ in "kv"
         )
 
-    def _norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        weight = self._expert.tensor(f"{name}.weight")
-        return functional.rms_norm(x, list(weight.shape), weight, self.config.rms_norm_eps)
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        from_zero = [one.positions - one.positions[0] for one in batch.sequences]
+        queries = batch.rotated(self.heads(self.q_proj(x)), from_zero).split(batch.lengths, 2)
+        keys, values = zip(*(one.earlier[self.layer_idx] for one in batch.sequences), strict=True)
+        projected = (
+            self.heads(project(merged(torch.cat(heads, 2)))).split([k.shape[2] for k in keys], 2)
+            for project, heads in ((self.k_proj, keys), (self.v_proj, values))
+        )
+        return self.attend(queries, list(zip(*projected, strict=True)), [None] * len(keys))

@@ -1,0 +1,135 @@
+"""The processor contract: an observation to a network's inputs, and its answer to real units."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from calib.base import limits
+from calib.base.errors import CalibError, suggest
+from calib.base.notices import warn
+from calib.contracts.cameras import find_camera
+from calib.contracts.conventions import Convention
+from calib.contracts.model import Inputs
+from calib.contracts.observation import Observation, checked_frames, checked_task, checked_values
+from calib.contracts.sample import Sample, sequence_length
+from calib.files.arrays import Array
+
+Size = tuple[int, int]
+"""Height and width."""
+Signal = Literal["state", "action"]
+
+
+class Processor(ABC):
+    """Needs neither torch nor a dataset. A subclass sets the attributes and implements `rows`."""
+
+    answer: ClassVar[Literal["actions", "values", "logits"]] = "actions"
+    needs_every_camera: ClassVar[bool] = True
+    """False for a policy that has a rule for an absent one."""
+    takes_history: ClassVar[bool] = False
+
+    cameras: Sequence[str]
+    """In the order in which the network sees them."""
+    aliases: Mapping[str, str] = {}
+    """Other names for them."""
+    spare_cameras: Sequence[str] = ()
+    """Those that it is known not to have been trained with."""
+    state_width: int | None = None
+    """None for a policy that reads no state."""
+    action_width: int = 0
+    chunk: int = 0
+    noise_shape: tuple[int, ...] | None = None
+    statistics: str = "none"
+    """How it scales its state and actions, for people."""
+
+    @abstractmethod
+    def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
+        """Ids, positions, mask and scaled state: what needs neither weights nor pixels.
+
+        `sizes` has one for each frame. For actions, the result also has `action_units`.
+        """
+
+    def require_complete(self) -> None:
+        """Refuse to act without something that the files lack, such as statistics."""
+        return
+
+    def misfit(self, signal: Signal, values: Array) -> str | None:
+        """How raw [steps, width] values fail to fit the statistics that scale them, if they do."""
+        return None
+
+    def picture(self, frame: Array) -> Array:
+        """A frame after any cropping and resizing that is done without torch."""
+        return frame
+
+    def inputs(self, observation: Observation, noise: Array | None = None) -> Inputs:
+        """Refuses whatever the network would take without complaint and answer wrongly."""
+        views = self._views(observation.images)
+        state = None
+        if self.state_width is not None:
+            state = checked_values(observation.state, (self.state_width,), "state")
+            if doubt := self.misfit("state", state[None]):
+                self.warn(f"The state {doubt}")
+        sizes = [(frame.shape[0], frame.shape[1]) for _, frame in views]
+        sample = self.rows(checked_task(observation.task), state, sizes)
+        if sequence_length(sample) > limits.ROWS:
+            raise CalibError(f"These images make over {limits.ROWS:,} rows. Give fewer or smaller.")
+        if self.noise_shape:
+            sample["noise"] = checked_values(noise, self.noise_shape, "noise")
+        elif noise is not None:
+            raise CalibError("This policy takes no noise. Leave it out.")
+        return Inputs(sample, [self.picture(frame) for _, frame in views], [c for c, _ in views])
+
+    def actions(self, normalized: Array, sample: Sample) -> Array:
+        """The network's answer for a sample, in the units of the training data."""
+        if self.answer != "actions":
+            return normalized.astype(np.float32)
+        scale, offset = sample["action_units"]
+        return np.asarray(normalized[:, : len(scale)] * scale + offset, np.float32)
+
+    def commands(self, actions: Array, convention: Convention) -> Array:
+        """Actions as a robot of this convention takes them. Most policies learnt them that way."""
+        return actions
+
+    def warn(self, message: str) -> None:
+        """Once only, as a robot calls many times a second."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    @cached_property
+    def _warned(self) -> set[str]:
+        return set()
+
+    def _views(self, images: Mapping[str, Array]) -> list[tuple[str, Array]]:
+        """Each frame with its camera, in the network's order."""
+        if not isinstance(images, Mapping):
+            raise CalibError(f"Give the images by name: images={{{self.cameras[0]!r}: image}}.")
+        found: dict[str, Array] = {}
+        for name, image in images.items():
+            camera = self._camera(str(name))
+            if camera in found:
+                raise CalibError(f"Two of the images are for the camera {camera}. Give one.")
+            found[camera] = checked_frames(image, name)
+            if len(found[camera]) > 1 and not self.takes_history:
+                raise CalibError(f"This policy sees one frame of {name}. Give only the latest.")
+        if absent := ", ".join(camera for camera in self.cameras if camera not in found):
+            if self.needs_every_camera or not found:
+                raise CalibError(
+                    f"There is no image for the camera {absent}. Give one for each of "
+                    f"policy.cameras: {', '.join(self.cameras)}."
+                )
+            if set(self.cameras) - {*found, *self.spare_cameras}:
+                self.warn(f"There is no image for {absent}, so the policy runs without it.")
+        return [(camera, frame) for camera in self.cameras for frame in found.get(camera, ())]
+
+    def _camera(self, name: str) -> str:
+        if camera := find_camera(name, self.cameras):
+            return camera
+        if alias := find_camera(name, list(self.aliases)):
+            return self.aliases[alias]
+        raise CalibError(
+            f"This policy has no camera '{name}'; it takes {', '.join(self.cameras)}. "
+            + suggest(name, self.cameras)
+        )

@@ -1,0 +1,29 @@
+"""SmolVLM's vision tower and connector, which SmolVLA shares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from transformers import Idefics3Config
+from transformers.models.idefics3 import modeling_idefics3 as idefics3
+
+from calib.nn.building import settings_of
+from calib.nn.network import Network
+
+
+def mount_smol_vision(network: Network, root: str, config: Mapping[str, Any]) -> None:
+    whole: Any = Idefics3Config(
+        vision_config=settings_of(config["vision_config"]),
+        text_config={"hidden_size": config["text_config"]["hidden_size"], "num_attention_heads": 1},
+        scale_factor=config["scale_factor"],
+    )
+    whole.vision_config._attn_implementation = "sdpa"
+    tower = idefics3.Idefics3VisionTransformer(whole.vision_config)
+    network.mount("tower", f"{root}vision_model", tower)
+    network.mount("connector", f"{root}connector", idefics3.Idefics3Connector(whole))
+
+
+def smol_image_rows(network: Network, pixels: Tensor) -> Tensor:
+    """[images, 3, side, side] to [images, rows, width]."""
+    rows: Tensor = network.connector(network.tower(pixels.to(network.dtype)).last_hidden_state)
+    return rows

@@ -1,0 +1,50 @@
+"""What a checkpoint is, from its small files and the headers of its weights."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from calib.base.errors import CalibError
+from calib.contracts.tensor_index import PARTS
+from calib.policy.model import PolicyModel
+from calib.policy.recognition import open_model
+
+_SHOWN = ("answer", "cameras", "state_width", "action_width", "chunk", "statistics")
+_KEYS = ("checkpoint", "family", *_SHOWN, "robots", "bytes_by_part")
+
+
+def describe_checkpoint(location: str, **options: Any) -> dict[str, Any]:
+    """Of several `robots`, the first is described. `problems` is what stops `load_policy`."""
+    model = open_model({"plugin": "auto", "checkpoint": location, **options})
+    about: dict[str, Any] = {"checkpoint": model.checkpoint.label, "family": model.family}
+    problems: list[str] = []
+    with _noting(problems):
+        processor = model.processor(next(iter(model.robots), None))
+        about |= {key: getattr(processor, key) for key in _SHOWN} | {"robots": list(model.robots)}
+    with _noting(problems):
+        model.processor().require_complete()
+    with _noting(problems):
+        about["bytes_by_part"] = _sizes(model)
+    return dict.fromkeys(_KEYS) | about | {"problems": list(dict.fromkeys(problems))}
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except CalibError as error:
+        problems.append(str(error))
+
+
+def _sizes(model: PolicyModel) -> dict[str, int] | None:
+    """None if that would take a download."""
+    checkpoint = model.checkpoint
+    if not checkpoint.has_weights_on_disk():
+        return None
+    tensors, sizes = model.tensors, Counter[str]()
+    for name in checkpoint.weight_map:
+        sizes[tensors.part(name)] += checkpoint.tensor(name).nbytes
+    for file in checkpoint.attached.values():
+        sizes["head"] += checkpoint.path(file).stat().st_size
+    return {part: sizes[part] for part in (*PARTS, "table")}

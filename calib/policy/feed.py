@@ -1,0 +1,68 @@
+"""How a dataset feeds a policy: as observations, with the actions that were recorded."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from calib.base.errors import CalibError
+from calib.base.notices import warn
+from calib.contracts.episodes import Signals
+from calib.contracts.model import Feed, Moment
+from calib.contracts.observation import Observation
+from calib.contracts.processor import Processor, Signal
+from calib.contracts.sampler import Pick
+from calib.files.arrays import Array
+
+
+class PolicyFeed(Feed):
+    processor: Processor
+    """With the statistics that apply to this dataset."""
+    grippers: Sequence[int] = ()
+    """The columns of the actions that are known to be grippers."""
+
+    def state(self, moment: Moment) -> Array | None:
+        """Raw, with its columns as the policy takes them."""
+        return None
+
+    def recorded(self, moment: Moment) -> tuple[Array, Array]:
+        """The actions that followed, as the policy would give them, and which are padding."""
+        raise CalibError("This model gives no actions, so there are none to compare.")
+
+    def scaled_by_checkpoint(self, signals: Signals) -> Mapping[Signal, Array]:
+        """Those of an episode's signals that the checkpoint's statistics must fit."""
+        return {}
+
+    def observation(self, moment: Moment) -> Observation:
+        views, images = self.views(moment), {}
+        for key, camera in self.cameras.items():
+            steps = [step for name, step in views if name == camera]
+            steps = steps[: len(steps) // list(self.cameras.values()).count(camera)]
+            name = self.processor.aliases.get(key, key)
+            images[name] = self.dataset.upright_images(moment.pick.episode, steps, camera)
+        return Observation(images, self.state(moment), moment.task)
+
+    def picture(self, frame: Array) -> Array:
+        return self.processor.picture(frame)
+
+    def review(self, picks: Sequence[Pick]) -> None:
+        super().review(picks)
+        self.check_fit(picks)
+
+    def check_fit(self, picks: Sequence[Pick]) -> None:
+        extremes: dict[Signal, list[Array]] = defaultdict(list)
+        for episode in sorted({pick.episode for pick in picks}):
+            with self.dataset.tolerating([]):
+                for signal, values in self.scaled_by_checkpoint(
+                    self.dataset.trajectory(episode)
+                ).items():
+                    extremes[signal] += [values.min(axis=0), values.max(axis=0)]
+        for signal, rows in extremes.items():
+            if doubt := self.processor.misfit(signal, np.array(rows)):
+                warn(f"The {signal} of {self.dataset.name} {doubt}")
+
+
+def chunk_from(actions: Array, row: int, count: int) -> tuple[Array, Array]:
+    """The next actions, the last one repeated past the end, and which are such repeats."""
+    rows = row + np.arange(count)
+    return actions[np.minimum(rows, len(actions) - 1)].astype(np.float32), rows >= len(actions)

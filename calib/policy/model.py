@@ -1,0 +1,109 @@
+"""A model that is a whole policy. Its sets, its replay and its acting share one forward pass."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from calib.base.runtime import Runtime
+from calib.contracts.dataset import Dataset
+from calib.contracts.model import Embedder, Inputs, Model
+from calib.contracts.processor import Processor
+from calib.contracts.sample import Sample
+from calib.contracts.tensor_index import TensorIndex, Use
+from calib.files.checkpoint import Checkpoint
+from calib.policy.feed import PolicyFeed
+from calib.processing.text import Vocabulary
+
+if TYPE_CHECKING:
+    from calib.contracts.language_model import LanguageModel
+    from calib.nn.network import Network
+    from calib.policy.policy import Policy
+
+
+class PolicyModel(Model):
+    """A subclass reads the small files, and implements the abstract methods. Only `build` and the
+    methods that load weights import torch."""
+
+    types: ClassVar[tuple[str, ...]]
+    """What the `model_type` or `type` of its `config.json` may be."""
+    answer_tokens: ClassVar[int] = 0
+    """For a model that answers in text: how many tokens of that are calibrated on."""
+    checkpoint: Checkpoint
+    vocabulary: Vocabulary
+    original: str | None = None
+    """For a compact policy, the checkpoint that it was made from."""
+
+    @classmethod
+    def defaults_for(cls, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Under `model=auto`, the options that follow from the files."""
+        return {}
+
+    @property
+    def family(self) -> str:
+        """The option of `model=` that it amounts to."""
+        return type(self).__name__.lower()
+
+    @property
+    def robots(self) -> Sequence[str]:
+        """The names of its statistics, if it has them for each robot or training set."""
+        return ()
+
+    @property
+    @abstractmethod
+    def tensors(self) -> TensorIndex: ...
+
+    @abstractmethod
+    def processor(self, robot: str | None = None) -> Processor:
+        """With the checkpoint's own statistics. `robot` outranks what the options choose."""
+
+    @abstractmethod
+    def feed(self, dataset: Dataset) -> PolicyFeed: ...
+
+    @abstractmethod
+    def build(self, use: Use) -> "Network": ...
+
+    def network(self, use: Use = "act") -> "Network":
+        """Without weights."""
+        from calib.nn.building import without_weights
+
+        with without_weights():
+            return self.build(use)
+
+    def policy(
+        self, runtime: Runtime, processor: Processor | None = None, *, fast: bool = True
+    ) -> "Policy":
+        """With `fast=False` its network gives gradients."""
+        processor = processor or self.processor()
+        processor.require_complete()  # Before any download.
+
+        from calib.policy.policy import Policy
+        from calib.policy.weights import check_weights, load
+
+        network = self.network("act")
+        check_weights(network)
+        return Policy(processor, load(network, runtime, fast=fast))
+
+    def fetch_weights(self) -> None:
+        from calib.policy.weights import check_weights
+
+        check_weights(self.network("embed"))
+
+    def embedder(self, runtime: Runtime) -> Embedder:
+        from calib.nn.tensors import to_numpy
+        from calib.policy.weights import leave_table_in_file, load
+
+        network = self.network("embed")
+        leave_table_in_file(network)
+        load(network, runtime)
+
+        def embed(batch: Sequence[Inputs]) -> list[Sample]:
+            return [{k: to_numpy(v) for k, v in one.items()} for one in network.embed(batch)]
+
+        return embed
+
+    def language_model(self, device: str = "cpu") -> "LanguageModel":
+        from calib.policy.replay import Replay
+
+        build = partial(self.network, "replay")
+        return Replay(build, self.vocabulary.path, device, self.answer_tokens)

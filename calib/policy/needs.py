@@ -1,0 +1,85 @@
+"""Checks that a dataset has what a model needs. Each refusal names the key that mends it."""
+
+from collections.abc import Mapping, Sequence
+
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
+from calib.contracts.cameras import is_wrist, short_name
+from calib.contracts.dataset import Dataset
+from calib.files.arrays import Array
+
+
+def any_cameras(dataset: Dataset, most: int | None = None) -> dict[str, str]:
+    """For a model that takes any number of cameras, under any name."""
+    cameras = dataset.rig.in_order()[:most]
+    if not cameras:
+        raise CalibError(f"{dataset.name} has no camera. Use a copy of it that has images.")
+    return {camera: camera for camera in cameras}
+
+
+def named_cameras(
+    dataset: Dataset,
+    keys: Sequence[str],
+    renames: Mapping[str, str] | None = None,
+    *,
+    optional: bool = False,
+    hint: str = "",
+) -> dict[str, str]:
+    """For a model whose cameras have names. `optional` is for one with a rule for absent ones."""
+    any_cameras(dataset)
+    found = _assigned(dataset, keys, renames or {})
+    absent = [key for key in keys if key not in found]
+    unused = [camera for camera in dataset.index.cameras if camera not in found.values()]
+    if absent and not (optional and found):
+        raise CalibError(
+            f"The model needs the cameras {', '.join(keys)}, and {dataset.name} has none for "
+            f"{absent[0]}. Choose among {shortlist(dataset.index.cameras, 10)} with "
+            f"dataset.cameras=[FIRST,SECOND]{hint}."
+        )
+    if isinstance(dataset.options.cameras, list):
+        surplus = dataset.rig.in_order()[len(keys) :]
+        crossed = [key for key, camera in found.items() if is_wrist(key) and not is_wrist(camera)]
+        if surplus or (crossed and any(map(is_wrist, found.values()))):
+            pairs = ", ".join(f"{key} <- {camera}" for key, camera in found.items())
+            warn(f"dataset.cameras is taken in the model's order, which gives only {pairs}.")
+    is_settled = dataset.options.cameras or dataset.rig.is_renamed(keys, renames or {})
+    wanted = [key for key in absent if not is_settled or key in (renames or {}).values()]
+    if wanted and unused and dataset.options.cameras is None:
+        every = ",".join(map(short_name, [*found.values(), *unused][: len(keys)]))
+        warn(
+            f"The model has room for more cameras, and {dataset.name} has {shortlist(unused)}. If "
+            f"the policy uses them, list all in its order: 'dataset.cameras=[{every}]'."
+        )
+    return found
+
+
+def _assigned(dataset: Dataset, keys: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
+    """Another copy of the training data may have only some of the names that are renamed. The
+    rest are then found by their roles, and fill the slots that the checkpoint gave them."""
+    found = dataset.rig.assign(keys, renames)
+    if dataset.options.cameras is None and dataset.rig.is_renamed(keys, renames):
+        trained_on = [old for old, key in renames.items() if key in keys]
+        for old, camera in dataset.rig.assign(trained_on, {}).items():
+            if camera not in found.values():
+                found.setdefault(renames[old], camera)
+    return {key: found[key] for key in keys if key in found}
+
+
+def require_width(
+    dataset: Dataset, signal: str, values: Array | None, width: int | None, hint: str = ""
+) -> Array:
+    """The values, provided that they exist and have the width, if one is given."""
+    if values is None or width not in (None, values.shape[1]):
+        has = f"no {signal}" if values is None else f"{values.shape[1]} {signal} values"
+        raise CalibError(
+            f"{dataset.name} has {has}, and the model needs {width or 'one'}. "
+            f"Name the right keys with dataset.{signal}=[KEY,…]{hint}."
+        )
+    return values
+
+
+def require_clock(dataset: Dataset, purpose: str) -> None:
+    if dataset.example().time is None:
+        raise CalibError(
+            f"{dataset.name} records no times, which {purpose}. Give its rate with dataset.fps=N."
+        )

@@ -1,0 +1,60 @@
+"""Tells the model from a checkpoint's files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.files.checkpoint import Checkpoint
+from calib.policy.model import PolicyModel
+
+
+class UnknownModelError(CalibError):
+    """No model recognises what is at a location."""
+
+
+def open_model(config: Mapping[str, Any]) -> PolicyModel:
+    """The policy that the `model` group describes, with no weights loaded."""
+    config = resolve_model(config)
+    model_class, options = registry.parse("model", config)
+    if not issubclass(model_class, PolicyModel):
+        raise CalibError(
+            f"model={config['plugin']} makes sets, and is not a policy that can be run. "
+            "Give a policy's checkpoint, with model=auto."
+        )
+    model: PolicyModel = model_class(options)
+    return model
+
+
+def resolve_model(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `model` group, with `plugin: auto` replaced by the family and what its files imply."""
+    if config["plugin"] != "auto":
+        return dict(config)
+    given = {key: value for key, value in config.items() if value is not None and key != "plugin"}
+    if "checkpoint" not in given:
+        raise CalibError("model=auto needs a checkpoint. Add model.checkpoint=FOLDER.")
+    checkpoint = Checkpoint(str(given["checkpoint"]), given.get("revision"))
+    name, family = _recognise(checkpoint)
+    return {"plugin": name, **family.defaults_for(checkpoint, given), **given}
+
+
+def _recognise(checkpoint: Checkpoint) -> tuple[str, type[PolicyModel]]:
+    if not checkpoint.has("config.json"):
+        raise UnknownModelError(
+            f"{checkpoint.label} has no config.json, so it is not a checkpoint. "
+            "Point model.checkpoint at the folder that has one."
+        )
+    classes = {name: registry.find("model", name) for name in registry.names("model")}
+    families = {name: found for name, found in classes.items() if issubclass(found, PolicyModel)}
+    fitting = [name for name, family in families.items() if checkpoint.type in family.types]
+    if len(fitting) > 1:
+        raise CalibError(
+            f"Several models read {checkpoint.label}: {', '.join(fitting)}. "
+            f"Choose one, as in model={fitting[0]}."
+        )
+    if not fitting:
+        raise UnknownModelError(
+            f"{checkpoint.label} is a '{checkpoint.type}' checkpoint, which no model reads. Use "
+            f"one of {', '.join(families)}, or add a plugin (docs/plugins.md)."
+        )
+    return fitting[0], families[fitting[0]]

@@ -1,0 +1,165 @@
+"""Feeds a flow-matching policy: state and actions as stored, in the checkpoint's column order."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from calib.base.errors import CalibError
+from calib.base.notices import warn
+from calib.contracts.dataset import Dataset
+from calib.contracts.episodes import Signals
+from calib.contracts.model import Moment
+from calib.contracts.processor import Signal, Size
+from calib.contracts.sample import Sample
+from calib.files.arrays import Array
+from calib.policy.feed import PolicyFeed, chunk_from
+from calib.policy.needs import named_cameras, require_width
+from calib.policy.statistics import dataset_statistics
+from calib.processing.normalization import Normalizer
+from calib.processing.robot import SIGNALS, Robot, RobotProcessor
+
+StatisticsSource = Literal["auto", "checkpoint", "dataset"]
+
+
+class RobotFeed(PolicyFeed):
+    processor: RobotProcessor
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        robot: Robot,
+        processor_for: Callable[[Robot], RobotProcessor],
+        statistics: StatisticsSource,
+    ) -> None:
+        dataset, given = _with_renamed_signals(dataset, robot), processor_for(robot)
+        optional = not given.needs_every_camera
+        super().__init__(
+            dataset, named_cameras(dataset, robot.cameras, robot.renames, optional=optional)
+        )
+        example = dataset.example()
+        self.has_actions = example.action is not None
+        signals = SIGNALS if self.has_actions else SIGNALS[:1]
+        self._orders = {signal: self._order(signal, robot.keys[signal]) for signal in signals}
+        self._widths: dict[Signal, int | None] = {}
+        for signal, most in zip(signals, given.padded_widths, strict=False):
+            robot = self._fitted(robot, signal, statistics, most)
+        self.processor = processor_for(robot)
+        self.layout = {"chunk": given.chunk} | {f"{s}_width": self._widths.get(s) for s in SIGNALS}
+        gripper = dataset.convention and dataset.convention.gripper
+        if (
+            gripper
+            and dataset.convention
+            and dataset.convention.action_width == robot.width("action")
+        ):
+            self.grippers = (
+                gripper.columns if gripper.signal == "action" else [robot.width("action") - 1]
+            )
+        if not self.has_actions:
+            warn(f"{dataset.name} records no actions, so the samples have no targets.")
+
+    def prepare(self, moment: Moment) -> Sample:
+        processor, state = self.processor, self.state(moment)
+        sample = processor.rows(moment.task, state, self.sizes(moment))
+        assert processor.noise_shape is not None
+        sample["noise"] = moment.random("noise").standard_normal(processor.noise_shape, np.float32)
+        if not self.has_actions:
+            return sample
+        chunk, is_pad = self.recorded(moment)
+        return sample | {"actions": processor.normalized(chunk, state), "action_is_pad": is_pad}
+
+    def sizes(self, moment: Moment) -> list[Size]:
+        """Finding them takes decoding, so a feed overrides this only if its rows depend on them."""
+        return [(0, 0)] * len(self.cameras)
+
+    def state(self, moment: Moment) -> Array:
+        return np.asarray(self._values(moment.signals, "state")[moment.row])
+
+    def recorded(self, moment: Moment, count: int | None = None) -> tuple[Array, Array]:
+        actions = self._values(moment.signals, "action")
+        return chunk_from(actions, moment.row, count or self.processor.chunk)
+
+    def scaled_by_checkpoint(self, signals: Signals) -> Mapping[Signal, Array]:
+        own = [s for s in self._orders if self.choices[f"{s}_statistics"] == "checkpoint"]
+        values = {signal: self._values(signals, signal) for signal in own}
+        if "action" in values:
+            values["action"] = values["action"] - self.processor.origin(
+                self._values(signals, "state")
+            )
+        return values
+
+    def _values(self, signals: Signals, signal: Signal) -> Array:
+        hint = ", or scale another robot's by model.statistics=dataset"
+        width = self._widths.get(signal)
+        values = require_width(self.dataset, signal, getattr(signals, signal), width, hint)
+        return values[:, self._orders.get(signal, slice(None))]
+
+    def _order(self, signal: Signal, wanted: Mapping[str, int]) -> list[int] | slice:
+        stored = self.dataset.columns(signal)
+        if stored != wanted or not stored or getattr(self.dataset.options, signal):
+            return slice(None)
+        starts = dict(zip(stored, np.cumsum([0, *stored.values()]).tolist(), strict=False))
+        return [starts[key] + column for key, width in wanted.items() for column in range(width)]
+
+    def _fitted(self, robot: Robot, signal: Signal, source: StatisticsSource, most: int) -> Robot:
+        """The robot with the statistics and the width that this dataset's signal gets."""
+        normalizer = robot.normalizers[signal]
+        is_own = normalizer.is_complete and source != "dataset"
+        missing = f"The checkpoint has no {normalizer.mode} statistics for the {signal}"
+        if not is_own and source == "checkpoint":
+            raise CalibError(f"{missing}. Use the dataset's with model.statistics=dataset.")
+        if is_own:
+            normalizer.recorded()  # Damaged statistics are refused before their width is believed.
+        # With its own statistics, a dataset of any width fits, as it does when fine-tuning.
+        self._widths[signal] = robot.width(signal) if is_own else None
+        values = self._values(self.dataset.example(), signal)
+        self._widths[signal] = width = values.shape[1]
+        require_width(self.dataset, signal, values, min(width, most))
+        if not is_own:
+            if signal == "action" and any(robot.relative):
+                raise CalibError(
+                    "This checkpoint sets use_relative_actions, so the dataset's statistics do not "
+                    "apply to its actions. Use its own, with model.statistics=checkpoint."
+                )
+            if source == "auto":
+                warn(
+                    f"{missing}, so those of {self.dataset.name} are used, as fine-tuning would. "
+                    "Run as it is, the checkpoint would get unscaled values."
+                )
+            normalizer = self._of_dataset(normalizer, signal)
+            robot = replace(
+                robot,
+                keys={**robot.keys, signal: {signal: width}},
+                normalizers={**robot.normalizers, signal: normalizer},
+                unnormalizer=None if signal == "action" else robot.unnormalizer,
+            )
+        self.choices[f"{signal}_statistics"] = "checkpoint" if is_own else "dataset"
+        self.choices[f"{signal}_normalization"] = normalizer.recorded()
+        return robot
+
+    def _of_dataset(self, normalizer: Normalizer, signal: Signal) -> Normalizer:
+        order, stated = self._orders[signal], self.dataset.stated_statistics(signal)
+        if stated and set(normalizer.needs) <= stated.keys():
+            return replace(
+                normalizer, statistics={k: np.asarray(v)[order] for k, v in stated.items()}
+            )
+        computed = dataset_statistics(
+            self.dataset,
+            f"{signal} in the order {order}",
+            lambda signals: {signal: self._values(signals, signal)},
+        )
+        return replace(normalizer, statistics=computed[signal])
+
+
+def _with_renamed_signals(dataset: Dataset, robot: Robot) -> Dataset:
+    """Read through any column of its own that the checkpoint renames to a state or action."""
+    for signal in SIGNALS:
+        trained_on = (old for old, key in robot.renames.items() if key in robot.keys[signal])
+        for old in trained_on if getattr(dataset.options, signal) is None else ():
+            with suppress(CalibError):
+                renamed = type(dataset)(dataset.options.model_copy(update={signal: [old]}))
+                if getattr(renamed.example(), signal) is not None:
+                    dataset = renamed
+    return dataset

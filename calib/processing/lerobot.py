@@ -1,0 +1,171 @@
+"""The files of a LeRobot policy checkpoint: features, processor steps, statistics, tokenizer."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from calib.base.errors import CalibError
+from calib.base.notices import warn
+from calib.contracts.processor import Signal
+from calib.files.arrays import index_safetensors, widened
+from calib.files.checkpoint import Checkpoint
+from calib.processing.normalization import Normalizer
+from calib.processing.robot import Robot
+from calib.processing.text import Vocabulary
+
+DEFAULTS = {"chunk_size": 50, "max_state_dim": 32, "max_action_dim": 32}
+_PIPELINES = ("policy_preprocessor.json", "policy_postprocessor.json")
+_RELATIVE_STEPS = ("relative_actions_processor", "delta_actions_processor")  # The second: 0.5.1
+_KNOWN_STEPS = re.compile(
+    r"(rename_observations|to_batch|device|(un)?normalizer|tokenizer|\w+_new_line"
+    r"|(relative|delta|absolute)_actions)_processor"
+)
+
+
+class LeRobotFiles:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: Mapping[str, Any],
+        *,
+        own_steps: Sequence[str] = (),
+        refused: Sequence[str] = (),
+    ) -> None:
+        """`own_steps` are those that the model's processor stands for. `refused` are options that
+        change what the model sees in ways that are not implemented."""
+        self.checkpoint, self.config = checkpoint, config
+        pipelines = (checkpoint.json(name)["steps"] for name in filter(checkpoint.has, _PIPELINES))
+        steps = [step for pipeline in pipelines for step in pipeline]
+        self._steps = {str(step.get("registry_name") or step.get("class")): step for step in steps}
+        for option in (*refused, "use_peft"):
+            if config.get(option):
+                raise CalibError(
+                    f"{checkpoint.label} sets {option}={config[option]}, which is not supported. "
+                    "Use a checkpoint trained without it."
+                )
+        for name in self._steps.keys() - set(own_steps):
+            if not _KNOWN_STEPS.fullmatch(name) and self.step(name).get("enabled", True):
+                raise CalibError(
+                    f"{checkpoint.label} has the processor step {name}, which is not supported, "
+                    "and leaving it out would be wrong. Use a checkpoint trained without it."
+                )
+
+    @property
+    def camera_slots(self) -> int:
+        """How many cameras are configured, the always empty ones included."""
+        return len(self._features("input", "VISUAL"))
+
+    @property
+    def padded_widths(self) -> tuple[int, int]:
+        return self.config["max_state_dim"], self.config["max_action_dim"]
+
+    @property
+    def prompt_length(self) -> int:
+        stated = self.step("tokenizer_processor").get("max_length")
+        return int(stated or self.config["tokenizer_max_length"])
+
+    @property
+    def relative_step(self) -> Mapping[str, Any] | None:
+        """LeRobot writes one from 0.5.1 on, enabled or not."""
+        return next((self.step(name) for name in _RELATIVE_STEPS if name in self._steps), None)
+
+    def step(self, name: str) -> Mapping[str, Any]:
+        """A processor step's settings; empty if there is no such step."""
+        return dict(self._steps.get(name, {}).get("config") or {})
+
+    def robot(self) -> Robot:
+        state, action = self._features("input", "STATE"), self._features("output", "ACTION")
+        state = {key: state[key] for key in state if key == "observation.state" or len(state) == 1}
+        if len(state) != 1 or len(action) != 1:
+            raise CalibError(
+                f"{self.checkpoint.label} should list one STATE and one ACTION feature in its "
+                "config.json. Use a checkpoint that was trained on a robot's data."
+            )
+        (state_key,), (action_key,) = state, action
+        for_state = self._normalizer("normalizer_processor", state_key, "state")
+        for_action = self._normalizer("normalizer_processor", action_key, "action")
+        # Fine-tuning leaves the base model's widths in config.json, so the statistics outrank it.
+        width = for_action.width or action[action_key]
+        return Robot(
+            [key for key in self._features("input", "VISUAL") if "empty_camera" not in key],
+            {
+                "state": {state_key: for_state.width or state[state_key]},
+                "action": {action_key: width},
+            },
+            {"state": for_state, "action": for_action},
+            self._unnormalizer(action_key, for_action),
+            self.step("rename_observations_processor").get("rename_map") or {},
+            self._relative(width),
+        )
+
+    def own_vocabulary(self) -> Vocabulary | None:
+        """Only newer checkpoints bring their tokenizer."""
+        folders = (f for f in ("tokenizer/", "") if self.checkpoint.has(f"{f}tokenizer.json"))
+        return next((Vocabulary(self.checkpoint, folder) for folder in folders), None)
+
+    def _features(self, side: str, kind: str) -> dict[str, int]:
+        features = (self.config.get(f"{side}_features") or {}).items()
+        return {key: math.prod(value["shape"]) for key, value in features if value["type"] == kind}
+
+    def _relative(self, width: int) -> list[bool]:
+        """The step is what runs, and the configuration only what it was first made from."""
+        config, flag = self.config, bool(self.config.get("use_relative_actions"))
+        step = self.relative_step
+        if step is None:
+            step = {
+                "enabled": flag,
+                "exclude_joints": config.get("relative_exclude_joints"),
+                "action_names": config.get("action_feature_names"),
+            }
+        if "use_relative_actions" in config and bool(step.get("enabled")) != flag:
+            warn(
+                f"{self.checkpoint.label} has use_relative_actions={flag} in config.json, and its "
+                "processor says otherwise. The processor is what LeRobot runs, so it is followed."
+            )
+        if not step.get("enabled"):
+            return []
+        excluded = [str(word).lower() for word in step.get("exclude_joints") or () if word]
+        names = [str(name).lower() for name in step.get("action_names") or ()] + [""] * width
+        return [not any(word in name for word in excluded) for name in names[:width]]
+
+    def _unnormalizer(self, key: str, forward: Normalizer) -> Normalizer | None:
+        if "unnormalizer_processor" not in self._steps:
+            return None
+        backward = self._normalizer("unnormalizer_processor", key, "action")
+        stated = [
+            [n.mode, *(list(n.statistics.get(s, ())) for s in n.needs)] for n in (forward, backward)
+        ]
+        if forward.is_complete and backward.is_complete and repr(stated[0]) != repr(stated[1]):
+            warn(
+                f"The action statistics of {self.checkpoint.label} differ between its "
+                "preprocessor and its postprocessor. As in LeRobot, targets are scaled by the "
+                "first and answers by the second. Check that the files belong together."
+            )
+        return backward if backward.is_complete else None
+
+    def _normalizer(self, step: str, key: str, signal: Signal) -> Normalizer:
+        settings = self.step(step)
+        modes = settings.get("norm_map") or self.config.get("normalization_mapping") or {}
+        if modes.get("VISUAL", "IDENTITY") != "IDENTITY":
+            raise CalibError(
+                f"{self.checkpoint.label} normalises images by {modes['VISUAL']}, which is not "
+                "supported. Use a checkpoint whose VISUAL mode is IDENTITY."
+            )
+        is_old = not self.checkpoint.has(_PIPELINES[0])
+        if file := self._steps.get(step, {}).get("state_file"):
+            stored, prefixes = index_safetensors(self.checkpoint.path(file)), [key]
+        else:  # LeRobot 0.3 kept the statistics among the weights.
+            modules = ("normalize_inputs", "normalize_targets", "unnormalize_outputs")
+            prefixes = [f"{module}.buffer_{key.replace('.', '_')}" for module in modules]
+            names = self.checkpoint.weight_map if is_old else ()
+            stored = {n: self.checkpoint.tensor(n) for n in names if n.startswith(tuple(prefixes))}
+        statistics = {
+            name.rpartition(".")[2]: widened(array.read()).ravel()
+            for name, array in stored.items()
+            if name.rpartition(".")[0] in prefixes
+        }
+        if is_old and any((values == math.inf).all() for values in statistics.values()):
+            statistics = {}  # It filled those that it had not been given with infinity.
+        mode, eps = modes.get(signal.upper(), "IDENTITY"), settings.get("eps", 1e-8)
+        return Normalizer(mode, statistics, eps, always_add_eps=is_old, signal=signal)

@@ -1,0 +1,117 @@
+"""The robot that a flow-matching policy was trained for, and what the processors of such share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from calib.base import limits
+from calib.base.errors import CalibError
+from calib.contracts.processor import Processor, Signal
+from calib.contracts.sample import Sample
+from calib.files.arrays import Array
+from calib.processing.normalization import Normalizer
+from calib.processing.ranges import misfit
+
+SIGNALS: tuple[Signal, ...] = ("state", "action")
+
+
+@dataclass(frozen=True)
+class Robot:
+    cameras: Sequence[str]
+    keys: Mapping[Signal, Mapping[str, int]]
+    """The width of each key of a signal, in the order that they are joined in."""
+    normalizers: Mapping[Signal, Normalizer]
+    unnormalizer: Normalizer | None = None
+    """For the actions that come out, where the checkpoint states that apart."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """From the training data's keys to the model's."""
+    relative: Sequence[bool] = ()
+    """For each action column, whether it is measured from the state's."""
+
+    def width(self, signal: Signal) -> int:
+        return sum(self.keys[signal].values())
+
+    @property
+    def camera_names(self) -> dict[str, str]:
+        """The name in the training data of each camera that can be fed."""
+        renamed = {key: old for old, key in self.renames.items()}
+        fed = (key for key in self.cameras if key in renamed or key not in self.renames)
+        return {key: renamed.get(key, key) for key in fed}
+
+
+class RobotProcessor(Processor):
+    def __init__(self, robot: Robot, chunk: int, padded_widths: tuple[int, int]) -> None:
+        """`padded_widths` are the network's, for the state and the action."""
+        self.robot, self.chunk, self.padded_widths = robot, chunk, padded_widths
+        for size in padded_widths:
+            limits.require_within(size, limits.WIDTH, "The checkpoint's padded width")
+        limits.require_within(chunk, limits.CHUNK, "The checkpoint's chunk size")
+        names = robot.camera_names
+        self.cameras = list(names.values())
+        self.aliases = names | {
+            old: names[key] for old, key in robot.renames.items() if key in names
+        }
+        if any(key != name for key, name in names.items()):
+            self.spare_cameras = [key for key, name in names.items() if key == name]
+        self.state_width, self.action_width = robot.width("state"), robot.width("action")
+        self.noise_shape = (chunk, padded_widths[1])
+        self.statistics = ", ".join(
+            f"{signal} by {normalizer.mode}{'' if normalizer.is_complete else ' (missing)'}"
+            for signal, normalizer in robot.normalizers.items()
+        ) + (", relative to the state" if any(robot.relative) else "")
+
+    def require_complete(self) -> None:
+        for signal, normalizer in (
+            ("state", self.robot.normalizers["state"]),
+            ("action", self._output),
+        ):
+            if not normalizer.is_complete:
+                raise CalibError(
+                    f"The checkpoint has no {normalizer.mode} statistics for the {signal}, so its "
+                    "actions would mean nothing. Use one that was fine-tuned on your robot."
+                )
+            normalizer.recorded()
+
+    def misfit(self, signal: Signal, values: Array) -> str | None:
+        statistics = self.robot.normalizers[signal].statistics
+        return misfit(values, statistics, whole_motion=signal == "state")
+
+    def scaled(self, state: Array | None) -> Sample:
+        """`state`, normalised, and the `action_units` of an answer to it."""
+        assert state is not None
+        sample = {"state": self.robot.normalizers["state"](state)}
+        if self._output.is_complete:
+            units = self._output.units(self.action_width)
+            sample["action_units"] = units + [[0], [1]] * self.origin(state)
+        return sample
+
+    def normalized(self, actions: Array, state: Array) -> Array:
+        """The way back from `actions`."""
+        return self.robot.normalizers["action"](actions.astype(np.float32) - self.origin(state))
+
+    def origin(self, state: Array) -> Array:
+        """What the actions are measured from: the state, for the joints that are relative."""
+        origin = np.zeros((*state.shape[:-1], self.action_width), np.float32)
+        columns = np.flatnonzero(self.robot.relative[: min(state.shape[-1], self.action_width)])
+        origin[..., columns] = state[..., columns]
+        return origin
+
+    def truncated(self, ids: Array, most: int, settings: Mapping[str, Any]) -> Array:
+        """As the tokenizer with these settings cuts a prompt."""
+        if len(ids) > most:
+            self.warn(
+                f"A prompt is longer than this model's {most} tokens, and is truncated as it is "
+                "upstream: the policy does not see what was cut. Shorten the instruction."
+            )
+        return ids[-most:] if settings.get("truncation_side") == "left" else ids[:most]
+
+    @property
+    def _output(self) -> Normalizer:
+        return self.robot.unnormalizer or self.robot.normalizers["action"]
+
+
+def padded(values: Array, width: int) -> Array:
+    """Zeros appended to the last axis."""
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, width - values.shape[-1])])

@@ -1,0 +1,98 @@
+"""EO-1's token sequences, with their positions."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from calib.contracts.processor import Size
+from calib.contracts.sample import NO_LABEL, Sample, Segment, token_rows
+from calib.files.arrays import Array
+from calib.processing.robot import Robot, RobotProcessor
+from calib.processing.text import render_chat
+
+if TYPE_CHECKING:
+    from calib.plugins.models.eo1 import EO1
+
+ADDED_BY_LEROBOT = [
+    *(f"<|{kind}_{place}|>" for kind in ("action", "state") for place in ("start", "pad", "end")),
+    "<|vla|>",
+]
+_PLAIN_SYSTEM = "You are a helpful assistant."
+_PHYSICAL_SYSTEM = "You are a helpful physical assistant."
+_STATE = "<|state_start|><|state_pad|><|state_end|>"
+_ACTIONS = "<|action_start|><|action_pad|><|action_end|><|im_end|>\n"
+_KINDS = {
+    "<|image_pad|>": Segment.IMAGE,
+    "<|video_pad|>": Segment.IMAGE,
+    "<|state_pad|>": Segment.STATE,
+    "<|action_pad|>": Segment.ACTION,
+}
+Grids = Sequence[Sequence[int]]
+
+
+class EO1Processor(RobotProcessor):
+    def __init__(self, robot: Robot, model: "EO1") -> None:
+        super().__init__(robot, model.chunk, model.padded_widths)
+        self.model = model
+
+    def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
+        """At inference the sequence ends with the action rows: nothing after them is computed."""
+        model, training = self.model, self.model.options.layout == "training"
+        grids = [model.images.grid(*size) for size in sizes]
+        content = [*[{"type": "image"}] * len(sizes), _text(f"{_STATE}{task}<|vla|>")]
+        system = _PHYSICAL_SYSTEM if training or not model.is_native else None
+        ids, segments = self._encode(self._chat(system, content) + _ACTIONS, images=grids, chunks=1)
+        actions = np.flatnonzero(segments == Segment.ACTION)
+        end = len(ids) if training else actions[-1] + 1
+        sample = token_rows(ids[:end], segments[:end], "causal")
+        sample["position_ids"] = model.images.positions(segments[:end], grids)
+        sample["image_grid_thw"] = np.array(grids, np.int64)
+        if training and model.is_native:
+            is_text_of_answer = (np.arange(len(ids)) >= actions[0] - 1) & (segments == Segment.TEXT)
+            sample["labels"] = np.where(is_text_of_answer, ids, NO_LABEL)
+        return sample | self.scaled(state)
+
+    def video_rows(self, text: str, sizes: Sequence[Size], frames: int, fps: float) -> Sample:
+        videos = self.model.videos
+        grids = [videos.grid(*size, frames) for size in sizes]
+        chat = self._chat(None, [*[{"type": "video"}] * len(sizes), _text(text)])
+        ids, segments = self._encode(chat, videos=grids)
+        # Upstream truncates the seconds per patch, which today's transformers does not. The small
+        # margin keeps a float32 clock from turning 1 into 0.
+        seconds = int(videos.frames_per_patch / fps + 1e-4)
+        step = seconds * self.model.vision_config["tokens_per_second"]
+        return token_rows(ids, segments, "causal") | {
+            "position_ids": videos.positions(segments, grids, step),
+            "video_grid_thw": np.array(grids, np.int64),
+        }
+
+    def _chat(self, system: str | None, content: list[dict[str, str]]) -> str:
+        """With no system text, the checkpoint's template supplies its own."""
+        template = self.model.template
+        system = system or (None if "system" in template else _PLAIN_SYSTEM)
+        turns: list[dict[str, Any]] = (
+            [{"role": "system", "content": [_text(system)]}] if system else []
+        )
+        return render_chat(template, [*turns, {"role": "user", "content": content}], answer=True)
+
+    def _encode(
+        self, text: str, images: Grids = (), videos: Grids = (), chunks: int = 0
+    ) -> tuple[Array, Array]:
+        """The ids, with each placeholder repeated, and their segments."""
+        model, vocabulary = self.model, self.model.vocabulary
+        counts = (
+            [model.images.rows(grid) for grid in images],
+            [model.videos.rows(grid) for grid in videos],
+            [1] * chunks,
+            [self.chunk] * chunks,
+        )
+        ids = vocabulary.encode(text)
+        for token, repeats in zip(_KINDS, counts, strict=True):
+            ids = vocabulary.repeated(ids, token, repeats)
+        found = [ids == vocabulary.id_of(token) for token in _KINDS]
+        return ids, np.select(found, list(_KINDS.values()), Segment.TEXT)
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

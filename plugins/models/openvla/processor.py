@@ -1,0 +1,120 @@
+"""An observation as OpenVLA's tokens and pictures, and its gripper as a robot's."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from calib.base.errors import CalibError
+from calib.contracts.conventions import Convention
+from calib.contracts.processor import Processor, Signal, Size
+from calib.contracts.sample import Sample, Segment, runs, token_rows
+from calib.files.arrays import Array
+from calib.plugins.models.openvla import pictures
+from calib.plugins.models.openvla.scaling import Scaling, encode
+from calib.processing.ranges import misfit
+from calib.processing.text import Vocabulary
+
+if TYPE_CHECKING:
+    from calib.plugins.models.openvla import OpenVLA
+
+CAMERAS = {
+    1: ["image"],
+    2: ["image", "wrist_image"],
+    3: ["image", "left_wrist_image", "right_wrist_image"],
+}
+DEFAULT_CHUNK = 8
+_CHUNKS = {"aloha": 25, "bridge": 5}  # No file records them. Upstream too goes by these words.
+_ALOHA_JOINTS = 14
+_IMAGE_ROWS = 256
+_EOS = 2
+
+
+def prompt_ids(vocabulary: Vocabulary, instruction: str) -> Array:
+    """It ends with the empty token that the model was trained to answer after."""
+    instruction = instruction.lower().replace("<image>", "")
+    text = f"In: What action should the robot take to {instruction}?\nOut: "
+    return vocabulary.encode(text, special=True)
+
+
+def has_state_statistics(statistics: Mapping[str, Any]) -> bool:
+    """openvla-7b lists zeros for the state of the datasets that it was trained on."""
+    stated = statistics.get("proprio") or {}
+    return any(np.any(np.array(stated.get(end, 0), object) != 0) for end in ("min", "max"))
+
+
+class OpenVLAProcessor(Processor):
+    def __init__(
+        self, model: "OpenVLA", action: Scaling, proprio: Scaling | None, usual_chunk: int
+    ) -> None:
+        self._model, self.action, self.proprio = model, action, proprio
+        self.cameras, self.action_width = CAMERAS[model.options.num_images], action.width
+        self.chunk = model.options.chunk or (usual_chunk if model.is_oft else 1)
+        self.state_width = model.state_width = (
+            proprio.width if proprio and model.uses_proprio else None
+        )
+
+    @classmethod
+    def from_statistics(cls, model: "OpenVLA", key: str) -> Self:
+        stated, name = model.statistics[key], key.lower()
+        of_joints = "aloha" in name or np.size(stated["action"].get("min")) == _ALOHA_JOINTS
+        proprio = None
+        if model.uses_proprio and has_state_statistics(stated):
+            proprio = Scaling(stated["proprio"], "proprio", of_joints)
+        chunks = (n for word, n in _CHUNKS.items() if word in ("aloha" if of_joints else name))
+        action = Scaling(stated["action"], "action", of_joints)
+        processor = cls(model, action, proprio, next(chunks, DEFAULT_CHUNK))
+        processor.statistics = (
+            f"those of {key}, by their {'extremes' if of_joints else 'quantiles'}"
+        )
+        return processor
+
+    def require_complete(self) -> None:
+        if self._model.uses_proprio and self.proprio is None:
+            raise CalibError(
+                "The checkpoint reads a state, and has no statistics for it. Restore its "
+                "dataset_statistics.json, or leave the state out with model.proprio=false."
+            )
+
+    def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
+        """Action tokens only hold places: OFT zeroes them, and plain OpenVLA decodes its own."""
+        proprio = None if self.proprio is None or state is None else self.proprio.as_deployed(state)
+        return self.sequence(task, proprio, np.zeros((self.chunk, self.action_width), np.float32))
+
+    def sequence(self, task: str, proprio: Array | None, chunk: Array) -> Sample:
+        """From the normalised state and actions."""
+        targets = np.append(encode(chunk), _EOS)
+        prompt = prompt_ids(self._model.vocabulary, task)
+        segments = runs(
+            (Segment.TEXT, 1),
+            (Segment.IMAGE, _IMAGE_ROWS * len(self.cameras)),
+            (Segment.STATE, int(proprio is not None)),
+            (Segment.TEXT, len(prompt) - 1),
+            (Segment.ACTION, chunk.size),
+            (Segment.TEXT, 1),
+        )
+        ids = np.concatenate([prompt, targets])
+        return {
+            **token_rows(ids, segments, "bidirectional" if self._model.is_oft else "causal"),
+            "targets": targets,
+            "actions": chunk,
+            "action_units": self.action.units,
+            **({} if proprio is None else {"proprio": proprio}),
+        }
+
+    def picture(self, frame: Array) -> Array:
+        picture = pictures.resize(frame)
+        return pictures.center_crop(picture) if self._model.options.center_crop else picture
+
+    def misfit(self, signal: Signal, values: Array) -> str | None:
+        scaling = self.proprio if signal == "state" else self.action
+        return misfit(values, scaling.statistics, signal == "state") if scaling else None
+
+    def commands(self, actions: Array, convention: Convention) -> Array:
+        """It was trained on a gripper for which 1 is open, and upstream sends that in full."""
+        gripper = convention.gripper
+        if gripper is None or gripper.signal != "action" or self.action_width == _ALOHA_JOINTS:
+            return actions
+        openness = (np.sign(2 * actions[:, -1:] - 1) + 1) / 2
+        command = gripper.closed + openness * (gripper.open - gripper.closed)
+        return np.hstack([actions[:, :-1], command]).astype(np.float32)

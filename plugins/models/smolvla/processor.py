@@ -1,0 +1,43 @@
+"""SmolVLA's prefix: images, task and state. Its action rows never enter the language model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calib.contracts.processor import Size
+from calib.contracts.sample import Sample, Segment, runs, token_rows
+from calib.files.arrays import Array
+from calib.processing.lerobot import LeRobotFiles
+from calib.processing.robot import Robot, RobotProcessor
+from calib.processing.text import Vocabulary
+
+
+class SmolVLAProcessor(RobotProcessor):
+    needs_every_camera = False
+
+    def __init__(
+        self, robot: Robot, files: LeRobotFiles, vocabulary: Vocabulary, cell: int
+    ) -> None:
+        """`cell` is the side, in pixels, of what one image row stands for."""
+        super().__init__(robot, files.config["chunk_size"], files.padded_widths)
+        self._files, self._vocabulary = files, vocabulary
+        width, height = files.config["resize_imgs_with_padding"]
+        self._image_rows = (width // cell) * (height // cell)
+
+    def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
+        """All rows see each other, except that only the state row sees the state row."""
+        files, vocabulary = self._files, self._vocabulary
+        ids = vocabulary.encode(task if task.endswith("\n") else f"{task}\n", special=True)
+        ids = self.truncated(ids, files.prompt_length, vocabulary.settings)
+        marks = int(files.config.get("add_image_special_tokens", False))
+        image = [
+            (Segment.TEXT, 2 * marks),
+            (Segment.IMAGE, self._image_rows),
+            (Segment.TEXT, marks),
+        ]
+        # An empty camera's image rows are masked out, but the marks around them are not.
+        empty = min(files.config.get("empty_cameras", 0), files.camera_slots - len(sizes))
+        text = (Segment.TEXT, 3 * marks * empty + len(ids))
+        segments = runs(*image * len(sizes), text, (Segment.STATE, 1))
+        blocks = {"attention_blocks": (1 + (segments == Segment.STATE)).astype(np.int32)}
+        return token_rows(ids, segments, "bidirectional") | blocks | self.scaled(state)
