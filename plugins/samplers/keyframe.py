@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
@@ -18,6 +18,10 @@ class KeyframeOptions(EpisodeOptions):
     method: Literal["heuristic", "fixed_interval", "random"] = "heuristic"
     stopping_delta: NonNegativeFloat = 0.1
     augment_every: PositiveInt | None = None
+    denoise: bool | None = None
+
+    def identity(self) -> dict[str, Any]:
+        return {k: v for k, v in super().identity().items() if (k, v) != ("denoise", None)}
 
 
 class Keyframe(EpisodeSampler):
@@ -57,7 +61,9 @@ class Keyframe(EpisodeSampler):
             return discovery.fixed_interval(len(signals.step))
         if self.options.method == "random":
             return discovery.at_random(len(signals.step), seed)
-        return discovery.heuristic(signals, self.options.stopping_delta)
+        options = self.options
+        denoise = options.frames is not None if options.denoise is None else options.denoise
+        return discovery.heuristic(signals, options.stopping_delta, denoise)
 
 
 def _chain(episode: int, start: int, keyframes: list[int]) -> list[Pick]:

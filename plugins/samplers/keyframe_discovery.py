@@ -1,12 +1,15 @@
 """Which rows of an episode are keyframes."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from calib.contracts.episodes import Signals
 from calib.files.arrays import Array
 
 FIXED_COUNT = 20
 _STOPS_APART = 5
+_MEDIAN_STEPS = 5
+_ABOVE_NOISE = 5  # A running median of pure noise spans less than this many deviations.
 _BRISK_SPEED = 2  # People rarely stop dead: by default a fifth of a brisk move counts as a pause.
 _MOST_DERIVED = (
     8  # Derived stops, and each gripper's changes, are this fraction of an episode apart.
@@ -23,12 +26,12 @@ def at_random(length: int, seed: int) -> list[int]:
     return sorted(chosen.tolist())
 
 
-def heuristic(signals: Signals, stopping_delta: float) -> list[int]:
+def heuristic(signals: Signals, stopping_delta: float, denoise: bool = False) -> list[int]:
     """PerAct's rule: on recorded joint velocities if there are any, else on derived signals."""
     if signals.joint_velocities is not None and signals.gripper is not None:
         still = np.abs(signals.joint_velocities).max(axis=1) <= stopping_delta
         return _stops_and_changes(still, signals.gripper)
-    gripper = _open_or_closed(signals)
+    gripper = _open_or_closed(signals, denoise)
     changes = np.flatnonzero(np.diff(gripper, axis=0).any(axis=1)) + 1
     return _stops_and_changes(_pauses(signals, stopping_delta, changes.tolist()), gripper)
 
@@ -47,9 +50,9 @@ def _stops_and_changes(still: Array, gripper: Array) -> list[int]:
     return keyframes
 
 
-def _open_or_closed(signals: Signals) -> Array:
+def _open_or_closed(signals: Signals, denoise: bool) -> Array:
     """[steps, grippers] of 0 and 1, free of jitter around the threshold."""
-    values = signals.gripper if signals.gripper is not None else _two_valued(signals)
+    values = signals.gripper if signals.gripper is not None else _two_valued(signals, denoise)
     if len(values) > 2:  # Bridge's first row is a placeholder.
         values = np.concatenate([values[1:2], values[1:]])
     span = np.ptp(values, axis=0)
@@ -61,17 +64,27 @@ def _open_or_closed(signals: Signals) -> Array:
     return state
 
 
-def _two_valued(signals: Signals) -> Array:
+def _two_valued(signals: Signals, denoise: bool) -> Array:
     """With no convention: the last column of each arm, if it rests at the ends of its range."""
     values = signals.action if signals.action is not None else signals.state
     if values is None:
         return np.zeros((len(signals.step), 0))
     width = values.shape[1]
     values = values[:, [width // 2 - 1, -1] if width >= 12 and width % 2 == 0 else [-1]]
+    if denoise:
+        values = _beyond_noise(values)
     level = (values - values.min(axis=0)) / np.maximum(np.ptp(values, axis=0), 1e-9)
     resting = (np.abs(level - 0.5) > 0.25).mean(axis=0) > 0.7
     calm = np.count_nonzero(np.diff(level > 0.5, axis=0), axis=0) <= _MOST_DERIVED
     return np.asarray(level[:, resting & calm])
+
+
+def _beyond_noise(values: Array) -> Array:
+    """The columns that move by more than their noise, smoothed in a way that keeps edges."""
+    padded = np.pad(values, [(_MEDIAN_STEPS // 2,), (0,)], mode="reflect")
+    smooth = np.median(sliding_window_view(padded, _MEDIAN_STEPS, axis=0), axis=-1)
+    noise = np.sqrt(np.square(values - smooth).mean(axis=0))
+    return np.asarray(smooth[:, np.ptp(smooth, axis=0) > _ABOVE_NOISE * noise])
 
 
 def _pauses(signals: Signals, stopping_delta: float, changes: list[int]) -> Array:

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 import calib
 from calib import CalibError, notices
+from calib.contracts.episodes import Signals
 from tests.support import datasets
 from tests.support.pools import SAMPLERS, episode_lists, plan, pool, seeds
 
@@ -124,6 +126,19 @@ def test_settings_that_give_no_picks_say_why(config, reason):
 def test_a_keyframe_past_the_last_usable_step_moves_there():
     exact, moved = (plan(SAMPLERS[3], pool([(0, 30)], uses_targets=flag)) for flag in (True, False))
     assert exact[-1].step == 27 and moved[-1].step == 22
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_neither_invents_nor_hides_a_grasp(seed):
+    noise = np.random.default_rng(seed).normal(0, 0.1, (60, 1))
+
+    def keyframes(command):
+        signals = Signals(np.arange(60), [], action=np.clip(command + noise, -1, 1))
+        data = replace(pool([(0, 60)], tail=0), signals=lambda _: signals)
+        return [pick.target_step for pick in plan(SAMPLERS[3], data, frames=-1)]
+
+    assert keyframes(-1) == keyframes(0.3) == [59]
+    assert keyframes(np.where(np.arange(60) < 25, -0.5, 0.5)[:, None]) == [25, 59]
 
 
 def test_replay_repeats_the_picks_for_another_model_and_refuses_changed_data(
