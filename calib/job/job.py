@@ -44,7 +44,7 @@ class Job:
         if len({dataset.name for dataset in datasets}) < len(datasets):
             raise CalibError("Two of dataset.parts have the same name. Give each its own `name`.")
         self.model: Model = model_class.for_datasets(model_options, datasets)
-        self.feeds = [self.model.feed(dataset) for dataset in datasets]
+        self.feeds: list[Feed] = [self.model.feed(dataset) for dataset in datasets]
         _require_one_layout(self.feeds)
         for feed in self.feeds:
             _log_choices(feed)
@@ -114,12 +114,13 @@ class Job:
     @cached_property
     def rows_hash(self) -> str:
         """A hash of what determines the samples, but for how their embeddings are computed."""
-        plugins = (self.model, self.sampler, *(feed.dataset for feed in self.feeds))
+        plugins: list[type] = [type(self.model), type(self.sampler)]
+        plugins += [type(feed.dataset) for feed in self.feeds]
         return fingerprint(
             __version__,
             [self.model_plugin, self.model.options.identity()],
             [(seen["fingerprint"], seen["commit"]) for _, seen in self._checkpoints],
-            [fingerprint_code(type(plugin)) for plugin in plugins],
+            [fingerprint_code(plugin) for plugin in plugins],
             [self._dataset_identity(usable) for usable in self.plan.usable],
             [self.settings.sampler["plugin"], self.sampler.options.identity()],
             [(item.part, repr(item.pick), item.task) for item in self.plan],

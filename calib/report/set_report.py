@@ -125,7 +125,7 @@ class SetReport:
                 continue
             dataset, length = self._datasets.get(name), records[name].episodes[str(episode)].length
             gripper = dataset.signals(episode).gripper if dataset else None
-            closed = [] if gripper is None else (gripper < 0.5).any(axis=1)
+            closed = np.zeros(0) if gripper is None else (gripper < 0.5).any(axis=1)
             edges = np.flatnonzero(np.diff(closed, prepend=0, append=0)).tolist()
             stretches = list(zip(edges[::2], edges[1::2], strict=True))
             picks = evenly_spaced(self._picks[name, episode], _PICKS_DRAWN)
