@@ -21,6 +21,11 @@ device: auto
 dtype: auto # auto, bfloat16, float32
 batch_size: auto
 
+sampler: # the filters that every sampler takes, also one whose own file does not list them
+  tasks: null
+  exclude_tasks: null
+  only_episodes: null
+
 wandb:
   mode: auto # auto, online, offline, disabled
   entity: null
@@ -34,7 +39,7 @@ hydra:
 
         calib [KEY=VALUE...] [-m]                   build a set; -m sweeps over a,b,c
         calib list                                  describe the options of each group
-        calib inspect SET [--json]                  summarise a set or a dataset
+        calib inspect SET [--json]                  summarise a set, a dataset or a checkpoint
         calib verify SET                            check a set's files
         calib convert SET OUT_DIR --format NAME     change the format
         calib merge SET... --output OUT_DIR         join sets

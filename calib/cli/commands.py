@@ -78,7 +78,7 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    """Summarise a set, or a dataset."""
+    """Summarise a set, a dataset or a checkpoint."""
     from calib.cli.inspection import inspect
 
     inspect(arguments.set, arguments.split, arguments.json)

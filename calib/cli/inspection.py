@@ -1,4 +1,4 @@
-"""`calib inspect`: what a set or a dataset holds."""
+"""`calib inspect`: what a set, a dataset or a checkpoint holds."""
 
 import json
 from collections import Counter
@@ -18,20 +18,73 @@ _TASKS_SHOWN = 20
 
 
 def inspect(location: str, split: str | None, as_json: bool) -> None:
-    try:
-        samples = load_set(location)
-    except NotASetError as error:
-        if location.startswith(WANDB_SCHEME):
-            raise
-        summary = _dataset_summary(location, split, error)
-        rows = _dataset_rows(summary)
-    else:
-        summary = _set_summary(samples)
-        rows = _set_rows(summary)
+    summary, rows = _describe(location, split)
     if as_json:
         print(json.dumps(summary, indent=2))
         return
     print_table(None, [(title, value) for title, value in rows if value not in (None, "")])
+    if "tasks" in summary:
+        _print_tasks(summary)
+
+
+def _describe(location: str, split: str | None) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """Whichever of the three is there."""
+    try:
+        summary = _set_summary(load_set(location))
+    except NotASetError as error:
+        if location.startswith(WANDB_SCHEME):
+            raise
+        return _describe_input(location, split, error)
+    return summary, _set_rows(summary)
+
+
+def _describe_input(
+    location: str, split: str | None, not_a_set: CalibError
+) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    from calib.job.datasets import UnknownFormatError, detect_format
+
+    is_local = user_path(location).exists()
+    if not is_local and location.count("/") != 1:
+        raise not_a_set
+    try:
+        format_name = detect_format(location)
+    except CalibError as not_a_dataset:
+        if is_local and not isinstance(not_a_dataset, UnknownFormatError):
+            raise
+        summary = _checkpoint_summary(location, not_a_dataset)
+        return summary, _checkpoint_rows(summary)
+    summary = _dataset_summary(location, format_name, split)
+    return summary, _dataset_rows(summary)
+
+
+def _checkpoint_summary(location: str, not_a_dataset: CalibError) -> dict[str, Any]:
+    from calib.policy.description import describe_checkpoint
+
+    try:
+        return describe_checkpoint(location)
+    except CalibError as error:
+        if (user_path(location) / "config.json").exists():
+            raise
+        raise CalibError(
+            f"{location} is neither a set, a dataset nor a checkpoint.\n"
+            f"  As a dataset: {not_a_dataset}\n  As a checkpoint: {error}"
+        ) from None
+
+
+def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    sizes = summary["bytes_by_part"] or {}
+    plain = ("checkpoint", "family", "answer", "state_width", "action_width", "chunk", "statistics")
+    return [
+        *((key.replace("_", " "), summary[key]) for key in plain),
+        ("cameras", ", ".join(summary["cameras"] or ())),
+        ("robots", shortlist(filter(None, summary["robots"] or ()), 30)),
+        ("size", format_size(sum(sizes.values())) if sizes else None),
+        *((f"  {part}", format_size(size)) for part, size in sizes.items() if size),
+        *(("problem", problem) for problem in summary["problems"]),
+    ]
+
+
+def _print_tasks(summary: Mapping[str, Any]) -> None:
     tasks = sorted(summary["tasks"].items(), key=lambda item: -item[1])
     print()
     unit = "frames" if "set" in summary else "episodes"
@@ -68,17 +121,9 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
     ]
 
 
-def _dataset_summary(location: str, split: str | None, not_a_set: CalibError) -> dict[str, Any]:
-    from calib.job.datasets import UnknownFormatError, build_dataset, detect_format
+def _dataset_summary(location: str, format_name: str, split: str | None) -> dict[str, Any]:
+    from calib.job.datasets import build_dataset
 
-    try:
-        format_name = detect_format(location)
-    except UnknownFormatError:
-        raise CalibError(f"{location} is neither a set nor a dataset. Check the path.") from None
-    except CalibError:
-        if user_path(location).exists() or location.count("/") == 1:
-            raise
-        raise not_a_set from None
     dataset = build_dataset(
         {"plugin": format_name, "path": location, "split": split, "on_error": "skip"}
     )

@@ -18,7 +18,7 @@ _TEXT_KEYS = re.compile(
     r"|output_dir|cache_dir|name|split|set|holdout|gguf|llama_cpp|entity|project"
     r"|baseline|recipe)"
 )
-_TEXT_OR_LIST_KEYS = re.compile(r"sampler\.(exclude_)?tasks")
+_TEXT_OR_LIST_KEYS = re.compile(r"sampler\.(tasks|exclude_tasks|only_episodes)")
 _INTERPOLATION = re.compile(r"\$\{(\w+[.:].*|seed|name|type|method)\}")
 _PLAIN = re.compile(r"[A-Za-z_/.][\w/.-]*", re.ASCII)
 

@@ -23,6 +23,7 @@ from calib.job.executor import Executor
 from calib.job.planning import Plan, UsableEpisodes
 from calib.job.producer import Producer
 from calib.job.settings import Settings
+from calib.policy.recognition import resolve_model
 from calib.sets.soundness import require_sound
 
 _SIZE_PROBES = 8
@@ -35,8 +36,9 @@ class Job:
         self.sampler: Sampler = registry.build("sampler", settings.sampler)
         self.format: Format = registry.build("format", settings.format)
         self.executor: Executor = registry.build("executor", settings.executor)
-        self.model_plugin: str = settings.model["plugin"]
-        model_class, model_options = registry.parse("model", settings.model)
+        model_config = resolve_model(settings.model)
+        self.model_plugin: str = model_config["plugin"]
+        model_class, model_options = registry.parse("model", model_config)
         self.content = _content(model_class.content, self.format, settings.targets_only)
         self.format.require_fit(settings.format["plugin"], self.content)
 

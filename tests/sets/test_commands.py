@@ -136,3 +136,24 @@ def test_batches_make_a_stock_llama_compute_what_the_policy_does(model, mask_ran
         next(iter(samples.dataloader(dtype=torch.bfloat16)))["inputs_embeds"].dtype
         == torch.bfloat16
     )
+
+
+def test_inspect_tells_a_checkpoint_and_a_dataset(tiny_openvla, libero, tmp_path, capsys):
+    def shown(*arguments):
+        run_command(["inspect", *map(str, arguments)])
+        return capsys.readouterr().out
+
+    about = json.loads(shown(tiny_openvla, "--json"))
+    assert (about["family"], about["action_width"], about["chunk"]) == ("openvla_oft", 7, 8)
+    assert ["family", "openvla_oft"] in [line.split() for line in shown(tiny_openvla).splitlines()]
+    assert "12 to 12 steps" in shown(libero) and "32×32" in shown(libero)
+    with pytest.raises(CalibError, match="neither a set, a dataset nor a checkpoint"):
+        shown(tmp_path)
+
+
+def test_a_model_told_from_its_files_gives_the_same_rows(collect):
+    named, told = (
+        collect(f"model={name}", "targets_only=true") for name in ("openvla_oft", "auto")
+    )
+    assert told.provenance["model"] == named.provenance["model"]
+    assert all(np.array_equal(a["targets"], b["targets"]) for a, b in zip(named, told, strict=True))
