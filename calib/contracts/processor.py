@@ -88,6 +88,10 @@ class Processor(ABC):
         scale, offset = sample["action_units"]
         return np.asarray(normalized[:, : len(scale)] * scale + offset, np.float32)
 
+    def with_actions(self, sample: Sample, actions: Array) -> Sample:
+        """For a policy that answers in tokens: the sample, continued by these actions' tokens."""
+        return sample
+
     def commands(self, actions: Array, convention: Convention) -> Array:
         """Actions as a robot of this convention takes them. Most policies learnt them that way."""
         return actions

@@ -10,9 +10,10 @@ from calib.files.checkpoint import Checkpoint
 Part = Literal["vision", "connector", "language", "head"]
 PARTS: tuple[Part, ...] = ("vision", "connector", "language", "head")
 
-Use = Literal["embed", "act", "replay"]
-"""What a network is built for: making a set's rows; going from pictures to the answer; or going
-from a set's rows to the answer, with the whole language model."""
+Use = Literal["embed", "act", "calibrate", "replay"]
+"""What a network is built for: making a set's rows; going from pictures to the answer; the same,
+but following a sample's tokens where it would decode its own; or going from a set's rows to the
+answer, with the whole language model."""
 
 
 @dataclass(frozen=True)
@@ -60,4 +61,4 @@ class TensorIndex:
             return "table"
         starts = {f"{self.language}.": "language", **self.parts}
         start = max((start for start in starts if name.startswith(start)), key=len, default="")
-        return starts.get(start, "head")  # type: ignore[return-value]
+        return starts.get(start, "head")

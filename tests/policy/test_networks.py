@@ -39,7 +39,7 @@ def test_gradients_reach_every_matrix_and_agree_with_finite_differences(family, 
     for name in {next(n for n in matrices if n.startswith(f"{block}.")) for block in blocks}:
         value, slopes = matrices[name], []
         size = float(value.grad.norm())
-        step = value.grad / size * min(0.01 / size, 0.02)
+        step = value.grad / size * min(0.002 / size, 0.02)
         with torch.no_grad():
             for change in (step, -2 * step):
                 value += change

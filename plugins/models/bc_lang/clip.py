@@ -45,7 +45,7 @@ class TextEncoder:
         with without_weights():
             self._model = CLIPTextModel(CLIPTextConfig(**settings))
         fill(self._model, lambda name: tensors(name.removeprefix("text_model.")))
-        self._model.to(device).eval()  # type: ignore[arg-type]
+        self._model.to(device).eval()
 
     def __call__(self, ids: Array) -> Array:
         def encode() -> Array:

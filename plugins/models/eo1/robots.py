@@ -15,7 +15,7 @@ class Robots:
     def __init__(self, settings: Mapping[str, Any], label: str) -> None:
         self._settings, self._label = settings, label
         self._mode = settings.get("state_mode") or "MEAN_STD"
-        self.names = list(settings.get("features") or ())
+        self.names: list[str] = list(settings.get("features") or ())
 
     def choose(self, asked: str | None, dataset: Dataset | None = None) -> str:
         """The one asked for, the only one, or the only one that is named after the dataset."""

@@ -34,7 +34,8 @@ class OpenVLANetwork(Network):
 
     def __init__(self, model: "OpenVLA", use: Use) -> None:
         super().__init__(model.tensors, use)
-        self._model, tensors, self.keeps_cache = model, self.tensors, not model.is_oft
+        self._model, tensors = model, self.tensors
+        self.keeps_cache = not model.is_oft and use != "calibrate"
         if use != "replay":
             for alias, name in (("dino", "featurizer"), ("siglip", "fused_featurizer")):
                 path = f"vision_backbone.{name}"
@@ -91,34 +92,31 @@ class OpenVLANetwork(Network):
         read = torch.stack(
             [one.hidden[r.start : r.stop] for one, r in zip(sequences, places, strict=True)]
         )
+        logits = None
         if "regressor" in self.paths:
-            logits, chunks = (
-                [None] * len(read),
-                self.regressor(read.reshape(len(read), shape[0], -1)),
-            )
+            chunks = self.regressor(read.reshape(len(read), shape[0], -1))
         else:
             logits, ids = self._tokens(read, sequences, places)
             chunks = torch.from_numpy(decode(ids.cpu().numpy())).reshape(-1, *shape)
-        # Real action tokens differ between frames, so only the rows before them isolate the image.
-        signals = (
-            places if self._model.is_oft else [last_rows(SIGNAL_ROWS, r.start + 1) for r in places]
-        )
-        return [
-            Prediction(one.hidden, *rest)
-            for one, *rest in zip(sequences, places, signals, logits, chunks, strict=True)
-        ]
+        predictions = []
+        for n, (one, rows) in enumerate(zip(sequences, places, strict=True)):
+            # Real action tokens differ between frames, so only earlier rows isolate the image.
+            signal = rows if self._model.is_oft else last_rows(SIGNAL_ROWS, rows.start + 1)
+            own = None if logits is None else logits[n]
+            predictions.append(Prediction(one.hidden, rows, signal, own, chunks[n]))
+        return predictions
 
     def _tokens(
         self, read: Tensor, sequences: Sequence[Rows], places: Sequence[range]
-    ) -> tuple[list[Tensor | None], Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         """Logits, and the ids chosen. Replayed, the logits follow the recorded tokens, so that two
-        models' can be compared; the ids always follow the model's own."""
-        if self._model.is_oft:
+        models' can be compared, while the ids follow the model's own."""
+        if not self.keeps_cache:
             logits = self.lm_head(read)
-            return list(logits), logits.argmax(dim=2)
+            return logits, logits.argmax(dim=2)
         prompts = [one.before(rows.start + 1) for one, rows in zip(sequences, places, strict=True)]
         decoded = self.generate(prompts, read[:, 0], read.shape[1])
-        return list(self.lm_head(read) if self.use == "replay" else decoded), decoded.argmax(dim=2)
+        return self.lm_head(read) if self.use == "replay" else decoded, decoded.argmax(dim=2)
 
     def _mount_proprio_projector(self) -> None:
         path, given = "proprio_projector", self._model.state_width

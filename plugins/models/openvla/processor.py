@@ -102,6 +102,10 @@ class OpenVLAProcessor(Processor):
             **({} if proprio is None else {"proprio": proprio}),
         }
 
+    def with_actions(self, sample: Sample, actions: Array) -> Sample:
+        tokens = np.append(encode(self.action(actions)), _EOS)
+        return sample | {"input_ids": np.append(sample["input_ids"][: -len(tokens)], tokens)}
+
     def picture(self, frame: Array) -> Array:
         picture = pictures.resize(frame)
         return pictures.center_crop(picture) if self._model.options.center_crop else picture

@@ -40,7 +40,7 @@ class Pi05Network(FlowNetwork):
         if use != "replay":
             self._mount_vision(f"{model.paligemma}model.")
         if use != "embed":
-            language = Decoder("gemma", self._gemma(self.tensors.language), use == "act")
+            language = Decoder("gemma", self._gemma(self.tensors.language), use != "replay")
             self.mount("language", self.tensors.language, language)
             self._mount_expert(model.root, model.config)
         self.mount_table()

@@ -98,7 +98,8 @@ class ValueHead(nn.Module):
             self.proj: nn.Module = nn.Linear(inputs, count)
         elif head.get("head_type") == "bro":
             count = tensors.shape(f"{path}.proj.final_layer.weight")[0]
-            self.proj = Residual(*tensors.shape(f"{path}.proj.input_layer.weight"), count, head)
+            width, inputs = tensors.shape(f"{path}.proj.input_layer.weight")
+            self.proj = Residual(width, inputs, count, head)
         else:
             raise CalibError(
                 f"{tensors.checkpoint.label} has no `linear` or `bro` {kind}_head_config, and "

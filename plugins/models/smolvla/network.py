@@ -76,7 +76,9 @@ class SmolVLANetwork(FlowNetwork):
                 "supported. Use a checkpoint with equally many."
             )
         config = llama_config(text, num_hidden_layers=layers, rope_theta=_ROTARY_BASE)
-        self.mount("language", self.tensors.language, Decoder("llama", config, self.use == "act"))
+        self.mount(
+            "language", self.tensors.language, Decoder("llama", config, self.use != "replay")
+        )
         self.mount_projections(
             "model.", "action_in_proj", "action_time_mlp_in", "action_time_mlp_out"
         )
