@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -36,6 +37,44 @@ def test_compensation_helps_at_equal_size_and_llama_cpp_runs_the_file(kind, make
     assert compensated.quality["action_error"] < stock.quality["action_error"]
     assert compensated.quality["warnings"] == []
     llama.generate(llama_cpp, compensated.files["model"], "open the")  # It checks the status.
+
+
+def test_the_report_measures_the_file_itself_with_its_own_token_table(make, sets):
+    result, holdout = make(), calib.load(sets["holdout"])
+    path, model = result.files["model"], language_model(holdout)
+    tensors = {
+        t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors
+    }
+    table, error, energy, rebuilt = model.tensor("embed_tokens.weight").numpy(), 0, 0, []
+    for sample, exact in zip(holdout, model.predict(holdout), strict=True):
+        rows = sample["inputs_embeds"].copy()
+        ids, places = np.nonzero((table[:, None] == rows).all(axis=2) & rows.any(axis=1))
+        assert len(places) > 5
+        rows[places] = tensors["token_embd.weight"][ids]
+        rebuilt.append(sample | {"inputs_embeds": rows})
+        rough = llama.llama_from_gguf(path, rows, sample["attention_allowed"])
+        error += np.square(rough[-58:-2] - exact.hidden[-58:-2].numpy()).sum()
+        energy += exact.hidden[-58:-2].square().sum().item()
+    assert result.quality["hidden_error"] == pytest.approx((error / energy) ** 0.5, rel=1e-4)
+    pairs = zip(
+        model.predict(holdout), open_gguf(path).applied_to(model).predict(rebuilt), strict=True
+    )
+    errors = torch.cat([(exact.actions - rough.actions).abs() for exact, rough in pairs])
+    assert result.quality["action_error"] == pytest.approx(errors.mean().item(), rel=1e-4)
+    assert result.quality["action_error_by_dimension"] == pytest.approx(
+        errors.mean(0).tolist(), rel=1e-4
+    )
+
+
+def test_the_errors_are_of_what_the_head_reads(sets, monkeypatch):
+    holdout = calib.load(sets["holdout"])
+    exact, rough = language_model(holdout), language_model(holdout)
+    predictions = list(exact.predict(holdout))
+    for model, factor in ((exact, 1), (rough, 1.25)):
+        changed = [replace(one, read=factor * one.hidden[:, :9]) for one in predictions]
+        monkeypatch.setattr(model, "predict", lambda _, changed=changed: iter(changed))
+    quality = measure(exact, rough, holdout, ["task"] * len(holdout))
+    assert (quality.hidden_error, quality.signal_error) == pytest.approx((0.25, 0.25), rel=1e-3)
 
 
 def test_real_smolvlm_agrees_with_llama_imatrix_and_runs_at_q4_0(llama_cpp, tmp_path):

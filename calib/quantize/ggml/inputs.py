@@ -42,7 +42,9 @@ class InputStatistics:
             whole = len(energy) // run
             ranks = energy[: whole * run].view(whole, run).sum(1).argsort(stable=True)
             order = torch.cat([*runs[whole:], *(runs[rank] for rank in ranks.tolist())])
-            ordered = self.gram[order[:, None], order]
+            ordered = self.gram[order]
+            for rows in ordered.split(_PANEL):  # Quicker than one index for both axes.
+                rows.copy_(rows.index_select(1, order))
             ordered.diagonal().add_(self.ridge)
             self._factors[run] = order, self._cholesky(ordered)
         return self._factors[run]

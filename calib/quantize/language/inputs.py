@@ -10,6 +10,7 @@ from calib.contracts.language_model import LanguageModel
 from calib.contracts.model import Model
 from calib.contracts.sample import Attention
 from calib.files.fingerprints import fingerprint
+from calib.policy.recognition import open_model
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences, shared_episodes
 from calib.sets.verify import require_intact
@@ -85,5 +86,5 @@ def _given_model(samples: CalibrationSet, checkpoint: str | None) -> Model:
             f"{samples.name} does not record its checkpoint. Give it as checkpoint=PATH."
         )
     warn(f"{samples.name} has no fingerprints, so it cannot be checked against the checkpoint.")
-    model: Model = registry.build("model", {"plugin": "openvla", "checkpoint": checkpoint})
-    return model
+    layout = "autoregressive" if samples.attention == "causal" else "oft"
+    return open_model({"plugin": "auto", "checkpoint": checkpoint, "layout": layout})

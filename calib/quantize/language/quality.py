@@ -1,7 +1,7 @@
 """Step 5: how far a quantized model is from the unquantized one, on held-out samples."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,8 @@ from calib.base.terminal import progress
 from calib.contracts.language_model import LanguageModel, Prediction
 from calib.contracts.sample import Sample
 
+_AT_ONCE = 64  # samples that are copied to look their text up again
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -19,7 +21,7 @@ class Quality:
     kl: float | None = None
     """Nats from the unquantized model, averaged over the positions that predict the answer."""
     hidden_error: float | None = None
-    """Relative L2 error of the final hidden states that the answer is read from."""
+    """Relative L2 error of what the answer is read from: final states, or keys and values."""
     signal_error: float | None = None
     """The same for their part that varies between the frames of one instruction."""
     action_error: float | None = None
@@ -40,15 +42,15 @@ def measure(
     signals: dict[tuple[str, int], list[torch.Tensor]] = defaultdict(list)
     with progress("Measuring", len(samples), "sample") as bar:
         for task, exact, rough in zip(
-            tasks, original.predict(samples), quantized.predict(samples), strict=True
+            tasks, original.predict(samples), _from_own_table(quantized, samples), strict=True
         ):
-            if not rough.hidden.isfinite().all():
+            if not _read(rough).isfinite().all():
                 raise CalibError("The quantized model gives NaN or infinity. Choose a larger type.")
             for name, value in _compare(exact, rough).items():
                 found[name].append(value.cpu().double())
             rows = list(exact.signal_rows)
             signals[task, len(rows)].append(
-                torch.stack([exact.hidden[rows], rough.hidden[rows]]).cpu()
+                torch.stack([_read(exact)[rows], _read(rough)[rows]]).cpu()
             )
             bar.update()
     means = {name: torch.cat(values).mean(dim=0) for name, values in found.items()}
@@ -63,12 +65,23 @@ def measure(
     )
 
 
+def _from_own_table(model: LanguageModel, samples: Sequence[Sample]) -> Iterator[Prediction]:
+    """A set's text rows came from the original's token table, which a deployed file lacks."""
+    for start in range(0, len(samples), _AT_ONCE):
+        indices = range(start, min(start + _AT_ONCE, len(samples)))
+        yield from model.predict([model.with_table(samples[index]) for index in indices])
+
+
+def _read(prediction: Prediction) -> torch.Tensor:
+    return prediction.hidden if prediction.read is None else prediction.read
+
+
 def _compare(exact: Prediction, rough: Prediction) -> dict[str, torch.Tensor]:
     """Each measure with one entry per row, step or frame."""
     rows = list(exact.readout_rows)
     found = {
-        "error": (rough.hidden[rows] - exact.hidden[rows]).square().sum(dim=1),
-        "energy": exact.hidden[rows].square().sum(dim=1),
+        "error": (_read(rough)[rows] - _read(exact)[rows]).square().sum(dim=1),
+        "energy": _read(exact)[rows].square().sum(dim=1),
     }
     if exact.logits is not None and rough.logits is not None:
         p, q = exact.logits.double().log_softmax(dim=1), rough.logits.double().log_softmax(dim=1)

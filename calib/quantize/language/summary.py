@@ -44,4 +44,6 @@ def _quality(model: LanguageModel, file: GgufFile, holdout: CalibrationSet) -> Q
     quality = measure(model, file.applied_to(model), holdout, holdout.frames["task"].to_pylist())
     if quality.action_error is not None and "action_units" not in holdout.stored(0):
         warn("The holdout records no units, so action_error is in normalised ones.")
+    if "input_ids" not in holdout.stored(0):
+        warn("The holdout records no token ids, so the errors leave out the token table's.")
     return quality
