@@ -35,7 +35,8 @@ def round_matrix(
     _require_finite(weight, "A matrix holds NaN or infinity. Check the checkpoint.")
     if importance is not None:
         _require_finite(importance, "A matrix's inputs overflow or are NaN. Check the data.")
-    widths = [len(part) for part in (importance, inputs and inputs.gram) if part is not None]
+    statistics = (importance, inputs.gram if inputs else None)
+    widths = [len(part) for part in statistics if part is not None]
     if any(width != weight.shape[1] for width in widths):
         raise ValueError(f"statistics of width {widths} do not fit a {list(weight.shape)} matrix")
     step = max(1, _AT_ONCE // weight.shape[1])

@@ -74,7 +74,7 @@ class _Pipeline:
         if settings.uses_imatrix:
             self.imatrix = self._cached("imatrix", model_hash, set_hash, device)
         stock_key = [source_hash, self.imatrix and self.imatrix.name, settings.type]
-        stock_key.append(self.program and self.program.fingerprint)
+        stock_key.append(self.program.fingerprint if self.program else None)
         self.stock = self._cached("stock", *stock_key)
         self.recipe = fingerprint(
             stock_key, set_hash, settings.method, settings.feed, settings.damping
