@@ -1,0 +1,170 @@
+"""A policy, and perhaps a baseline, on a dataset's frames. Finished answers are kept."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from calib.base.errors import CalibError
+from calib.base.notices import log
+from calib.base.runtime import Runtime
+from calib.base.terminal import progress
+from calib.contracts.dataset import Dataset
+from calib.contracts.model import Moment
+from calib.contracts.observation import Observation
+from calib.contracts.sampler import Sampler
+from calib.evaluate.contender import Contender
+from calib.evaluate.deviation import Chunks, Deviation, compare_deviation, measure_deviation
+from calib.evaluate.results import Evaluation, Measured, OpenEvaluation, Progress
+from calib.files.arrays import Array
+from calib.files.cache import recall, remember
+from calib.files.fingerprints import fingerprint
+from calib.job.planning import Plan
+from calib.policy.model import PolicyModel
+from calib.policy.policy import Policy
+
+
+class OpenLoop:
+    """Building one refuses whatever does not fit, before any weight is loaded."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        sampler: Sampler,
+        model: PolicyModel,
+        baseline: PolicyModel | None,
+        runtime: Runtime,
+        seed: int = 0,
+        grippers: Sequence[int] | None = None,
+    ) -> None:
+        if dataset.example().action is None:
+            raise CalibError(
+                f"{dataset.name} has no recorded actions to compare with. Name them with "
+                "dataset.action=KEY, or use a simulator."
+            )
+        self._predictors = [_Predictor(dataset, m, runtime) for m in (model, baseline) if m]
+        self.contenders = [predictor.contender for predictor in self._predictors]
+        feed = self._predictors[0].feed
+        shapes = [(p.feed.processor.chunk, p.feed.processor.action_width) for p in self._predictors]
+        if shapes[0] != shapes[-1]:
+            raise CalibError(
+                "The policy predicts {} actions of {} values and the baseline {} of {}, so their "
+                "errors cannot be compared. Evaluate each alone, with baseline=null.".format(
+                    *shapes[0], *shapes[1]
+                )
+            )
+        self._plan = Plan([feed], sampler, seed)
+        self._names = _dimension_names(dataset, feed.processor.action_width)
+        self._grippers = _grippers(self._names, feed.grippers, grippers)
+        self.protocol: dict[str, Any] = {
+            "dataset": dataset.name,
+            "fingerprint": dataset.index.fingerprint,
+            "dataset_options": dataset.options.identity(),
+            "sampler": type(sampler).__name__,
+            "sampler_options": sampler.options.identity(),
+            "cameras": feed.cameras,
+            "choices": feed.choices,
+            "chunk": feed.processor.chunk,
+            "grippers": self._grippers,
+            "seed": seed,
+            "picks": fingerprint([(item.pick.episode, item.pick.steps) for item in self._plan]),
+        }
+
+    def run(
+        self, margin: float = 0.05, reuse: bool = True, report: Progress = lambda figures: None
+    ) -> OpenEvaluation:
+        ours, *others = self._predictors
+        theirs = self._measure("baseline", others[0], reuse, report) if others else None
+        measured, chunks = self._measure("policy", ours, reuse, report)
+        if theirs is None:
+            return Evaluation(self.protocol, measured, None, None)
+        if not np.allclose(chunks.recorded, theirs[1].recorded):
+            raise CalibError(
+                "The policy and the baseline act in different units, so their errors cannot be "
+                "compared. Evaluate each alone, with baseline=null."
+            )
+        change = compare_deviation(chunks, theirs[1], margin)
+        return Evaluation(self.protocol, measured, theirs[0], change)
+
+    def _measure(
+        self, role: str, predictor: "_Predictor", reuse: bool, report: Progress
+    ) -> tuple[Measured[Deviation], Chunks]:
+        plan, feed, contender = self._plan, predictor.feed, predictor.contender
+        predicted: list[Array] = []
+        recorded: list[tuple[Array, Array]] = []
+        size = contender.runtime.batch_size
+        with (
+            contender.loaded() as policy,
+            progress(role.capitalize(), len(plan), "frame") as bar,
+        ):
+            cost = contender.cost(policy, *predictor.question(plan.moment(plan[0])))
+            for first in range(0, len(plan), size):
+                moments = [plan.moment(item) for item in plan[first : first + size]]
+                predicted += predictor.answers(policy, moments, reuse)
+                recorded += map(feed.recorded, moments)
+                bar.update(len(moments))
+                report({f"progress/{role}_frames": len(predicted)})
+        actions, padding = (np.stack(arrays) for arrays in zip(*recorded, strict=True))
+        frames, steps = np.nonzero(~padding)
+        chunks = Chunks(
+            predicted=np.stack(predicted)[frames, steps],
+            recorded=actions[frames, steps],
+            task=np.array([item.task for item in plan], object)[frames],
+            episode=np.array([item.pick.episode for item in plan])[frames],
+            frame=frames,
+            names=self._names,
+            grippers=self._grippers,
+        )
+        return Measured(contender.describe(), cost, measure_deviation(chunks)), chunks
+
+
+class _Predictor:
+    """One policy's chunks, each kept in the cache under everything that decided it."""
+
+    def __init__(self, dataset: Dataset, model: PolicyModel, runtime: Runtime) -> None:
+        self.feed = model.feed(dataset)
+        self.contender = Contender(model, self.feed.processor, runtime)
+        data = (dataset.name, dataset.index.fingerprint, dataset.options.identity())
+        self._conditions = fingerprint(self.contender.identity, data, self.feed.choices)
+
+    def question(self, moment: Moment) -> tuple[Observation, Array | None]:
+        shape = self.feed.processor.noise_shape
+        noise = moment.random("noise").standard_normal(shape, np.float32) if shape else None
+        return self.feed.observation(moment), noise
+
+    def answers(self, policy: Policy, moments: Sequence[Moment], reuse: bool) -> list[Array]:
+        questions = [self.question(moment) for moment in moments]
+        keys = [self._key(*question) for question in questions]
+        chunks = [recall("chunks", key, list[list[float]]) if reuse else None for key in keys]
+        if new := [index for index, chunk in enumerate(chunks) if chunk is None]:
+            fresh = policy.act_on([questions[i][0] for i in new], [questions[i][1] for i in new])
+            for index, chunk in zip(new, fresh, strict=True):
+                chunks[index] = chunk.tolist()
+                remember("chunks", keys[index], chunks[index])
+        return [np.array(chunk, np.float32) for chunk in chunks]
+
+    def _key(self, observation: Observation, noise: Array | None) -> str:
+        arrays = (*observation.images.values(), observation.state, noise)
+        contents = [array.tobytes() for array in arrays if array is not None]
+        return fingerprint(self._conditions, list(observation.images), observation.task, contents)
+
+
+def _dimension_names(dataset: Dataset, width: int) -> list[str]:
+    names = list(dataset.names("action"))
+    return names if len(names) == width else [f"action {column}" for column in range(width)]
+
+
+def _grippers(
+    names: Sequence[str], known: Sequence[int], chosen: Sequence[int] | None
+) -> list[int]:
+    """The user's word, else the convention's, else the names'."""
+    named = [column for column, name in enumerate(names) if "gripper" in name.lower()]
+    columns = sorted(set((known or named) if chosen is None else chosen))
+    if not set(columns) < set(range(len(names))):
+        raise CalibError(
+            f"The actions have dimensions 0 to {len(names) - 1}, and the grippers are taken to be "
+            f"{columns}. Set grippers to some of them, but not all, or to []."
+        )
+    if not columns and chosen is None:
+        log.info("No dimension is known to be a gripper. To see one apart, add 'grippers=[N]'.")
+    return columns

@@ -1,0 +1,81 @@
+"""Plays episodes side by side, so that the policy answers them in batches."""
+
+from collections import deque
+from collections.abc import Generator, Iterable
+
+import torch
+
+from calib.contracts.observation import Observation
+from calib.contracts.simulator import Environment
+from calib.evaluate.films import Film
+from calib.evaluate.protocol import Protocol, Start
+from calib.evaluate.success import Outcome
+from calib.files.arrays import Array
+from calib.policy.policy import Policy
+
+
+class Rollout:
+    """An episode under way."""
+
+    def __init__(self, protocol: Protocol, start: Start, environment: Environment) -> None:
+        self.start, self.environment, self._protocol = start, environment, protocol
+        self._max_steps = protocol.simulator.options.max_steps
+        self._generator = torch.Generator().manual_seed(start.seed + protocol.seed)
+        self._steps = 0
+        self.film = Film(self._max_steps)
+        environment.reset(start.seed)
+
+    def observe(self) -> Observation:
+        images = self._protocol.look(self.environment)
+        self.film.add(self._steps, images.values())
+        return self._protocol.observation(images, self.environment.state(), self.start)
+
+    def noise(self) -> Array | None:
+        shape = self._protocol.processor.noise_shape
+        return torch.randn(shape, generator=self._generator).numpy() if shape else None
+
+    def execute(self, chunk: Array) -> Outcome | None:
+        """The outcome, if the episode ends within this chunk."""
+        for action in self._protocol.commands(chunk):
+            success = bool(self.environment.step(action))
+            self._steps += 1
+            if success or self._steps == self._max_steps:
+                return self._end(success)
+        return None
+
+    def _end(self, success: bool) -> Outcome:
+        self.film.add(self._steps, self._protocol.look(self.environment).values(), last=True)
+        return Outcome(self.start.task, self.start.seed, success, self._steps)
+
+
+def play(
+    policy: Policy, protocol: Protocol, starts: Iterable[Start], batch_size: int
+) -> Generator[tuple[Rollout, Outcome], None, None]:
+    """Each episode as it ends. The next takes its place, and its environment if that fits."""
+    waiting = deque(starts)
+    playing: list[Rollout] = []
+    opened: list[Environment] = []
+
+    def begin(environment: Environment | None = None) -> None:
+        if environment is None:
+            opened.append(environment := protocol.simulator.open(waiting[0].task))
+        playing.append(Rollout(protocol, waiting.popleft(), environment))
+
+    try:
+        while waiting or playing:
+            while waiting and len(playing) < batch_size:
+                begin()
+            batch = list(playing)
+            chunks = policy.act_on([r.observe() for r in batch], [r.noise() for r in batch])
+            for rollout, chunk in zip(batch, chunks, strict=True):
+                if outcome := rollout.execute(chunk):
+                    yield rollout, outcome
+                    playing.remove(rollout)
+                    if waiting and waiting[0].task == outcome.task:
+                        begin(rollout.environment)
+                    else:
+                        opened.remove(rollout.environment)
+                        rollout.environment.close()
+    finally:
+        for environment in opened:
+            environment.close()

@@ -1,0 +1,35 @@
+"""The keys of `calib evaluate`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from calib.base.options import Name, Options
+from calib.base.runtime import DType
+from calib.tracking.options import TrackingOptions
+
+
+class EvaluateSettings(Options):
+    """Each group is a plugin's keys, `plugin` among them. One of the two loops has its groups."""
+
+    model: dict[str, Any]
+    simulator: dict[str, Any] | None = None
+    dataset: dict[str, Any] | None = None
+    sampler: dict[str, Any] = Field(default_factory=lambda: {"plugin": "stratified"})
+    baseline: str | None = "auto"
+    margin: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    grippers: list[NonNegativeInt] | None = None
+    seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
+    device: str = "auto"
+    dtype: DType | Literal["auto"] = "auto"
+    batch_size: PositiveInt | Literal["auto"] = "auto"
+    reuse: bool = True
+    name: Name | None = None
+    output_dir: str | None = None
+    overwrite: bool = False
+    wandb: TrackingOptions = TrackingOptions()
+
+    @field_validator("grippers", mode="before")
+    @classmethod
+    def _one_gripper_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, int) else value

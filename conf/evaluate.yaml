@@ -1,0 +1,42 @@
+# calib evaluate model.checkpoint=outputs/policy simulator=metaworld
+defaults:
+  - _self_
+  - launching
+  - model: auto
+  - simulator: null
+  - dataset: auto
+  - sampler: stratified
+
+baseline: auto # a checkpoint to compare with; auto is a compact policy's original; null is none
+margin: 0.05 # the greatest loss that counts as no worse: of success rate, or as a share of the error
+grippers: null # with a dataset, the action's dimensions that are grippers; null asks the dataset
+seed: 0 # of the policy's noise, and of the sampler
+device: auto
+dtype: auto # auto, bfloat16, float32
+batch_size: auto # episodes or frames at a time
+reuse: true # false repeats the episodes that were already played under the same conditions
+
+name: null # null is <checkpoint>_<simulator or dataset>
+output_dir: null # null is outputs/<name>-<hash of what determines the result>
+overwrite: false
+
+wandb:
+  mode: auto # auto, online, offline, disabled
+  entity: null
+  project: null # null is $WANDB_PROJECT, or calib
+
+hydra:
+  help:
+    template: |-
+      calib evaluate: measure a whole policy, alone or against a baseline.
+
+        calib evaluate model.checkpoint=C simulator=metaworld      success by task
+        calib evaluate model.checkpoint=C dataset.path=D           error against recorded actions
+        calib evaluate -m model.checkpoint=A,B baseline=C simulator=metaworld
+
+      Groups (GROUP=OPTION):
+
+      $GROUPS
+      Keys (KEY=VALUE; docs/evaluation.md explains them). Add simulator=NAME to see its own:
+
+      $CONFIG
