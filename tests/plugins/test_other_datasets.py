@@ -146,3 +146,95 @@ def test_a_folder_of_nothing_known(tmp_path):
 def test_cameras_go_by_name_else_by_role(available, chosen, keys, expected):
     expected = expected if isinstance(expected, dict) else dict(zip(keys, expected, strict=False))
     assert CameraRig(available, chosen).assign(keys, {}) == expected
+
+
+def test_a_renaming_that_applies_is_the_whole_answer():
+    keys, renames = ["camera1", "camera2", "camera3"], {"front": "camera1", "side": "camera2"}
+    assert CameraRig(["wrist", "side", "front"]).assign(keys, renames) == {
+        "camera1": "front",
+        "camera2": "side",
+    }
+    assert list(CameraRig(["wrist", "top"]).assign(keys, renames).values()) == ["top", "wrist"]
+
+
+@pytest.mark.parametrize(
+    ("available", "expected"),
+    [
+        (["top_image", "wrist45_image", "image"], ["image", "wrist45_image"]),
+        (["side_image", "front"], ["front"]),
+        (["front_depth", "side", "wrist_depth", "wrist"], ["side", "wrist"]),
+    ],
+)
+def test_an_exact_name_outranks_a_partial_one(available, expected):
+    assert CameraRig(available).in_order() == expected
+
+
+def hdf5(path, **arrays):
+    with h5py.File(path, "a") as file:
+        for key, values in arrays.items():
+            file.pop(key, None)
+            file[key] = values
+    return path
+
+
+@pytest.mark.parametrize("arms", [("robot0", "robot1"), ("robot0_right", "robot0_left")])
+def test_robomimic_gives_every_arm(arms, tmp_path):
+    state, arrays = np.arange(54.0).reshape(3, 18), {"data/demo_0/actions": np.ones((3, 14))}
+    keys = [f"{arm}_{part}" for arm in arms for part in ("eef_pos", "eef_quat", "gripper_qpos")]
+    for key, values in zip(keys, np.split(state, [3, 7, 9, 12, 16], axis=1), strict=True):
+        arrays[f"data/demo_0/obs/{key}"] = values
+    dataset = calib.open_dataset(hdf5(tmp_path / "two.hdf5", **arrays))
+    assert np.array_equal(dataset.signals(0).state, state)
+    assert dataset.names("state")[9] == f"{arms[1]}_eef_pos 0"
+
+
+def test_hdf5_cameras_that_are_short_unreadable_or_named_after_a_depth_camera(tmp_path):
+    (path,) = datasets.raw_libero(tmp_path / "raw", datasets.episodes(1)).iterdir()
+    frames = np.zeros((12, 8, 8, 3), np.uint8)
+    added = {"agentview_rgb": frames[2:], "depth_cam_rgb": frames, "top_depth": frames[..., :1]}
+    added["side_rgb"] = frames / 255
+    dataset = calib.open_dataset(
+        hdf5(path, **{f"data/demo_0/obs/{k}": v for k, v in added.items()})
+    )
+    assert dataset.cameras == ["agentview_rgb", "depth_cam_rgb", "eye_in_hand_rgb"]
+    assert "side_rgb" in dataset.index.warnings[0]
+    with pytest.raises(CalibError, match="10 frames for 12 steps"):
+        dataset.images(0, [0], "agentview_rgb")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"action": [0], "observations/qpos": [0]}, "is in ALOHA's layout"),
+        ({"data": [0]}, "is in another layout"),
+        ({"data/layer/weights": [0]}, "is in another layout"),
+    ],
+)
+def test_sound_hdf5_of_another_layout_is_not_called_damaged(arrays, message, tmp_path):
+    path = hdf5(tmp_path / "episode_0.hdf5", **arrays)
+    with pytest.raises(CalibError, match=message) as caught:
+        calib.open_dataset(path, plugin="hdf5")
+    assert not any(word in str(caught.value) for word in ("Restore", "skip", "complete"))
+    index = calib.open_dataset(datasets.raw_libero(tmp_path, datasets.episodes(1))).index
+    assert len(index.episodes) == 1 and path.name in index.warnings[0]
+
+
+def test_files_that_only_share_a_name_with_a_format(tmp_path):
+    root = datasets.lerobot(tmp_path / "arm", datasets.episodes(1))
+    hdf5(root / "weights.h5", layer=[0])
+    assert len(calib.open_dataset(root).episodes) == 1
+    datasets.write(tmp_path / "coco/annotation/train/0.json", {"boxes": []})
+    with pytest.raises(CalibError, match="not in IRASim's layout"):
+        calib.open_dataset(tmp_path / "coco")
+
+
+def test_rlbench_reports_lost_steps_and_refuses_shifted_images(tmp_path):
+    root = datasets.rlbench(tmp_path / "demos", datasets.episodes(2, length=3))
+    episodes = root / "task/all_variations/episodes"
+    (episodes / "episode1/low_dim_obs.pkl").unlink()
+    (episodes / "episode0/front_rgb/0.png").rename(episodes / "episode0/front_rgb/3.png")
+    dataset = calib.open_dataset(root)
+    assert dataset.index.missing == ["task/all_variations/episodes/episode1/low_dim_obs.pkl"]
+    assert dataset.names("state")[6:] == ["qw", "gripper"]
+    with pytest.raises(CalibError, match="not numbered from 0"):
+        dataset.images(0, [1], "front")

@@ -131,3 +131,42 @@ def test_keys_are_found_and_can_be_overridden(tmp_path):
 def test_an_unknown_convention_is_refused_with_the_fix(collect):
     with pytest.raises(CalibError, match=r"Set dataset\.convention"):
         collect("dataset=rlds")
+
+
+def test_droids_sample_is_found_by_its_preset(tmp_path, collect_smolvlm):
+    steps = datasets.episode(0, 3)
+    for group, key in (
+        ("observation", "cartesian_position"),
+        ("action_dict", "cartesian_velocity"),
+    ):
+        steps |= {f"{group}/{key}": np.ones((3, 6)), f"{group}/gripper_position": np.ones((3, 1))}
+    root = datasets.rlds(tmp_path, [steps], "r2d2_faceblur")
+    sample = (root / "r2d2_faceblur").rename(root / "droid_100")
+    for path in (root, sample):
+        samples = collect_smolvlm(path, "dataset=droid", "targets_only=true")
+        assert samples.provenance["datasets"][0]["name"] == "droid"
+    assert calib.open_dataset(sample).names("action")[5:] == [
+        "cartesian_velocity 5",
+        "gripper_position",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("width", "message"), [(10**12, "width of observation/state is .* limit"), (9, r"shape \[9\]")]
+)
+def test_a_shape_that_cannot_be_right_is_named(width, message, tmp_path):
+    path = next(datasets.rlds(tmp_path).rglob("features.json"))
+    path.write_text(path.read_text().replace('"8"', f'"{width}"'))
+    with pytest.raises(CalibError, match=message):
+        calib.open_dataset(tmp_path, on_error="skip").example()
+
+
+def test_the_index_follows_the_list_of_shards_and_reports_others(tmp_path):
+    path = next(datasets.rlds(tmp_path).rglob("dataset_info.json"))
+    assert calib.open_dataset(tmp_path).index.warnings == []
+    shard = next(tmp_path.rglob("*00001-of-00002"))
+    shard.with_name(shard.name.replace("00001", "00002")).write_bytes(shard.read_bytes())
+    assert "does not list" in calib.open_dataset(tmp_path).index.warnings[0]
+    path.write_text(path.read_text().replace('"3"', '"2"'))
+    with pytest.raises(CalibError, match="more records than the 2 listed"):
+        calib.open_dataset(tmp_path)

@@ -215,3 +215,14 @@ WRITERS = {
     "hdf5": raw_libero,
     "rlbench": rlbench,
 }
+
+
+def change_table(path, **columns):
+    """Replace columns of a parquet file; None drops one."""
+    values = pq.read_table(path).to_pydict() | columns
+    pq.write_table(pa.table({key: v for key, v in values.items() if v is not None}), path)
+
+
+def frames_shown(dataset, episode, camera="image"):
+    steps = range(dataset.episodes[episode].length)
+    return [step_shown(frame) for frame in dataset.images(episode, steps, camera)]

@@ -141,10 +141,10 @@ def _divide(video: Video, clips: Sequence[Clip], fps: float) -> dict[int, range 
         firsts = np.where(starts > times[-1] + period / 2, count, _nearest(times, starts))
         # Frames that two episodes claim are needed only once.
         room = np.append(np.round(np.diff(starts) / period), np.inf)
-        is_short = count < np.minimum(lengths, room).sum()
+        is_short = len(clips) > 1 and count < np.minimum(lengths, room).sum()
         if count > lengths.sum():  # Rows were cut, so only the listed end can tell of a loss.
-            is_short = max(clip.end for clip in clips) > times[-1] + 2.5 * period
-        if is_short and len(clips) > 1:
+            is_short = max(clip.end for clip in clips) > times[-1] + 1.5 * period
+        if is_short:
             doubt = (
                 f"{name} has {count} frames, fewer than are listed for its {len(clips)} episodes. "
                 "Which were lost is unknown, so all of them are in doubt."
