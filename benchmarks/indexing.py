@@ -30,7 +30,7 @@ from tests.support import datasets
 
 STEPS, FPS, SIDE, FRAMES = 10, 10, 256, 64
 CAMERAS = ("observation.images.image", "observation.images.wrist_image")
-WIDTHS = {"observation.state": 8, "action": 7}
+WIDTHS = {"observation.state": 4, "action": 4}
 CHECKS: list[tuple[Any, str]] = [
     *((checks, name) for name in vars(checks) if name.startswith(("check_", "rgb_"))),
     *((audit, name) for name in ("audit_totals", "audit_tasks")),
