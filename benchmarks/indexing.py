@@ -36,7 +36,7 @@ CHECKS: list[tuple[Any, str]] = [
     *((audit, name) for name in ("audit_totals", "audit_tasks")),
     *((LeRobot, name) for name in ("_audit", "_frames")),
     (Dataset, "require_unchanged"),
-    (Video, "_list_frames"),
+    (Video, "_timeline"),
 ]
 
 
@@ -122,9 +122,8 @@ def main(scratch: Path, model: list[str]) -> None:
         root, before = write_dataset(scratch / str(episodes), episodes), _children_seconds()
         run = watch("inspect", root, CALIB_CACHE=str(scratch / "inspected"))
         seconds = f"{run.seconds:.1f} s ({_children_seconds() - before:.1f} s of CPU)"
-        print(
-            f"| Inspect {episodes:,} episodes | {seconds}, {run.peak_bytes / 1e6:.0f} MB | {target} |"
-        )
+        memory = f"{run.peak_bytes / 1e6:.0f} MB"
+        print(f"| Inspect {episodes:,} episodes | {seconds}, {memory} | {target} |")
     os.environ["CALIB_CACHE"] = str(scratch / "collected")
     job = ["dataset=auto", f"dataset.path={root}", "sampler=uniform", f"sampler.frames={FRAMES}"]
     started = time.process_time()

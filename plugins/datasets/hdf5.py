@@ -27,7 +27,7 @@ from calib.plugins.datasets.columns import (
     require_keys,
 )
 from calib.plugins.datasets.hdf5_files import Hdf5Files, read_array
-from calib.plugins.datasets.images import UNREAD_CAMERAS, is_camera_view, require_image_size
+from calib.plugins.datasets.images import UNREAD_CAMERAS, as_rgb, is_camera_view, require_image_size
 
 _LIBERO_STATE = ["obs/ee_states", "obs/gripper_states"]
 _ARM = ("eef_pos", "eef_quat", "gripper_qpos")
@@ -160,7 +160,7 @@ class Hdf5(Dataset):
         if len(frames) != episode.length:
             raise DamagedDataError(f"it has {len(frames)} frames for {episode.length} steps.")
         require_image_size(*frames.shape[1:3])
-        return [frames[step] for step in steps]
+        return [as_rgb(frames[step]) for step in steps]
 
     def column_names(self, signal: Signal) -> list[str]:
         with suppress(DamagedDataError), parsing("the demo"):

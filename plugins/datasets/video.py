@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -13,8 +14,13 @@ from calib.plugins.datasets.images import require_image_size
 
 # Only real containers: FFmpeg would follow a playlist saved as .mp4 to other files or hosts.
 _OPEN_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
-_CACHED_FROM_BYTES = 2**24
-_Ticks = tuple[list[int], list[int]]
+_LARGE_BYTES = 2**24
+_KEYFRAME_FLAG = 1  # Other flags mark frames that are not shown.
+
+
+class _Ticks(NamedTuple):
+    shown: list[int]
+    keyframes: list[int]
 
 
 class Video:
@@ -26,13 +32,9 @@ class Video:
             self._file = av.open(f"file:{path}", options=_OPEN_OPTIONS, metadata_errors="ignore")
             self._stream = self._file.streams.video[0]
             require_image_size(self._stream.height, self._stream.width)
-            if path.stat().st_size < _CACHED_FROM_BYTES:
-                ticks = self._list_frames()
-            else:
-                ticks = cached("videos", str(path), _Ticks, self._list_frames, file_stamp([path]))
+            self._ticks, self._keyframes = map(np.asarray, self._timeline())
         except (av.FFmpegError, IndexError, AttributeError) as error:
             raise DamagedDataError(f"{path} is not a readable video ({error}).") from None
-        self._ticks, self._keyframes = (np.array(values, np.int64) for values in ticks)
         self.times: Array = self._ticks * float(self._stream.time_base or 1)
         """When each frame is shown, in seconds."""
         self.fps = fps or float(self._stream.guessed_rate or self._stream.average_rate or 0)
@@ -46,8 +48,32 @@ class Video:
     def read(self, numbers: Sequence[int]) -> list[Array]:
         return [self._read(number) for number in numbers]
 
+    def _timeline(self) -> _Ticks | tuple[Array, Array]:
+        """The times of all frames, and of the keyframes. Going through a large file is slow."""
+        if self.path.stat().st_size < _LARGE_BYTES:
+            return self._list_frames()
+        return self._even_frames() or cached(
+            "videos", str(self.path), _Ticks, self._list_frames, file_stamp([self.path])
+        )
+
+    def _even_frames(self) -> tuple[Array, Array] | None:
+        """From the container's index, if that is whole and even, and the file ends as it says."""
+        stream = self._stream
+        entries = getattr(stream, "index_entries", ())  # Older PyAV lacks it.
+        if not 2 < len(entries) == stream.frames or stream.start_time is None:
+            return None
+        pairs = ((entry.timestamp, entry.flags) for entry in entries)
+        decoded, flags = np.fromiter(pairs, (np.int64, 2), len(entries)).T
+        if np.ptp(np.diff(decoded)) or (flags > _KEYFRAME_FLAG).any():
+            return None
+        ticks = decoded - decoded[0] + stream.start_time
+        with av.open(f"file:{self.path}", options=_OPEN_OPTIONS, metadata_errors="ignore") as file:
+            file.seek(int(ticks[-1]), stream=file.streams.video[0])
+            last = [p.pts or 0 for p in file.demux(file.streams.video[0]) if p.size]
+        return (ticks, ticks[flags > 0]) if max(last, default=None) == ticks[-1] else None
+
     def _list_frames(self) -> _Ticks:
-        """The times of all frames and of the keyframes. The header's count may be absent or old."""
+        """From every packet. The header's count may be absent, or promise more than is there."""
         shown, keyframes = [], []
         for packet in self._file.demux(self._stream):
             tick = packet.dts if packet.pts is None else packet.pts
@@ -56,7 +82,7 @@ class Video:
                     shown.append(tick)
                 if packet.is_keyframe:
                     keyframes.append(tick)
-        return sorted(shown), sorted(keyframes)
+        return _Ticks(sorted(shown), sorted(keyframes))
 
     def _read(self, number: int) -> Array:
         reason = "the file has no such frame, or two at its time"

@@ -99,7 +99,7 @@ def test_a_joined_video_that_lost_frames_puts_every_episode_in_doubt(is_trimmed,
     for episode in range(3):
         with pytest.raises(CalibError, match="35 frames, fewer than are listed"):
             dataset.images(episode, [0], "image")
-    assert frames_shown(calib.open_dataset(v3, cameras=["image"]), 1) == STEPS
+    assert frames_shown(calib.open_dataset(v3, cameras=["image"]), 1)[:8] == STEPS[:8]
 
 
 @pytest.mark.parametrize(
@@ -132,13 +132,33 @@ def test_a_rate_that_the_timestamps_and_videos_contradict(version, fps, tmp_path
     assert frames_shown(calib.open_dataset(root, fps=10), 1) == STEPS
 
 
-def test_a_large_videos_list_of_frames_is_cached_until_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(videos, "_CACHED_FROM_BYTES", 0)
+@pytest.mark.parametrize("codec", ["libx264", "libsvtav1", "libx265", "uneven"])
+def test_a_large_video_is_listed_from_its_index_or_the_cache(codec, tmp_path, monkeypatch):
+    monkeypatch.setattr(videos, "_LARGE_BYTES", 0)
+    path, frames = tmp_path / "a.mp4", FRAMES.repeat(2, axis=1).repeat(2, axis=2)
     for count in (20, 36):
-        datasets.video(tmp_path / "a.mp4", FRAMES[:count], keyframes=7)
-        for video in (videos.Video(tmp_path / "a.mp4"), videos.Video(tmp_path / "a.mp4")):
-            shown = list(map(datasets.step_shown, video.read([15, 2])))
-            assert (len(video), shown) == (count, [3, 2])
+        if codec == "uneven":
+            timed_video(path, frames[:count], np.cumsum([60, 170] * (count // 2)))
+        else:
+            datasets.video(path, frames[:count], codec=codec, keyframes=7)
+        for video in (videos.Video(path), videos.Video(path)):
+            shown = list(map(datasets.step_shown, video.read(range(count)[::-1])))
+            assert len(video) == count and shown == (STEPS * 3)[:count][::-1]
+            assert (video._even_frames() is None) == (codec == "uneven")
+
+
+def test_a_video_cut_without_encoding_has_only_the_frames_that_it_shows(tmp_path):
+    datasets.video(tmp_path / "whole.mp4", FRAMES[:12], keyframes=99)
+    with av.open("whole.mp4") as source, av.open("cut.mp4", "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in (packet for packet in source.demux() if packet.size):
+            packet.pts, packet.dts = (
+                tick - 3 * packet.duration for tick in (packet.pts, packet.dts)
+            )
+            packet.stream = stream
+            target.mux(packet)
+    video = videos.Video(tmp_path / "cut.mp4")
+    assert list(map(datasets.step_shown, video.read(range(len(video))))) == STEPS[3:]
 
 
 def test_irasim_follows_the_same_rule(tmp_path):

@@ -43,7 +43,7 @@ class Feature(BaseModel, defer_build=True):
         names = self.names
         if isinstance(names, dict):
             places = all(isinstance(place, int) for place in names.values())
-            names = sorted(names, key=names.get) if places else list(names.values())
+            names = sorted(names, key=names.__getitem__) if places else list(names.values())
         groups = names if isinstance(names, list) else []
         flat = [n for group in groups for n in (group if isinstance(group, list) else [group])]
         is_text = all(isinstance(name, str) and name.isprintable() for name in flat)
