@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from calib.nn.kernels import Linear
+from calib.nn.kernels import FastLinear
 from calib.nn.packed import PackedLinear
 from calib.quantize.ggml import InputStatistics, gram_matrix, round_matrix
 
@@ -19,6 +19,12 @@ PARTS = {
     "connector": (1, 4, [(12288, [960])]),
     "language": (8, 12, [(960, [960, 320, 320]), (960, [960]), (960, [2560] * 2), (2560, [960])]),
 }
+
+
+def unquantized(weight: torch.Tensor) -> torch.nn.Module:
+    plain = torch.nn.Linear(1, 1, bias=False)
+    plain.weight = torch.nn.Parameter(weight)
+    return FastLinear(plain)
 
 
 def seconds_to_multiply(layers: Sequence[torch.nn.Module], rows: Sequence[torch.Tensor]) -> float:
@@ -48,7 +54,7 @@ def main() -> None:
         small = [PackedLinear(packed.clone(), kind, weight.shape[1]) for weight, packed in matrices]
         figures = [rounding]
         for dtype in (torch.float32, torch.bfloat16):
-            whole = [Linear(weight.to(dtype, copy=True), None) for weight, _ in matrices]
+            whole = [unquantized(weight.to(dtype)) for weight, _ in matrices]
             inputs = [torch.randn(rows, weight.shape[1], dtype=dtype) for weight, _ in matrices]
             runs = [[seconds_to_multiply(one, inputs) for one in (whole, small)] for _ in range(7)]
             figures += [1000 * min(times) for times in zip(*runs, strict=True)]

@@ -48,7 +48,7 @@ class PackedLinear(torch.nn.Module):
         self.register_buffer("blocks", blocks if table is None else table, persistent=False)
         self.register_buffer("bias", None if bias is None else bias.detach())
 
-    def forward(self, x: torch.Tensor, gelu: bool = False) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.in_features).contiguous()
         pieces, step = [], max(_EXPANDED_AT_ONCE // self.in_features, 64)
         for start in range(0, self.out_features, step):
@@ -56,8 +56,7 @@ class PackedLinear(torch.nn.Module):
             weight = self._expand(self.blocks[start : start + step]).to(x.dtype)
             pieces.append(self._product(rows, weight, bias))
             del weight  # The next piece then takes the same memory, which is in the cache.
-        y = torch.cat(pieces, 1).view(*x.shape[:-1], self.out_features)
-        return functional.gelu(y) if gelu else y
+        return torch.cat(pieces, 1).view(*x.shape[:-1], self.out_features)
 
     def expanded(self) -> torch.Tensor:
         """The whole matrix, in float32."""
