@@ -184,7 +184,8 @@ def _is_metadata(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         head = file.read(64)
-    return b'"format"' in head and '"provenance"' in read_text(path)
+    text = read_text(path) if b'"format"' in head else ""
+    return '"provenance"' in text and '"sequence_length_stats"' in text
 
 
 def _checksum(metadata: Mapping[str, Any]) -> str:
