@@ -14,6 +14,7 @@ defaults:
 name: null # the files' stem; null is <model>_<dataset>_<sampler>
 output_dir: null # null is outputs/<name>-<hash of what determines the bytes>
 seed: 42
+content: embeddings # embeddings, or observations: raw pictures, state and actions
 targets_only: false
 dry_run: false
 overwrite: false

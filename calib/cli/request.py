@@ -16,6 +16,8 @@ def read_settings(request: Request) -> Settings:
     config = deepcopy(request.config) | {g: plugin_config(request, g) for g in registry.GROUPS}
     if request.choices.get("experiment"):
         _drop_foreign_keys(config["sampler"], request.overrides)
+    if config.get("content") == "observations":
+        config["format"] = _format_for_observations(config["format"], request.overrides)
     if config["name"] is None:
         words = [request.choices[group] for group in ("model", "dataset", "sampler")]
         part = config["sampler"].get("part", "all")
@@ -37,6 +39,14 @@ def plugin_config(request: Request, group: registry.Group) -> dict[str, Any]:
             "`defaults: [OPTION]` to extend one of `calib list`, or give it a `plugin` key."
         )
     return config | {"plugin": config.get("plugin", chosen)}
+
+
+def _format_for_observations(chosen: dict[str, Any], typed: list[str]) -> dict[str, Any]:
+    """One that holds them, unless the user named a format."""
+    formats = registry.names("format")
+    fitting = [name for name in formats if "observations" in registry.find("format", name).holds]
+    is_named = any(override.startswith("format=") for override in typed)
+    return chosen if is_named or chosen["plugin"] in fitting else {"plugin": fitting[0]}
 
 
 def _drop_foreign_keys(sampler: dict[str, Any], typed: list[str]) -> None:

@@ -20,6 +20,7 @@ _DESCRIPTIONS: dict[Content, str] = {
     "embeddings": "a language model's input rows",
     "targets": "targets without embeddings",
     "inputs": "a policy's preprocessed inputs",
+    "observations": "raw pictures, state and actions",
     "arrays": "named arrays that are not a token sequence",
 }
 

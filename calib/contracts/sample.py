@@ -10,9 +10,9 @@ from calib.files.arrays import Array
 
 Sample = dict[str, Array]
 
-Content = Literal["embeddings", "targets", "inputs", "arrays"]
+Content = Literal["embeddings", "targets", "inputs", "arrays", "observations"]
 """What a set's samples hold: a language model's rows; those without `inputs_embeds`; a policy's
-preprocessed inputs; or the arrays of a model that takes no tokens."""
+preprocessed inputs; the arrays of a model that takes no tokens; or raw observations."""
 
 COMPUTED: tuple[Content, ...] = ("embeddings", "arrays")
 """The contents that a model's embedder takes part in."""

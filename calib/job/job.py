@@ -23,6 +23,7 @@ from calib.job.executor import Executor
 from calib.job.planning import Plan, UsableEpisodes
 from calib.job.producer import Producer
 from calib.job.settings import Settings
+from calib.policy.model import PolicyModel
 from calib.policy.recognition import resolve_model
 from calib.sets.soundness import require_sound
 
@@ -39,8 +40,14 @@ class Job:
         model_config = resolve_model(settings.model)
         self.model_plugin: str = model_config["plugin"]
         model_class, model_options = registry.parse("model", model_config)
-        self.content = _content(model_class.content, self.format, settings.targets_only)
+        self.content = _content(model_class.content, self.format, settings)
         self.format.require_fit(settings.format["plugin"], self.content)
+
+        if self.content == "observations" and not issubclass(model_class, PolicyModel):
+            raise CalibError(
+                f"model={self.model_plugin} is not a policy, so it takes no observations. "
+                "Leave out content=observations."
+            )
 
         datasets = [build_dataset(part.dataset) for part in settings.parts]
         if len({dataset.name for dataset in datasets}) < len(datasets):
@@ -94,7 +101,7 @@ class Job:
             self._prepared(max(own, key=lambda index: len(self.plan[index].task.encode())))
             self._prepared(max(own, key=lambda index: len(self.plan[index].pick.steps)))
         examples = [self._prepared(index) for index in evenly_spaced(positions, _SIZE_PROBES)]
-        if self.content == "inputs":
+        if self.content in ("inputs", "observations"):
             return [self.producer(Runtime()).prepare(range(1)).inputs[0].sample]
         return examples
 
@@ -142,8 +149,12 @@ class Job:
         return [*identity, episodes, usable.feed.choices]
 
 
-def _content(made: Content, format: Format, targets_only: bool) -> Content:
-    if targets_only:
+def _content(made: Content, format: Format, settings: Settings) -> Content:
+    if settings.content == "observations":
+        if settings.targets_only:
+            raise CalibError("targets_only does not go with content=observations. Leave out one.")
+        return "observations"
+    if settings.targets_only:
         return "targets"
     return "inputs" if made == "embeddings" and format.holds == ("inputs",) else made
 

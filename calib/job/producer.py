@@ -4,10 +4,11 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 
+import numpy as np
 from PIL import Image
 
 from calib.base.errors import CalibError
@@ -19,7 +20,9 @@ from calib.contracts.sample import COMPUTED, Content, Sample
 from calib.files.arrays import Array
 from calib.job.findings import Findings
 from calib.job.planning import Plan
+from calib.policy.feed import PolicyFeed
 from calib.report.set_report import SAMPLES_PICTURED
+from calib.sets.observations import as_sample
 
 _THUMBNAIL_SIDE = 192
 _THUMBNAILS_PER_SAMPLE = 3
@@ -70,16 +73,20 @@ class Producer:
     def _prepare_episode(self, indices: Sequence[int], made: Slice) -> None:
         feed = self.plan.feeds[self.plan[indices[0]].part]
         moments = [self.plan.moment(self.plan[index]) for index in indices]
-        frames = {} if self.content == "targets" else _decode(feed, moments, made.findings)
+        has_views = self.content not in ("targets", "observations")
+        frames = _decode(feed, moments, made.findings) if has_views else {}
         for index, moment in zip(indices, moments, strict=True):
             views = feed.views(moment) if frames else []
             seen = [frames[view] for view in views]
             sample = feed.prepare(moment)
             made.findings.note_sample(sample, feed)
-            pictures = [feed.picture(frame) for frame in seen]
-            if pictures and index in self._pictured:
+            pictures = shown = [feed.picture(frame) for frame in seen]
+            if self.content == "observations":
+                sample, latest = _observe(feed, moment, made.findings)
+                shown = [feed.picture(frame) for frame in latest if index in self._pictured]
+            if shown and index in self._pictured:
                 caption = (moment.task, moment.pick.episode, moment.pick.step)
-                made.findings.thumbnails.append((*caption, _thumbnails(pictures)))
+                made.findings.thumbnails.append((*caption, _thumbnails(shown)))
             if self.content == "inputs":
                 sample = feed.policy_inputs(moment, seen)
             made.inputs.append(Inputs(sample, pictures, [camera for camera, _ in views]))
@@ -130,6 +137,23 @@ def _decode(
             frames[camera, step] = image
             findings.note_frame(f"{camera} of {feed.dataset.name}", image)
     return frames
+
+
+def _observe(feed: Feed, moment: Moment, findings: Findings) -> tuple[Sample, list[Array]]:
+    """A sample of raw data, and each camera's latest frame."""
+    assert isinstance(feed, PolicyFeed)
+    processor, observation = feed.processor, feed.observation(moment)
+    latest = {camera: frames[-1] for camera, frames in observation.images.items()}
+    for camera, frame in latest.items():
+        findings.note_frame(f"{camera} of {feed.dataset.name}", frame)
+    sample = as_sample(
+        observation if processor.takes_history else replace(observation, images=latest)
+    )
+    if processor.answer == "actions" and moment.signals.action is not None:
+        sample["actions"], sample["action_is_pad"] = feed.recorded(moment)
+    if processor.noise_shape:
+        sample["noise"] = moment.random("noise").standard_normal(processor.noise_shape, np.float32)
+    return sample, list(latest.values())
 
 
 def _thumbnails(pictures: Sequence[Array]) -> list[str]:

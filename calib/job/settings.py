@@ -25,6 +25,7 @@ class Settings(Options):
     name: Name
     output_dir: str | None = None
     seed: NonNegativeInt = 42
+    content: Literal["embeddings", "observations"] = "embeddings"
     targets_only: bool = False
     dry_run: bool = False
     overwrite: bool = False

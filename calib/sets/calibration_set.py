@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 from calib.base import limits, registry
 from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.format import Place, Reader
+from calib.contracts.observation import Observation
 from calib.contracts.sample import (
     Attention,
     Content,
@@ -19,6 +20,7 @@ from calib.contracts.sample import (
 from calib.files.arrays import widened
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.sets.metadata import FRAMES, Metadata
+from calib.sets.observations import as_observation
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -109,6 +111,12 @@ class CalibrationSet(Sequence[Sample]):
             sample["attention_blocks"] = attention_blocks(self.attention, rows)
         return sample
 
+    def observation(self, index: int) -> Observation:
+        """What a policy takes, from a set made with `content=observations`."""
+        if self.content != "observations":
+            raise CalibError(f"{self.name} holds no observations. Add content=observations.")
+        return as_observation(self.stored(index), self.frames["task"][index].as_py())
+
     def fingerprint(self) -> str:
         """A hash of the files' content, and of any attention pattern given for them."""
         files = self.metadata["files"]
@@ -120,7 +128,7 @@ class CalibrationSet(Sequence[Sample]):
         if self.content != "embeddings":
             raise CalibError(
                 f"{self.name} holds no embeddings. Make it from a token model, with "
-                "format=bin or format=safetensors and without targets_only."
+                "format=bin or format=safetensors and content=embeddings, without targets_only."
             )
         if "attention_blocks" not in self.stored(0):
             raise CalibError(

@@ -24,7 +24,7 @@ _Shard = dict[int, dict[str, StoredArray]]
 
 class Safetensors(Format):
     label = "calib_safetensors"
-    holds = ("embeddings", "targets", "inputs", "arrays")
+    holds = ("embeddings", "targets", "inputs", "arrays", "observations")
 
     def append(self, place: Place, start: int, samples: Sequence[Sample]) -> list[Path]:
         tensors = {
