@@ -68,6 +68,6 @@ def load_policy(
 
 def evaluate_policy(*overrides: str, **keys: Any) -> Any:
     """Measure a policy as `calib evaluate OVERRIDES` does. Keywords are as in `collect`."""
-    from calib.cli import evaluate
+    from calib.cli.evaluate import evaluate_policy as run
 
-    return evaluate.evaluate_policy(overrides, keys)
+    return run(overrides, keys)
