@@ -12,6 +12,7 @@ import platformdirs
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
+from calib.base.paths import user_path
 from calib.base.version import __version__
 from calib.files.fingerprints import fingerprint
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 def cache_folder() -> Path:
     chosen = os.environ.get("CALIB_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("calib")
+    return user_path(chosen) if chosen else platformdirs.user_cache_path("calib")
 
 
 def file_stamp(paths: Iterable[Path]) -> str:

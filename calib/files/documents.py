@@ -28,7 +28,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_json_lines(path: Path, damaged: list[str] | None = None) -> list[dict[str, Any]]:
-    """An object may span lines. With `damaged`, a bad line is noted there and passed over."""
+    """Objects may span lines, or stand in a list. With `damaged`, bad lines are noted there."""
     text, decoder = read_text(path), json.JSONDecoder()
     objects, position, line, counted = [], 0, 1, 0
     while (start := _BETWEEN_OBJECTS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -36,8 +36,9 @@ def read_json_lines(path: Path, damaged: list[str] | None = None) -> list[dict[s
             document, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):
             document = None
-        if isinstance(document, dict):
-            objects.append(document)
+        found = document if isinstance(document, list) else [document]
+        if all(isinstance(item, dict) for item in found):
+            objects += found
             continue
         line, counted = line + text.count("\n", counted, start), start
         problem = f"{path}, line {line}, is not valid JSON with an object on each line."

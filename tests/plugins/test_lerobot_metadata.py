@@ -156,6 +156,8 @@ def test_lists_as_editors_and_spreadsheets_save_them(encoding, end, indent, root
         lines = (json.dumps(row, indent=indent) + end for row in read_json_lines(path))
         path.write_bytes("".join(lines).encode(encoding))
     assert tasks_of(root) == TASKS and warnings_of(root) == ""
+    path.write_text(json.dumps(read_json_lines(path), indent=indent))
+    assert tasks_of(root) == TASKS
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ def audit_tasks(meta: Metadata, index: Index) -> None:
     differing = []
     for episode in index.episodes:
         listed = meta.listing.rows[int(episode.address[0])]["tasks"]
-        texts = {task.strip() for task in listed if isinstance(task, str)} - {""}
-        if texts and episode.task and episode.task.strip() not in texts:
+        texts = [task.split() for task in listed if isinstance(task, str) and task.strip()]
+        if texts and episode.task and episode.task.split() not in texts:
             differing.append(f"episode {episode.address[0]}")
     if differing:
         index.warnings.append(OTHER_TASKS.format(shortlist(differing)))

@@ -165,8 +165,8 @@ class LeRobot(Dataset):
                 index.missing.append(self._meta.tasks_file)
         with self.reading("its list of episodes", whole=True):
             listing = self._meta.listing
-            if listing.damaged and not listing.rows:
-                raise DamagedDataError(listing.damaged[0])
+            if not listing.rows:
+                raise DamagedDataError([*listing.damaged, f"{self._meta.names[-1]} is empty."][0])
         for damage in listing.damaged:
             with self.tolerating(index.damaged), self.reading("its list of episodes"):
                 raise DamagedDataError(damage)

@@ -106,7 +106,7 @@ def read_splits(source: Source, folder: str) -> tuple[str, dict[str, list[Shard]
 
     path = source.path(posixpath.join(folder, INFO))
     info = read_message(path, dataset_info_pb2.DatasetInfo())
-    container = info.file_format or "tfrecord"
+    container = info.file_format.strip().lower() or "tfrecord"
     splits: dict[str, list[Shard]] = {}
     for split in info.splits:
         count = len(split.shard_lengths)
