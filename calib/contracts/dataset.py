@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar, Literal, Self, TypeVar
 
@@ -233,15 +234,19 @@ class Dataset(Plugin, ABC):
 
     def example(self) -> Signals:
         """One sound episode's signals, for checking their widths."""
+        return self._first_sound(range(len(self.episodes)))
+
+    def _first_sound(self, episodes: Iterable[int]) -> Signals:
         damaged: list[str] = []
-        for episode in range(len(self.episodes)):
+        for episode in episodes:
             with self.tolerating(damaged):
                 return self.signals(episode)
         raise CalibError(" ".join([f"No episode of {self.name} can be read.", *damaged[:1]]))
 
     def names(self, signal: Signal) -> list[str]:
         """A name for each column: the dataset's own, or else such as `action 3`."""
-        values = getattr(self.example(), signal)
+        every = range(len(self.episodes))
+        values = getattr(self._first_sound(chain(filter(self.is_on_disk, every), every)), signal)
         width, own = 0 if values is None else values.shape[1], self.column_names(signal)
         if len(own) == len(set(own)) == width:
             return list(own)
