@@ -22,6 +22,11 @@ def load_policy(
     dtype = str(dtype).removeprefix("torch.")
     if dtype not in ("auto", "bfloat16", "float32"):
         raise CalibError(f"dtype={dtype} is not valid. Use float32, bfloat16 or auto.")
+    if model_options.get("statistics") == "dataset":
+        raise CalibError(
+            "statistics=dataset needs a dataset, and a policy runs on its checkpoint's. "
+            "Leave it out."
+        )
     given = {"checkpoint": checkpoint, **model_options}
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in given.items()}
     return open_model(_preset(model) | given).policy(resolve_runtime(str(device), dtype, "auto"))

@@ -33,7 +33,9 @@ class Processor(ABC):
     cameras: Sequence[str]
     """In the order in which the network sees them."""
     aliases: Mapping[str, str] = {}
-    """Other names for them."""
+    """Other names for them, such as those of the network's slots."""
+    needed_cameras: Sequence[str] = ()
+    """Those that it is known to have been trained with."""
     spare_cameras: Sequence[str] = ()
     """Those that it is known not to have been trained with."""
     state_width: int | None = None
@@ -118,14 +120,14 @@ class Processor(ABC):
             found[camera] = checked_frames(image, name)
             if len(found[camera]) > 1 and not self.takes_history:
                 raise CalibError(f"This policy sees one frame of {name}. Give only the latest.")
-        if absent := ", ".join(camera for camera in self.cameras if camera not in found):
-            if self.needs_every_camera or not found:
+        spare = self.spare_cameras if found else ()
+        if absent := ", ".join(c for c in self.cameras if c not in found and c not in spare):
+            if self.needs_every_camera or not found or set(self.needed_cameras) - set(found):
                 raise CalibError(
-                    f"There is no image for the camera {absent}. Give one for each of "
+                    f"There is no image for the camera {absent}. Give the images by the names in "
                     f"policy.cameras: {', '.join(self.cameras)}."
                 )
-            if set(self.cameras) - {*found, *self.spare_cameras}:
-                self.warn(f"There is no image for {absent}, so the policy runs without it.")
+            self.warn(f"There is no image for {absent}, so the policy runs without it.")
         return [(camera, frame) for camera in self.cameras for frame in found.get(camera, ())]
 
     def _camera(self, name: str) -> str:

@@ -53,9 +53,8 @@ class PolicyFeed(Feed):
         extremes: dict[Signal, list[Array]] = defaultdict(list)
         for episode in sorted({pick.episode for pick in picks}):
             with self.dataset.tolerating([]):
-                for signal, values in self.scaled_by_checkpoint(
-                    self.dataset.trajectory(episode)
-                ).items():
+                scaled = self.scaled_by_checkpoint(self.dataset.trajectory(episode))
+                for signal, values in scaled.items():
                     extremes[signal] += [values.min(axis=0), values.max(axis=0)]
         for signal, rows in extremes.items():
             if doubt := self.processor.misfit(signal, np.array(rows)):

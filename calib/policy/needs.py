@@ -80,6 +80,6 @@ def require_width(
 
 def require_clock(dataset: Dataset, purpose: str) -> None:
     if dataset.example().time is None:
-        raise CalibError(
-            f"{dataset.name} records no times, which {purpose}. Give its rate with dataset.fps=N."
-        )
+        is_libero = dataset.convention and "libero" in dataset.convention.name
+        fix = "LIBERO runs at 20 Hz, so add dataset.fps=20" if is_libero else "Add dataset.fps=N"
+        raise CalibError(f"{dataset.name} records no times, which {purpose}. {fix}")

@@ -47,16 +47,11 @@ class RobotFeed(PolicyFeed):
         for signal, most in zip(signals, given.padded_widths, strict=False):
             robot = self._fitted(robot, signal, statistics, most)
         self.processor = processor_for(robot)
+        self.processor.spare_cameras = self.processor.cameras  # The dataset's were judged above.
         self.layout = {"chunk": given.chunk} | {f"{s}_width": self._widths.get(s) for s in SIGNALS}
-        gripper = dataset.convention and dataset.convention.gripper
-        if (
-            gripper
-            and dataset.convention
-            and dataset.convention.action_width == robot.width("action")
-        ):
-            self.grippers = (
-                gripper.columns if gripper.signal == "action" else [robot.width("action") - 1]
-            )
+        convention, width = dataset.convention, robot.width("action")
+        if convention and (gripper := convention.gripper) and convention.action_width == width:
+            self.grippers = gripper.columns if gripper.signal == "action" else [width - 1]
         if not self.has_actions:
             warn(f"{dataset.name} records no actions, so the samples have no targets.")
 
@@ -111,7 +106,7 @@ class RobotFeed(PolicyFeed):
         if not is_own and source == "checkpoint":
             raise CalibError(f"{missing}. Use the dataset's with model.statistics=dataset.")
         if is_own:
-            normalizer.recorded()  # Damaged statistics are refused before their width is believed.
+            normalizer.require_sound()  # Before their width is believed.
         # With its own statistics, a dataset of any width fits, as it does when fine-tuning.
         self._widths[signal] = robot.width(signal) if is_own else None
         values = self._values(self.dataset.example(), signal)

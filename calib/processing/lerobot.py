@@ -44,7 +44,7 @@ class LeRobotFiles:
                     f"{checkpoint.label} sets {option}={config[option]}, which is not supported. "
                     "Use a checkpoint trained without it."
                 )
-        for name in self._steps.keys() - set(own_steps):
+        for name in sorted(self._steps.keys() - set(own_steps)):
             if not _KNOWN_STEPS.fullmatch(name) and self.step(name).get("enabled", True):
                 raise CalibError(
                     f"{checkpoint.label} has the processor step {name}, which is not supported, "
@@ -86,7 +86,8 @@ class LeRobotFiles:
         for_state = self._normalizer("normalizer_processor", state_key, "state")
         for_action = self._normalizer("normalizer_processor", action_key, "action")
         # Fine-tuning leaves the base model's widths in config.json, so the statistics outrank it.
-        width = for_action.width or action[action_key]
+        unnormalizer = self._unnormalizer(action_key, for_action)
+        width = for_action.width or (unnormalizer and unnormalizer.width) or action[action_key]
         return Robot(
             [key for key in self._features("input", "VISUAL") if "empty_camera" not in key],
             {
@@ -94,7 +95,7 @@ class LeRobotFiles:
                 "action": {action_key: width},
             },
             {"state": for_state, "action": for_action},
-            self._unnormalizer(action_key, for_action),
+            unnormalizer,
             self.step("rename_observations_processor").get("rename_map") or {},
             self._relative(width),
         )
@@ -133,16 +134,21 @@ class LeRobotFiles:
         if "unnormalizer_processor" not in self._steps:
             return None
         backward = self._normalizer("unnormalizer_processor", key, "action")
-        stated = [
-            [n.mode, *(list(n.statistics.get(s, ())) for s in n.needs)] for n in (forward, backward)
-        ]
-        if forward.is_complete and backward.is_complete and repr(stated[0]) != repr(stated[1]):
+        if not backward.is_complete:
+            return None
+        if forward.width and backward.width not in (None, forward.width):
+            raise CalibError(
+                f"{self.checkpoint.label} has statistics for {forward.width} action values in its "
+                f"preprocessor, and for {backward.width} in its postprocessor. Use the files of "
+                "one training run."
+            )
+        if forward.is_complete and not forward.scales_as(backward):
             warn(
                 f"The action statistics of {self.checkpoint.label} differ between its "
                 "preprocessor and its postprocessor. As in LeRobot, targets are scaled by the "
                 "first and answers by the second. Check that the files belong together."
             )
-        return backward if backward.is_complete else None
+        return backward
 
     def _normalizer(self, step: str, key: str, signal: Signal) -> Normalizer:
         settings = self.step(step)

@@ -48,7 +48,7 @@ class Normalizer:
     def width(self) -> int | None:
         """Of the data that the statistics were taken from."""
         names = (name for name in (*self.needs, "mean", "min") if name in self.statistics)
-        return next((np.size(self.statistics[name]) for name in names), None)
+        return next((np.array(self.statistics[name], object).size for name in names), None)
 
     def __call__(self, values: Array) -> Array:
         x, eps = values.astype(np.float32), np.float32(self.eps)
@@ -70,8 +70,14 @@ class Normalizer:
             return np.array([second, first])
         return np.array([(second - first) / 2, (second + first) / 2])
 
+    def scales_as(self, other: "Normalizer") -> bool:
+        pairs = ((self.statistics[name], other.statistics[name]) for name in self.needs)
+        return self.mode == other.mode and all(np.array_equal(*p, equal_nan=True) for p in pairs)
+
+    def require_sound(self) -> None:
+        sound_statistics(self.statistics, self.needs, self.signal)
+
     def recorded(self) -> dict[str, Any]:
-        """Also refuses statistics that are not sound."""
         values = (array.tolist() for array in self._pair)
         return {"mode": self.mode, **dict(zip(self.needs, values, strict=True))}
 

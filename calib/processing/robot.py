@@ -50,11 +50,13 @@ class RobotProcessor(Processor):
         limits.require_within(chunk, limits.CHUNK, "The checkpoint's chunk size")
         names = robot.camera_names
         self.cameras = list(names.values())
-        self.aliases = names | {
-            old: names[key] for old, key in robot.renames.items() if key in names
-        }
-        if any(key != name for key, name in names.items()):
-            self.spare_cameras = [key for key, name in names.items() if key == name]
+        self.aliases = {old: names[key] for old, key in robot.renames.items() if key in names}
+        self.aliases |= names
+        renamed = [slot for slot, (key, name) in enumerate(names.items()) if key != name]
+        if renamed and not self.needs_every_camera:
+            # The slots after those that a fine-tune renames are left over from its base model.
+            self.needed_cameras = [self.cameras[slot] for slot in renamed]
+            self.spare_cameras = self.cameras[renamed[-1] + 1 :]
         self.state_width, self.action_width = robot.width("state"), robot.width("action")
         self.noise_shape = (chunk, padded_widths[1])
         self.statistics = ", ".join(
@@ -63,16 +65,19 @@ class RobotProcessor(Processor):
         ) + (", relative to the state" if any(robot.relative) else "")
 
     def require_complete(self) -> None:
-        for signal, normalizer in (
-            ("state", self.robot.normalizers["state"]),
-            ("action", self._output),
-        ):
+        normalizers = self.robot.normalizers["state"], self._output
+        for signal, normalizer, most in zip(SIGNALS, normalizers, self.padded_widths, strict=True):
             if not normalizer.is_complete:
                 raise CalibError(
                     f"The checkpoint has no {normalizer.mode} statistics for the {signal}, so its "
                     "actions would mean nothing. Use one that was fine-tuned on your robot."
                 )
-            normalizer.recorded()
+            normalizer.require_sound()
+            if (width := self.robot.width(signal)) > most:
+                raise CalibError(
+                    f"The checkpoint's {signal} has {width} values, and its network has room for "
+                    f"{most}. Check that its statistics and its config.json belong together."
+                )
 
     def misfit(self, signal: Signal, values: Array) -> str | None:
         statistics = self.robot.normalizers[signal].statistics

@@ -7,8 +7,8 @@ base: null # SmolVLA, pi0.5, EO-1: the backbone's config and tokenizer, if not t
 statistics: null # auto, checkpoint, dataset: whose statistics scale the state and actions
 layout: null # OpenVLA: oft, autoregressive; EO-1 and RynnValue: inference, training
 unnorm_key: null # OpenVLA: which of its statistics, when it has several
-num_images: null # OpenVLA: cameras, 1 to 3; OFT's default is 2
-chunk: null # OpenVLA: actions per answer
+num_images: null # OpenVLA: cameras, 1 to 3; the default is 2 for OFT, else 1
+chunk: null # OpenVLA: actions per answer; for OFT 8, or 25 on ALOHA and 5 on Bridge
 center_crop: null # OpenVLA: the middle 90% of each image; OFT's default is true
 proprio: null # OpenVLA: auto, true, false: whether the state is given
 robot: null # EO-1: which of its robots, when it has several

@@ -6,5 +6,5 @@ defaults:
 
 model:
   plugin: bc_lang
-  episode_length: 25
-  text_encoder: timm/resnet50_clip.openai # a CLIP in OpenCLIP's or transformers' layout; or null
+  episode_length: 25 # keyframes over which the state's time value falls from 1 to -1
+  text_encoder: timm/resnet50_clip.openai # a CLIP in OpenCLIP's or transformers' layout; null is none

@@ -1,9 +1,9 @@
 # EO-1, from a native or a LeRobot checkpoint.
 plugin: eo1
-checkpoint: IPEC-COMMUNITY/EO-1-3B
-revision: null
+checkpoint: IPEC-COMMUNITY/EO-1-3B # a folder, or a Hugging Face id
+revision: null # a branch, tag or commit on the hub; null is the latest
 base: null # for a LeRobot checkpoint's tokenizer; null is the model that it names
 robot: null # which of the checkpoint's robots; null is the only one, or the dataset's namesake
-layout: inference # inference, training
-flow_time: null # null covers the denoising range
-statistics: auto # auto, checkpoint, dataset
+layout: inference # inference, training: whose prompt and resizing
+flow_time: null # the action rows' share of noise, 0 to 1; null draws one for each sample
+statistics: auto # checkpoint, dataset; auto is the checkpoint's, if it has any

@@ -1,12 +1,12 @@
 # The original script's layout: two cameras and a chunk of zeroed action rows.
 plugin: openvla
-checkpoint: openvla/openvla-7b
-revision: null
-layout: oft # oft, autoregressive
-num_images: 2
-chunk: null # null is the dataset preset's, or 8
-center_crop: false
-pad_tail: false # also use an episode's last steps, by padding their chunks
-proprio: auto # auto, true, false
-statistics: auto # auto, checkpoint, dataset
-unnorm_key: null # which of the checkpoint's statistics; null is the dataset's name, or the only one
+checkpoint: openvla/openvla-7b # a folder, or a Hugging Face id
+revision: null # a branch, tag or commit on the hub; null is the latest
+layout: oft # oft: zeroed action rows that see each other; autoregressive: real tokens, causal
+num_images: 2 # cameras, 1 to 3: the main one, then the wrists
+chunk: null # actions per sample; null is the dataset preset's or 8, and 1 if autoregressive
+center_crop: false # true keeps the middle 90% of each image's area
+pad_tail: false # true also uses an episode's last steps, by padding their chunks
+proprio: auto # true, false: a row for the state; auto is true if the checkpoint has a projector
+statistics: auto # checkpoint, dataset; auto is the checkpoint's, if it has any for this dataset
+unnorm_key: null # which of the checkpoint's statistics; null is the dataset's namesake

@@ -1,5 +1,5 @@
 # pi0.5's prefix: cameras, and a prompt that spells out the state.
 defaults: [smolvla]
 plugin: pi05
-checkpoint: lerobot/pi05_libero_finetuned_v044
+checkpoint: lerobot/pi05_libero_finetuned_v044 # a folder, or a Hugging Face id
 prompt_style: auto # current, or lerobot_0_4 as before LeRobot 0.5; auto goes by a v04x in the name

@@ -1,10 +1,10 @@
 # RynnValue: predicts the time left from a history of frames.
 plugin: rynnvalue
-checkpoint: Alibaba-DAMO-Academy/RynnValue-4B
-revision: null
-layout: inference # inference, training
+checkpoint: Alibaba-DAMO-Academy/RynnValue-4B # a folder, or a Hugging Face id
+revision: null # a branch, tag or commit on the hub; null is the latest
+layout: inference # inference, or training, which adds the answer and the targets
 attention: auto # isolated value slots, or causal; auto is as config.json says, else isolated
 history: 8 # frames, when a pick has one step
-robot_description: null # such as "a Franka single-arm robot"
-camera_description: null # such as "the main camera"
+robot_description: null # such as "a Franka single-arm robot", which LIBERO and DROID get if needed
+camera_description: null # such as "the main camera", which they get likewise
 mismatch_rate: 0.1 # in training: the share of samples with another task's instruction

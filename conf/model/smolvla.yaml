@@ -1,6 +1,6 @@
 # SmolVLA's prefix: cameras, task and state.
 plugin: smolvla
 checkpoint: null # null is lerobot/smolvla_libero for LIBERO data, else lerobot/smolvla_base
-revision: null
+revision: null # a branch, tag or commit on the hub; null is the latest
 base: null # the backbone's config and tokenizer; null is the model that the checkpoint names
-statistics: auto # auto, checkpoint, dataset
+statistics: auto # checkpoint, dataset; auto is the checkpoint's, if it has any

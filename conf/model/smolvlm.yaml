@@ -1,4 +1,4 @@
 # SmolVLM-256M: a small vision-language model that runs anywhere. Not a policy.
 plugin: smolvlm
-checkpoint: HuggingFaceTB/SmolVLM-256M-Instruct
-revision: null
+checkpoint: HuggingFaceTB/SmolVLM-256M-Instruct # a folder, or a Hugging Face id
+revision: null # a branch, tag or commit on the hub; null is the latest

@@ -6,9 +6,9 @@ defaults:
 
 model:
   plugin: video_clip
-  size: [256, 320] # height, width
+  size: [256, 320] # of the frames: height, width
   normalize: false # true gives floats in [-1, 1]
   accumulate: false # true measures each motion from the first frame
-  scale: [20, 20, 20, 20, 20, 20, 1]
+  scale: [20, 20, 20, 20, 20, 20, 1] # multiplies the move, the turn and the gripper
   camera: null # null is the main one; random draws one per clip from dataset.cameras
-  text_embedding: false # the T5 embedding stored beside an annotation
+  text_embedding: false # true adds the T5 embedding stored beside an annotation

@@ -3,9 +3,10 @@
 import json
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import linear, norm, save, tokenizer
+from tests.support.running import edit_json
 
 CAMERAS = ("image", "wrist_image")
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -34,12 +35,34 @@ def write_statistics(path, state, action, files=("pre", "post")):
         save_file(tensors, path / f"{file}.safetensors")
 
 
+def set_step(path, name, **config):
+    """Add a step to the preprocessor, or change the settings of one."""
+    steps = json.loads((path / "policy_preprocessor.json").read_text())["steps"]
+    if not any(step["registry_name"] == name for step in steps):
+        steps.append({"registry_name": name, "config": {}})
+    next(step for step in steps if step["registry_name"] == name)["config"].update(config)
+    write(path, {"policy_preprocessor.json": {"steps": steps}})
+
+
+def rename_cameras(path, **slots):
+    renames = {f"observation.images.{a}": f"observation.images.{b}" for a, b in slots.items()}
+    set_step(path, "rename_observations_processor", rename_map=renames)
+
+
+def set_cameras(path, *cameras, state=8):
+    """`state` is the width that `config.json` claims."""
+    edit_json(path / "config.json", input_features=_inputs(cameras, state))
+
+
+def _inputs(cameras, state):
+    inputs = {f"observation.images.{c}": {"type": "VISUAL", "shape": [3, 32, 32]} for c in cameras}
+    return inputs | {"observation.state": {"type": "STATE", "shape": [state]}}
+
+
 def _lerobot(path, config, cameras, state, action, mode):
     torch.manual_seed(0)
-    inputs = {f"observation.images.{c}": {"type": "VISUAL", "shape": [3, 32, 32]} for c in cameras}
-    inputs["observation.state"] = {"type": "STATE", "shape": [state]}
     features = {
-        "input_features": inputs,
+        "input_features": _inputs(cameras, state),
         "output_features": {"action": {"type": "ACTION", "shape": [action]}},
     }
     modes = {"norm_map": {"VISUAL": "IDENTITY", "STATE": mode, "ACTION": mode}}
@@ -179,6 +202,17 @@ def eo1(path, robots=("lab.arm",), action=None):
     tensors |= _action_rows(64) | linear("state_proj", 64, 32)
     tensors |= linear("action_out_proj.0", 64, 64) | linear("action_out_proj.2", 32, 64)
     save(tensors, path / "model.safetensors")
+    return path
+
+
+def eo1_for_lerobot(path):
+    """The same network in LeRobot's layout, with its backbone's files in `path / "backbone"`."""
+    backbone = eo1(path / "backbone")
+    sizes = json.loads((backbone / "config.json").read_text())
+    own = {"type": "eo1", "vlm_base": str(backbone), "num_denoise_steps": 2}
+    own |= {"vlm_config": {key: sizes[key] for key in ("text_config", "vision_config")}}
+    _lerobot(path, own | {"max_state_dim": 32, "max_action_dim": 32}, CAMERAS, 8, 7, "MEAN_STD")
+    save(_named("model.", load_file(backbone / "model.safetensors")), path / "model.safetensors")
     return path
 
 

@@ -89,7 +89,8 @@ class BcLangFeed(Feed):
         if not with_depth or example.fingers is None or example.pose is None:
             raise CalibError(
                 f"bc_lang needs depth, camera matrices, poses and finger positions, and "
-                f"{dataset.name} lacks some of them. Use RLBench demos with their depth images."
+                f"{dataset.name} lacks some of them. Use RLBench demos with their depth images: "
+                "calib model=bc_lang dataset=rlbench dataset.path=FOLDER"
             )
         if dataset.options.cameras and with_depth != dataset.cameras:
             raise CalibError(

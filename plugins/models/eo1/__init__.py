@@ -114,7 +114,7 @@ class EO1(PolicyModel):
         options, name = self.options, None
         if not self.is_native:
             robot = self._only_robot
-        elif self.robots or options.statistics == "checkpoint":
+        elif self.robots or options.robot or options.statistics == "checkpoint":
             robot = self._robots.robot(name := self._robots.choose(options.robot, dataset))
         else:
             robot = self._robots.unknown_robot(list(any_cameras(dataset)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calib.contracts.conventions import Convention
 from calib.files.arrays import Array
 
 
@@ -75,3 +76,14 @@ CONVERSIONS = {
     "aloha": Conversion(_unchanged, has_joint_actions=True),
     "openx": Conversion(_unchanged),
 }
+
+
+def gripper_command(openness: Array, convention: Convention) -> Array:
+    """The way back. DROID takes a position; other robots are told to open or close in full."""
+    gripper = convention.gripper
+    if gripper is None:
+        return openness
+    if convention.name == "droid":
+        return 1 - openness.clip(0, 1)
+    opened, closed = (-1, 1) if convention.name == "fractal" else (gripper.open, gripper.closed)
+    return np.asarray(closed + (np.sign(2 * openness - 1) + 1) / 2 * (opened - closed))

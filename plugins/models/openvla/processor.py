@@ -11,6 +11,7 @@ from calib.contracts.processor import Processor, Signal, Size
 from calib.contracts.sample import Sample, Segment, runs, token_rows
 from calib.files.arrays import Array
 from calib.plugins.models.openvla import pictures
+from calib.plugins.models.openvla.conversions import gripper_command
 from calib.plugins.models.openvla.scaling import Scaling, encode
 from calib.processing.ranges import misfit
 from calib.processing.text import Vocabulary
@@ -57,7 +58,8 @@ class OpenVLAProcessor(Processor):
     @classmethod
     def from_statistics(cls, model: "OpenVLA", key: str) -> Self:
         stated, name = model.statistics[key], key.lower()
-        of_joints = "aloha" in name or np.size(stated["action"].get("min")) == _ALOHA_JOINTS
+        width = np.array(stated["action"].get("min"), object).size
+        of_joints = "aloha" in name or width == _ALOHA_JOINTS
         proprio = None
         if model.uses_proprio and has_state_statistics(stated):
             proprio = Scaling(stated["proprio"], "proprio", of_joints)
@@ -115,10 +117,8 @@ class OpenVLAProcessor(Processor):
         return misfit(values, scaling.statistics, signal == "state") if scaling else None
 
     def commands(self, actions: Array, convention: Convention) -> Array:
-        """It was trained on a gripper for which 1 is open, and upstream sends that in full."""
-        gripper = convention.gripper
-        if gripper is None or gripper.signal != "action" or self.action_width == _ALOHA_JOINTS:
+        """It was trained on a gripper for which 1 is open, whatever the robot's data said."""
+        if self.action_width == _ALOHA_JOINTS:
             return actions
-        openness = (np.sign(2 * actions[:, -1:] - 1) + 1) / 2
-        command = gripper.closed + openness * (gripper.open - gripper.closed)
+        command = gripper_command(actions[:, -1:], convention)
         return np.hstack([actions[:, :-1], command]).astype(np.float32)

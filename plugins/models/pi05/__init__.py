@@ -78,9 +78,9 @@ class Pi05(PolicyModel):
     @cached_property
     def width(self) -> int:
         """From the weights where they are at hand, since no configuration gives sizes."""
-        if self.checkpoint.has_weights and self.checkpoint.source.commit is None:
-            return self.tensors.shape(self.tensors.table)[1]
-        return _WIDTHS[self.config["paligemma_variant"]]
+        is_local = self.checkpoint.has_weights and self.checkpoint.source.commit is None
+        usual = None if is_local else _WIDTHS.get(self.config["paligemma_variant"])
+        return usual or self.tensors.shape(self.tensors.table)[1]
 
     @property
     def tensors(self) -> TensorIndex:

@@ -54,7 +54,8 @@ class RynnValue(PolicyModel):
     @classmethod
     def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
         """Where the robot is known, it is described in the words of upstream's evaluation."""
-        model = cls(options)  # type: ignore[arg-type]
+        assert isinstance(options, RynnValueOptions)
+        model = cls(options)
         is_known = all(d.convention and d.convention.name in _FRANKA for d in datasets)
         if is_known and not model.processor().is_described:
             on_wrist = all(is_wrist(next(iter(any_cameras(d)))) for d in datasets)

@@ -54,9 +54,8 @@ class RynnValueProcessor(Processor):
     def __init__(self, model: "RynnValue") -> None:
         self._model, settings, options = model, model.settings, model.options
         label = model.checkpoint.label
-        if (
-            style := settings.get("conversation_style", "interleaved_history")
-        ) != "interleaved_history":
+        style = settings.get("conversation_style", "interleaved_history")
+        if style != "interleaved_history":
             raise CalibError(
                 f"{label} has conversation_style={style}, which is not supported. "
                 "Use a checkpoint with interleaved_history."

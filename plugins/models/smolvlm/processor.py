@@ -34,10 +34,8 @@ class SmolVLMProcessor(Processor):
         self._image_rows = (self._side // cell) ** 2
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
-        vocabulary, question = (
-            self._vocabulary,
-            {"type": "text", "text": QUESTION.format(task=task)},
-        )
+        vocabulary = self._vocabulary
+        question = {"type": "text", "text": QUESTION.format(task=task)}
         turn = {"role": "user", "content": [*[{"type": "image"}] * len(sizes), question]}
         text = render_chat(self._template, [turn], answer=True).replace(_IMAGE, _TILE)
         ids = vocabulary.repeated(vocabulary.encode(text), _IMAGE, [self._image_rows] * len(sizes))
