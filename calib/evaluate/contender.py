@@ -20,7 +20,7 @@ from calib.files.fingerprints import checksum, fingerprint
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 
-_MOST_TIMINGS, _TIMING_SECONDS = 9, 1.0
+_FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 9, 1.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Contender:
             torch.cuda.reset_peak_memory_stats(device)
         policy.act_on([observation], [noise])  # The first call of a shape also picks kernels.
         seconds: list[float] = []
-        while len(seconds) < _MOST_TIMINGS and sum(seconds) < _TIMING_SECONDS:
+        while len(seconds) < (_MOST_TIMINGS if sum(seconds) < _TIMING_SECONDS else _FEWEST_TIMINGS):
             start = time.perf_counter()
             policy.act_on([observation], [noise])
             seconds.append(time.perf_counter() - start)

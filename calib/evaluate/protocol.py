@@ -145,6 +145,7 @@ class Protocol:
             **{key: value for key, value in options.items() if key not in _CHOOSING_EPISODES},
             "cameras": self.cameras,
             "actions_per_chunk": self.actions_per_chunk,
+            "convention": simulator.convention and simulator.convention.name,
             "seed": self.seed,
             "versions": {package: version(package) for package in simulator.packages},
             **simulator.describe(),

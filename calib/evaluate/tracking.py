@@ -27,7 +27,7 @@ def log_evaluation(evaluation: Evaluation[Any, Any], run: "Run") -> None:
     document = evaluation.document()
     baseline, comparison = document["baseline"] or {}, document["comparison"] or {}
     run.name = evaluation.name
-    run.config.update({"protocol": evaluation.protocol, "policy": evaluation.policy.policy})
+    run.config["protocol"], run.config["policy"] = evaluation.protocol, evaluation.policy.policy
     tasks = [
         {"task": task}
         | _figures(figures)
@@ -35,11 +35,11 @@ def log_evaluation(evaluation: Evaluation[Any, Any], run: "Run") -> None:
         | comparison.get("tasks", {}).get(task, {})
         for task, figures in document["tasks"].items()
     ]
-    details = {key: _table(document[key]) for key in ("outcomes", "dimensions") if key in document}
+    details = "dimensions" if evaluation.success_rate is None else "outcomes"
     page = wandb.Html(evaluation.files["report"].read_text("utf-8"), inject=False)
     figures = _figures(document) | _figures(baseline, "baseline/")
     figures |= _figures(comparison, "comparison/")
-    run.log({**figures, "tasks": _table(tasks), **details, "report": page})
+    run.log({**figures, "tasks": _table(tasks), details: _table(document[details]), "report": page})
     if comparison:
         run.summary.update({f"comparison/{key}": comparison[key] for key in ("verdict", "summary")})
 

@@ -1,6 +1,8 @@
+import json
 import shutil
 from base64 import b64decode
 from io import BytesIO
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +12,11 @@ from PIL import Image, ImageSequence
 import calib
 from calib import CalibError
 from calib.base.runtime import Runtime
+from calib.contracts.conventions import CONVENTIONS
 from calib.evaluate.closed_loop import ClosedLoop
 from calib.evaluate.page import render_page
 from calib.policy.recognition import open_model
-from tests.evaluate.course import SHADES, Course, CourseOptions
+from tests.evaluate.course import SHADES, Course, CourseOptions, Lane
 
 
 def evaluate(checkpoint, baseline=None, *, batch_size=4, seed=0, dtype="float32", run=None, **keys):
@@ -140,10 +143,10 @@ def test_no_episode_is_reused_under_other_settings(constant, change):
 def test_no_episode_is_reused_after_one_byte_of_a_large_checkpoint_changed(constant, monkeypatch):
     monkeypatch.setattr("calib.files.fingerprints.WHOLE_BYTES", 0)
     monkeypatch.setattr("calib.files.fingerprints._SAMPLE_BYTES", 2)
-    folder = shutil.copytree(constant(1.5), "copy")
+    folder = shutil.copytree(constant(1.5), Path("copy"))
     evaluate(constant(1.5), episodes=1)
     assert not evaluate(folder, episodes=1)[1]
-    with open(f"{folder}/model.safetensors", "r+b") as file:  # noqa: PTH123
+    with (folder / "model.safetensors").open("r+b") as file:
         file.seek(-8, 2)
         byte = file.read(1)[0]
         file.seek(-8, 2)
@@ -165,6 +168,30 @@ def test_no_episode_is_reused_after_one_byte_of_a_large_checkpoint_changed(const
 def test_a_policy_that_does_not_fit_is_refused(tiny, policy, keys, message):
     with pytest.raises(CalibError, match=message):
         evaluate(tiny(**policy), **keys)
+
+
+def test_a_camera_goes_by_the_name_that_the_checkpoint_renames(tiny):
+    folder = shutil.copytree(tiny(cameras=("camera1", "camera2")), Path("copy"))
+    pipeline = json.loads((folder / "policy_preprocessor.json").read_text())
+    renames = {"observation.images.top": "observation.images.camera1"}
+    pipeline["steps"][0]["config"]["rename_map"] = renames
+    (folder / "policy_preprocessor.json").write_text(json.dumps(pipeline))
+    for cameras, used in ((None, "top"), ({"camera1": "wrist"}, "wrist")):
+        evaluation, _ = evaluate(folder, episodes=1, cameras=cameras)
+        assert evaluation.protocol["cameras"] == {"observation.images.top": used}
+
+
+def test_the_gripper_is_converted_for_a_simulator_with_a_convention(tiny_openvla, monkeypatch):
+    monkeypatch.setattr(Course, "state_width", 8)
+    monkeypatch.setattr(Course, "action_width", 7)
+    monkeypatch.setattr(Lane, "state", lambda self: np.zeros(8))
+    cameras = dict(zip(calib.load_policy(tiny_openvla).cameras, ("top", "wrist"), strict=False))
+    keys = {"tasks": "far", "episodes": 1, "max_steps": 4, "cameras": cameras}
+    own = evaluate(tiny_openvla, **keys)[1]["far", 0]
+    monkeypatch.setattr(Course, "convention", CONVENTIONS["libero"])
+    sent = evaluate(tiny_openvla, **keys)[1]["far", 0]
+    np.testing.assert_array_equal(sent[:, :6], own[:, :6])
+    np.testing.assert_array_equal(sent[:, 6], np.where(own[:, 6] > 0.5, -1, 1))
 
 
 def test_a_baseline_must_execute_as_many_actions_of_a_chunk(tiny):
