@@ -66,7 +66,7 @@ def find(group: Group, name: str) -> Any:
     (entry,) = found.values()
     try:
         plugin = entry.load()
-    except Exception as error:
+    except ImportError as error:  # Anything else is a bug, whose traceback its author needs.
         raise CalibError(
             f"The {group} plugin '{name}' ({entry.value}) failed to import: {error!r}. "
             "Install what it needs, or uninstall it."
