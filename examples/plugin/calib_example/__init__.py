@@ -1,1 +1,1 @@
-"""A model and a sampler for calib, in a package of their own."""
+"""A dataset, a sampler, a format and two models for calib, in a package of their own."""

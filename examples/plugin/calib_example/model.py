@@ -1,15 +1,15 @@
 from collections.abc import Sequence
 
 import numpy as np
-from calib.options import Options
-from calib.plugins.models.common.needs import any_cameras
-from calib.runtime import Runtime
 from PIL import Image
 from pydantic import PositiveInt
 
+from calib.base.options import Options
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
 from calib.contracts.sample import Sample, Segment, runs, token_rows
+from calib.policy.needs import any_cameras
 
 
 class ColoursOptions(Options):

@@ -1,0 +1,3 @@
+# One NumPy archive for each sample.
+plugin: npz
+compress: false # smaller files, written more slowly

@@ -1,0 +1,90 @@
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from calib.contracts.dataset import Dataset
+from calib.contracts.model import ModelOptions, Moment
+from calib.contracts.processor import Processor, Size
+from calib.contracts.sample import Sample, Segment, runs, token_rows
+from calib.contracts.tensor_index import TensorIndex, Use
+from calib.files.checkpoint import Checkpoint
+from calib.policy.feed import PolicyFeed, chunk_from
+from calib.policy.model import PolicyModel
+from calib.policy.needs import named_cameras, require_width
+from calib.processing.normalization import Normalizer
+from calib.processing.text import Vocabulary
+
+
+class Patchwork(PolicyModel):
+    types = ("patchwork",)
+    options: ModelOptions
+
+    def __init__(self, options: ModelOptions) -> None:
+        super().__init__(options)
+        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        self.config = self.checkpoint.config("patchwork", *self.types)
+        self.vocabulary = Vocabulary(self.checkpoint)
+
+    @property
+    def width(self) -> int:
+        return self.config["text_config"]["hidden_size"]
+
+    @property
+    def tensors(self) -> TensorIndex:
+        parts = {"patch_proj.": "vision", "state_proj.": "connector"}
+        return TensorIndex(self.checkpoint, "llama", lm_head="lm_head.weight", parts=parts)
+
+    def processor(self, robot: str | None = None) -> "PatchworkProcessor":
+        return PatchworkProcessor(self.config, self.vocabulary)
+
+    def feed(self, dataset: Dataset) -> PolicyFeed:
+        return PatchworkFeed(dataset, self.processor())
+
+    def build(self, use: Use):
+        from calib_example.network import PatchworkNetwork
+
+        return PatchworkNetwork(self.tensors, self.config, use)
+
+
+class PatchworkProcessor(Processor):
+    def __init__(self, config: dict, vocabulary: Vocabulary) -> None:
+        self.config, self.vocabulary = config, vocabulary
+        self.cameras, self.chunk = config["cameras"], config["chunk"]
+        self.scale_state = Normalizer("MEAN_STD", config["state"])
+        self.scale_action = Normalizer("MEAN_STD", config["action"])
+        self.state_width, self.action_width = self.scale_state.width, self.scale_action.width
+        self.statistics = "state and action by mean and deviation"
+
+    def picture(self, frame: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(frame).resize((self.config["image_size"],) * 2))
+
+    def rows(self, task: str, state: np.ndarray | None, sizes: Sequence[Size]) -> Sample:
+        ids = self.vocabulary.encode(task)
+        patches = len(sizes) * (self.config["image_size"] // self.config["patch_size"]) ** 2
+        segments = runs((Segment.IMAGE, patches), (Segment.TEXT, len(ids)), (Segment.STATE, 1))
+        ids = np.pad(ids, (patches, 1))  # One for every row. Only those of text are looked up.
+        return token_rows(ids, segments, "causal") | {
+            "state": self.scale_state(state),
+            "action_units": self.scale_action.units(self.action_width),
+        }
+
+
+class PatchworkFeed(PolicyFeed):
+    def __init__(self, dataset: Dataset, processor: PatchworkProcessor) -> None:
+        super().__init__(dataset, named_cameras(dataset, processor.cameras))
+        self.processor, example = processor, dataset.example()
+        require_width(dataset, "state", example.state, processor.state_width)
+        require_width(dataset, "action", example.action, processor.action_width)
+
+    def state(self, moment: Moment) -> np.ndarray:
+        return moment.signals.state[moment.row]
+
+    def recorded(self, moment: Moment) -> tuple[np.ndarray, np.ndarray]:
+        return chunk_from(moment.signals.action, moment.row, self.processor.chunk)
+
+    def prepare(self, moment: Moment) -> Sample:
+        sizes = [(0, 0)] * len(self.cameras)  # The rows do not depend on them.
+        sample = self.processor.rows(moment.task, self.state(moment), sizes)
+        actions, is_pad = self.recorded(moment)
+        return sample | {"actions": self.processor.scale_action(actions), "action_is_pad": is_pad}

@@ -1,0 +1,98 @@
+"""The guide's own code, taken from the page, and the example as it was released."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import calib
+from calib.cli.main import main
+from tests.support import authoring, datasets
+from tests.support.running import ROOT
+
+PAGE = (ROOT / "docs/plugins.md").read_text("utf-8")
+FILES = dict(re.findall(r"^`(\S+)`\n\n```\w+\n(.*?)^```", PAGE, re.M | re.S))
+
+
+def last_block(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)[-1]
+
+
+@pytest.fixture
+def package(tmp_path):
+    empty = {"calib_example/__init__.py": "", "calib_example/conf/__init__.py": ""}
+    for name, text in (FILES | empty).items():
+        datasets.write(tmp_path / "typed" / name, text.encode())
+    with authoring.installed(tmp_path / "typed", tmp_path / "site") as modules:
+        yield modules
+
+
+def test_the_page_holds_the_whole_example():
+    root = authoring.EXAMPLE
+    paths = [root / "pyproject.toml", *root.glob("calib_example/[!_]*.py")]
+    paths += root.glob("calib_example/conf/*/*.yaml")
+    assert {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in paths} == FILES
+
+
+def test_its_commands(package, recording, capsys):
+    _, listing, building = (shlex.split(line)[1:] for line in last_block("sh").splitlines())
+    main(listing)
+    assert "One NumPy archive for each sample." in capsys.readouterr().out
+    main(building)
+    (folder,) = Path("outputs").glob("colours_*")
+    main(["verify", str(folder)])
+    samples = calib.load(folder)
+    assert samples.provenance["warnings"] == []
+    assert samples.frames["step"].to_pylist() == [3, 3, 3]
+    means = authoring.frame_of(2, 3).reshape(4, 4, 4, 6, 3).mean((1, 3)).reshape(16, 3)
+    np.testing.assert_allclose(samples[2]["inputs_embeds"] * 255, means, atol=1)
+
+
+def test_its_table(package, tmp_path):
+    datasets.write(tmp_path / "data/first/steps.csv", last_block("csv").encode())
+    dataset = calib.open_dataset("data")
+    assert dataset.signals(0).action.tolist() == [[-0.125, 0.5, 0], [0, 0.5, 1]]
+    assert dataset.names("state") == ["state_x", "state_y"]
+
+
+def test_its_checks(package, recording, patchwork):
+    Path("checkpoint").symlink_to(patchwork)
+    exec(last_block("python"), {})
+
+
+def test_its_policy_acts_as_the_plain_computation_does(package, patchwork):
+    from safetensors.torch import load_file
+    from tokenizers import Tokenizer
+    from transformers import LlamaConfig, LlamaModel
+
+    weights, config = load_file(patchwork / "model.safetensors"), authoring.PATCHWORK
+    llama = LlamaModel(LlamaConfig(**config["text_config"]))
+    llama.load_state_dict({name: weights[f"llama.{name}"] for name in llama.state_dict()})
+
+    def linear(name, rows):
+        return rows @ weights[f"{name}.weight"].float().T + weights[f"{name}.bias"].float()
+
+    image, task = authoring.frame_of(0, 0)[:, :16], datasets.TASKS[0]
+    patches = torch.tensor(image).reshape(2, 8, 2, 8, 3).permute(0, 2, 4, 1, 3).reshape(4, -1)
+    ids = Tokenizer.from_file(str(patchwork / "tokenizer.json")).encode(task).ids
+    rows = [linear("patch_proj", patches / 255), llama.embed_tokens(torch.tensor(ids))]
+    rows += [linear("state_proj", torch.tensor([[1.0, 0.5]]))]
+    last = llama(inputs_embeds=torch.cat(rows)[None]).last_hidden_state[0, -1]
+    normalized = linear("action_head", last).detach().numpy().reshape(2, 3)
+    expected = normalized * config["action"]["std"] + config["action"]["mean"]
+    found = calib.load_policy(patchwork, device="cpu").act({"front": image}, [3, 0.5], task)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_released_example_works_unchanged(libero, tmp_path):
+    with authoring.installed(ROOT / "tests/released/plugin", tmp_path / "site"):
+        job = ["model=colours", "sampler=last", "sampler.episodes=2", "dataset=auto"]
+        samples = calib.collect(*job, f"dataset.path={libero}")
+    assert samples.frames["step"].to_pylist() == [11, 11]
+    dataset, episode = calib.open_dataset(libero), samples.frames["episode"][0].as_py()
+    frames = np.stack([dataset.images(episode, [11], camera) for camera in datasets.CAMERAS])
+    means = frames.reshape(2, 4, 8, 4, 8, 3).mean((2, 4)).reshape(32, 3)
+    np.testing.assert_allclose(samples[0]["inputs_embeds"] * 255, means, atol=1)

@@ -1,0 +1,1 @@
+"""One YAML file per option, in a folder named for its group."""

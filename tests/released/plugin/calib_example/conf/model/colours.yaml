@@ -1,0 +1,3 @@
+# A toy model whose rows are the mean colours of a grid of cells.
+plugin: colours
+grid: 4

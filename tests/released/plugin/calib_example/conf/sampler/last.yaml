@@ -1,0 +1,3 @@
+# The last usable step of each episode.
+defaults: [stratified]
+plugin: last
