@@ -16,9 +16,18 @@ if TYPE_CHECKING:
 
     from calib.contracts.dataset import Dataset
     from calib.policy.policy import Policy
+    from calib.quantize.result import Result
     from calib.sets.calibration_set import CalibrationSet
 
-__all__ = ["CalibError", "collect", "evaluate_policy", "load", "load_policy", "open_dataset"]
+__all__ = [
+    "CalibError",
+    "collect",
+    "evaluate_policy",
+    "load",
+    "load_policy",
+    "open_dataset",
+    "quantize_policy",
+]
 
 keep_old_paths()
 
@@ -58,12 +67,25 @@ def load_policy(
     model: str = "auto",
     device: str = "auto",
     dtype: str = "float32",
+    unpack: bool = False,
     **model_options: Any,
 ) -> Policy:
-    """Load a whole policy, whose model is told from its files. Keywords are the `model.*` keys."""
+    """Load a whole policy, whose model is told from its files. Keywords are the `model.*` keys.
+
+    `unpack` expands a compact policy's matrices once, for the original's speed and memory.
+    """
     from calib.cli import policy
 
-    return policy.load_policy(checkpoint, model=model, device=device, dtype=dtype, **model_options)
+    return policy.load_policy(
+        checkpoint, model=model, device=device, dtype=dtype, unpack=unpack, **model_options
+    )
+
+
+def quantize_policy(*overrides: str, **keys: Any) -> Result:
+    """Make a compact policy as `calib quantize OVERRIDES` does. Keywords are as in `collect`."""
+    from calib.cli.quantize import quantize_policy as run
+
+    return run(overrides, keys)
 
 
 def evaluate_policy(*overrides: str, **keys: Any) -> Any:

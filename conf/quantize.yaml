@@ -1,23 +1,35 @@
-# calib quantize set=outputs/calibration holdout=outputs/holdout type=Q4_0
+# calib quantize model.checkpoint=CHECKPOINT dataset.path=DATASET type=Q4_0
 defaults:
   - launching
   - _self_
+  - model: auto
+  - dataset: auto
+  - sampler: stratified # 128 frames, unless one of its keys sets the size
+  - simulator: null # also measure success, against the original
 
-set: null
-holdout: null # a set of other episodes, for the quality report
-type: Q4_0 # a llama-quantize preset; null stops at the importance matrix; export only exports
-method: compensated # compensated, imatrix, plain
-feed: quantized # what each layer is calibrated on: the quantized or the original layers' outputs
+type: Q4_0 # a ggml type. With embeddings: a llama-quantize preset, export, or null for the matrix
+method: auto # action, compensated, imatrix, plain; auto is action, or compensated with embeddings
+parts: null # of vision, connector, language, head; null is the first three, and a large head
+table: Q8_0 # the token table's type
+target: none # vla_cpp, checkpoint, llama_cpp, or a list of them
 damping: 0.02 # of the mean input energy; more trusts the set less
 
-gguf: null # the unquantized language model, for families that calib does not export
-llama_cpp: null # the folder of llama-quantize, if it is not on PATH
-checkpoint: null # where the set's checkpoint is now, if it has moved
-base: null # the same for model.base
-attention: null # causal or bidirectional, for a .bin from the original script
-device: auto
+set: null # a ready set of observations in place of a dataset; or one of embeddings, for a GGUF file
+holdout: null # a ready set of other episodes, for the quality report
+holdout_frames: 64 # of the holdout that is built from the dataset; 0 builds none
+seed: 42 # of the frames, their noise, and the gradients' projections
+device: auto # cpu, cuda, cuda:N; auto is a GPU that works, else the CPU
+dtype: auto # bfloat16 or float32, for gradients and the report; auto reports in float32
+dry_run: false # show the plan and the size, and write nothing
 
-name: null # null is <set>_<method>_<type>
+feed: quantized # with embeddings: calibrate each layer on the quantized or the original ones' outputs
+gguf: null # with embeddings: the unquantized language model, for families that calib does not export
+llama_cpp: null # with embeddings: the folder of llama-quantize, if it is not on PATH
+checkpoint: null # with embeddings: where the set's checkpoint is now, if it has moved
+base: null # with embeddings: the same for model.base
+attention: null # causal or bidirectional, for a .bin from the original script
+
+name: null # null is <family or set>_<method>_<type>
 output_dir: null # null is outputs/<name>-<hash of what determines the bytes>
 cache_dir: null # for the steps' results; null is calib's cache folder
 overwrite: false
@@ -33,11 +45,16 @@ hydra:
       _target_: calib.cli.quantize.PlottedSweep
   help:
     template: |-
-      calib quantize: turn a set into a GGUF file of the policy's language model.
+      calib quantize: turn a checkpoint into a compact policy, and measure what it lost.
 
-        calib quantize set=SET holdout=SET type=Q4_0
-        calib quantize -m set=SET holdout=SET type=Q4_0,Q5_0 method=plain,compensated
+        calib quantize model.checkpoint=C dataset.path=D type=Q4_0
+        calib quantize model.checkpoint=C dataset.path=D simulator=metaworld target=vla_cpp
+        calib quantize -m model.checkpoint=C dataset.path=D type=Q4_0,Q5_0 method=plain,action
+        calib quantize set=EMBEDDINGS holdout=EMBEDDINGS        a GGUF file of the language model
 
+      Groups (GROUP=OPTION):
+
+      $GROUPS
       Keys (KEY=VALUE; docs/quantization.md explains them):
 
       $CONFIG

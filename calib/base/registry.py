@@ -12,7 +12,7 @@ from calib.base.errors import CalibError, suggest
 if TYPE_CHECKING:
     from calib.base.options import Options
 
-Group = Literal["model", "dataset", "sampler", "format", "executor", "simulator"]
+Group = Literal["model", "dataset", "sampler", "format", "executor", "simulator", "target"]
 GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
 """The groups that build a set."""
 ALL_GROUPS: tuple[Group, ...] = (*GROUPS, "simulator")

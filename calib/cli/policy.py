@@ -17,6 +17,7 @@ def load_policy(
     model: str = "auto",
     device: str = "auto",
     dtype: Any = "float32",
+    unpack: bool = False,
     **model_options: Any,
 ) -> "Policy":
     dtype = str(dtype).removeprefix("torch.")
@@ -29,7 +30,9 @@ def load_policy(
         )
     given = {"checkpoint": checkpoint, **model_options}
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in given.items()}
-    return open_model(_preset(model) | given).policy(resolve_runtime(str(device), dtype, "auto"))
+    return open_model(_preset(model) | given).policy(
+        resolve_runtime(str(device), dtype, "auto"), unpack=unpack
+    )
 
 
 def _preset(name: str) -> dict[str, Any]:

@@ -38,11 +38,13 @@ class TensorIndex:
         names = (self.embed_tokens, self.lm_head)
         return self.checkpoint.first_of(*(names[::-1] if self.head_is_table else names))
 
+    def stored_name(self, name: str) -> str:
+        """A tensor's own name, unless it is the token table's tied twin."""
+        is_twin = self.head_is_table or name not in self.checkpoint.weight_map
+        return self.table if is_twin and name in (self.embed_tokens, self.lm_head) else name
+
     def stored(self, name: str) -> StoredArray:
-        if name in (self.embed_tokens, self.lm_head):
-            is_own = name in self.checkpoint.weight_map and not self.head_is_table
-            name = name if is_own else self.table
-        return self.checkpoint.tensor(name)
+        return self.checkpoint.tensor(self.stored_name(name))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.stored(name).shape

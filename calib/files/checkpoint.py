@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from calib.base.errors import CalibError, shortlist
 from calib.base.notices import warn
 from calib.base.paths import user_path
-from calib.files import fingerprints
-from calib.files.arrays import StoredArray, index_safetensors
-from calib.files.documents import read_json
+from calib.files import compact, fingerprints
+from calib.files.arrays import BFLOAT16, StoredArray, index_safetensors
+from calib.files.settings import read_settings
 from calib.files.source import open_source
 from calib.files.state_dicts import read_state_dict
 
@@ -20,8 +20,9 @@ _INDEX = "model.safetensors.index.json"
 _WRAPPERS = re.compile(
     r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-_SAVED_BY_LEROBOT = (
+_MODEL_FOLDERS = (
     "",
+    "policy",
     "pretrained_model",
     "last/pretrained_model",
     "checkpoints/last/pretrained_model",
@@ -29,32 +30,9 @@ _SAVED_BY_LEROBOT = (
 T = TypeVar("T")
 
 
-class _MissingKeyError(CalibError, KeyError):
-    __str__ = Exception.__str__
-
-
-class _Settings(dict[str, Any]):
-    """A JSON object in which a missing key is the user's problem, and is explained as such."""
-
-    origin = ""
-
-    def __missing__(self, key: str) -> Any:
-        raise _MissingKeyError(
-            f"{self.origin} lacks '{key}'. Use a complete checkpoint of this model."
-        )
-
-
-def _explaining(value: Any, origin: str) -> Any:
-    if not isinstance(value, dict):
-        return value
-    settings = _Settings({key: _explaining(item, origin) for key, item in value.items()})
-    settings.origin = origin
-    return settings
-
-
 def _model_folder(location: str) -> str:
-    """A training run's folder, or one of its steps, stands for the model inside it."""
-    folders = (user_path(location) / below for below in _SAVED_BY_LEROBOT if location)
+    """A training run, one of its steps, or a result of quantizing stands for the model in it."""
+    folders = (user_path(location) / below for below in _MODEL_FOLDERS if location)
     return next((str(folder) for folder in folders if (folder / "config.json").is_file()), location)
 
 
@@ -64,7 +42,14 @@ class Checkpoint:
         self.label = self.source.label
         self._used: set[str] = set()
         self._shards: dict[str, dict[str, StoredArray]] = {}
-        self.attached: dict[str, str] = {}
+        self.compact = None
+        """The manifest, if it is a compact policy."""
+        if self.source.has(compact.MANIFEST):
+            self.compact = compact.read_manifest(self.source.path(compact.MANIFEST))
+            self._used.add(compact.MANIFEST)
+        self.consulted: set[str] = set()
+        """The tensors that were asked for so far."""
+        self.attached: dict[str, str] = dict(self.compact.attached) if self.compact else {}
         """Pickled state dicts beside the weights, by the prefix that their tensors' names get."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,23 +63,33 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        return self.has(_INDEX) or self.has(_WEIGHTS)
+        return self.compact is not None or self.has(_INDEX) or self.has(_WEIGHTS)
 
     def base(self, given: str | None, named: str) -> "Checkpoint":
         """The second checkpoint that this one names for its backbone's small files."""
+        own = [n for n in self.compact.files if n.startswith(compact.BASE)] if self.compact else []
+        if own and given is None:
+            given = str(min(map(self.path, own), key=lambda path: len(path.parts)).parent)
         return Checkpoint(given or named, key="model.base")
 
     def has(self, name: str) -> bool:
-        return self.source.has(name)
+        """A compact policy has what its manifest lists, so that a lost file is missed."""
+        return name in self.compact.files if self.compact else self.source.has(name)
 
     def path(self, name: str) -> Path:
         path = self.source.path(name)
+        if self.compact and name in self.compact.files and name not in self._used:
+            self.compact.require_intact({name: path})
         self._used.add(name)
         return path
 
+    def small_files(self) -> dict[str, Path]:
+        """The files used so far, but for those of the weights."""
+        weights = {_INDEX, _WEIGHTS, *self._shards}
+        return {name: self.path(name) for name in sorted(self._used - weights)}
+
     def json(self, name: str) -> dict[str, Any]:
-        settings: _Settings = _explaining(read_json(self.path(name)), f"{name} of {self.label}")
-        return settings
+        return read_settings(self.path(name), name, self.label)
 
     def config(
         self, model: str, *types: str, defaults: Mapping[str, Any] | None = None
@@ -113,6 +108,9 @@ class Checkpoint:
     @cached_property
     def weight_map(self) -> Mapping[str, str]:
         """Which file holds each tensor."""
+        if self.compact:
+            held = {name: record.file for name, record in self.compact.tensors.items()}
+            return held | dict.fromkeys(self.compact.unread, "")
         if self.has(_INDEX):
             return self._unwrapped(self.json(_INDEX)["weight_map"])
         if not self.has(_WEIGHTS):
@@ -123,14 +121,21 @@ class Checkpoint:
         return dict.fromkeys(self._shard(_WEIGHTS), _WEIGHTS)
 
     def tensor(self, name: str) -> StoredArray:
+        self.consulted.add(name)
+        if self.compact and name in self.compact.unread:
+            return compact.UnreadArray(Path(self.label), 0, BFLOAT16, self.compact.unread[name])
         prefix = name.partition(".")[0]
-        file = self.attached.get(prefix) or self.weight_map.get(name)
+        file = (not self.compact and self.attached.get(prefix)) or self.weight_map.get(name)
         shard = self._shard(file, prefix) if file else {}
         if name not in shard:
             raise CalibError(
                 f"{self.label} lacks the tensor {name}. Use a complete checkpoint of this model."
             )
-        return shard[name]
+        return (
+            compact.as_listed(shard[name], self.compact.tensors[name])
+            if self.compact
+            else shard[name]
+        )
 
     def first_of(self, *names: str) -> str:
         """The first of several spellings that the checkpoint uses; else the first, for errors."""
@@ -138,9 +143,14 @@ class Checkpoint:
 
     def has_weights_on_disk(self) -> bool:
         """Whether reading its tensors would download nothing."""
-        files = set(self.weight_map.values()) if self.has(_INDEX) else {_WEIGHTS}
+        files = set(self.weight_map.values()) if self.compact or self.has(_INDEX) else {_WEIGHTS}
         wanted = filter(self.has, (*files, *self.attached.values()))
         return all(map(self.source.is_on_disk, wanted))
+
+    def weight_bytes(self) -> int:
+        """Of the files that hold its tensors."""
+        files = filter(self.has, {*self.weight_map.values(), *self.attached.values()})
+        return sum(self.source.path(file).stat().st_size for file in files)
 
     def fetch(self, prefixes: Iterable[str]) -> None:
         """Download and check the files that hold the tensors with these prefixes, and no others."""
@@ -187,7 +197,7 @@ class Checkpoint:
         changed = [
             name
             for name, expected in described["files"].items()
-            if not self.has(name) or self._fingerprint(name) != expected
+            if not self.source.has(name) or self._fingerprint(name) != expected
         ]
         if changed:
             raise CalibError(

@@ -146,10 +146,10 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), batch)
         x = x + self.mlp(self.post_attention_layernorm(x))
-        index = self.self_attn.layer_idx
+        index: int = self.self_attn.layer_idx
         if index < len(batch.sequences[0].additions):
             x = x + torch.cat([one.additions[index] for one in batch.sequences])
-        return x
+        return torch.as_tensor(x)
 
 
 class KeysOnlyLayer(Layer):

@@ -66,6 +66,37 @@ def use_fast_linears(module: torch.nn.Module) -> None:
             setattr(module, name, FastLinear(child))
 
 
+class Linear(torch.nn.Linear):
+    """oneDNN's product on the weight as it is, so that the weight can be changed or unloaded."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        is_faster = weight.dtype == torch.float32 and has_onednn(weight.device.type, weight.dtype)
+        if weight.requires_grad or not is_faster:
+            return super().forward(input)
+        return torch.as_tensor(_Product.apply(input, weight, self.bias))
+
+
+class _Product(torch.autograd.Function):
+    """Gives gradients to the input alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        ctx.save_for_backward(weight)
+        return _onednn(x.contiguous(), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return times_transposed(gradient, ctx.saved_tensors[0].T), None, None
+
+
+def use_plain_weights(module: torch.nn.Module) -> None:
+    """Make the large linear layers below `module` of the class above."""
+    for child in module.modules():
+        if type(child) is torch.nn.Linear and min(child.weight.shape) >= _WORTH_PACKING:
+            child.__class__ = Linear
+
+
 def gelu_of(linear: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     """A linear layer and the exact GELU, in one kernel where there is one."""
     fused = isinstance(linear, FastLinear)

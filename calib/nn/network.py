@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -161,6 +162,10 @@ class Network(nn.Module, ABC):
         return super().__getattr__(name)
 
     @property
+    def blocks(self) -> list[str]:
+        return [block for blocks in self.parts.values() for block in blocks]
+
+    @cached_property
     def parts(self) -> dict[Part, list[str]]:
         """The names of each part's blocks, in order. Every linear layer is in one block."""
         names = [n for path in self.paths.values() for n in _blocks(path, self.get_submodule(path))]

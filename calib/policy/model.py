@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from calib.base.errors import CalibError
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Inputs, Model
@@ -29,10 +30,10 @@ class PolicyModel(Model):
     """What the `model_type` or `type` of its `config.json` may be."""
     answer_tokens: ClassVar[int] = 0
     """For a model that answers in text: how many tokens of that are calibrated on."""
+    robot_option: ClassVar[str | None] = None
+    """The option that chooses among its `robots`."""
     checkpoint: Checkpoint
     vocabulary: Vocabulary
-    original: str | None = None
-    """For a compact policy, the checkpoint that it was made from."""
 
     @classmethod
     def defaults_for(cls, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +44,12 @@ class PolicyModel(Model):
     def family(self) -> str:
         """The option of `model=` that it amounts to."""
         return type(self).__name__.lower()
+
+    @property
+    def original(self) -> str | None:
+        """For a compact policy, where the checkpoint lay that it was made from."""
+        compact = self.checkpoint.compact
+        return None if compact is None else str(compact.provenance["checkpoint"]["location"])
 
     @property
     def robots(self) -> Sequence[str]:
@@ -65,15 +72,29 @@ class PolicyModel(Model):
 
     def network(self, use: Use = "act") -> "Network":
         """Without weights."""
+        from huggingface_hub.errors import StrictDataclassError
+
         from calib.nn.building import without_weights
 
-        with without_weights():
-            return self.build(use)
+        try:
+            with without_weights():
+                return self.build(use)
+        except StrictDataclassError as error:  # How transformers refuses a configuration.
+            raise CalibError(
+                f"The configuration of {self.checkpoint.label} is not valid: "
+                f"{' '.join(str(error).split())} Restore its config.json."
+            ) from None
 
     def policy(
-        self, runtime: Runtime, processor: Processor | None = None, *, fast: bool = True
+        self,
+        runtime: Runtime,
+        processor: Processor | None = None,
+        *,
+        fast: bool = True,
+        unpack: bool = False,
     ) -> "Policy":
-        """With `fast=False` its network gives gradients."""
+        """With `fast=False` its network gives gradients. `unpack` expands a compact policy's
+        matrices once, which takes the original's memory and gives its speed."""
         processor = processor or self.processor()
         processor.require_complete()  # Before any download.
 
@@ -82,7 +103,7 @@ class PolicyModel(Model):
 
         network = self.network("act")
         check_weights(network)
-        return Policy(processor, load(network, runtime, fast=fast))
+        return Policy(processor, load(network, runtime, fast=fast, unpack=unpack))
 
     def fetch_weights(self) -> None:
         from calib.policy.weights import check_weights

@@ -5,7 +5,9 @@ from typing import Any
 
 from calib.base import registry
 from calib.base.errors import CalibError
+from calib.base.paths import user_path
 from calib.files.checkpoint import Checkpoint
+from calib.files.compact import MANIFEST, read_manifest
 from calib.policy.model import PolicyModel
 
 
@@ -26,16 +28,38 @@ def open_model(config: Mapping[str, Any]) -> PolicyModel:
     return model
 
 
+def open_original(model: PolicyModel) -> PolicyModel:
+    """What a compact policy was made from, with the same options, if it is still as it was."""
+    assert model.checkpoint.compact is not None
+    options, provenance = model.checkpoint.compact.model, model.checkpoint.compact.provenance
+    made_from = provenance["checkpoint"]
+    where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
+    base = {"base": model.base.label} if model.base else {}
+    original = open_model({**options, **model.options.identity(), **where, **base})
+    original.checkpoint.require_same(made_from)
+    return original
+
+
 def resolve_model(config: Mapping[str, Any]) -> dict[str, Any]:
     """The `model` group, with `plugin: auto` replaced by the family and what its files imply."""
     if config["plugin"] != "auto":
-        return dict(config)
+        return _with_compact_choices(config)
     given = {key: value for key, value in config.items() if value is not None and key != "plugin"}
     if "checkpoint" not in given:
         raise CalibError("model=auto needs a checkpoint. Add model.checkpoint=FOLDER.")
     checkpoint = Checkpoint(str(given["checkpoint"]), given.get("revision"))
+    if checkpoint.compact:
+        return checkpoint.compact.model | given
     name, family = _recognise(checkpoint)
     return {"plugin": name, **family.defaults_for(checkpoint, given), **given}
+
+
+def _with_compact_choices(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What the options leave open, a compact policy settled when it was made."""
+    manifest = user_path(str(config.get("checkpoint"))) / MANIFEST
+    settled = read_manifest(manifest).model if manifest.is_file() else {}
+    settled = settled if settled.get("plugin") == config["plugin"] else {}
+    return {**config, **{k: v for k, v in settled.items() if config.get(k) in (None, "auto")}}
 
 
 def _recognise(checkpoint: Checkpoint) -> tuple[str, type[PolicyModel]]:

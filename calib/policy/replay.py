@@ -18,7 +18,7 @@ from calib.files.arrays import Array
 from calib.nn.decoder import Batch
 from calib.nn.network import Embedded, Network
 from calib.nn.tensors import to_torch
-from calib.policy.weights import fill, leave_table_in_file, load
+from calib.policy.weights import fill, leave_table_in_file, read_tensor, stream
 
 _GROUP_VALUES = 2**26  # How many hidden values go through the layers together.
 _CACHED_VALUES = 2**28
@@ -42,7 +42,7 @@ class Replay(LanguageModel):
         network, prefix = self._build(), f"{self._empty.tensors.language}."
         tensors, paths = network.tensors, network.paths
         own_names = {tensors.table: "embed_tokens.weight"}
-        streamed = network.parts["language"]
+        streamed = list(network.parts["language"])
         if "lm_head" in paths:
             own_names[f"{paths['lm_head']}.weight"] = "lm_head.weight"
             streamed.append(paths["lm_head"])
@@ -50,11 +50,11 @@ class Replay(LanguageModel):
         def read(name: str) -> Tensor:
             if name in own_names or name.startswith(prefix):
                 return self.tensor(own_names.get(name) or name.removeprefix(prefix))
-            return to_torch(tensors.stored(name).read())
+            return read_tensor(tensors.stored(name))
 
         if not self._has_other_table:
             leave_table_in_file(network)
-        return load(network, Runtime(self.device), fast=False, streamed=streamed, read=read)
+        return stream(network, Runtime(self.device), streamed, read)
 
     @cached_property
     def _has_other_table(self) -> bool:
@@ -69,7 +69,7 @@ class Replay(LanguageModel):
     def stored(self, name: str) -> Tensor:
         tensors = self._empty.tensors
         full_name = tensors.lm_head if name == "lm_head.weight" else f"{tensors.language}.{name}"
-        return to_torch(tensors.stored(full_name).read())
+        return read_tensor(tensors.stored(full_name))
 
     def tokenizer_file(self) -> Path:
         return self._tokenizer

@@ -1,6 +1,8 @@
 """Gives a network its weights: all at once, or each block when it is called."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,12 +10,16 @@ from torch import Tensor, nn
 from calib.base.errors import CalibError
 from calib.base.runtime import Runtime
 from calib.files.arrays import StoredArray
-from calib.nn.kernels import use_fast_linears
+from calib.files.compact import PackedArray
+from calib.nn.blocks import decode
+from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network
+from calib.nn.packed import PackedLinear, PackedTable
 from calib.nn.tensors import to_torch
 
 Read = Callable[[str], Tensor]
 """A tensor by its name, in any type and on any device."""
+Stored = Callable[[str], StoredArray]
 
 
 class TableInFile(nn.Module):
@@ -27,39 +33,70 @@ class TableInFile(nn.Module):
         return to_torch(self._stored.map()[ids.cpu().numpy()], str(ids.device))
 
 
+def read_tensor(stored: StoredArray) -> Tensor:
+    """In its own type; a packed matrix decoded, in float32."""
+    if isinstance(stored, PackedArray):
+        return decode(to_torch(stored.blocks()), stored.kind, stored.shape[1]).contiguous()
+    return to_torch(stored.read())
+
+
 def check_weights(network: Network) -> None:
     """Download the files that hold its tensors, and refuse any that is missing or misshapen."""
     for name, parameter in network.named_parameters():
         _require_shape(name, network.tensors.shape(name), parameter)
 
 
-def leave_table_in_file(network: Network) -> None:
-    stored = network.tensors.stored(network.tensors.table)
-    network.set_submodule(network.paths["table"], TableInFile(stored))
+def leave_table_in_file(network: Network, stored: StoredArray | None = None) -> None:
+    """A packed table is small, and is held as it is."""
+    stored = stored or network.tensors.stored(network.tensors.table)
+    table: nn.Module = TableInFile(stored)
+    if isinstance(stored, PackedArray):
+        table = PackedTable(to_torch(stored.blocks()), stored.kind, stored.shape[1])
+    network.set_submodule(network.paths["table"], table)
 
 
-def load(
-    network: Network,
-    runtime: Runtime,
-    *,
-    fast: bool = True,
-    streamed: Collection[str] = (),
-    read: Read | None = None,
-) -> Network:
-    """`fast` swaps in kernels that give no gradients. Of the `streamed` blocks, only the one that
-    was called last is in memory."""
+def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool = False) -> Network:
+    """`fast` swaps in layers that give no gradients, and keeps packed matrices packed unless
+    they are to be unpacked."""
+    stored = network.tensors.stored
     network.device, network.dtype = runtime.device, runtime.torch_dtype
-    read = read or (lambda name: to_torch(network.tensors.stored(name).read()))
-    for block in (name for names in network.parts.values() for name in names):
-        if block not in streamed:
+    if fast and isinstance(stored(network.tensors.table), PackedArray):
+        leave_table_in_file(network)
+    for block in network.blocks if fast else ():
+        if not unpack:
+            _use_packed_linears(network, block)
+        _fill(network, block, lambda name: read_tensor(stored(name)))
+        use_fast_linears(network.get_submodule(block))  # At once, so that little is held twice.
+    return stream(network, runtime, (), lambda name: read_tensor(stored(name)))
+
+
+def streamed(network: Network, runtime: Runtime, stored: Stored | None = None) -> Network:
+    """With one block in memory at a time. `stored` gives other tensors than the checkpoint's."""
+    find = stored or network.tensors.stored
+    leave_table_in_file(network, find(network.tensors.table))
+    return stream(network, runtime, network.blocks, lambda name: read_tensor(find(name)))
+
+
+def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Read) -> Network:
+    """Load all but these blocks. Of those, only the one that was called last is in memory."""
+    network.device, network.dtype = runtime.device, runtime.torch_dtype
+    held: list[str] = []
+
+    def bring(block: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if held != [block]:
+            for name, parameter in _parameters(network, held.pop()) if held else ():
+                _assign(network, name, parameter.to("meta"))
+            held.append(block)
             _fill(network, block, read)
-            if fast:  # At once, so that no more than a block is held twice.
-                use_fast_linears(network.get_submodule(block))
-    _fill(network, "", read, except_under=tuple(f"{block}." for block in streamed))
+        return forward(*args, **kwargs)
+
+    for name in blocks:
+        use_plain_weights(block := network.get_submodule(name))
+        block.forward = partial(bring, name, block.forward)
+    _fill(network, "", read, except_under=tuple(f"{block}." for block in blocks))
     for module in network.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer if buffer.is_mkldnn else buffer.to(runtime.device))
-    _stream(network, streamed, read)
     return network.eval()
 
 
@@ -80,22 +117,18 @@ def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...
             _assign(network, name, value.to(network.device, value.dtype if is_table else dtype))
 
 
-def _stream(network: Network, blocks: Collection[str], read: Read) -> None:
-    held: list[str] = []
-
-    def bring(block: str) -> None:
-        if held != [block]:
-            for name, parameter in _parameters(network, held.pop()) if held else ():
-                _assign(network, name, parameter.to("meta"))
-            held.append(block)
-            _fill(network, block, read)
-
-    for block in blocks:
-        network.get_submodule(block).register_forward_pre_hook(lambda *_, name=block: bring(name))
+def _use_packed_linears(network: Network, block: str) -> None:
+    tensors = network.tensors
+    for name, module in list(network.get_submodule(block).named_modules(prefix=block)):
+        stored = tensors.stored(f"{name}.weight") if isinstance(module, nn.Linear) else None
+        if isinstance(stored, PackedArray):
+            bias = None if module.bias is None else read_tensor(tensors.stored(f"{name}.bias"))
+            blocks = to_torch(stored.blocks(), network.device)
+            network.set_submodule(name, PackedLinear(blocks, stored.kind, stored.shape[1], bias))
 
 
-def _parameters(network: Network, under: str) -> Iterator[tuple[str, nn.Parameter]]:
-    return iter(list(network.get_submodule(under).named_parameters(under)))
+def _parameters(network: Network, under: str) -> list[tuple[str, nn.Parameter]]:
+    return list(network.get_submodule(under).named_parameters(under))
 
 
 def _assign(root: nn.Module, name: str, value: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Large files in the making. What a killed run leaves, the next one takes up or clears away."""
+"""Results in the making. What a killed run leaves, the next one takes up or clears away."""
 
 import shutil
 from collections.abc import Iterator
@@ -9,10 +9,11 @@ from calib.files.publishing import locked
 
 
 @contextmanager
-def drafting(path: Path, recipe: str | None = None) -> Iterator[Path]:
+def drafting(path: Path, recipe: str | None = None, keep: bool = True) -> Iterator[Path]:
     """A name in a folder of its own, which becomes `path` if the block succeeds.
 
     With a `recipe`, the folder outlives a failure, for the next run that has the same one.
+    Without `keep` it is only scratch space.
     """
     folder = path.with_name(f".{path.name}.unfinished")
     draft = folder / (recipe or "draft")
@@ -23,7 +24,10 @@ def drafting(path: Path, recipe: str | None = None) -> Iterator[Path]:
         folder.mkdir(exist_ok=True)
         try:
             yield draft
-            draft.replace(path)
+            if keep and path.is_dir():  # No folder can replace another in one step.
+                path.replace(folder / "replaced")
+            if keep:
+                draft.replace(path)
         finally:
             if not (recipe and draft.exists()):
                 shutil.rmtree(folder)

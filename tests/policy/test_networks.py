@@ -9,7 +9,7 @@ from calib.base.runtime import Runtime
 from calib.contracts.model import Moment
 from calib.contracts.sampler import Pick
 from calib.policy.recognition import open_model
-from calib.policy.weights import load
+from calib.policy.weights import streamed
 from tests.support.observations import noise_for, observe
 
 READS_NO_VALUES = "openvla_autoregressive"
@@ -96,8 +96,7 @@ def test_a_replayed_sample_gives_the_policys_own_answer(family, tiny, libero):
 def test_a_streamed_network_holds_one_block_and_gives_the_same_answer(family, tiny):
     model = model_at(tiny(family))
     policy, network = model.policy(Runtime(), fast=False), model.network()
-    blocks = [block for names in network.parts.values() for block in names]
-    load(network, Runtime(), fast=False, streamed=blocks)
+    blocks = streamed(network, Runtime()).blocks
     batch = [policy.processor.inputs(observe(policy), noise_for(policy))]
     with torch.no_grad():
         assert torch.equal(network.act(batch)[0], policy.network.act(batch)[0])

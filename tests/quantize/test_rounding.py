@@ -122,14 +122,15 @@ def test_fitting_the_factors_again_lowers_the_error(type, monkeypatch):
 def test_aiming_at_the_originals_outputs_solves_its_least_squares():
     weight, original, _ = problem(300)
     x = 0.9 * original + torch.randn_like(original) / 4
-    inputs = InputStatistics(gram_matrix(x), 0.02, gram_matrix(x, original))
+    inputs = InputStatistics(gram_matrix(x), 0.02)
+    corrected = weight + inputs.correction(gram_matrix(x, (original - x) @ weight.T))
     ridge = (0.02 * inputs.gram.diagonal().mean()).sqrt() * torch.eye(300)
     sides = torch.cat([x, ridge]), torch.cat([original, ridge]) @ weight.T
     best = torch.linalg.lstsq(*(side.double() for side in sides)).solution.T
-    torch.testing.assert_close(inputs.aim(weight), best.float(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(corrected, best.float(), atol=2e-5, rtol=0)
     aimed, unaimed = (
-        (x @ decode(round_matrix(weight, "Q4_0", inputs=one), "Q4_0", 300).T - original @ weight.T)
-        for one in (inputs, InputStatistics(inputs.gram))
+        (x @ decode(round_matrix(one, "Q4_0", inputs=inputs), "Q4_0", 300).T - original @ weight.T)
+        for one in (corrected, weight)
     )
     assert aimed.norm() < 0.7 * unaimed.norm()
 
@@ -137,16 +138,17 @@ def test_aiming_at_the_originals_outputs_solves_its_least_squares():
 @pytest.mark.parametrize("type", ["Q4_0", "Q2_K"])
 def test_the_bytes_do_not_depend_on_the_thread_count(type):
     weight, seen, _ = problem(700, rows=333)
-    gram, cross, before, results = (
+    gram, shortfall, before, results = (
         gram_matrix(seen),
-        gram_matrix(seen, seen + 1),
+        gram_matrix(seen, seen[:, :333]),
         torch.get_num_threads(),
         [],
     )
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(round_matrix(weight, type, inputs=InputStatistics(gram, 0.02, cross)))
+            inputs = InputStatistics(gram, 0.02)
+            results.append(round_matrix(weight + inputs.correction(shortfall), type, inputs=inputs))
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)

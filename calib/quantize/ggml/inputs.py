@@ -8,27 +8,23 @@ from calib.nn.kernels import times_transposed
 _PANEL = 256
 
 
-def gram_matrix(inputs: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:
-    """XᵀX, or XᵀX₀, for [samples, width]. Add these up over batches."""
+def gram_matrix(inputs: torch.Tensor, other: torch.Tensor | None = None) -> torch.Tensor:
+    """XᵀX, or XᵀD, for [samples, width]. Add these up over batches."""
     columns = inputs.T.float().contiguous()
-    return times_transposed(columns, columns if original is None else original.T.float())
+    return times_transposed(columns, columns if other is None else other.T.float())
 
 
 class InputStatistics:
-    """Makes rounding minimise |X Qᵀ - X₀ Wᵀ|² + λ |Q - W|², over the rounded matrix Q.
+    """Makes rounding minimise |X Qᵀ - X Wᵀ|² + λ |Q - W|², over the rounded matrix Q.
 
-    `gram` is XᵀX. `cross` is XᵀX₀, where X₀ is what the original model has in place of X; without
-    it, X₀ is X. λ, the `ridge`, is `damping` times the columns' mean energy.
+    `gram` is XᵀX. λ, the `ridge`, is `damping` times the columns' mean energy.
     """
 
-    def __init__(
-        self, gram: torch.Tensor, damping: float = 0.02, cross: torch.Tensor | None = None
-    ) -> None:
-        if not all(part.sum(0).isfinite().all() for part in (gram, cross) if part is not None):
+    def __init__(self, gram: torch.Tensor, damping: float = 0.02) -> None:
+        if not gram.sum(0).isfinite().all():
             raise CalibError("A matrix's inputs overflow or are NaN. Check the data and weights.")
         self.gram, self.damping = gram.float(), damping
         self.ridge = damping * float(self.gram.diagonal().double().mean()) or 1.0
-        self._drift = None if cross is None else cross.float() - self.gram
         self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def factor(self, run: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,16 +45,12 @@ class InputStatistics:
             self._factors[run] = order, self._cholesky(ordered)
         return self._factors[run]
 
-    def aim(self, weight: torch.Tensor, run: int = 1) -> torch.Tensor:
-        """The best matrix, were it not rounded. `run` picks the factor that is needed anyway."""
-        if self._drift is None:
-            return weight
-        order, lower = self.factor(run)
-        change = times_transposed(self._drift, weight)[order]
-        change = torch.linalg.solve_triangular(lower, change, upper=False)
+    def correction(self, shortfall: torch.Tensor) -> torch.Tensor:
+        """From XᵀD: what to add to W, so that the outputs gain as much of D as X can tell."""
+        order, lower = self.factor()
+        change = torch.linalg.solve_triangular(lower, shortfall[order], upper=False)
         change = torch.linalg.solve_triangular(lower.T, change, upper=True)
-        aimed: torch.Tensor = weight + change[order.argsort()].T
-        return aimed
+        return torch.as_tensor(change[order.argsort()].T)
 
     def _cholesky(self, matrix: torch.Tensor) -> torch.Tensor:
         """In place and by panels: LAPACK's takes a second copy, and is slower on some CPUs."""

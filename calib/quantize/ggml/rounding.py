@@ -47,12 +47,12 @@ def round_matrix(
             [_nearest(rows.float(), type, importance) for rows in weight.split(step)]
         )
     else:
-        aimed = inputs.aim(weight.float(), 1 if type in LAYOUTS else TYPES[type].block_size)
+        weight = weight.float()
         if type in LAYOUTS:
-            packed = _compensated_by_columns(aimed, type, importance, inputs)
+            packed = _compensated_by_columns(weight, type, importance, inputs)
         else:
-            packed = _compensated_by_blocks(aimed, type, inputs)
-        _fit_factors_again(packed, aimed, type, inputs)
+            packed = _compensated_by_blocks(weight, type, inputs)
+        _fit_factors_again(packed, weight, type, inputs)
     for rows in packed.split(step):
         _require_finite(decode(rows, type), f"A matrix's values are too large for {type}. Use F32.")
     return packed
@@ -64,7 +64,7 @@ def choose_codes_again(
 ) -> torch.Tensor:
     """Another encoder's result for `weight`, with its scales kept and its codes compensated."""
     blocks = packed.reshape(-1, TYPES[type].block_bytes).clone()
-    _compensate_codes(blocks, inputs.aim(weight.float()), type, inputs)
+    _compensate_codes(blocks, weight.float(), type, inputs)
     return blocks.view(packed.shape)
 
 

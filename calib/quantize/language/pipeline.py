@@ -2,9 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from calib.base.errors import CalibError
 from calib.base.notices import log, recording, warn
@@ -27,18 +25,12 @@ from calib.quantize.language.page import render_quality
 from calib.quantize.language.sizes import activation_bytes, gguf_bytes
 from calib.quantize.language.summary import summarize
 from calib.quantize.memory import explaining_a_full_memory
+from calib.quantize.result import Result
 from calib.quantize.settings import EXPORT, QuantizeSettings
 
 
-@dataclass
-class Result:
-    name: str
-    files: dict[str, Path] = field(default_factory=dict)
-    quality: dict[str, Any] | None = None
-    """What `<name>_quality.json` holds; None if nothing was quantized."""
-
-
 def quantize(settings: QuantizeSettings, in_sweep: bool = False) -> Result:
+    settings = settings.for_embeddings()
     device = resolve_device(settings.device)
     with recording() as warnings, exact_float32(), explaining_a_full_memory(device):
         pipeline = _Pipeline(settings, device, in_sweep)

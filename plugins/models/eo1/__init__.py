@@ -48,6 +48,7 @@ class EO1Options(ModelOptions):
 
 class EO1(PolicyModel):
     types = ("eo1",)
+    robot_option = "robot"
     options: EO1Options
 
     def __init__(self, options: EO1Options) -> None:

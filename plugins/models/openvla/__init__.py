@@ -58,6 +58,7 @@ class OpenVLAOptions(Options):
 
 class OpenVLA(PolicyModel):
     types = ("openvla",)
+    robot_option = "unnorm_key"
     options: OpenVLAOptions
 
     def __init__(self, options: OpenVLAOptions) -> None:

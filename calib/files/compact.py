@@ -1,0 +1,148 @@
+"""A compact policy as stored data: its manifest, and the tensors that it lists.
+
+docs/formats.md describes the folder.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from calib.base.errors import CalibError, DamagedDataError
+from calib.files.arrays import Array, StoredArray
+from calib.files.documents import read_json
+from calib.files.fingerprints import checksum, fingerprint
+
+MANIFEST = "compact.json"
+BASE = "base/"
+"""Where the files lie that came from the backbone's checkpoint."""
+VERSION = 1
+_FIX = "Restore the policy, or quantize it again."
+_Name = Annotated[str, Field(pattern=r"^([^./\\:\x00-\x1f][^/\\:\x00-\x1f]*/?)+$", max_length=255)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class TensorRecord(_Record):
+    file: _Name
+    shape: tuple[NonNegativeInt, ...]
+    type: str | None = None
+    """The ggml type of a packed matrix. Any other tensor is as the original stored it."""
+
+
+class FileRecord(_Record):
+    size: int
+    xxh3_128: str
+
+
+class Manifest(_Record):
+    format: str = "calib_compact_policy"
+    version: int = VERSION
+    model: dict[str, Any]
+    """The plugin and the options that it was calibrated with."""
+    provenance: dict[str, Any]
+    attached: dict[str, str] = {}
+    """The modules that the original kept in files of their own."""
+    tensors: dict[str, TensorRecord]
+    unread: dict[str, tuple[NonNegativeInt, ...]]
+    """The shapes of the original's tensors that are left out."""
+    files: dict[_Name, FileRecord]
+
+    @property
+    def size(self) -> int:
+        """Of the files that it lists, in bytes."""
+        return sum(file.size for file in self.files.values())
+
+    def problem(self, name: str, path: Path) -> str | None:
+        """How a listed file differs from what was written."""
+        expected = self.files[name]
+        if not path.is_file():
+            return f"{path} is missing."
+        if (size := path.stat().st_size) != expected.size:
+            return f"{path} has {size:,} bytes instead of {expected.size:,}."
+        return (
+            None if checksum(path) == expected.xxh3_128 else f"{path} does not match its checksum."
+        )
+
+    def require_intact(self, paths: Mapping[str, Path]) -> None:
+        if problems := [p for name, path in paths.items() if (p := self.problem(name, path))]:
+            raise DamagedDataError("\n".join([*problems, _FIX]))
+
+
+@dataclass(frozen=True)
+class PackedArray(StoredArray):
+    """A matrix in ggml's blocks. `shape` is the matrix's, without any padding."""
+
+    kind: str
+    packed: StoredArray
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes
+
+    def blocks(self) -> Array:
+        """uint8 [rows, bytes in a row]."""
+        return self.packed.read()
+
+    def check(self) -> NoReturn:
+        raise CalibError(
+            f"{self.path.parent} is a compact policy, whose packed weights this model cannot read. "
+            "Use its original, or the result of target=checkpoint."
+        )
+
+
+@dataclass(frozen=True)
+class UnreadArray(StoredArray):
+    """Only its shape is left."""
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    def check(self) -> NoReturn:
+        raise CalibError(
+            f"{self.path} is a compact policy, which holds only the weights that acting reads, "
+            "and this needs others. Use its original, with the options that it was made with."
+        )
+
+
+def as_listed(stored: StoredArray, record: TensorRecord) -> StoredArray:
+    if record.type is None:
+        return stored
+    return PackedArray(stored.path, stored.offset, stored.dtype, record.shape, record.type, stored)
+
+
+def read_manifest(path: Path) -> Manifest:
+    stated = read_json(path)
+    seal = stated.pop("checksum", None)
+    if seal != fingerprint(stated):
+        raise DamagedDataError(
+            f"{path} does not match its own checksum: it was edited or damaged. {_FIX}"
+        )
+    if stated.get("version") != VERSION:
+        raise CalibError(
+            f"{path} was written by a later calib (version {stated.get('version')}). Upgrade calib."
+        )
+    try:
+        return Manifest.model_validate(stated)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}. {_FIX}") from None
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    stated = manifest.model_dump(mode="json")
+    path.write_text(json.dumps(stated | {"checksum": fingerprint(stated)}, indent=1), "ascii")
+
+
+def verify_compact(folder: Path) -> Manifest:
+    """The manifest, provided that every file is as it was written."""
+    manifest = read_manifest(folder / MANIFEST)
+    manifest.require_intact({name: folder / name for name in manifest.files})
+    return manifest

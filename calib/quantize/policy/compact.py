@@ -1,0 +1,120 @@
+"""Writes a compact policy, a file at a time, so that a killed run keeps what it finished."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from calib.base.errors import CalibError
+from calib.contracts.tensor_index import TensorIndex
+from calib.files import compact
+from calib.files.arrays import StoredArray, index_safetensors
+from calib.files.cache import written_whole
+from calib.files.documents import read_json
+from calib.files.fingerprints import checksum
+from calib.nn.tensors import to_torch
+from calib.policy.model import PolicyModel
+
+_JOURNAL = ".journal.json"
+_FILE_BYTES = 2**28
+
+
+class CompactWriter:
+    def __init__(self, folder: Path, original: TensorIndex, types: Mapping[str, str]) -> None:
+        """Takes up the files in `folder` that are as an earlier run wrote them."""
+        self.folder, self._original, self._types = folder, original, types
+        self._checksums: dict[str, str] = {}
+        self._arrays: dict[str, StoredArray] = {}
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError, CalibError):
+            for file, expected in read_json(folder / _JOURNAL).items():
+                if checksum(folder / file) != expected:
+                    break  # Those after it were rounded to suit it.
+                self._note(file, expected)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def stored(self, name: str) -> StoredArray:
+        """A tensor as it is now: packed if that was done, else the original's."""
+        name = self._original.stored_name(name)
+        if name not in self._arrays:
+            return self._original.stored(name)
+        return compact.as_listed(self._arrays[name], self._record(name))
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        """Those that have a type come as their blocks."""
+        file = f"weights-{len(self._checksums):03}.safetensors"
+        with written_whole(self.folder / file) as draft:
+            save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, draft)
+            shutil.copymode(self.folder, draft)
+            draft.chmod(draft.stat().st_mode & 0o666)  # The library makes it private.
+        self._note(file, checksum(self.folder / file))
+        with written_whole(self.folder / _JOURNAL) as draft:
+            draft.write_text(json.dumps(self._checksums))
+
+    def finish(
+        self,
+        files: Mapping[str, Path],
+        read: Iterable[str],
+        options: Mapping[str, Any],
+        provenance: Mapping[str, Any],
+    ) -> None:
+        """Add the small `files`, the rest of the tensors that are `read`, and the manifest."""
+        original = self._original
+        for names in self._in_files(sorted(set(read) - self._arrays.keys())):
+            self.add({name: to_torch(original.stored(name).read()) for name in names})
+        for name, source in files.items():
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, self.folder / name)
+        checksums = self._checksums | {name: checksum(self.folder / name) for name in files}
+        checkpoint = original.checkpoint
+        manifest = compact.Manifest(
+            model=dict(options),
+            provenance=dict(provenance),
+            attached=checkpoint.attached,
+            tensors={name: self._record(name) for name in sorted(self._arrays)},
+            unread={
+                n: checkpoint.tensor(n).shape
+                for n in sorted(checkpoint.weight_map)
+                if n not in self
+            },
+            files={
+                name: compact.FileRecord(size=(self.folder / name).stat().st_size, xxh3_128=digest)
+                for name, digest in sorted(checksums.items())
+            },
+        )
+        compact.write_manifest(self.folder / compact.MANIFEST, manifest)
+        for path in self.folder.iterdir():
+            if path.is_file() and path.name not in (*checksums, compact.MANIFEST):
+                path.unlink()
+
+    def _note(self, file: str, digest: str) -> None:
+        self._checksums[file] = digest
+        self._arrays |= index_safetensors(self.folder / file)
+
+    def _record(self, name: str) -> compact.TensorRecord:
+        file, shape = self._arrays[name].path.name, self._original.shape(name)
+        return compact.TensorRecord(file=file, shape=shape, type=self._types.get(name))
+
+    def _in_files(self, names: Iterable[str]) -> Iterator[list[str]]:
+        group: list[str] = []
+        for name in names:
+            group.append(name)
+            if sum(self._original.stored(n).nbytes for n in group) >= _FILE_BYTES:
+                yield group
+                group = []
+        if group:
+            yield group
+
+
+def small_files(model: PolicyModel) -> dict[str, Path]:
+    """The files besides weights that the model has read, by their names in a compact policy."""
+    files = model.checkpoint.small_files()
+    base = model.base.small_files() if model.base else {}
+    return files | {compact.BASE + name: path for name, path in base.items()}

@@ -1,0 +1,163 @@
+"""How far a saved compact policy is from its original, on held-out observations."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
+from calib.base.terminal import progress
+from calib.contracts.model import Inputs
+from calib.files.arrays import Array, StoredArray
+from calib.nn.network import Network
+from calib.policy.model import PolicyModel
+from calib.policy.policy import Policy
+from calib.policy.weights import Stored, streamed
+from calib.quantize.policy.frames import Frames
+
+_WORST_SHOWN = 6
+_TIMED_CALLS = 7
+_LOADED_WHOLE = 2 * 10**9  # bytes. A larger original is only ever held a block at a time.
+
+
+def measure_errors(
+    original: PolicyModel,
+    frames: Frames,
+    saved: tuple[Policy, Frames],
+    plain: Stored | None,
+    runtime: Runtime,
+    seed: int,
+) -> dict[str, Any]:
+    """`saved` is the compact policy as it loads, with the frames as its own files prepare them.
+    `plain` gives the same types rounded to the nearest, unless that is what was saved."""
+    tensors, compact = original.tensors, saved[0].network.tensors
+
+    def with_weights(stored: Stored | None = None) -> Network:
+        return streamed(original.network(), runtime, stored)
+
+    def only(part: str) -> Stored:
+        def stored(name: str) -> StoredArray:
+            return (compact if tensors.part(tensors.stored_name(name)) == part else tensors).stored(
+                name
+            )
+
+        return stored
+
+    assert compact.checkpoint.compact is not None
+    packed = (name for name, record in compact.checkpoint.compact.tensors.items() if record.type)
+    parts = list(dict.fromkeys(map(tensors.part, packed)))
+    has_noise = frames.processors[0].noise_shape is not None
+    runs = 2 + len(parts) + has_noise + (plain is not None)
+    with progress("Measuring", runs * len(frames), "frame") as bar:
+        exact = _answers(with_weights(), frames, bar.update)
+        rough = _answers(saved[0].network, saved[1], bar.update)
+
+        def error_of(network: Network, noise_seed: int | None = None) -> float:
+            return relative_error(_answers(network, frames, bar.update, noise_seed), exact)
+
+        figures = _breakdown(rough, exact, frames)
+        figures["error_by_part"] = {part: error_of(with_weights(only(part))) for part in parts}
+        figures["yardsticks"] = {
+            "plain": error_of(with_weights(plain)) if plain else figures["relative_action_error"],
+            "noise": error_of(with_weights(), seed) if has_noise else None,
+        }
+    return figures
+
+
+def measure_costs(
+    original: PolicyModel, saved: Policy, frames: Frames | None, runtime: Runtime
+) -> dict[str, Any]:
+    """The weights' bytes in memory, and the seconds of one call, before and after."""
+    network = original.network()
+    held = sum(parameter.numel() for parameter in network.parameters()) * runtime.itemsize
+    seconds: dict[str, float | None] = {"original": None, "compact": None}
+    if frames and held <= _LOADED_WHOLE:
+        whole = original.policy(runtime, frames.processors[0])
+        held = whole.nbytes
+        seconds = dict(zip(seconds, _latencies([whole, saved], frames), strict=True))
+    return {"memory_bytes": {"original": held, "compact": saved.nbytes}, "latency_seconds": seconds}
+
+
+def relative_error(rough: Sequence[Array], exact: Sequence[Array]) -> float:
+    """L2 over all frames together."""
+    error = sum(np.square(a - b, dtype=np.float64).sum() for a, b in zip(rough, exact, strict=True))
+    return float(np.sqrt(error / (sum(np.square(b, dtype=np.float64).sum() for b in exact) or 1)))
+
+
+@torch.no_grad()
+def _answers(
+    network: Network,
+    frames: Frames,
+    advance: Callable[[int], object],
+    noise_seed: int | None = None,
+) -> list[Array]:
+    answers: list[Array] = []
+    random = np.random.default_rng(noise_seed)
+    for batch in frames.batches():
+        if noise_seed is not None:
+            batch = [_with_other_noise(inputs, random) for inputs in batch]
+        for inputs, answer in zip(batch, network.act(batch), strict=True):
+            processor = frames.processors[len(answers)]
+            answers.append(processor.actions(answer.float().cpu().numpy(), inputs.sample))
+        advance(len(batch))
+    if not all(np.isfinite(answer).all() for answer in answers):
+        raise CalibError(
+            "The policy gives NaN or infinity. Choose a larger type, or check its weights."
+        )
+    return answers
+
+
+def _with_other_noise(inputs: Inputs, random: np.random.Generator) -> Inputs:
+    noise = random.standard_normal(inputs.sample["noise"].shape, np.float32)
+    return replace(inputs, sample=inputs.sample | {"noise": noise})
+
+
+def _breakdown(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -> dict[str, Any]:
+    answer, rows = frames.processors[0].answer, frames.rows
+    apart = np.abs(np.concatenate(rough) - np.concatenate(exact)).astype(np.float64)
+    by_task: dict[str, list[int]] = {}
+    for index, row in enumerate(rows):
+        by_task.setdefault(row["task"], []).append(index)
+    # Against a typical frame's size, or the frames where the robot rests would lead.
+    typical = np.sqrt(np.mean([np.square(one, dtype=np.float64).sum() for one in exact])) or 1
+    errors = [float(np.linalg.norm(a - b) / typical) for a, b in zip(rough, exact, strict=True)]
+    worst = np.argsort(errors)[::-1][:_WORST_SHOWN].tolist()
+    return {
+        "answer": answer,
+        "relative_action_error": relative_error(rough, exact),
+        "action_error": float(apart.mean()) if answer == "actions" else None,
+        "action_error_by_dimension": apart.mean(axis=0).tolist() if answer == "actions" else None,
+        "value_error": float(apart.mean()) if answer == "values" else None,
+        "kl": _kl(rough, exact) if answer == "logits" else None,
+        "error_by_task": {
+            task: relative_error([rough[n] for n in own], [exact[n] for n in own])
+            for task, own in sorted(by_task.items())
+        },
+        "worst_frames": [_described(rows[n]) | {"index": n, "error": errors[n]} for n in worst],
+    }
+
+
+def _described(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: row[key] for key in ("dataset", "episode", "step", "task")}
+
+
+def _kl(rough: Sequence[Array], exact: Sequence[Array]) -> float:
+    q, p = (torch.from_numpy(np.concatenate(a)).double().log_softmax(1) for a in (rough, exact))
+    return float((p.exp() * (p - q)).sum(dim=1).mean())
+
+
+def _latencies(policies: Sequence[Policy], frames: Frames) -> list[float]:
+    """Medians of calls made in turn, so that both meet the same load. The first only warms up."""
+    observation = frames.samples.observation(0)
+    times: list[list[float]] = [[] for _ in policies]
+    for _ in range(1 + _TIMED_CALLS):
+        for policy, own in zip(policies, times, strict=True):
+            started = time.perf_counter()
+            policy.act_on([observation])
+            own.append(time.perf_counter() - started)
+    return [statistics.median(own[1:]) for own in times]

@@ -1,0 +1,29 @@
+"""The target contract: say which types a runtime can take, and write a result for it."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from calib.base.options import Plugin
+from calib.nn.blocks import BlockType
+from calib.policy.model import PolicyModel
+
+
+class Target(Plugin, ABC):
+    """It is asked before any rounding, so that it later holds the very codes that were measured."""
+
+    def check(self, model: PolicyModel) -> None:
+        """Refuse an original that the runtime cannot run, or would get wrong without a word."""
+        return
+
+    def can_run(
+        self, model: PolicyModel, name: str, shape: tuple[int, ...], kind: BlockType
+    ) -> bool:
+        """Whether a matrix may have this type. Rows that are no whole blocks would be padded.
+
+        The token table is not asked about: a target that cannot take its type expands it.
+        """
+        return True
+
+    @abstractmethod
+    def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
+        """Fill an empty folder, and say how to run it. `{folder}` stands for its final place."""
