@@ -86,9 +86,9 @@ class RobotFeed(PolicyFeed):
         return values
 
     def _values(self, signals: Signals, signal: Signal) -> Array:
-        hint = ", or scale another robot's by model.statistics=dataset"
-        width = self._widths.get(signal)
-        values = require_width(self.dataset, signal, getattr(signals, signal), width, hint)
+        stored, width = getattr(signals, signal), self._widths.get(signal)
+        hint = "" if stored is None else ", or scale another robot's by model.statistics=dataset"
+        values = require_width(self.dataset, signal, stored, width, hint)
         return values[:, self._orders.get(signal, slice(None))]
 
     def _order(self, signal: Signal, wanted: Mapping[str, int]) -> list[int] | slice:

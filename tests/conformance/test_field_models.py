@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.torch import load_file, save_file
 
 import calib
 from calib import CalibError
@@ -56,11 +56,11 @@ def test_cameras(data, expected, checkpoint_of):
 def test_stale_state_width(checkpoint_of):
     checkpoint = checkpoint_of("stale_state_width")
     stated = load_file(next(checkpoint.glob("policy_preprocessor_step*")))
-    state = calib.open_dataset(FIELD / "stale_state_width/dataset")
+    mean, std = (stated[f"observation.state.{name}"].numpy() for name in ("mean", "std"))
+    dataset = calib.open_dataset(FIELD / "stale_state_width/dataset")
     samples = collect("stale_state_width/dataset", checkpoint)
-    raw = state.signals(samples.frames["episode"][0].as_py()).state[0]
-    expected = (raw - stated["observation.state.mean"]) / stated["observation.state.std"]
-    assert_close(samples[0]["state"], expected, 1e-6)
+    raw = dataset.signals(samples.frames["episode"][0].as_py()).state[0]
+    assert_close(samples[0]["state"], (raw - mean) / std, 1e-6)
     with pytest.raises(CalibError, match="has 6 state values, and the model needs 8"):
         collect("stale_state_width/dataset_6", checkpoint)
 

@@ -27,10 +27,10 @@ JOBS = {
 }
 NO_INPUTS = {"actquant": "holds the inputs of OpenVLA-OFT or pi0.5 only"}
 REFUSED = {
-    "eo1": NO_INPUTS | dict.fromkeys(["irasim", "rlbench"], "needs the cameras"),
+    "eo1": NO_INPUTS | {"irasim": "needs the cameras", "rlbench": "has no action"},
     "rynnvalue": NO_INPUTS,
     "smolvla": NO_INPUTS | {"irasim": "has 7 state values"},
-    "pi05": {"irasim": "has 7 state values", "rlbench actquant": "reads two cameras"},
+    "pi05": {"irasim": "has 7 state values", "rlbench actquant": "has no action"},
 }
 ONE = ["sampler.episodes=1", "sampler.frames_per_episode=1"]
 PALIGEMMA = "model.paligemma_with_expert.paligemma.model.language_model."

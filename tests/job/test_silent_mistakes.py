@@ -71,7 +71,7 @@ def test_a_video_of_another_length_is_damage(tmp_path):
 
 
 def test_a_state_of_the_wrong_width_for_the_projector(collect):
-    with pytest.raises(CalibError, match=r"7 state values.*dataset\.state"):
+    with pytest.raises(CalibError, match=r"state has 7 values.*takes 8.*dataset\.state"):
         collect("dataset.state=action", "model.statistics=dataset")
 
 
