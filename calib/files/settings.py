@@ -54,7 +54,7 @@ _PIXELS, _SIDES = _whole(1, 2**40), _list(_whole(1, math.isqrt(limits.IMAGE_PIXE
 _TEXTS = _list(_TEXT)
 
 _FEATURES = _each(_object(type=_TEXT, shape=_list(_SIZE)))
-_STATISTICS = _each(_or_null(_object()))  # Their values are checked when they are used.
+_STATISTICS = _each(_object())  # Their values are checked when they are used.
 _OPEN_X = _each(_object(action=_object(), proprio=_or_null(_object())))
 _TRANSFORMER = _object(
     _all("hidden_size intermediate_size out_hidden_size patch_size tokens_per_second", _SIZE),
@@ -113,7 +113,7 @@ _IMAGES = _object(
     image_std=_DEVIATIONS,
     max_image_size=_EDGES,
     resample=_whole(0, 5),
-    size=_or_null(_EDGES),
+    size=_EDGES,
     tvf_normalize_params=_list(_object(mean=_MEANS, std=_DEVIATIONS), 2),
 )
 _ROBOTS = _object(

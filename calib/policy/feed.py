@@ -14,6 +14,8 @@ from calib.contracts.processor import Processor, Signal
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 
+_OUTLINE = 21  # Evenly ranked values of each column stand for an episode, its extremes among them.
+
 
 class PolicyFeed(Feed):
     processor: Processor
@@ -50,14 +52,15 @@ class PolicyFeed(Feed):
         self.check_fit(picks)
 
     def check_fit(self, picks: Sequence[Pick]) -> None:
-        extremes: dict[Signal, list[Array]] = defaultdict(list)
+        outlines: dict[Signal, list[Array]] = defaultdict(list)
         for episode in sorted({pick.episode for pick in picks}):
             with self.dataset.tolerating([]):
                 scaled = self.scaled_by_checkpoint(self.dataset.trajectory(episode))
                 for signal, values in scaled.items():
-                    extremes[signal] += [values.min(axis=0), values.max(axis=0)]
-        for signal, rows in extremes.items():
-            if doubt := self.processor.misfit(signal, np.array(rows)):
+                    ranks = np.linspace(0, len(values) - 1, _OUTLINE).astype(int)
+                    outlines[signal].append(np.sort(values, axis=0)[ranks])
+        for signal, rows in outlines.items():
+            if doubt := self.processor.misfit(signal, np.concatenate(rows)):
                 warn(f"The {signal} of {self.dataset.name} {doubt}")
 
 

@@ -33,13 +33,12 @@ class ImageSettings:
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
         """From a preprocessor's configuration, in which `size` may be stale."""
-        size = config.get("size") or {}
         return cls(
             config["patch_size"],
             config["merge_size"],
             config["temporal_patch_size"],
-            config.get("min_pixels") or size["shortest_edge"],
-            config.get("max_pixels") or size["longest_edge"],
+            config.get("min_pixels") or config["size"]["shortest_edge"],
+            config.get("max_pixels") or config["size"]["longest_edge"],
             config["image_mean"],
             config["image_std"],
         )

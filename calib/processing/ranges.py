@@ -11,6 +11,7 @@ from calib.files.arrays import Array
 _PAIRS = (("min", "max"), ("q01", "q99"), ("q10", "q90"))
 _MARGIN = 0.5  # of the training range. A gripper of -1 where 0 to 1 was learnt is out by 1.
 _NARROW = 0.025  # of the training range. Radians in place of degrees cover at most 0.017.
+_SPIKES = 0.1  # of the steps. Real sensors give a few values that only the extremes foretell.
 _FIX = "Check the units, the order of the columns and the gripper's convention."
 
 
@@ -43,10 +44,11 @@ def sound_statistics(stated: Mapping[str, Any], names: tuple[str, ...], what: st
 def misfit(values: Array, statistics: Mapping[str, Any], whole_motion: bool = False) -> str | None:
     """How [steps, width] values differ from the training data. Only a `whole_motion` can be too
     narrow. The words hold no value of the data, so that one cause gives one warning."""
-    low, high = _training_range(statistics)
+    low, high, tail = _training_range(statistics)
     if len(low) != values.shape[1] or not len(values):
         return None
-    least, most, span = values.min(axis=0), values.max(axis=0), high - low
+    ordered, rare = np.sort(values, axis=0), int(tail * len(values))
+    least, most, span = ordered[rare], ordered[-1 - rare], high - low
     margin = _MARGIN * span + 1e-5 * (1 + np.abs(low))
     if len(outside := np.flatnonzero((least < low - margin) | (most > high + margin))):
         columns = (f"column {n} ({low[n]:.3g} to {high[n]:.3g})" for n in outside)
@@ -60,15 +62,15 @@ def misfit(values: Array, statistics: Mapping[str, Any], whole_motion: bool = Fa
     return None
 
 
-def _training_range(statistics: Mapping[str, Any]) -> tuple[Array, Array]:
-    """The extremes, or a generous guess at them from whatever else is stated."""
+def _training_range(statistics: Mapping[str, Any]) -> tuple[Array, Array, float]:
+    """The extremes, or a generous guess at them, and the share of steps that may lie beyond."""
     stated = {name: _numbers(values) for name, values in statistics.items()}
     for widening, (first, second) in zip((0, 1, 2, 5), (*_PAIRS, ("mean", "std")), strict=True):
         a, b = stated.get(first, np.empty(0)), stated.get(second, np.empty(0))
         if a.size and a.shape == b.shape:
             low, high, reach = (a, a, b) if second == "std" else (a, b, b - a)
-            return low - widening * reach, high + widening * reach
-    return np.empty(0), np.empty(0)
+            return low - widening * reach, high + widening * reach, _SPIKES if widening else 0
+    return np.empty(0), np.empty(0), 0
 
 
 def _numbers(values: Any) -> Array:

@@ -93,6 +93,17 @@ def test_one_column_in_other_units_is_announced(name, signal, tiny, set_of, tmp_
     assert warning.startswith(f"The {signal} of") and "in column 3 (" in warning
 
 
+@pytest.mark.parametrize(("name", "kept"), [("smolvla", ("mean", "std")), ("pi05", ("q01", "q99"))])
+def test_without_extremes_a_spike_is_sound_and_a_shift_is_not(name, kept, copy, set_of, tmp_path):
+    checkpoint = copy(name)
+    stated = ({key: policies.statistics(width)[key] for key in kept} for width in (8, 7))
+    policies.write_statistics(checkpoint, *stated)
+    for steps, is_announced in ((1, False), (12, True)):
+        state = STATE + 50 * (np.arange(12) < steps)[:, None]
+        data = dataset_of(tmp_path / str(steps), **{"observation/state": state})
+        assert ("far outside" in warnings_of(set_of(checkpoint, data=data))) == is_announced
+
+
 def test_a_gripper_of_another_convention_is_announced(set_of, data, tmp_path):
     learnt = policies.statistics(7)
     for name, value in {"min": 0, "max": 1, "mean": 0.5, "std": 0.5}.items():
