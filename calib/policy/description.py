@@ -45,6 +45,6 @@ def _sizes(model: PolicyModel) -> dict[str, int] | None:
     tensors, sizes = model.tensors, Counter[str]()
     for name in checkpoint.weight_map:
         sizes[tensors.part(name)] += checkpoint.tensor(name).nbytes
-    for file in checkpoint.attached.values():
+    for file in filter(checkpoint.has, checkpoint.attached.values()):
         sizes["head"] += checkpoint.path(file).stat().st_size
     return {part: sizes[part] for part in (*PARTS, "table")}

@@ -63,7 +63,7 @@ def test_no_value_ends_in_a_traceback(name, copy):
         ("smolvla", "policy_preprocessor.json", {"steps": ["a"]}, r"steps\.0 = "),
         ("eo1", "preprocessor_config.json", {"image_std": [1, 0, 1]}, "a positive number"),
         ("openvla_oft", "preprocessor_config.json", {"tvf_normalize_params": [{}, {}]}, "'mean'"),
-        ("rynnvalue", "config.json", {"text_config": {"hidden_size": 64, "hidden_act": 1}}, ""),
+        ("rynnvalue", "config.json", {"text_config": {"hidden_size": 64, "hidden_act": 1}}, "_act"),
     ],
 )
 def test_the_file_and_the_value_are_named(name, file, change, message, copy):
