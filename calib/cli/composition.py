@@ -200,7 +200,23 @@ def _unknown_key(key: str, config_name: str, overrides: Sequence[str], folder: P
             if key not in (theirs := _known_keys(config_name, [*first, choice], folder)):
                 shared = sorted(k for k in set(known) & set(theirs) if k.startswith(f"{group}."))
                 return f"{choice} has no key '{key}'. Use a shared one: {shortlist(shared, 30)}."
+    if key not in known and group in options and _plugin_takes(key, config_name, first, folder):
+        base = {"dataset": "auto", "sampler": "stratified"}.get(group)
+        return (
+            f"The plugin of {group}={options[group][0]} takes {key}, but its YAML file does not "
+            f"list it. Write +{key}=VALUE, or add the key to that file"
+            + (f"; `defaults: [{base}]` there adds the usual ones." if base else ".")
+        )
     return f"Unknown key '{key}'. {suggest(key, set(known) - {key})}"
+
+
+def _plugin_takes(key: str, config_name: str, choices: Sequence[str], folder: Path | None) -> bool:
+    group: Any
+    group, _, name = key.partition(".")
+    with suppress(CalibError, *_CONFIG_ERRORS), composing():
+        plugin = hydra.compose(config_name, [*choices, *_searching(folder)])[group].plugin
+        return name in registry.find(group, plugin).options_class().model_fields
+    return False
 
 
 def _known_keys(config_name: str, choices: Sequence[str], folder: Path | None) -> list[str]:

@@ -21,6 +21,7 @@ from calib.files.arrays import widened
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.sets.metadata import FRAMES, Metadata
 from calib.sets.observations import as_observation
+from calib.sets.verify import find_damage
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -166,6 +167,15 @@ class CalibrationSet(Sequence[Sample]):
         except (CalibError, MemoryError):
             raise
         except Exception as error:  # The parsers of zip, npy and parquet share no base class.
+            # What calib's own readers raise on intact files comes from the metadata.
+            is_ours = registry.find("format", self.record.set.format).__module__.startswith(
+                "calib."
+            )
+            if not is_ours and self.metadata_path and not find_damage(self.metadata_path):
+                error.add_note(
+                    f"The files of {self.name} are intact, so check its format's reader."
+                )
+                raise
             raise DamagedDataError(
                 f"The set {self.name} in {self.path} cannot be read ({error!r}). "
                 "`calib verify` names the damaged file."

@@ -3,12 +3,14 @@
 import os
 import pickle
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from calib.base.errors import CalibError
 from calib.base.spacing import evenly_spaced
 from calib.contracts.dataset import Dataset, Episode
 from calib.files.arrays import Array
@@ -49,6 +51,8 @@ def check_dataset(plugin: type[Dataset] | str, **options: Any) -> None:
         require_same(_contents(fresh, chosen[::-1]), contents, "a second reader")
     with subject.promises("a dataset can be pickled, for executor=ray"):
         require_same(_contents(pickle.loads(pickle.dumps(dataset)), chosen), contents, "its copy")
+    with subject.promises("a split that does not exist is refused, as by `self.choose_split`"):
+        _check_split(subject)
     if isinstance(dataset.source, Folder) and dataset.options.path:
         with subject.promises("`files` lists every file that is read, so that edits are noticed"):
             _check_files(subject, dataset, dataset.source, chosen, contents)
@@ -99,6 +103,12 @@ def _check_files(
                 link.unlink()
         require(len(copy.episodes) == len(dataset.episodes), "those alone hold other episodes")
         require_same(_contents(copy, chosen), whole, "a folder with those alone")
+
+
+def _check_split(subject: Subject) -> None:
+    """Or a holdout made with dataset.split would silently be the training data."""
+    with suppress(CalibError):
+        require(not subject.build(split="absent").episodes, "dataset.split=absent has episodes")
 
 
 def _check_refusal(dataset: Dataset) -> None:

@@ -97,6 +97,7 @@ FAULTS = [
         "pickled",
     ),
     ("dataset", "return any(", "return True or any(", "accepts a lone README"),
+    ("dataset", "self.choose_split", "list", "split=absent has episodes"),
     ("dataset", "depth=2", "depth=1", "it refuses"),
     ("sampler", "pool.usable[episode][-1]", "pool.episodes[episode].length - 1", "pool.usable"),
     ("sampler", "[-1],)", "[-1], 30)", "has an unused step"),

@@ -18,6 +18,8 @@ SAME = {
     "empty rows": ("\n" + CLEAN.replace("\n", "\n,,,\n") + "\n").encode(),
     "empty columns": CLEAN.replace("\n", ",,\n").encode(),
     "typed": CLEAN.replace("step,task,state", "Step, Task , State").replace(',"', ', "').encode(),
+    "pasted spaces": CLEAN.replace(" ", "\xa0 ").encode(),
+    "whole floats": CLEAN.replace("\n1,", "\n1.0,").encode(),
     "exponent": CLEAN.replace("0.25", "2.5E-01").encode(),
 }
 REFUSED = {
@@ -79,3 +81,8 @@ def test_pictures_are_exact_and_a_missing_one_is_named(recording):
     assert (dataset.images(1, [3], "front")[0] == frame_of(1, 3)).all()
     with pytest.raises(CalibError, match=r"episode_1/front/2\.png is missing"):
         dataset.images(1, [2], "front")
+
+
+def test_an_episode_without_its_table_is_named(recording):
+    (recording / "episode_1/steps.csv").unlink()
+    assert calib.open_dataset(recording).index.missing == ["episode_1/steps.csv"]

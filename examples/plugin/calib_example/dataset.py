@@ -33,8 +33,9 @@ class CsvPng(Dataset):
     def scan(self) -> Index:
         self.choose_split(["train"])  # Refuses any other dataset.split.
         names, header = self.source.walk(depth=3), []
-        pictures = (name.split("/") for name in names if name.endswith(".png"))
-        index = Index(cameras=sorted({parts[1] for parts in pictures if len(parts) == 3}))
+        pictures = [n.split("/") for n in names if n.endswith(".png") and n.count("/") == 2]
+        index = Index(cameras=sorted({camera for _, camera, _ in pictures}))
+        index.missing = sorted({f"{folder}/steps.csv" for folder, _, _ in pictures} - set(names))
         for name in (n for n in names if n.split("/")[1:] == ["steps.csv"]):
             with self.tolerating(index.damaged), self.reading(name):
                 table = self._table(name)
@@ -68,7 +69,9 @@ class CsvPng(Dataset):
         text = io.StringIO(read_text(self.source.path(name)))
         delimiter = self.options.delimiter
         lines = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-        rows = [[cell.strip() for cell in line] for line in lines if "".join(line).strip()]
+        rows = [
+            [" ".join(cell.split()) for cell in line] for line in lines if "".join(line).strip()
+        ]
         header = [cell.lower() for cell in rows[0]] if rows else []
         if len(rows) < 2 or not {"step", "task"} <= set(header):
             raise DamagedDataError(
@@ -78,7 +81,7 @@ class CsvPng(Dataset):
         if twice := [column for column in header if column and header.count(column) > 1]:
             raise DamagedDataError(f"two columns are called '{twice[0]}'.")
         for step, row in enumerate(rows[1:]):
-            if len(row) != len(header) or row[header.index("step")] != str(step):
+            if len(row) != len(header) or row[header.index("step")] not in (f"{step}", f"{step}.0"):
                 raise DamagedDataError(f"{row} should be step {step}, with {len(header)} cells.")
         return {column: [row[n] for row in rows[1:]] for n, column in enumerate(header) if column}
 
