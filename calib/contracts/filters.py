@@ -101,7 +101,7 @@ def name_tasks(tasks: Collection[str]) -> str:
 def _matching(key: str, patterns: Sequence[str], tasks: Sequence[str]) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
-        if not (found := _meant_by(pattern, tasks)):
+        if not (found := meant_by(pattern, tasks)):
             raise CalibError(
                 f"{pattern!r} of sampler.{key} matches no task. Give a whole text or a pattern "
                 f"such as '*drawer*', and several as [a,b]. {name_tasks(tasks)}"
@@ -110,7 +110,7 @@ def _matching(key: str, patterns: Sequence[str], tasks: Sequence[str]) -> set[st
     return matched
 
 
-def _meant_by(pattern: str, tasks: Sequence[str]) -> list[str]:
+def meant_by(pattern: str, tasks: Sequence[str]) -> list[str]:
     """The most literal reading that matches, so that a task's own `?` or `[` is no wildcard."""
 
     def loose(text: str) -> str:

@@ -60,6 +60,10 @@ class Sampler(Plugin, ABC):
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
         """The picks of each pool, in any order of episodes."""
 
+    def open_to(self, pool: Pool) -> list[int]:
+        """The episodes that it may pick from, filters aside. A set is judged against these."""
+        return [episode for episode, steps in enumerate(pool.usable) if steps]
+
     def choose(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
         """What a job calls: the plan for the episodes that pass the user's filters.
 

@@ -107,6 +107,7 @@ def _made_up(content: Content) -> list[Sample]:
             "embeddings": rows | {"inputs_embeds": embeddings},
             "targets": rows,
             "inputs": {"input_ids": ids.astype(np.int32), "pixel_values": pixels},
+            "observations": {"pictures": (pixels * 255).astype(np.uint8), "state": actions[0]},
             "arrays": {"video": random.integers(0, 256, (2, 4, 4, 3), np.uint8)},
         }
         samples.append(own[content] | {"actions": actions})

@@ -69,7 +69,7 @@ class EpisodeSampler(Sampler):
 
     def _by_frames(self, pools: Sequence[Pool], frames: int, seed: int) -> list[list[Pick]]:
         dealers = [
-            Dealer(pool, self._candidates_in(pool), partial(self._picks_of, pool, seed), seed)
+            Dealer(pool, self.open_to(pool), partial(self._picks_of, pool, seed), seed)
             for pool in pools
         ]
         plans = deal(dealers, _weights(pools), None if frames == ALL else frames)
@@ -81,7 +81,7 @@ class EpisodeSampler(Sampler):
         return plans
 
     def _by_episodes(self, pool: Pool, count: int, seed: int) -> list[Pick]:
-        episodes, options = self._candidates_in(pool), self.options
+        episodes, options = self.open_to(pool), self.options
         if count > len(episodes):
             # A holdout is meant to be small, and a filter need not leave the default number.
             is_expected = (options.part == "holdout" and count <= len(pool.episodes)) or (
@@ -92,7 +92,7 @@ class EpisodeSampler(Sampler):
         offered = (self.picks(pool, e, seed) for e in balanced(pool, episodes, count, seed))
         return [p for picks in offered for p in evenly(picks, options.frames_per_episode)]
 
-    def _candidates_in(self, pool: Pool) -> list[int]:
+    def open_to(self, pool: Pool) -> list[int]:
         return self.fitting(pool, candidates(pool, self.options))
 
     def _picks_of(self, pool: Pool, seed: int, episode: int) -> Sequence[Pick]:

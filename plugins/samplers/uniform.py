@@ -20,10 +20,13 @@ class UniformOptions(SplitOptions):
 class Uniform(Sampler):
     options: UniformOptions
 
+    def open_to(self, pool: Pool) -> list[int]:
+        return candidates(pool, self.options)
+
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
         plans = []
         for pool, count in zip(pools, shares(pools, self.options.frames), strict=True):
-            episodes = candidates(pool, self.options)
+            episodes = self.open_to(pool)
             picks = _spread(pool, episodes, count, seed)
             if count != ALL:
                 picks = _with_instructions(pool, episodes, picks)

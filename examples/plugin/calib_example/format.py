@@ -16,7 +16,7 @@ class NpzOptions(Options):
 class Npz(Format):
     options: NpzOptions
     label = "example_npz"
-    holds = ("embeddings", "targets", "inputs", "arrays")
+    holds = ("embeddings", "targets", "inputs", "observations", "arrays")
 
     def append(self, place: Place, start: int, samples: Sequence[Sample]) -> Iterator[Path]:
         save = np.savez_compressed if self.options.compress else np.savez
