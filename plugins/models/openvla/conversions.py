@@ -84,6 +84,6 @@ def gripper_command(openness: Array, convention: Convention) -> Array:
     if gripper is None:
         return openness
     if convention.name == "droid":
-        return 1 - openness.clip(0, 1)
+        return np.asarray(1 - openness.clip(0, 1))
     opened, closed = (-1, 1) if convention.name == "fractal" else (gripper.open, gripper.closed)
     return np.asarray(closed + (np.sign(2 * openness - 1) + 1) / 2 * (opened - closed))
