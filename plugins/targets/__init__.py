@@ -1,0 +1,1 @@
+"""Targets: a compact policy, as another program runs it."""

@@ -1,0 +1,135 @@
+"""The original's folder with the compact policy's values in it, for upstream's own scripts."""
+
+import json
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from calib.base.errors import CalibError, shortlist
+from calib.base.terminal import progress
+from calib.contracts.tensor_index import TensorIndex
+from calib.files.arrays import StoredArray
+from calib.files.checkpoint import Checkpoint
+from calib.files.space import require_space
+from calib.files.state_dicts import read_state_dict
+from calib.plugins.targets.checkpoint.files import (
+    expanded_bytes,
+    write_safetensors,
+    write_state_dict,
+)
+from calib.plugins.targets.weights import Weights
+from calib.policy.model import PolicyModel
+from calib.quantize.target import Target
+
+_WEIGHTS, _INDEX, _ABOUT = "model.safetensors", "model.safetensors.index.json", "quantization.json"
+_WEIGHT_SUFFIXES = (
+    *(".safetensors", ".pt", ".pth", ".bin", ".ckpt"),
+    *(".gguf", ".onnx", ".msgpack", ".h5", ".index.json"),
+)
+_PARALLEL = "module."
+
+
+class UpstreamCheckpoint(Target):
+    def check(self, model: PolicyModel) -> None:
+        saved = {name for names in _layout(model.checkpoint).values() for name in names.values()}
+        read = (model.tensors.stored_name(name) for name, _ in model.network().named_parameters())
+        if placeless := [name for name in read if name not in saved]:
+            raise CalibError(
+                f"{model.checkpoint.label} does not store {shortlist(placeless, 3)} as the policy "
+                "reads them, so upstream would not load their rounded values. Leave out "
+                "target=checkpoint."
+            )
+
+    def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
+        checkpoint, weights = original.checkpoint, Weights(compact, original)
+        twin = _unread_twin(original.tensors, weights)
+        files = {
+            file: {key: weights.stored(twin.get(name, name)) for key, name in names.items()}
+            for file, names in _layout(checkpoint).items()
+        }
+        size = sum(expanded_bytes(one) for tensors in files.values() for one in tensors.values())
+        require_space([(folder, size)], "target=checkpoint", "Choose another output_dir.")
+        with progress("Expanding", sum(map(len, files.values())), "tensor") as bar:
+            for file, tensors in files.items():
+                is_module = file in checkpoint.attached.values()
+                write = write_state_dict if is_module else write_safetensors
+                write(_place(folder, file), tensors, bar.update)
+        # Copied, never linked: OFT writes into the folder that it loads.
+        for name in _other_files(checkpoint, compact.checkpoint):
+            shutil.copyfile(checkpoint.source.path(name), _place(folder, name))
+        shards = {f: held for f, held in files.items() if f not in checkpoint.attached.values()}
+        if checkpoint.has(_INDEX) and not _is_lerobot(checkpoint):
+            _write_index(folder / _INDEX, shards)
+        types = {name: one.type for name, one in weights.manifest.tensors.items() if one.type}
+        about = {"provenance": weights.manifest.provenance, "types": types}
+        (folder / _ABOUT).write_text(json.dumps(about, indent=1), "ascii")
+        return [_command(checkpoint), "Its weights are expanded: it saves no memory and no time."]
+
+
+def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
+    """For each weight file, calib's name of the tensor under each key.
+
+    The marks of compiling and of distributed training go, as no loader knows them and some skip
+    unknown names. Only OFT's modules keep the one that OFT itself saves and strips.
+    """
+    files: dict[str, dict[str, str]] = defaultdict(dict)
+    is_one_file = _is_lerobot(checkpoint)  # LeRobot reads no shards.
+    for name, file in checkpoint.weight_map.items():
+        files[_WEIGHTS if is_one_file else file][name] = name
+    for module, file in checkpoint.attached.items():
+        keys = read_state_dict(checkpoint.path(file))
+        mark = _PARALLEL if all(key.startswith(_PARALLEL) for key in keys) else ""
+        files[file] = {mark + key: f"{module}.{key}" for key in checkpoint._unwrapped(keys)}
+    return files
+
+
+def _unread_twin(tensors: TensorIndex, weights: Weights) -> dict[str, str]:
+    """An output matrix that was saved beside the table it is tied to must follow it. Upstream
+    loads both into one tensor, where the original's values could overwrite the rounded ones."""
+    head, table = tensors.lm_head, tensors.table
+    if head in weights.manifest.unread and _are_equal(tensors.stored(head), tensors.stored(table)):
+        return {head: table}
+    return {}
+
+
+def _are_equal(first: StoredArray, second: StoredArray) -> bool:
+    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    rows = zip(first.map().view(np.uint8), second.map().view(np.uint8), strict=True)
+    return is_alike and all(np.array_equal(*pair) for pair in rows)
+
+
+def _other_files(original: Checkpoint, compact: Checkpoint) -> list[str]:
+    """All but other copies of the weights, such as adapters, which are not the rounded ones.
+    LeRobot's statistics are safetensors too."""
+    return [
+        name
+        for name in original.source.walk(depth=2)
+        if compact.has(name) or name.startswith("policy_") or not name.endswith(_WEIGHT_SUFFIXES)
+    ]
+
+
+def _write_index(path: Path, shards: dict[str, dict[str, StoredArray]]) -> None:
+    size = sum(expanded_bytes(one) for tensors in shards.values() for one in tensors.values())
+    places = {name: file for file, tensors in shards.items() for name in tensors}
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    path.write_text(json.dumps(index, indent=2), "ascii")
+
+
+def _place(folder: Path, name: str) -> Path:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    return folder / name
+
+
+def _is_lerobot(checkpoint: Checkpoint) -> bool:
+    return "model_type" not in checkpoint.json("config.json")
+
+
+def _command(checkpoint: Checkpoint) -> str:
+    if _is_lerobot(checkpoint):
+        return "lerobot-eval --policy.path={folder} --env.type=ENV"
+    if checkpoint.type == "openvla":
+        script = "python experiments/robot/libero/run_libero_eval.py"
+        return f"{script} --pretrained_checkpoint {{folder}} --task_suite_name SUITE"
+    return "Give {folder} to upstream's code, in place of the original."

@@ -1,0 +1,65 @@
+"""The two kinds of weight file that upstream reads, with packed matrices expanded."""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from calib.files.arrays import BFLOAT16, StoredArray
+from calib.files.compact import PackedArray
+from calib.plugins.targets.weights import decoded_rows
+from calib.policy.weights import read_tensor
+
+Tensors = Mapping[str, StoredArray]
+_ALIGNMENT = 8
+
+
+def expanded_bytes(stored: StoredArray) -> int:
+    return math.prod(stored.shape) * _dtype(stored).itemsize
+
+
+def write_safetensors(path: Path, tensors: Tensors, advance: Callable[[], object]) -> None:
+    """A tensor at a time, where the library needs them all in memory."""
+    names = sorted(tensors, key=lambda name: -_dtype(tensors[name]).itemsize)  # So all are aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        stored, start = tensors[name], end
+        end += expanded_bytes(stored)
+        kind = _type_name(_dtype(stored))
+        header[name] = {"dtype": kind, "shape": stored.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for stored in map(tensors.__getitem__, names):
+            if isinstance(stored, PackedArray):
+                file.writelines(rows.numpy().data for rows in decoded_rows(stored))
+            else:
+                file.write(stored.read().reshape(-1).view(np.uint8).data)
+            advance()
+
+
+def write_state_dict(path: Path, tensors: Tensors, advance: Callable[[], object]) -> None:
+    """One module's tensors are in memory together, since they are pickled together."""
+    state = {}
+    for name, stored in tensors.items():
+        state[name] = read_tensor(stored)
+        advance()
+    with path.open("wb") as file:  # Given a name, torch hides a full disk behind its own error.
+        torch.save(state, file)
+
+
+def _dtype(stored: StoredArray) -> np.dtype[Any]:
+    """A 16-bit scale times a code has more digits than a 16-bit type, which would round again."""
+    return np.dtype("<f4") if isinstance(stored, PackedArray) else stored.dtype
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    irregular = {BFLOAT16: "BF16", np.dtype(bool): "BOOL"}
+    return irregular.get(dtype, f"{dtype.kind.upper()}{8 * dtype.itemsize}")

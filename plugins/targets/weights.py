@@ -1,0 +1,43 @@
+"""Every tensor of a policy: the compact policy's where it holds one, else the original's."""
+
+from collections.abc import Iterator
+
+import torch
+
+from calib.files.arrays import StoredArray
+from calib.files.compact import PackedArray
+from calib.nn.blocks import decode
+from calib.nn.tensors import to_torch
+from calib.policy.model import PolicyModel
+
+_DECODED_AT_ONCE = 2**22  # weights. A large token table is gigabytes in float32.
+
+
+class Weights:
+    def __init__(self, compact: PolicyModel, original: PolicyModel) -> None:
+        assert compact.checkpoint.compact is not None
+        self.manifest = compact.checkpoint.compact
+        self._compact, self._original = compact.checkpoint, original.tensors
+
+    def stored(self, name: str) -> StoredArray:
+        """The token table's tied twin is the table."""
+        name = self._original.stored_name(name)
+        is_held = name in self.manifest.tensors
+        return self._compact.tensor(name) if is_held else self._original.stored(name)
+
+    def values(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        stored = self.stored(name)
+        if not isinstance(stored, PackedArray):
+            return to_torch(stored.read()).to(dtype)
+        values, start = torch.empty(stored.shape, dtype=dtype), 0
+        for rows in decoded_rows(stored):
+            values[start : start + len(rows)] = rows
+            start += len(rows)
+        return values
+
+
+def decoded_rows(stored: PackedArray) -> Iterator[torch.Tensor]:
+    """A matrix in float32, which holds its values exactly, a few rows at a time."""
+    width = stored.shape[1]
+    for blocks in to_torch(stored.blocks()).split(max(1, _DECODED_AT_ONCE // width)):
+        yield decode(blocks, stored.kind, width).contiguous()

@@ -1,0 +1,124 @@
+"""Compact policies rounded to nearest, what targets make of them, and vla.cpp itself."""
+
+import os
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+import pytest
+
+from calib.base import registry
+from calib.base.runtime import Runtime
+from calib.contracts.observation import Observation
+from calib.policy.recognition import open_model
+from calib.policy.weights import read_tensor
+from calib.quantize.ggml import round_matrix
+from calib.quantize.policy.compact import CompactWriter, small_files
+from calib.quantize.policy.recipe import make_recipe
+
+PARTS = ("vision", "connector", "language", "head")
+
+
+def model_at(path, **options):
+    return open_model({"plugin": "auto", "checkpoint": str(path), **options})
+
+
+def target(name):
+    return registry.build("target", {"plugin": name})
+
+
+def compacted(original, folder, types):
+    """`types` names the matrices to round."""
+    tensors, consulted = original.tensors, set(original.checkpoint.consulted)
+    original.processor(next(iter(original.robots), None))
+    read = {tensors.stored_name(name) for name, _ in original.network().named_parameters()}
+    writer = CompactWriter(folder, tensors, types)
+    if types:
+        values = ((name, read_tensor(tensors.stored(name)).float()) for name in types)
+        writer.add({name: round_matrix(matrix, types[name]) for name, matrix in values})
+    plugin = type(original).__name__.lower()
+    options = {"plugin": plugin, **original.options.identity()}
+    writer.finish(small_files(original), read | consulted, options, {"seed": 7})
+    return model_at(folder)
+
+
+class Written(NamedTuple):
+    original: object
+    compact: object
+    folder: object
+    lines: list
+
+    @property
+    def file(self):
+        (path,) = self.folder.glob("*.gguf")
+        return path
+
+    @property
+    def packed(self):
+        records = self.compact.checkpoint.compact.tensors.items()
+        return {name: self.compact.checkpoint.tensor(name) for name, r in records if r.type}
+
+    def policy(self):
+        return self.compact.policy(Runtime())
+
+
+def write(name, path, folder, kind="Q4_0", table="Q8_0", parts=PARTS, types=None, **options):
+    """As the command does it. `types` is used without asking the target."""
+    original, plugin = model_at(path, **options), target(name)
+    plugin.check(original)
+    if types is None:
+        types = make_recipe(original, original.network(), kind, table, parts, {name: plugin}).types
+    compact = compacted(model_at(path, **options), folder / "policy", types)
+    (folder / name).mkdir()
+    return Written(original, compact, folder / name, plugin.write(compact, original, folder / name))
+
+
+def read_gguf(path):
+    """Each key as its type and value, and the tensors."""
+    reader = gguf.GGUFReader(path)
+    fields = (field for field in reader.fields.values() if not field.name.startswith("GGUF."))
+    keys = {field.name: [field.types[0].name, field.contents()] for field in fields}
+    return keys, {tensor.name: tensor for tensor in reader.tensors}
+
+
+def values_of(tensor):
+    return gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
+needs_vla_cpp = pytest.mark.skipif(
+    "VLA_LIBRARY" not in os.environ, reason="VLA_LIBRARY does not point to vla.cpp's library"
+)
+
+
+def in_vla_cpp(file, processor, observations, noises):
+    """Its actions, called as docs/targets.md says. The images must have the file's size."""
+    import vla_cpp
+
+    chunks = []
+    with vla_cpp.load(str(file)) as model:
+        for observation, noise in zip(observations, noises, strict=True):
+            inputs = processor.inputs(observation, noise)
+            ids, state = inputs.sample["input_ids"], inputs.sample.get("proprio")
+            if state is None:
+                state = np.zeros(model.config.max_state_dim)
+                state[: processor.state_width] = observation.state
+            else:
+                ids = ids[: -len(inputs.sample["targets"])]
+            pictures = [np.ascontiguousarray(picture) for picture in inputs.pictures]
+            chunks.append(model.predict(pictures, ids, np.float32(state), noise))
+    return np.array(chunks)[..., : processor.action_width]
+
+
+def square_observations(processor, side, count=3):
+    random = np.random.default_rng(0)
+    return [
+        Observation(
+            {
+                name: random.integers(0, 256, (side, side, 3), np.uint8)
+                for name in processor.cameras
+            },
+            random.uniform(-1, 1, processor.state_width),
+            "open the drawer",
+        )
+        for _ in range(count)
+    ]

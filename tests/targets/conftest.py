@@ -1,0 +1,3 @@
+from tests.policy.conftest import family, tiny
+
+__all__ = ["family", "tiny"]
