@@ -22,7 +22,7 @@ PALIGEMMA = "google/paligemma-3b-pt-224"
 @pytest.fixture
 def publish(hub_here, copy, tmp_path):
     """Puts a family's tiny checkpoint on the hub, beside the dataset, and returns its folder."""
-    suite = datasets.rlds(tmp_path / "rlds", datasets.episodes(1))
+    suite = datasets.rlds(tmp_path / "rlds", datasets.episodes(3))
     hub_here.repositories["openvla/modified_libero_rlds"] = suite
 
     def published(family, name):
