@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,7 +86,11 @@ def _check_images(dataset: Dataset, number: int) -> None:
 
 
 def _check_files(
-    subject: Subject, dataset: Dataset, source: Folder, chosen: list[int], whole: dict[str, Array]
+    subject: Subject,
+    dataset: Dataset,
+    source: Folder,
+    chosen: Sequence[int],
+    whole: dict[str, Array],
 ) -> None:
     """Once a reader has stamped a folder, the files that it did not list can be taken away."""
     with TemporaryDirectory() as folder:
@@ -117,12 +122,12 @@ def _check_refusal(dataset: Dataset) -> None:
         require(not dataset.recognises(Folder(Path(folder))), "it accepts a lone README.md")
 
 
-def _steps(episode: Episode) -> list[int]:
+def _steps(episode: Episode) -> Sequence[int]:
     return evenly_spaced(range(episode.length), _STEPS)
 
 
-def _contents(dataset: Dataset, chosen: list[int]) -> dict[str, Array]:
-    arrays = {}
+def _contents(dataset: Dataset, chosen: Sequence[int]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
     for number in chosen:
         signals, steps = dataset.signals(number), _steps(dataset.episodes[number])
         frames = {camera: dataset.images(number, steps, camera) for camera in dataset.index.cameras}

@@ -103,12 +103,13 @@ def _made_up(content: Content) -> list[Sample]:
         rows = token_rows(ids, runs((Segment.IMAGE, 4), (Segment.TEXT, len(ids))), "causal")
         embeddings = random.integers(0x3C00, 0x4000, (4 + len(ids), 8), np.uint16).view(BFLOAT16)
         pixels = random.random((6, 4, 4), np.float32)
+        video = random.integers(0, 256, (2, 4, 4, 3), np.uint8)
         own: dict[Content, Sample] = {
             "embeddings": rows | {"inputs_embeds": embeddings},
             "targets": rows,
             "inputs": {"input_ids": ids.astype(np.int32), "pixel_values": pixels},
-            "observations": {"pictures": (pixels * 255).astype(np.uint8), "state": actions[0]},
-            "arrays": {"video": random.integers(0, 256, (2, 4, 4, 3), np.uint8)},
+            "observations": {"images.front": video, "state": actions[0]},
+            "arrays": {"video": video},
         }
         samples.append(own[content] | {"actions": actions})
     return samples

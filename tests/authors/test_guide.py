@@ -87,6 +87,20 @@ def test_its_policy_acts_as_the_plain_computation_does(package, patchwork):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_its_policy_is_quantized_and_runs(package, recording, patchwork):
+    keys = [f"model.checkpoint={patchwork}", "dataset=auto", f"dataset.path={recording}"]
+    main(["quantize", *keys, "type=Q8_0", "output_dir=small"])
+    (config,) = Path("small").rglob("config.json")
+    small, original = (calib.load_policy(p, device="cpu") for p in (config.parent, patchwork))
+    seen = ({"front": authoring.frame_of(0, 0)}, [1, 0.5], datasets.TASKS[0])
+    assert small.nbytes < original.nbytes
+    assert (
+        0
+        < np.linalg.norm(small.act(*seen) - original.act(*seen))
+        < 0.1 * np.linalg.norm(original.act(*seen))
+    )
+
+
 def test_the_released_example_works_unchanged(libero, tmp_path):
     with authoring.installed(ROOT / "tests/released/plugin", tmp_path / "site"):
         job = ["model=colours", "sampler=last", "sampler.episodes=2", "dataset=auto"]
