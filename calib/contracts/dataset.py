@@ -143,8 +143,28 @@ class Dataset(Plugin, ABC):
                 remember("indexes", key, index, self.cache_stamp)
         return index
 
+    def _scan(self) -> Index:
+        """As in `_read`, a bare ValueError is a bug if none of several episodes gets past it."""
+
+        def under(on_error: str) -> Dataset:
+            return type(self)(self.options.model_copy(update={"on_error": on_error}))
+
+        try:
+            index = self.scan()
+        except DamagedEpisodeError as error:
+            if type(cause := error.__cause__) is not ValueError:
+                raise
+            if (rest := under("skip").scan()).episodes or len(rest.damaged) < 2:
+                raise
+            cause.add_note(f"The reader raised this, and finds no episode in {self.source.label}.")
+            raise cause from None
+        if self.options.on_error == "skip" and index.damaged and not index.episodes:
+            with suppress(CalibError):
+                under("fail")._scan()
+        return index
+
     def _build_index(self) -> Index:
-        index, sound = self.scan(), []
+        index, sound = self._scan(), []
         for episode in index.episodes:
             with self.tolerating(index.damaged), self.reading(episode.origin):
                 checks.check_episode(episode)

@@ -88,10 +88,8 @@ def assert_shown_as_a_bug(output, frame, bug):
     assert "Restore the file" not in output and "damaged" not in output, output
 
 
-# In `scan`, a plain ValueError counts as damage.
-@pytest.mark.parametrize(
-    "place, bug", [(p, b) for p in PLACES for b in BUGS if (p, b) != ("scan", "ValueError")]
-)
+@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("place", PLACES)
 def test_a_bug_is_raised_as_it_is_and_never_skipped_as_damage(place, bug, job, package):
     plant(package, place, bug)
     with pytest.raises(Exception) as caught:
@@ -107,6 +105,16 @@ def test_the_command_shows_a_bugs_traceback(place, sweep, job, package, capsys):
         main([*sweep, *job])
     assert caught.value.code
     assert_shown_as_a_bug(capsys.readouterr().err, frame, "NameError")
+
+
+def test_a_value_error_in_one_episode_is_damage_and_in_all_a_bug(package, recording):
+    line = "                table = self._table(name)"
+    edit(package / "dataset.py", line, f"                int(name[8].replace('1', 'x'))\n{line}")
+    with pytest.raises(CalibError, match=r"episode_1/steps\.csv: invalid literal"):
+        calib.open_dataset(recording)
+    edit(package / "dataset.py", "name[8]", "name")
+    with pytest.raises(ValueError, match="finds no episode"):
+        calib.open_dataset(recording)
 
 
 def test_a_reader_with_plain_options_is_told_of_dataset_options(job, package):
