@@ -54,7 +54,7 @@ def open_dataset(path: str | PathLike[str], split: str | None = None, **options:
 def collect(*overrides: str, **keys: Any) -> CalibrationSet:
     """Build a set as `python -m calib OVERRIDES` does, and return it loaded.
 
-    Keywords are overrides too: `collect(model="smolvla", dataset={"plugin": "auto", "path": p})`.
+    Keywords are overrides too: `collect(model="smolvla", dataset={"path": p})`.
     """
     from calib.cli.build import collect_set
 

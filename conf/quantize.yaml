@@ -32,11 +32,11 @@ attention: null # causal or bidirectional, for a .bin from the original script
 name: null # null is <family or set>_<method>_<type>
 output_dir: null # null is outputs/<name>-<hash of what determines the bytes>
 cache_dir: null # for the steps' results; null is calib's cache folder
-overwrite: false
+overwrite: false # true replaces a different result of this name
 
 wandb:
-  mode: auto # auto, online, offline, disabled
-  entity: null
+  mode: auto # auto (online when logged in, else offline; obeys WANDB_MODE), online, offline, disabled
+  entity: null # the W&B team or user; null is your default one
   project: null # null is $WANDB_PROJECT, or calib
 
 hydra:

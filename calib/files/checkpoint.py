@@ -112,7 +112,7 @@ class Checkpoint:
             held = {name: record.file for name, record in self.compact.tensors.items()}
             return held | dict.fromkeys(self.compact.unread, "")
         if self.has(_INDEX):
-            return self._unwrapped(self.json(_INDEX)["weight_map"])
+            return self.unwrapped(self.json(_INDEX)["weight_map"])
         if not self.has(_WEIGHTS):
             raise CalibError(
                 f"{self.label} has no {_WEIGHTS} and no {_INDEX}. "
@@ -161,13 +161,13 @@ class Checkpoint:
 
     def _shard(self, file: str, prefix: str = "") -> dict[str, StoredArray]:
         if file not in self._shards and file in self.attached.values():
-            held = self._unwrapped(read_state_dict(self.path(file)))
+            held = self.unwrapped(read_state_dict(self.path(file)))
             self._shards[file] = {f"{prefix}.{name}": array for name, array in held.items()}
         elif file not in self._shards:
-            self._shards[file] = self._unwrapped(index_safetensors(self.path(file)))
+            self._shards[file] = self.unwrapped(index_safetensors(self.path(file)))
         return self._shards[file]
 
-    def _unwrapped(self, named: Mapping[str, T]) -> dict[str, T]:
+    def unwrapped(self, named: Mapping[str, T]) -> dict[str, T]:
         """Without the marks that compiling and distributed training leave in names."""
         plain = {_WRAPPERS.sub("", name): value for name, value in named.items()}
         if len(plain) < len(named):

@@ -81,7 +81,7 @@ def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
     for module, file in checkpoint.attached.items():
         keys = read_state_dict(checkpoint.path(file))
         mark = _PARALLEL if all(key.startswith(_PARALLEL) for key in keys) else ""
-        files[file] = {mark + key: f"{module}.{key}" for key in checkpoint._unwrapped(keys)}
+        files[file] = {mark + key: f"{module}.{key}" for key in checkpoint.unwrapped(keys)}
     return files
 
 
