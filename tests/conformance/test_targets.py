@@ -52,8 +52,7 @@ def test_the_header_is_one_that_vla_cpp_ran(for_vla_cpp):
 def test_vla_cpp_gives_lerobots_actions_from_unrounded_weights(trained_policy, goldens, tmp_path):
     """As closely as with the file of its own converter."""
     written, (*seen, expected) = write("vla_cpp", trained_policy, tmp_path, types={}), goldens
-    difference = in_vla_cpp(written.file, written.compact.processor(), *seen) - expected
-    assert np.sqrt(np.mean(difference**2)) < 0.004
+    assert_close(in_vla_cpp(written.file, written.compact.processor(), *seen), expected, 0.016)
 
 
 @needs_vla_cpp

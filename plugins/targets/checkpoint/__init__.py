@@ -21,6 +21,7 @@ from calib.plugins.targets.checkpoint.files import (
 )
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
+from calib.policy.weights import check_weights
 from calib.quantize.target import Target
 
 _WEIGHTS, _INDEX, _ABOUT = "model.safetensors", "model.safetensors.index.json", "quantization.json"
@@ -33,8 +34,9 @@ _PARALLEL = "module."
 
 class UpstreamCheckpoint(Target):
     def check(self, model: PolicyModel) -> None:
+        check_weights(network := model.network())
         saved = {name for names in _layout(model.checkpoint).values() for name in names.values()}
-        read = (model.tensors.stored_name(name) for name, _ in model.network().named_parameters())
+        read = (model.tensors.stored_name(name) for name, _ in network.named_parameters())
         if placeless := [name for name in read if name not in saved]:
             raise CalibError(
                 f"{model.checkpoint.label} does not store {shortlist(placeless, 3)} as the policy "
