@@ -6,12 +6,10 @@ from typing import Any
 from calib.base import registry
 from calib.base.errors import CalibError, shortlist
 from calib.base.notices import log, warn
-from calib.contracts.dataset import Dataset, DatasetOptions
-from calib.files.source import open_source
+from calib.contracts.dataset import Dataset
+from calib.contracts.detection import UnknownFormatError, detect_format
 
-
-class UnknownFormatError(CalibError):
-    """No reader recognises what is at a location."""
+__all__ = ["UnknownFormatError", "build_dataset", "detect_format"]
 
 
 def build_dataset(config: Mapping[str, Any]) -> Dataset:
@@ -37,23 +35,3 @@ def build_dataset(config: Mapping[str, Any]) -> Dataset:
     for note in index.notes:
         log.info("%s: %s", dataset.name, note)
     return dataset
-
-
-def detect_format(path: str | None, revision: str | None = None) -> str:
-    options = DatasetOptions.parse({"path": path, "revision": revision}, "dataset")
-    if options.path is None:
-        raise CalibError("dataset=auto needs a location. Add dataset.path=FOLDER.")
-    source = open_source(options.path, options.revision, "dataset", "dataset.path")
-    names = registry.names("dataset")
-    found = [name for name in names if registry.find("dataset", name).recognises(source)]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise CalibError(
-            f"{source.label} holds data in several formats ({', '.join(found)}). "
-            f"Point dataset.path at one dataset, or choose with dataset={found[0]}."
-        )
-    raise UnknownFormatError(
-        f"{source.label} is not a dataset in a known format. Point dataset.path at a dataset's "
-        "own folder; docs/datasets.md shows what each format holds."
-    )

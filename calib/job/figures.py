@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from calib.tracking.artifacts import log_set
 from calib.tracking.runs import Tracker, table
 
 if TYPE_CHECKING:
-    from wandb import Run
+    from wandb import Run, Table
 
 
 def log_progress(tracker: Tracker, lengths: Sequence[int], total: int) -> None:
@@ -42,11 +43,15 @@ def log_result(
     """`speed` is in frames a second. A set that was up to date has neither it nor a `report`."""
     import wandb
 
+    provenance = samples.record.provenance
+    coverage = provenance.coverage.as_dict() if provenance.coverage else {}
     figures = {
         "num_frames": len(samples),
         "num_episodes": samples.record.num_episodes,
         "bytes": samples.record.size,
-        "warnings": len(samples.record.provenance.warnings),
+        "warnings": len(provenance.warnings),
+        "advice": len(provenance.advice),
+        **{f"coverage/{key}": value for key, value in coverage.items() if value is not None},
         **_length_figures(samples.frames["seq_len"].to_pylist()),
         "frames_per_task": table(["dataset", "task", "episodes", "frames"], job.plan.tasks()),
     }
@@ -67,10 +72,15 @@ def log_result(
 def _report_figures(report: SetReport) -> dict[str, Any]:
     import wandb
 
-    spreads = [(s.dataset, s.dimension, s.low, s.high, s.overlap) for s in report.actions]
+    def spreads(signal: str) -> "Table":
+        columns = ["dataset", "dimension", "low", "high", "overlap", "coverage"]
+        own = (spread for spread in report.spreads if spread.signal == signal)
+        return table(columns, map(attrgetter(*columns), own))
+
     return {
         "composition": table(["segment", "rows"], report.composition.items()),
-        "actions": table(["dataset", "dimension", "low", "high", "overlap"], spreads),
+        "states": spreads("state"),
+        "actions": spreads("action"),
         "thumbnails": [
             wandb.Image(Image.open(io.BytesIO(base64.b64decode(image))), caption=task)
             for task, _, _, images in report.thumbnails

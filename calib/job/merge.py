@@ -10,6 +10,7 @@ from calib.base.spacing import evenly_spaced
 from calib.contracts.format import Place
 from calib.files.fingerprints import fingerprint
 from calib.job.findings import rows_by_kind
+from calib.report.advice import advise
 from calib.report.set_report import SAMPLES_PICTURED, SetReport, thumbnails_in
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences
@@ -41,6 +42,7 @@ def merge(
         model=parts[0].model,
         datasets=datasets,
         warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+        advice=advise(first.content, len(rows), (), {}),
         merged_from=[part.as_dict(without={"datasets"}) for part in parts],
     )
     names = "+".join(dict.fromkeys(str(row["dataset"]) for row in rows))

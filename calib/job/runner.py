@@ -18,6 +18,7 @@ from calib.job.provenance import describe_job, library_versions
 from calib.job.settings import Settings
 from calib.report.set_report import SetReport
 from calib.sets.calibration_set import CalibrationSet
+from calib.sets.coverage import survey_set
 from calib.sets.frames import frame_row, frames_table
 from calib.sets.locate import open_set
 from calib.sets.metadata import REPORT, set_id
@@ -140,15 +141,17 @@ def _finish(
     for message in findings.doubts():
         warn(message)
     datasets = [feed.dataset for feed in job.feeds]
-    frames = frames_table(
-        [
-            frame_row(datasets[item.part].name, item.pick, item.task, rows)
-            for item, rows in zip(job.plan, findings.seq_len, strict=True)
-        ]
-    )
-    origin, report = describe_job(job, runtime, findings.batch_size, warnings), None
-    if job.content != "targets":
-        rows = findings.counted("rows")
-        report = SetReport(job.settings.name, origin, frames, rows, findings.thumbnails, datasets)
+    rows = [
+        frame_row(datasets[item.part].name, item.pick, item.task, length)
+        for item, length in zip(job.plan, findings.seq_len, strict=True)
+    ]
+    frames, surveys, report = frames_table(rows), [], None
+    if job.content != "targets":  # Those are made in less time than a survey takes.
+        pools = [usable.pool() for usable in job.plan.usable]
+        surveys = survey_set(rows, datasets, pools, job.sampler)
+    origin = describe_job(job, runtime, findings.batch_size, warnings, surveys)
+    if surveys:
+        kinds, pictured = findings.counted("rows"), findings.thumbnails
+        report = SetReport(job.settings.name, origin, frames, kinds, pictured, datasets, surveys)
     writer.finish(frames, origin, {REPORT: report.html().encode()} if report else {})
     return report

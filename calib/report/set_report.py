@@ -4,20 +4,18 @@ import html
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from calib.base.errors import DamagedDataError
 from calib.base.spacing import evenly_spaced
 from calib.contracts.dataset import Dataset
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.report.pages import render
+from calib.sets.coverage import EPISODES_COMPARED, Dimension, Survey
 from calib.sets.frames import count_tasks, pick_of
 from calib.sets.metadata import Origin
 
@@ -25,22 +23,23 @@ Thumbnails = tuple[str, int, int, list[str]]
 """A sample's task, episode and step, and base64 JPEGs of what the model saw."""
 SAMPLES_PICTURED = 12
 _PICKS_DRAWN = 300
-_EPISODES_COMPARED = 100
 _EPISODES_DRAWN = 24
 _DIMENSIONS_DRAWN = 16
 _BINS = 24
 
 
 @dataclass(frozen=True)
-class ActionSpread:
-    """One action dimension: the share of steps in each bin, in the dataset and in the set."""
+class Spread:
+    """One dimension of a signal: the share of steps in each bin, in the dataset and in the set."""
 
     dataset: str
+    signal: str
     dimension: str
     low: float
     high: float
     whole: list[float]
     sampled: list[float]
+    coverage: float
 
     @property
     def overlap(self) -> float:
@@ -67,11 +66,18 @@ class SetReport:
         rows: Mapping[str, int],
         thumbnails: Sequence[Thumbnails],
         datasets: Sequence[Dataset] = (),
+        surveys: Sequence[Survey] = (),
     ) -> None:
-        """`rows` counts the set's rows of each kind. A merged set has no `datasets` at hand."""
+        """`rows` counts the set's rows of each kind. A merged set has no `datasets` to survey."""
         self.name, self.origin, self.frames, self.thumbnails = name, origin, frames, thumbnails
         self.composition = {kind: rows[kind] / len(frames) for kind in sorted(rows)}
         """The mean number of rows of each kind."""
+        self.spreads = [
+            _spread(survey.name, signal, dimension)
+            for survey in surveys
+            for signal, dimensions in survey.dimensions.items()
+            for dimension in dimensions[:_DIMENSIONS_DRAWN]
+        ]
         self._datasets = {dataset.name: dataset for dataset in datasets}
         self._picks: dict[tuple[str, int], list[Pick]] = defaultdict(list)
         self._tasks: dict[tuple[str, int], str] = {}
@@ -79,14 +85,8 @@ class SetReport:
             if row["episode"] is not None:  # The original script records no picks.
                 self._picks[row["dataset"], row["episode"]].append(pick_of(row))
                 self._tasks.setdefault((row["dataset"], row["episode"]), row["task"])
-        known = {(d.name, n): e.task for d in datasets for n, e in enumerate(d.episodes)}
-        self._tasks |= known
 
     def html(self) -> str:
-        picked, known = (
-            {(episode[0], self._tasks[episode]) for episode in episodes if self._tasks[episode]}
-            for episodes in (self._picks, self._tasks)
-        )
         all_episodes = sum(d.total_episodes for d in self.origin.provenance.datasets)
         columns = (self.frames[key].to_pylist() for key in ("dataset", "task", "episode"))
         return render(
@@ -95,28 +95,14 @@ class SetReport:
             about=self.origin,
             frames=len(self.frames),
             episodes=(len(self._picks), all_episodes),
-            coverage=(len(picked), len(known) if self._datasets else None),
             tasks=count_tasks(zip(*columns, strict=True)),
             lengths=sorted(Counter(filter(None, self.frames["seq_len"].to_pylist())).items()),
             composition=self.composition,
             thumbnails=self.thumbnails,
-            actions=self.actions,
+            spreads=self.spreads,
             timelines=list(self._timelines()),
-            episodes_compared=_EPISODES_COMPARED,
+            episodes_compared=EPISODES_COMPARED,
         )
-
-    @cached_property
-    def actions(self) -> list[ActionSpread]:
-        spreads: list[ActionSpread] = []
-        for name, dataset in self._datasets.items():
-            picked = evenly_spaced([e for d, e in self._picks if d == name], _EPISODES_COMPARED)
-            on_disk = [e for e in range(len(dataset.episodes)) if dataset.is_on_disk(e)]
-            whole = _actions(dataset, dict.fromkeys(evenly_spaced(on_disk, _EPISODES_COMPARED)))
-            sampled = _actions(dataset, {e: self._picks[name, e] for e in picked})
-            if whole is not None and sampled is not None:
-                columns = zip(dataset.names("action"), whole.T, sampled.T, strict=False)
-                spreads += [_spread(name, *column) for column in columns][:_DIMENSIONS_DRAWN]
-        return spreads
 
     def _timelines(self) -> Iterator[Timeline]:
         records = {dataset.name: dataset for dataset in self.origin.provenance.datasets}
@@ -140,25 +126,13 @@ def thumbnails_in(page: Path) -> Iterator[Thumbnails]:
         yield html.unescape(task), int(episode), int(step), encoded
 
 
-def _actions(dataset: Dataset, picks: Mapping[int, Sequence[Pick] | None]) -> Array | None:
-    """The stored actions of some episodes: at their picks, or at every step for None."""
-    found = []
-    for episode, chosen in picks.items():
-        with suppress(DamagedDataError):  # Damage outside the set is not the report's business.
-            signals = dataset.trajectory(episode)
-            if signals.action is not None:
-                rows = [signals.row(pick.step) for pick in chosen] if chosen else slice(None)
-                found.append(signals.action[rows])
-    alike = [actions for actions in found if actions.shape[1] == found[0].shape[1]]
-    return np.concatenate(alike).astype(np.float64) if alike else None
-
-
-def _spread(dataset: str, dimension: str, whole: Array, sampled: Array) -> ActionSpread:
-    low, high = np.quantile(whole, [0.005, 0.995]).tolist()
+def _spread(dataset: str, signal: str, dimension: Dimension) -> Spread:
+    low, high = np.quantile(dimension.whole, [0.005, 0.995]).tolist()
     span = (low, high) if high - low > 1e-9 else (low - 1, high + 1)
 
     def shares(values: Array) -> list[float]:
         counts, _ = np.histogram(np.clip(values, *span), _BINS, span)
         return [count / len(values) for count in counts.tolist()]
 
-    return ActionSpread(dataset, dimension, *span, shares(whole), shares(sampled))
+    drawn = shares(dimension.whole), shares(dimension.sampled)
+    return Spread(dataset, signal, dimension.name, *span, *drawn, dimension.coverage)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 from calib.base import limits, registry
 from calib.base.errors import CalibError, DamagedDataError
@@ -17,19 +18,20 @@ from calib.contracts.sample import (
     attention_allowed,
     attention_blocks,
 )
-from calib.files.arrays import widened
+from calib.files.arrays import Array, widened
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.sets.metadata import FRAMES, Metadata
 from calib.sets.observations import as_observation
+from calib.sets.rows import LabelledSample, Rows
 from calib.sets.verify import find_damage
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    import torch
-    from torch.utils.data import DataLoader
+
+    from calib.contracts.dataset import Dataset
 
 
-class CalibrationSet(Sequence[Sample]):
+class CalibrationSet(Rows):
     def __init__(
         self,
         place: Place,
@@ -42,6 +44,15 @@ class CalibrationSet(Sequence[Sample]):
         """`metadata`, typed."""
         self.metadata_path = metadata_path
         """None for a set from the original script, which records no checksums or provenance."""
+        self._datasets: dict[tuple[str, object], Dataset] = {}
+
+    @property
+    def source(self) -> "CalibrationSet":
+        return self
+
+    @property
+    def rows(self) -> Sequence[int]:
+        return range(self.place.count)
 
     @property
     def name(self) -> str:
@@ -80,27 +91,14 @@ class CalibrationSet(Sequence[Sample]):
                 raise ValueError(f"it has {len(self)} samples and {len(frames)} rows of frames")
             return frames
 
-    def __len__(self) -> int:
-        return self.place.count
-
-    @overload
-    def __getitem__(self, index: int) -> Sample: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Sample]: ...
-    def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
-        if isinstance(index, slice):
-            return [self[position] for position in range(len(self))[index]]
+    def _sample(self, index: int) -> Sample:
         sample = {key: widened(array) for key, array in self.stored(index).items()}
         if "attention_blocks" in sample:
             with self._reading():
                 rows = len(sample["attention_blocks"])
                 limits.require_within(rows, limits.ROWS, f"The length of a sample of {self.name}")
                 sample["attention_allowed"] = attention_allowed(sample["attention_blocks"])
-        return sample
-
-    def __iter__(self) -> Iterator[Sample]:
-        # Sequence's own would take an IndexError from a damaged file for the end of the set.
-        return (self[index] for index in range(len(self)))
+        return LabelledSample(sample, self, self.rows[index])
 
     def stored(self, index: int) -> Sample:
         """A sample in its stored types, with the attention pattern left compact."""
@@ -118,41 +116,51 @@ class CalibrationSet(Sequence[Sample]):
             raise CalibError(f"{self.name} holds no observations. Add content=observations.")
         return as_observation(self.stored(index), self.frames["task"][index].as_py())
 
+    def labels(self, index: int) -> dict[str, Any]:
+        """A sample's row of `frames`, and its number as `row`."""
+        row = self.rows[index]
+        return {"row": row, **self.frames.slice(row, 1).to_pylist()[0]}
+
+    def pictures(self, index: int, dataset: str | PathLike[str] | None = None) -> dict[str, Array]:
+        """Each camera's upright uint8 frame, before any resizing; [T, H, W, 3] for a window."""
+        from calib.sets.sources import reopen
+
+        if self.content == "observations":
+            return dict(self.observation(index).images)
+        labels, provenance = self.labels(index), self.record.provenance
+        record = next((d for d in provenance.datasets if d.name == labels["dataset"]), None)
+        if record is None or labels["episode"] is None:
+            raise CalibError(f"{self.name} does not record which steps its samples come from.")
+        if (key := (record.name, dataset)) not in self._datasets:
+            try:
+                self._datasets[key] = reopen(record, provenance, dataset)
+            except CalibError as error:
+                raise CalibError(f"{error} Say where that data is now: dataset=FOLDER.") from None
+        steps, pictures = labels.get("steps"), {}
+        for name, camera in record.cameras.items():
+            read = self._datasets[key].upright_images
+            frames = read(labels["episode"], steps or [labels["step"]], camera)
+            pictures[name] = frames if steps else frames[0]
+        return pictures
+
     def fingerprint(self) -> str:
         """A hash of the files' content, and of any attention pattern given for them."""
         files = self.metadata["files"]
         content = files if self.metadata_path else fingerprint_files([self.path / n for n in files])
         return fingerprint(content, self.attention)
 
-    def require_replayable(self) -> None:
+    def require_replayable(self, attention: Attention | None = None) -> None:
         """Refuse a set whose samples cannot be run through a language model."""
         if self.content != "embeddings":
             raise CalibError(
                 f"{self.name} holds no embeddings. Make it from a token model, with "
                 "format=bin or format=safetensors and content=embeddings, without targets_only."
             )
-        if "attention_blocks" not in self.stored(0):
+        if not attention and "attention_blocks" not in self.stored(0):
             raise CalibError(
                 f"{self.name} does not record its attention pattern. Give attention=bidirectional "
                 "(OpenVLA-OFT) or attention=causal (plain OpenVLA) where you open it."
             )
-
-    def dataloader(
-        self,
-        dtype: "torch.dtype | str | None" = None,
-        *,
-        batch_size: int = 1,
-        device: "torch.device | str" = "cpu",
-        attention: Attention | None = None,
-    ) -> "DataLoader[Any]":
-        """Batches of keyword arguments for a transformers language model, in float32 by default."""
-        from calib.sets.dataloader import make_dataloader
-
-        samples = CalibrationSet(
-            self.place, self.record, self.metadata_path, attention or self.attention
-        )
-        samples.require_replayable()
-        return make_dataloader(samples, dtype, batch_size, device)
 
     @cached_property
     def _reader(self) -> Reader:
@@ -182,7 +190,8 @@ class CalibrationSet(Sequence[Sample]):
             ) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_reader"}
+        kept = {key: value for key, value in vars(self).items() if key != "_reader"}
+        return kept | {"_datasets": {}}
 
     def __repr__(self) -> str:
         return f"<CalibrationSet {self.name}: {len(self)} samples in {self.path}>"

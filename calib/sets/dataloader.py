@@ -1,25 +1,70 @@
 """Samples as the keyword arguments of a transformers language model."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import (
+    NO_LABEL,
+    Attention,
+    Sample,
+    Segment,
+    attention_allowed,
+    attention_blocks,
+)
+from calib.files.arrays import Array
+
+_INPUTS = {
+    *("inputs_embeds", "input_ids", "position_ids", "segments", "deepstack"),
+    *("attention_allowed", "attention_blocks"),
+}
 
 
-def make_dataloader(
-    samples: Sequence[Sample],
-    dtype: torch.dtype | str | None,
-    batch_size: int,
-    device: torch.device | str,
-) -> DataLoader[Any]:
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
-    collate_fn = partial(collate, dtype=dtype, device=device)
-    return DataLoader(cast(Dataset[Any], samples), batch_size, collate_fn=collate_fn)
+@dataclass(frozen=True)
+class Batcher:
+    """A `DataLoader`'s `collate_fn`."""
+
+    dtype: torch.dtype | str | None
+    device: torch.device | str
+    attention: Attention | None
+    """For samples that record none."""
+    targets: bool
+    rows: bool
+
+    def loader(self, samples: Sequence[Sample], batch_size: int) -> DataLoader[Any]:
+        return DataLoader(cast(Dataset[Any], samples), batch_size, collate_fn=self)
+
+    def __call__(self, given: Sequence[Sample]) -> dict[str, Any]:
+        samples = [self._with_pattern(sample) for sample in given]
+        dtype = getattr(torch, self.dtype) if isinstance(self.dtype, str) else self.dtype
+        batch = collate(samples, dtype or torch.float32, self.device)
+        for key in samples[0] if self.targets else ():
+            if key not in _INPUTS:
+                batch[key] = torch.from_numpy(_stacked([s[key] for s in samples])).to(self.device)
+        if self.rows:
+            batch["row"] = torch.tensor([sample["row"] for sample in given], device=self.device)
+        return batch
+
+    def _with_pattern(self, sample: Sample) -> Sample:
+        if "attention_allowed" in sample or self.attention is None:
+            return sample
+        blocks = attention_blocks(self.attention, len(sample["inputs_embeds"]))
+        return sample | {"attention_allowed": attention_allowed(blocks)}
+
+
+def _stacked(arrays: Sequence[Array]) -> Array:
+    """Padded at the end of each axis: ids with `NO_LABEL`, anything else with zero."""
+    shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    kind = arrays[0].dtype
+    stacked = np.full([len(arrays), *shape], NO_LABEL if kind.kind == "i" else 0, kind)
+    for position, array in enumerate(arrays):
+        corner: tuple[int | slice, ...] = (position, *(slice(size) for size in array.shape))
+        stacked[corner] = array
+    return stacked
 
 
 def collate(

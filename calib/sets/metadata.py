@@ -56,15 +56,29 @@ class DatasetRecord(_Record):
     location: str
     commit: str | None = None
     split: str
+    reader: dict[str, Any] = {}
+    """The `dataset.*` keys that open it again."""
     fingerprint: str
     total_episodes: int = 0
     convention: str | None = None
     orientation: str = "stored"
     cameras: dict[str, str] = {}
+    names: dict[str, list[str]] = {}
+    """Of the stored columns of the `state` and the `action`."""
     choices: dict[str, Any] = {}
     notes: list[str] = []
     left_out: dict[str, Any] = {}
     episodes: dict[str, EpisodeRecord]
+
+
+class Coverage(_Record):
+    """How much a set has of the episodes that its sampler could take."""
+
+    tasks: int
+    possible_tasks: int
+    state: float | None
+    action: float | None
+    duplicates: float | None
 
 
 class Provenance(_Record):
@@ -79,7 +93,11 @@ class Provenance(_Record):
     runtime: dict[str, Any] | None = None
     model: ModelRecord | None = None
     datasets: list[DatasetRecord] = []
+    coverage: Coverage | None = None
     warnings: list[str] = []
+    """Faults in the data."""
+    advice: list[str] = []
+    """How the choice of frames could be better."""
     versions: dict[str, str | None] = {}
     merged_from: list[dict[str, Any]] = []
 

@@ -1,0 +1,164 @@
+"""How well a set's picks stand for a dataset. It takes only signals: no pictures, no weights."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from calib.base.errors import DamagedDataError
+from calib.base.spacing import evenly_spaced
+from calib.contracts.dataset import Dataset, Signal
+from calib.contracts.episodes import Signals
+from calib.contracts.filters import EpisodeFilter
+from calib.contracts.sampler import Pool, Sampler
+from calib.files.arrays import Array
+from calib.sets.metadata import Coverage
+
+EPISODES_COMPARED = 100
+NEAR = 0.1
+"""Steps this close, in standard deviations, look alike. benchmarks/advice.py measures it."""
+BANDS = 20
+SIGNALS: tuple[Signal, ...] = ("state", "action")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """One column of a signal: its values at the dataset's steps, and at the set's."""
+
+    name: str
+    whole: Array
+    sampled: Array
+
+    @property
+    def varies(self) -> bool:
+        return bool(np.ptp(self.whole) > 1e-9)
+
+    @cached_property
+    def coverage(self) -> float:
+        """The share of steps that have a pick in their band. Bands hold equally many steps."""
+        edges = np.quantile(self.whole, np.linspace(0, 1, BANDS + 1)[1:-1])
+        whole, sampled = (np.searchsorted(edges, values) for values in (self.whole, self.sampled))
+        return float(np.isin(whole, sampled).mean())
+
+
+class Survey:
+    """One dataset's part of a set, against the episodes that it could have been taken from."""
+
+    def __init__(
+        self, dataset: Dataset, picks: Iterable[tuple[int, int]], usable: Mapping[int, int]
+    ) -> None:
+        """`picks` has each sample's episode and step; `usable` counts each such episode's steps."""
+        steps: dict[int, list[int]] = defaultdict(list)
+        for episode, step in picks:
+            steps[episode].append(step)
+        episodes = sorted({*usable, *steps})
+        self.name, self.frames = dataset.name, sum(map(len, steps.values()))
+        self.episodes, self.possible_episodes = len(steps), len(episodes)
+        self.possible_frames = sum(usable.values())
+        self.tasks = {dataset.episodes[episode].task for episode in episodes} - {""}
+        self.missing_tasks = self.tasks - {dataset.episodes[episode].task for episode in steps}
+
+        on_disk = evenly_spaced(list(filter(dataset.is_on_disk, episodes)), EPISODES_COMPARED)
+        picked = evenly_spaced(sorted(steps), EPISODES_COMPARED)
+        read = _trajectories(dataset, sorted({*on_disk, *picked}))
+        self._whole = [read[episode] for episode in on_disk if episode in read]
+        self._picked = [
+            read[episode].select([read[episode].row(step) for step in sorted(steps[episode])])
+            for episode in picked
+            if episode in read
+        ]
+        self.dimensions = {signal: self._dimensions(dataset, signal) for signal in SIGNALS}
+
+    def coverage(self, signal: Signal) -> float | None:
+        """The mean over the signal's dimensions that vary; None if there is none."""
+        shares = [dimension.coverage for dimension in self.dimensions[signal] if dimension.varies]
+        return float(np.mean(shares)) if shares else None
+
+    @cached_property
+    def duplicates(self) -> float:
+        """The share of picks that lie `NEAR` the last distinct one of their episode."""
+        repeated = total = 0
+        for places in map(self.places, self._picked):
+            last, total = places[0], total + len(places)
+            for place in places[1:]:
+                if np.linalg.norm(place - last) < NEAR:
+                    repeated += 1
+                else:
+                    last = place
+        return repeated / max(total, 1)
+
+    def places(self, signals: Signals) -> Array:
+        """A point for each step, such that their distances are in standard deviations (RMS).
+
+        They come from the state, or else from the action. Without either, steps are far apart.
+        """
+        for signal, dimensions in self.dimensions.items():
+            values, varying = getattr(signals, signal), [d.varies for d in dimensions]
+            if any(varying) and values is not None and values.shape[1] == len(varying):
+                spread = np.array([d.whole.std() for d in dimensions if d.varies])
+                return np.asarray(values[:, varying] / spread / np.sqrt(len(spread)))
+        return signals.step[:, None]
+
+    def _dimensions(self, dataset: Dataset, signal: Signal) -> list[Dimension]:
+        names = dataset.names(signal)
+        whole, sampled = (_joined(part, signal, len(names)) for part in (self._whole, self._picked))
+        if not (len(whole) and len(sampled)):
+            return []
+        return [Dimension(*column) for column in zip(names, whole.T, sampled.T, strict=True)]
+
+
+def survey_set(
+    rows: Sequence[Mapping[str, Any]],
+    datasets: Sequence[Dataset],
+    pools: Sequence[Pool],
+    sampler: Sampler | None,
+) -> list[Survey]:
+    """`rows` is the frames table. Episodes that the sampler's keys rule out are not missed."""
+    passing = [set(range(len(pool.episodes))) for pool in pools]
+    if sampler:
+        passing = EpisodeFilter.of(sampler.options).passing([pool.episodes for pool in pools])
+    surveys = []
+    for dataset, pool, episodes in zip(datasets, pools, passing, strict=True):
+        if sampler and any(pool.usable[episode] for episode in episodes):
+            episodes.intersection_update(sampler.open_to(pool))
+        picks = ((row["episode"], row["step"]) for row in rows if row["dataset"] == pool.name)
+        usable = {
+            episode: len(pool.usable[episode]) for episode in episodes if pool.usable[episode]
+        }
+        surveys.append(Survey(dataset, picks, usable))
+    return surveys
+
+
+def summarise(surveys: Sequence[Survey]) -> Coverage:
+    """In a mixture, each dataset counts by its frames."""
+
+    def mean(shares: Iterable[float | None]) -> float | None:
+        known = [(x, s.frames) for x, s in zip(shares, surveys, strict=True) if x is not None]
+        total = sum(frames for _, frames in known)
+        return round(sum(share * frames for share, frames in known) / total, 4) if total else None
+
+    return Coverage(
+        tasks=sum(len(survey.tasks - survey.missing_tasks) for survey in surveys),
+        possible_tasks=sum(len(survey.tasks) for survey in surveys),
+        state=mean(survey.coverage("state") for survey in surveys),
+        action=mean(survey.coverage("action") for survey in surveys),
+        duplicates=mean(survey.duplicates for survey in surveys),
+    )
+
+
+def _trajectories(dataset: Dataset, episodes: Iterable[int]) -> dict[int, Signals]:
+    read = {}
+    for episode in episodes:
+        with suppress(DamagedDataError):  # Damage outside the set is not its business.
+            read[episode] = dataset.trajectory(episode)
+    return read
+
+
+def _joined(episodes: Iterable[Signals], signal: Signal, width: int) -> Array:
+    found = (getattr(signals, signal) for signals in episodes)
+    alike = [values for values in found if values is not None and values.shape[1] == width]
+    return np.concatenate([np.empty((0, width)), *alike])

@@ -1,0 +1,229 @@
+"""What a set and any selection from it can do: narrow down, show a row, batch, display."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from html import escape
+from operator import index as as_index
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, overload
+
+import numpy as np
+
+from calib.base.errors import CalibError, suggest
+from calib.contracts.filters import meant_by, name_tasks
+from calib.contracts.sample import Attention, Sample
+from calib.files.arrays import Array
+from calib.sets.metadata import Metadata
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import torch
+    from torch.utils.data import DataLoader
+
+_TASKS_SHOWN = 10
+
+
+class WholeSet(Protocol):
+    """What a selection needs of the `CalibrationSet` that it was made from."""
+
+    record: Metadata
+    attention: Attention | None
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def path(self) -> Path: ...
+    @property
+    def frames(self) -> "pa.Table": ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Sample: ...
+    def labels(self, index: int) -> dict[str, Any]: ...
+    def pictures(self, index: int, dataset: str | PathLike[str] | None) -> dict[str, Array]: ...
+    def require_replayable(self, attention: Attention | None) -> None: ...
+
+
+class LabelledSample(dict[str, Array]):
+    """A sample's arrays. Its labels, such as `sample["task"]`, answer too, but are not keys."""
+
+    def __init__(self, arrays: Sample, source: WholeSet, row: int) -> None:
+        super().__init__(arrays)
+        self.source, self.row = source, row
+
+    def __missing__(self, key: str) -> Any:
+        return self.source.labels(self.row)[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class Rows(Sequence[Sample]):
+    """Some rows of one set, which are read when they are asked for."""
+
+    @property
+    @abstractmethod
+    def source(self) -> WholeSet:
+        """The whole set."""
+
+    @property
+    @abstractmethod
+    def rows(self) -> Sequence[int]:
+        """Each sample's number in the whole set."""
+
+    @property
+    def frames(self) -> "pa.Table":
+        """Where each sample came from."""
+        return self.source.frames.take(np.array(self.rows, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Sample]:
+        # Sequence's own would take an IndexError from a damaged file for the end of the set.
+        return (self[index] for index in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> "SampleList": ...
+    @overload
+    def __getitem__(self, index: Sequence[int]) -> "Selection": ...
+    def __getitem__(self, index: Any) -> "Sample | Rows":
+        if isinstance(index, slice):
+            return SampleList((self[n] for n in range(len(self))[index]), self.source)
+        if isinstance(index, str):
+            raise TypeError(f"A set is indexed by row. For a column, use frames[{index!r}].")
+        if np.ndim(index):
+            chosen = np.asarray(index) if len(index) else np.zeros(0, np.int64)
+            return Selection(self.source, np.array(self.rows, np.int64)[chosen].tolist())
+        return self._sample(as_index(index))
+
+    def _sample(self, index: int) -> Sample:
+        return self.source[self.rows[index]]
+
+    def where(self, **labels: Any) -> "Selection":
+        """The rows whose labels all match: each a value, several values or a test.
+
+        A task is a text or a pattern, as for `sampler.tasks`.
+        """
+        frames, kept = self.frames, np.ones(len(self), bool)
+        for label, wanted in labels.items():
+            if label not in frames.column_names:
+                raise CalibError(
+                    f"There is no label '{label}'. {suggest(label, frames.column_names)}"
+                )
+            matches = wanted if callable(wanted) else self._matcher(label, wanted)
+            kept &= np.array([matches(value) for value in frames[label].to_pylist()], bool)
+        return Selection(self.source, np.array(self.rows, np.int64)[kept].tolist())
+
+    def _matcher(self, label: str, wanted: Any) -> Callable[[Any], bool]:
+        is_several = isinstance(wanted, Collection) and not isinstance(wanted, str)
+        values = list(wanted) if is_several else [wanted]
+        if label != "task":
+            return values.__contains__
+        tasks = [
+            task for task in self.source.frames["task"].unique().to_pylist() if task is not None
+        ]
+        meant: set[str] = set()
+        for pattern in values:
+            if not (found := meant_by(str(pattern), tasks)):
+                raise CalibError(f"{pattern!r} matches no task of the set. {name_tasks(tasks)}")
+            meant.update(found)
+        return meant.__contains__
+
+    def row(self, index: int, dataset: str | PathLike[str] | None = None) -> dict[str, Any]:
+        """A row's labels, with its number as `row` and each camera's upright frame in `pictures`.
+
+        Unless the set holds observations, these come from its dataset. Give `dataset` if it moved.
+        """
+        row = self.rows[index]
+        return self.source.labels(row) | {"pictures": self.source.pictures(row, dataset)}
+
+    def dataloader(
+        self,
+        dtype: "torch.dtype | str | None" = None,
+        *,
+        batch_size: int = 1,
+        device: "torch.device | str" = "cpu",
+        attention: Attention | None = None,
+        targets: bool = False,
+        rows: bool = False,
+    ) -> "DataLoader[Any]":
+        """Batches of keyword arguments for a transformers language model, in float32 by default.
+
+        `targets` adds the samples' other arrays, such as `actions`, and `rows` their numbers.
+        """
+        from calib.sets.dataloader import Batcher
+
+        attention = attention or self.source.attention
+        self.source.require_replayable(attention)
+        return Batcher(dtype, device, attention, targets, rows).loader(self, batch_size)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} of the {len(self.source)} samples of {self.source.name}>"
+
+    def _repr_html_(self) -> str:
+        from calib.sets.frames import count_tasks
+
+        record, frames = self.source.record, self.frames
+        labels = (frames[key].to_pylist() for key in ("dataset", "task", "episode"))
+        tasks = sorted(count_tasks(zip(*labels, strict=True)), key=lambda task: -task[3])
+        part = f"{len(self)} of " if len(self) != len(self.source) else ""
+        lines = [f"{record.model} on {record.dataset}, in {self.source.path}"]
+        if len(tasks) > _TASKS_SHOWN:
+            lines.append(f"The largest {_TASKS_SHOWN} of {len(tasks)} tasks are shown.")
+        if not part:
+            lines += [f"Warning: {warning}" for warning in record.provenance.warnings]
+            lines += [f"Advice: {advice}" for advice in record.provenance.advice]
+        cells = "".join(
+            f"<tr><td>{escape(task or '(no instruction)')}</td><td>{episodes}</td><td>{n}</td></tr>"
+            for _, task, episodes, n in tasks[:_TASKS_SHOWN]
+        )
+        return (  # The classes keep a notebook from setting text between dollar signs as formulas.
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<p><b>{escape(self.source.name)}</b>: {part}{len(self.source)} frames of "
+            f"{record.set.content}<br>{'<br>'.join(map(escape, lines))}</p>"
+            f"<table><tr><th>Task</th><th>Episodes</th><th>Frames</th></tr>{cells}</table></div>"
+        )
+
+
+class Selection(Rows):
+    """What a list of rows or `where` gives."""
+
+    def __init__(self, source: WholeSet, rows: Sequence[int]) -> None:
+        self._source, self._rows = source, rows
+
+    @property
+    def source(self) -> WholeSet:
+        return self._source
+
+    @property
+    def rows(self) -> Sequence[int]:
+        return self._rows
+
+
+class SampleList(list[Sample], Rows):
+    """What a slice gives: a `list` in every way, whose samples are read already."""
+
+    __getitem__ = Rows.__getitem__
+
+    def __init__(self, samples: Iterable[Sample], source: WholeSet) -> None:
+        super().__init__(samples)
+        self._source = source
+
+    @property
+    def source(self) -> WholeSet:
+        return self._source
+
+    @property
+    def rows(self) -> Sequence[int]:
+        rows = [s.row for s in self if isinstance(s, LabelledSample) and s.source is self._source]
+        if len(rows) < len(self):
+            raise CalibError(f"This list has samples that are not rows of {self._source.name}.")
+        return rows
+
+    def _sample(self, index: int) -> Sample:
+        return list.__getitem__(self, index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
