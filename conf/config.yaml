@@ -1,7 +1,7 @@
 # python -m calib model=openvla dataset=libero_spatial
 defaults:
-  - _self_
   - launching
+  - _self_
   # A later group may change an earlier one's default: video_clip chooses safetensors.
   - executor: local
   - format: bin
@@ -12,28 +12,32 @@ defaults:
   - experiment: null
 
 name: null # the files' stem; null is <model>_<dataset>_<sampler>
-output_dir: null # null is outputs/<name>-<hash of what determines the bytes>
-seed: 42
-content: embeddings # embeddings, or observations: raw pictures, state and actions
-targets_only: false
-dry_run: false
-overwrite: false
-device: auto
-dtype: auto # auto, bfloat16, float32
-batch_size: auto
+output_dir: null # where the set goes; null is outputs/<name>-<hash of what determines the bytes>
+seed: 42 # for sampling and for any noise
+content: embeddings # embeddings, or observations: a policy's raw pictures, state and actions
+targets_only: false # true gives the same rows without embeddings, and needs no weights
+dry_run: false # true prints the plan and its size on disk, and makes nothing
+overwrite: false # true replaces a different set of this name, or makes the same one again
+device: auto # such as cpu or cuda:1; auto is CUDA if it works, else the CPU
+dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
+batch_size: auto # frames at a time; auto is 1 on a CPU, and on a GPU 16 or as many as fit
 
-sampler: # the filters that every sampler takes, also one whose own file does not list them
-  tasks: null
-  exclude_tasks: null
-  only_episodes: null
+# The filters that every sampler takes, also one whose own file does not list them.
+sampler:
+  tasks: null # only these tasks: a text, a pattern such as '*drawer*', or a list; null is all
+  exclude_tasks: null # tasks to leave out, written likewise; null is none
+  only_episodes: null # only these episodes, counted from 0, such as [3,7,10-19]; null is all
 
-wandb:
-  mode: auto # auto, online, offline, disabled
-  entity: null
+wandb: # Weights & Biases
+  mode: auto # online, offline, disabled; auto obeys WANDB_MODE, else is online when logged in
+  entity: null # the team or user; null is your default one
   project: null # null is $WANDB_PROJECT, or calib
-  artifact: auto # auto, upload, reference, none
+  artifact: auto # upload, reference, none; auto uploads a set of up to 2 GB, else refers to it
 
 hydra:
+  callbacks:
+    results:
+      _target_: calib.cli.comparison.ComparedSweep
   help:
     template: |-
       calib: exact calibration sets for quantizing vision-language-action models.
@@ -41,6 +45,7 @@ hydra:
         calib [KEY=VALUE...] [-m]                   build a set; -m sweeps over a,b,c
         calib list                                  describe the options of each group
         calib inspect SET [--json]                  summarise a set, a dataset or a checkpoint
+        calib inspect SET SET... | SWEEP            compare sets
         calib verify SET                            check a set's files
         calib convert SET OUT_DIR --format NAME     change the format
         calib merge SET... --output OUT_DIR         join sets

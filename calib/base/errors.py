@@ -24,6 +24,8 @@ class DamagedEpisodeError(DamagedDataError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points to the nearest choice, or else lists them."""
     known = sorted(choices)
+    if grouped := [f"'{key}'" for key in known if key.endswith(f".{word}")]:
+        return f"Did you mean {' or '.join(grouped)}?"
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {shortlist(known, 30)}." if known else "There are none."

@@ -6,15 +6,12 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
-from string import Template
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.paths import user_path
 from calib.base.terminal import exiting_on_mistakes, show_log
@@ -23,12 +20,11 @@ from calib.cli.composition import (
     PluginConfigs,
     Request,
     check_config_dir,
-    compose,
     explained,
-    options_of,
-    plain,
     sweep_name,
 )
+from calib.cli.help import help_text
+from calib.cli.locations import with_readers
 from calib.cli.overrides import protect_text
 from calib.cli.sweep import Row, keep_row
 
@@ -59,8 +55,9 @@ def run_app(config_name: str, work: Callable[[Request], Row], arguments: Sequenc
             )
     if flags.config_dir:
         check_config_dir(flags.config_dir)
+    rest = with_readers(config_name, rest, flags.config_dir)
     if flags.help:
-        print(_help(config_name, rest, flags.config_dir))
+        print(help_text(config_name, rest, flags.config_dir))
         return
     leading = ["--multirun"] if flags.multirun else []  # Hydra takes no flag between overrides.
     leading += [f"--config-dir={flags.config_dir}"] if flags.config_dir else []
@@ -92,12 +89,3 @@ def _job(work: Callable[[Request], Row], config: DictConfig) -> None:
     except Exception:
         traceback.print_exc()
         sys.exit(1)
-
-
-def _help(config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
-    """Hydra's own takes half a second longer, because it copies every config for each group."""
-    config = compose(config_name, overrides, folder)
-    groups = (g for g in (*registry.ALL_GROUPS, "experiment") if g in config.hydra.runtime.choices)
-    lines = [f"{group}: {', '.join(options_of(group, folder))}\n" for group in groups]
-    values = {"GROUPS": "".join(lines), "CONFIG": OmegaConf.to_yaml(plain(config))}
-    return Template(config.hydra.help.template).substitute(values)

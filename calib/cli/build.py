@@ -7,7 +7,9 @@ from calib.base.errors import CalibError
 from calib.base.terminal import format_size, print_table
 from calib.cli.app import run_app
 from calib.cli.composition import Request, compose_request
+from calib.cli.locations import with_readers
 from calib.cli.original import translate_flags
+from calib.cli.overrides import as_overrides
 from calib.cli.sweep import Row
 
 if TYPE_CHECKING:  # At run time they are imported when needed, so that --help is quick.
@@ -20,7 +22,7 @@ def run_build(arguments: Sequence[str]) -> None:
 
 
 def collect_set(overrides: Sequence[str], keys: Mapping[str, Any]) -> "CalibrationSet":
-    request = compose_request("config", overrides, keys)
+    request = compose_request("config", with_readers("config", as_overrides(overrides, keys), None))
     if request.config["dry_run"]:
         raise CalibError("calib.collect returns a set. Use dry_run=true on the command line.")
     samples = _build(request).samples
@@ -29,7 +31,11 @@ def collect_set(overrides: Sequence[str], keys: Mapping[str, Any]) -> "Calibrati
 
 
 def _work(request: Request) -> Row:
+    from calib.report.comparison import figures
+
     outcome = _build(request)
+    if request.sweep and outcome.samples is not None:
+        return figures(outcome.samples)
     size = format_size(_size(outcome))
     return {"frames": len(outcome.job.plan), "size": size, "result": str(outcome.folder)}
 
@@ -81,6 +87,6 @@ def _print_summary(outcome: "Outcome", samples: "CalibrationSet") -> None:
         print(f"Wrote {what}, in {outcome.seconds:.1f} s.")
     else:
         print(f"The set is up to date: {what}.")
-    rows = [("Set:", samples.path)]
+    rows: list[tuple[str, object]] = [("Set:", samples.path)]
     rows += [("Report:", samples.path / name) for name in metadata.files if name.endswith(".html")]
-    print_table(None, rows)
+    print_table(None, rows + [("Advice:", advice) for advice in metadata.provenance.advice])

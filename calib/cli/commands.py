@@ -24,12 +24,14 @@ def run_command(arguments: Sequence[str]) -> None:
     def command(name: str, action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         added = commands.add_parser(name, description=action.__doc__)
         added.set_defaults(action=action)
-        if name in ("inspect", "verify", "convert", "push"):
+        if name in ("verify", "convert", "push"):
             added.add_argument("set", metavar="SET", help=_SET)
         if name in ("convert", "merge", "pull"):
             added.add_argument("--overwrite", action="store_true", help="replace a different set")
         if name in ("convert", "merge"):
-            added.add_argument("--format", metavar="NAME", required=name == "convert")
+            added.add_argument(
+                "--format", metavar="NAME", required=name == "convert", help="see calib list"
+            )
             added.add_argument(
                 "--attention",
                 choices=["causal", "bidirectional"],
@@ -40,16 +42,20 @@ def run_command(arguments: Sequence[str]) -> None:
     command("list", _list).add_argument("--config-dir", type=user_path, help="your own options")
     command("verify", _verify)
     inspect = command("inspect", _inspect)
+    inspect.add_argument(
+        "locations", metavar="SET", nargs="+", help=f"{_SET}; or a dataset, a checkpoint or a sweep"
+    )
+    inspect.add_argument("--html", type=user_path, metavar="FILE", help="write a comparison's page")
     inspect.add_argument("--json", action="store_true", help="print all of it, as JSON")
     inspect.add_argument("--split", help="of a dataset")
     command("convert", _convert).add_argument("output", metavar="OUT_DIR", type=user_path)
     merge = command("merge", _merge)
     merge.add_argument("sets", metavar="SET", nargs="+", help=_SET)
     merge.add_argument("--output", metavar="OUT_DIR", type=user_path, required=True)
-    merge.add_argument("--name", default="merged", help="the files' stem")
+    merge.add_argument("--name", default="merged", help="the files' stem (default: merged)")
     push = command("push", _push)
-    push.add_argument("--entity")
-    push.add_argument("--project")
+    push.add_argument("--entity", help="the W&B team or user (default: your own)")
+    push.add_argument("--project", help="(default: $WANDB_PROJECT, or calib)")
     pull = command("pull", _pull)
     pull.add_argument("address", metavar="ENTITY/PROJECT/NAME:ALIAS")
     pull.add_argument("output", metavar="OUT_DIR", type=user_path)
@@ -78,10 +84,16 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    """Summarise a set, a dataset or a checkpoint."""
+    """Summarise a set, a dataset or a checkpoint. Compare several sets, or those of a sweep."""
+    from calib.cli.comparison import print_comparison, rows_to_compare
     from calib.cli.inspection import inspect
 
-    inspect(arguments.set, arguments.split, arguments.json)
+    if rows := rows_to_compare(arguments.locations):
+        print_comparison(rows, arguments.json, arguments.html)
+    elif arguments.html:
+        raise CalibError("--html writes a comparison. Give several sets, or a sweep's folder.")
+    else:
+        inspect(arguments.locations[0], arguments.split, arguments.json)
 
 
 def _verify(arguments: argparse.Namespace) -> None:

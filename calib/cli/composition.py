@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +30,7 @@ from calib.cli.overrides import as_overrides, as_text
 PACKAGE = "calib.conf"
 NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "executor", "wandb", "hydra")
 """Keys with no effect on the data. Without them, equal sets are equal in every byte."""
-_GROUPS = (*registry.ALL_GROUPS, "experiment")
+GROUPS = (*registry.ALL_GROUPS, "experiment")
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
 
@@ -94,11 +95,11 @@ def compose(config_name: str, overrides: Sequence[str], folder: Path | None = No
         return hydra.compose(config_name, arguments, return_hydra_config=True)
 
 
-def plain(config: DictConfig) -> dict[str, Any]:
+def plain(config: DictConfig, *, complete: bool = True) -> dict[str, Any]:
     """A configuration as dictionaries and lists, with interpolations resolved."""
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
-        values = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+        values = OmegaConf.to_container(own, resolve=True, throw_on_missing=complete)
     except OmegaConfBaseException as error:
         raise CalibError(f"{error.full_key} has no value: {first_line(error)}") from None
     assert isinstance(values, dict)
@@ -118,14 +119,36 @@ def sweep_name(launch: HydraConf) -> str | None:
 def options_of(group: str, own: Path | None = None) -> dict[str, str]:
     """Each YAML file of a group, with its opening comment. `own` is the user's --config-dir."""
     found = {}
-    roots = [files(package) for package in (*registry.config_packages(), PACKAGE)]
-    for folder in (root / group for root in (own, *roots) if root):
+    for folder in (root / group for root in _roots(own)):
         for file in folder.iterdir() if folder.is_dir() else ():
             if file.name.endswith(".yaml") and not file.name.startswith("."):
-                text = file.read_bytes().decode("utf-8-sig", "replace")
-                comment = re.search(r"^# (?!@)([^\r\n]*)", text, re.MULTILINE)
+                comment = re.search(r"^# (?!@)([^\r\n]*)", _text(file), re.MULTILINE)
                 found[file.name.removesuffix(".yaml")] = comment[1] if comment else ""
     return dict(sorted(found.items()))
+
+
+def files_used(
+    config_name: str, overrides: Sequence[str], folder: Path | None
+) -> Iterator[tuple[str, str]]:
+    """The key that each file of a configuration is merged under, and its text, in order."""
+    with composing():
+        loader, arguments = (
+            GlobalHydra.instance().config_loader(),
+            [*overrides, *_searching(folder)],
+        )
+        used = loader.compute_defaults_list(config_name, arguments, RunMode.RUN).defaults
+    for default in used:
+        for file in (root / f"{default.config_path}.yaml" for root in _roots(folder)):
+            if file.is_file():
+                yield default.package or "", _text(file)
+
+
+def _roots(own: Path | None) -> list[Traversable]:
+    return [*([own] if own else []), *map(files, (*registry.config_packages(), PACKAGE))]
+
+
+def _text(file: Traversable) -> str:
+    return file.read_bytes().decode("utf-8-sig", "replace")
 
 
 def _searching(folder: Path | None) -> list[str]:
@@ -192,7 +215,7 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
 def _unknown_key(key: str, config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
     """In a sweep, a key may be unknown to only some options of its group."""
     asked = (item.partition("=") for item in overrides)
-    options = {name: values.split(",") for name, _, values in asked if name.lstrip("+") in _GROUPS}
+    options = {name: values.split(",") for name, _, values in asked if name.lstrip("+") in GROUPS}
     first = [f"{name}={values[0]}" for name, values in options.items()]
     known, group = _known_keys(config_name, first, folder), key.partition(".")[0]
     if key in known:

@@ -106,6 +106,8 @@ def _set_summary(samples: CalibrationSet) -> dict[str, Any]:
 def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
     provenance, lengths = summary.get("provenance", {}), summary["sequence_length_stats"]
     rows = f"{lengths['min']} to {lengths['max']}, of width {summary['hidden_dim']}"
+    coverage = provenance.get("coverage") or {}
+    covered = [signal for signal in ("state", "action") if coverage.get(signal) is not None]
     return [
         ("set", f"{summary['set']['name']} in {summary['path']}"),
         ("format", f"{summary['set']['format']}, holding {summary['set']['content']}"),
@@ -116,8 +118,10 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
         ("episodes", summary["num_episodes"]),
         ("rows", rows if lengths["max"] else None),
         *((f"  {key}", shape) for key, shape in summary["arrays"].items()),
+        ("coverage", ", ".join(f"{coverage[k]:.0%} of {k}s" for k in covered)),
         ("command", provenance.get("command")),
         *(("warning", warning) for warning in provenance.get("warnings", ())),
+        *(("advice", advice) for advice in provenance.get("advice", ())),
     ]
 
 

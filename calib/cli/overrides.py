@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 from hydra.errors import HydraException
 
 from calib.base.errors import CalibError
@@ -82,12 +82,22 @@ def _protect(argument: str, sweeping: bool) -> str:
     if not equals or key.startswith("-") or not is_text:
         return argument
     is_quoted = value[:1] in ("'", '"') and value[-1] == value[0]
-    is_interpolated = _INTERPOLATION.search(value) and not _exists(value)
+    is_interpolated = _INTERPOLATION.search(value) and not exists(value)
     if value == "null" or ((is_quoted or is_interpolated) and _parse(value) is not None):
         return argument
-    if sweeping and not _exists(value):
+    if sweeping and not exists(value):
         return f"{key}={','.join(p if p == 'null' else as_text(p) for p in value.split(','))}"
     return f"{key}={as_text(value)}"
+
+
+def values_of(value: str) -> list[str]:
+    """The texts that an override's value stands for: several in a sweep, and none if null."""
+    if value != "null" and exists(value):
+        return [value]
+    parsed = _parse(value)
+    items = parsed.list if isinstance(parsed, ChoiceSweep) else [parsed]
+    texts = (item.text if isinstance(item, QuotedString) else item for item in items)
+    return [text.replace("\\${", "${") for text in texts if isinstance(text, str) and text]
 
 
 def _parse(value: str) -> object:
@@ -97,8 +107,8 @@ def _parse(value: str) -> object:
         return None
 
 
-def _exists(value: str) -> bool:
+def exists(value: str) -> bool:
     try:
-        return user_path(value).exists()
+        return bool(value) and user_path(value).exists()
     except OSError:
         return False

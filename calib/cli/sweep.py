@@ -1,7 +1,10 @@
 """Lets the jobs of a sweep fail on their own, and gathers their results at the end."""
 
 import json
-from collections.abc import Callable
+import math
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +17,12 @@ from calib.base.notices import log
 from calib.base.terminal import exiting_on_mistakes, print_table, printable
 from calib.cli.composition import typed_overrides
 from calib.files.cache import written_whole
+from calib.files.documents import read_json
 
 Row = dict[str, Any]
 """What a job reports: JSON values by column, with the place of its output as `result`."""
 _ROW_FILE = "result.json"
+_TABLE_FILE = "comparison.json"
 
 
 def keep_row(work: Callable[[], Row], launch: HydraConf) -> None:
@@ -41,14 +46,12 @@ class SweepTable(Callback):
         self._earlier = self._row_files()  # Other sweeps may have had the same folder.
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        found = (json.loads(path.read_text()) for path, _ in self._row_files() - self._earlier)
-        if not (rows := sorted(found, key=lambda row: row["job"])):
+        if not (rows := _read_rows(path for path, _ in self._row_files() - self._earlier)):
             return
-        shared = set.intersection(*(set(row["overrides"]) for row in rows))
-        for row in rows:
-            row["overrides"] = " ".join(item for item in row["overrides"] if item not in shared)
         with exiting_on_mistakes():  # Hydra would make a warning of an error.
             try:
+                with written_whole(self._folder / _TABLE_FILE) as draft:
+                    draft.write_text(json.dumps({"jobs": rows}, indent=2))
                 self.close(rows, self._folder)
             finally:
                 if failed := sum(row["status"] != "ok" for row in rows):
@@ -56,13 +59,42 @@ class SweepTable(Callback):
 
     def close(self, rows: list[Row], folder: Path) -> None:
         """Print a line for each job. `overrides` holds only those that differ between jobs."""
-        filled = dict.fromkeys(key for row in rows for key in row if row[key] is not None)
-        header = sorted(filled, key=lambda key: key == "result")
         print()
-        print_table(header, [[_cell(row.get(column)) for column in header] for row in rows])
+        print_rows(rows)
 
     def _row_files(self) -> set[tuple[Path, int]]:
         return {(path, path.stat().st_mtime_ns) for path in self._folder.rglob(_ROW_FILE)}
+
+
+def saved_rows(folder: Path) -> list[Row]:
+    """The table of the last sweep in a folder, or else of the jobs that have ended there."""
+    if (table := folder / _TABLE_FILE).is_file():
+        rows: list[Row] = read_json(table)["jobs"]
+        return rows
+    return _read_rows(folder.glob(f"*/{_ROW_FILE}")) if (folder / "multirun.yaml").exists() else []
+
+
+def print_rows(rows: Sequence[Row]) -> None:
+    """Columns that a terminal has no room for go below, beside the first one again."""
+    filled = dict.fromkeys(key for row in rows for key in row if row[key] is not None)
+    header = sorted(filled, key=lambda key: key == "result")
+    columns = [[title, *(_cell(row.get(title)) for row in rows)] for title in header]
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    blocks = [columns[:2]]
+    for column in columns[2:]:
+        if sum(max(map(len, cells)) + 2 for cells in (*blocks[-1], column)) - 2 > room:
+            blocks.append(columns[:1])
+        blocks[-1].append(column)
+    for block in blocks:
+        titles, *cells = zip(*block, strict=True)
+        print(end="" if block is blocks[0] else "\n")
+        print_table(titles, cells)
+
+
+def _read_rows(files: Iterable[Path]) -> list[Row]:
+    rows = sorted(map(read_json, files), key=lambda row: row["job"])
+    shared = set.intersection(*(set(row["overrides"]) for row in rows)) if rows else set()
+    return [r | {"overrides": " ".join(o for o in r["overrides"] if o not in shared)} for r in rows]
 
 
 def _cell(value: object) -> str:

@@ -1,5 +1,4 @@
 # Several datasets in one set, listed in dataset.parts.
 defaults: [auto]
 plugin: mixture
-# Each part is a preset's name, a path, or {dataset: PRESET, episodes: QUOTA, any dataset key}.
-parts: null
+parts: null # a list of presets, paths or {dataset: PRESET, episodes: QUOTA, any dataset key}; null is none

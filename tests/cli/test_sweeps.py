@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import calib
@@ -22,8 +24,15 @@ def test_a_sweep_gives_a_set_and_a_wandb_run_for_each_job(openvla_job, tmp_path)
         "libero_goal_no_noops",
         "libero_spatial_no_noops",
     ]
-    runs = offline_runs(tmp_path)
-    assert len(runs) == 2 and len({records["run"][0]["run_group"] for records in runs}) == 1
+    *runs, closing = offline_runs(tmp_path)
+    assert len({records["run"][0]["run_group"] for records in (*runs, closing)}) == 1
+    (file,) = tmp_path.glob("outputs/wandb/offline-*/files/media/table/comparison*.json")
+    table = json.loads(file.read_text())
+    compared = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert [(row["overrides"], row["state_coverage"]) for row in compared] == [
+        (f"dataset=libero_{suite}", samples.provenance["coverage"]["state"])
+        for suite, samples in zip(("spatial", "goal"), reversed(sets), strict=True)
+    ]
     for records, samples in zip(runs, reversed(sets), strict=True):
         logged = str(records["history"])
         for key in (
@@ -34,6 +43,7 @@ def test_a_sweep_gives_a_set_and_a_wandb_run_for_each_job(openvla_job, tmp_path)
             "frames_per_task",
             "throughput",
             "thumbnails",
+            "coverage/state",
         ):
             assert key in logged
         assert samples.metadata["dataset"] in str(records["run"])

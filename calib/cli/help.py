@@ -1,0 +1,64 @@
+"""`--help`: every key with its value, and the comment that a YAML file has beside it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig
+
+from calib.cli.composition import GROUPS, compose, files_used, options_of, plain
+
+_COLUMN = 30
+
+
+def help_text(config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
+    """Hydra's own shows no comments, and takes half a second longer."""
+    config = compose(config_name, overrides, folder)
+    groups = (group for group in GROUPS if group in config.hydra.runtime.choices)
+    lines = [f"{group}: {', '.join(options_of(group, folder))}\n" for group in groups]
+    comments = dict(_options_chosen(config, folder))
+    for package, text in files_used(config_name, overrides, folder):
+        comments |= {f"{package}.{key}".lstrip("."): said for key, said in _comments(text)}
+    keys = "\n".join(_lines(plain(config, complete=False), comments))
+    return Template(config.hydra.help.template).substitute(GROUPS="".join(lines), CONFIG=keys)
+
+
+def _options_chosen(config: DictConfig, folder: Path | None) -> Iterator[tuple[str, str]]:
+    for group, option in config.hydra.runtime.choices.items():
+        if group in GROUPS:
+            about = options_of(group, folder).get(option, "")
+            yield (
+                group,
+                f"{group}={option}: {about}" if option else "null is none; choose one above",
+            )
+            yield f"{group}.plugin", "the code behind this option"
+
+
+def _comments(text: str) -> Iterator[tuple[str, str]]:
+    """The scanner drops comments, so one is whatever follows the last token of a key's line."""
+    lines, marks = text.splitlines(), (token.end_mark for token in yaml.scan(text))
+    ends = {mark.line: mark.column for mark in marks}
+
+    def within(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, str]]:
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            line = key.start_mark.line
+            if said := lines[line][ends[line] :].partition("#")[2].strip():
+                yield prefix + key.value, said
+            yield from within(value, f"{prefix}{key.value}.")
+
+    return within(yaml.compose(text), "")
+
+
+def _lines(
+    config: Mapping[str, Any], comments: Mapping[str, str], group: str = ""
+) -> Iterator[str]:
+    """As YAML, with a line for each key of the command and of its groups."""
+    for key, value in sorted(config.items(), key=lambda item: item[0] != "plugin"):
+        is_group = not group and isinstance(value, dict) and bool(value)
+        flow = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=2**30)
+        entry = f"{'  ' if group else ''}{key}:{'' if is_group else ' ' + flow.strip()[1:-1]}"
+        said = comments.get(f"{group}.{key}".lstrip("."))
+        line = f"{entry:{_COLUMN}} # {said}" if said else entry
+        yield from ("", line, *_lines(value, comments, key)) if is_group else (line,)

@@ -1,0 +1,133 @@
+"""Several sets side by side: what differs in their making, their lengths and their coverage."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.base.notices import log
+from calib.base.terminal import format_size
+from calib.contracts.sampler import Pool
+from calib.report.advice import JUDGED, advise
+from calib.report.pages import render
+from calib.sets.calibration_set import CalibrationSet
+from calib.sets.coverage import Survey, summarise, survey_set
+from calib.sets.sources import reopen
+
+Row = dict[str, Any]
+FIGURES = (
+    *("frames", "episodes", "tasks", "possible_tasks", "seq_len_min", "seq_len_mean"),
+    *("seq_len_max", "state_coverage", "action_coverage", "duplicates", "bytes"),
+)
+_SHARES = {"states": "state_coverage", "actions": "action_coverage", "duplicates": "duplicates"}
+
+
+def compare(sets: Sequence[CalibrationSet]) -> list[Row]:
+    pairs = enumerate(zip(sets, _differences(sets), strict=True))
+    return [{"set": n, "differs": differs, **figures(samples)} for n, (samples, differs) in pairs]
+
+
+def figures(samples: CalibrationSet) -> Row:
+    """A set that records no coverage is measured now, if its datasets are on this machine."""
+    record, provenance = samples.record, samples.record.provenance
+    coverage, advice, lengths = provenance.coverage, provenance.advice, record.sequence_length_stats
+    if coverage is None and (surveys := _survey_again(samples)):
+        coverage = summarise(surveys)
+        advice = advise(
+            samples.content, len(samples), surveys, provenance.config.get("sampler", {})
+        )
+    tasks = len(set(filter(None, samples.frames["task"].to_pylist())))
+    return {
+        "name": samples.name,
+        "frames": len(samples),
+        "episodes": record.num_episodes,
+        "tasks": coverage.tasks if coverage else tasks or None,
+        "possible_tasks": coverage and coverage.possible_tasks,
+        **{f"seq_len_{key}": getattr(lengths, key) or None for key in ("min", "mean", "max")},
+        "state_coverage": coverage and coverage.state,
+        "action_coverage": coverage and coverage.action,
+        "duplicates": coverage and coverage.duplicates,
+        "bytes": record.size,
+        "warnings": provenance.warnings,
+        "advice": advice if advice or (coverage and samples.content in JUDGED) else None,
+        "result": str(samples.path),
+    }
+
+
+def shown(row: Mapping[str, Any]) -> Row:
+    """A row's figures as people read them. A job that made no set has none."""
+    if "bytes" not in row:
+        return dict(row)
+    low, mean, high = (row[f"seq_len_{key}"] for key in ("min", "mean", "max"))
+    possible = row["possible_tasks"]
+    return {
+        **{key: row.get(key) for key in ("set", "differs", "job", "overrides", "status")},
+        "frames": row["frames"],
+        "episodes": row["episodes"],
+        "tasks": f"{row['tasks']}/{possible}" if possible else row["tasks"],
+        "seq_len": low if low == high else f"{low}-{high} ({mean:.1f})",
+        **{title: None if row[k] is None else f"{row[k]:.0%}" for title, k in _SHARES.items()},
+        "advice": None if row["advice"] is None else len(row["advice"]),
+        "warnings": len(row["warnings"]) or None,
+        "size": format_size(row["bytes"]),
+        "result": row["result"],
+    }
+
+
+def comparison_page(name: str, rows: Sequence[Row]) -> str:
+    return render("comparison.html", name=name, rows=[(row, shown(row)) for row in rows])
+
+
+def _survey_again(samples: CalibrationSet) -> list[Survey]:
+    provenance = samples.record.provenance
+    try:
+        if any(record.commit for record in provenance.datasets):
+            raise CalibError("It would take a download.")
+        datasets = [reopen(record, provenance) for record in provenance.datasets]
+        pools = [
+            Pool(record.name, d.episodes, [e.steps for e in d.episodes], d.trajectory)
+            for record, d in zip(provenance.datasets, datasets, strict=True)
+        ]
+        keys = provenance.config.get("sampler")
+        sampler = registry.build("sampler", keys) if keys else None
+        return survey_set(samples.frames.to_pylist(), datasets, pools, sampler)
+    except CalibError as error:
+        log.info("The coverage of %s is not known: %s", samples.path, error)
+        return []
+
+
+def _differences(sets: Sequence[CalibrationSet]) -> list[str]:
+    """Each set's values of the keys that vary, without those that follow from a group's option."""
+    made = [dict(_settings(samples)) for samples in sets]
+    typed = {key for samples in sets for key in _typed(samples)}
+    keys = dict.fromkeys(key for settings in made for key in settings)
+    varying = [key for key in keys if any(m.get(key) != made[0].get(key) for m in made)]
+    told = [k for k in varying if "." not in k or k in typed or k.split(".")[0] not in varying]
+    told = [key for key in told if key != "name"] or told
+    if not told:
+        return [f"id={samples.record.set.id or samples.fingerprint()[:12]}" for samples in sets]
+    return [" ".join(f"{key}={_text(m[key])}" for key in told if key in m) for m in made]
+
+
+def _settings(samples: CalibrationSet) -> Iterator[tuple[str, Any]]:
+    typed = _typed(samples)
+    for key, value in samples.record.provenance.config.items():
+        if isinstance(value, dict):
+            yield key, typed.get(key, value.get("plugin"))
+            yield from ((f"{key}.{name}", v) for name, v in value.items() if name != "plugin")
+        elif key != "targets_only":
+            yield key, value
+    # As they are now: a set may have been converted or merged since.
+    yield from {"name": samples.name, "format": samples.record.set.format}.items()
+    yield "content", samples.content
+
+
+def _typed(samples: CalibrationSet) -> dict[str, str]:
+    words = (word.partition("=") for word in shlex.split(samples.record.provenance.command))
+    return {key.lstrip("+"): value for key, equals, value in words if equals}
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
