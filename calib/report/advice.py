@@ -61,7 +61,7 @@ def _missing(survey: Survey) -> Iterator[str]:
 
 def _uncovered(survey: Survey) -> Iterator[str]:
     if survey.episodes == 1 < min(survey.possible_episodes, survey.frames):
-        yield f"All frames of {survey.name} are from one of its {survey.possible_episodes} episodes."
+        yield f"Only 1 of the {survey.possible_episodes} episodes of {survey.name} is used."
     least, poor = least_coverage(survey.frames), []
     for signal in SIGNALS:
         if (share := survey.coverage(signal)) is not None and share < least:

@@ -47,7 +47,7 @@ def test_two_frames_get_advice_everywhere_and_no_warning(content, make, capsys):
         for said in (
             "2 frames are too few",
             "2 of the 3 tasks",
-            "one of its 42",
+            "1 of the 42",
             "is poor",
             "sampler.frames=64",
         ):
