@@ -11,18 +11,18 @@ baseline: auto # a checkpoint to compare with; auto is a compact policy's origin
 margin: 0.05 # the greatest loss that counts as no worse: of success rate, or as a share of the error
 grippers: null # with a dataset, the action's dimensions that are grippers; null asks the dataset
 seed: 0 # of the policy's noise, and of the sampler
-device: auto
-dtype: auto # auto, bfloat16, float32
+device: auto # such as cpu or cuda:1; auto is CUDA if it works, else the CPU
+dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
 batch_size: auto # episodes or frames at a time
 reuse: true # false repeats the episodes that were already played under the same conditions
 
 name: null # null is <checkpoint>_<simulator or dataset>
 output_dir: null # null is outputs/<name>-<hash of what determines the result>
-overwrite: false
+overwrite: false # true replaces a different result of this name
 
-wandb:
-  mode: auto # auto, online, offline, disabled
-  entity: null
+wandb: # Weights & Biases
+  mode: auto # auto (online when logged in, else offline; obeys WANDB_MODE), online, offline, disabled
+  entity: null # the W&B team or user; null is your default one
   project: null # null is $WANDB_PROJECT, or calib
 
 hydra:

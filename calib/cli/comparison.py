@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,11 +25,11 @@ class ComparedSweep(SweepTable):
         self._wandb = OmegaConf.select(config, "wandb")
 
     def close(self, rows: list[Row], folder: Path) -> None:
-        from calib.report.comparison import comparison_page, shown
+        from calib.report.comparison import comparison_page, is_set, shown
         from calib.tracking.options import TrackingOptions
         from calib.tracking.runs import tracked
 
-        if any("bytes" in row for row in rows):
+        if any(map(is_set, rows)):
             page = comparison_page(f"Sweep {folder.name}", rows)
             print()
             with tracked(
@@ -76,9 +77,16 @@ def rows_to_compare(locations: Sequence[str]) -> list[Row]:
 
 
 def _sets_below(folder: Path) -> list[Path]:
+    """A dataset or a checkpoint stays one, also if sets were written into it."""
+    from calib.contracts.detection import detect_format
     from calib.sets.metadata import FRAMES, metadata_files
 
     holders = {path.parent for path in folder.glob(f"[!.]*/*{FRAMES}")}
+    if not holders or (folder / "config.json").exists():
+        return []
+    with suppress(CalibError):
+        detect_format(str(folder))
+        return []
     return [file for holder in sorted(holders) for file in metadata_files(holder)]
 
 

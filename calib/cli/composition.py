@@ -25,12 +25,13 @@ from omegaconf.errors import OmegaConfBaseException
 from calib.base import registry
 from calib.base.errors import CalibError, first_line, shortlist, suggest
 from calib.base.terminal import show_log
-from calib.cli.overrides import as_overrides, as_text
+from calib.cli.overrides import as_overrides, as_text, exists, values_of
 
 PACKAGE = "calib.conf"
 NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "executor", "wandb", "hydra")
 """Keys with no effect on the data. Without them, equal sets are equal in every byte."""
 GROUPS = (*registry.ALL_GROUPS, "experiment")
+LOCATIONS = {"model": "model.checkpoint", "dataset": "dataset.path"}
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
 
@@ -71,8 +72,21 @@ def compose_request(
 ) -> Request:
     """The job that a call from Python asks for."""
     show_log()
-    config = compose(config_name, as_overrides(overrides, keys or {}))
+    config = compose(config_name, spelled_out(as_overrides(overrides, keys or {}), None))
     return Request.of(config, config.hydra)
+
+
+def spelled_out(arguments: Sequence[str], folder: Path | None) -> list[str]:
+    """`dataset=FOLDER` means `dataset=auto dataset.path=FOLDER`, unless an option has that name."""
+    spelled = []
+    for argument in arguments:
+        group, _, value = argument.partition("=")
+        values = values_of(value) if group in LOCATIONS else []
+        if values and all(exists(v) and v not in options_of(group, folder) for v in values):
+            spelled += [f"{group}=auto", f"{LOCATIONS[group]}={','.join(map(as_text, values))}"]
+        else:
+            spelled.append(argument)
+    return spelled
 
 
 @contextmanager
@@ -174,11 +188,10 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
         yield
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        if (top := group.partition("/")[0]) in ("model", "dataset") and group != top:
-            key = {"model": "model.checkpoint", "dataset": "dataset.path"}[top]
+        if (top := group.partition("/")[0]) in LOCATIONS and group != top:
             raise CalibError(
-                f"{top}= takes an option of `calib list`. "
-                f"For a location, write {top}=auto {key}=PATH."
+                f"{top}= takes an option of `calib list`, or a folder that exists. "
+                f"For another location, write {top}=auto {LOCATIONS[top]}=PATH."
             ) from None
         if group == "hydra/launcher":
             hint = "In a clone of calib, run: pip install '.[launchers]'"
@@ -221,7 +234,8 @@ def _unknown_key(key: str, config_name: str, overrides: Sequence[str], folder: P
     if key in known:
         for choice in (f"{group}={value}" for value in options.get(group, ())):
             if key not in (theirs := _known_keys(config_name, [*first, choice], folder)):
-                shared = sorted(k for k in set(known) & set(theirs) if k.startswith(f"{group}."))
+                both = set(known) & set(theirs) - {f"{group}.plugin"}
+                shared = sorted(k for k in both if k.startswith(f"{group}."))
                 return f"{choice} has no key '{key}'. Use a shared one: {shortlist(shared, 30)}."
     if key not in known and group in options and _plugin_takes(key, config_name, first, folder):
         base = {"dataset": "auto", "sampler": "stratified"}.get(group)

@@ -5,18 +5,17 @@ from pathlib import Path
 
 from calib.base import registry
 from calib.base.errors import CalibError
-from calib.cli.composition import compose, options_of
-from calib.cli.overrides import as_text, exists, values_of
+from calib.cli.composition import LOCATIONS, compose, options_of, spelled_out
+from calib.cli.overrides import values_of
 
-_LOCATIONS = {"model": "model.checkpoint", "dataset": "dataset.path"}
 _DEFAULTS = {"model": "smolvlm", "dataset": "demo"}
 
 
 def with_readers(config_name: str, arguments: Sequence[str], folder: Path | None) -> list[str]:
     """`dataset=FOLDER`, or `dataset.path=FOLDER` alone, means `dataset=auto`; likewise a model."""
-    spelled = [item for argument in arguments for item in _spelled_out(argument, folder)]
+    spelled = spelled_out(arguments, folder)
     given = {key: value for key, _, value in (item.partition("=") for item in spelled)}
-    alone = [g for g, key in _LOCATIONS.items() if g not in given and _paths(given, key)]
+    alone = [g for g, key in LOCATIONS.items() if g not in given and _paths(given, key)]
     if config_name != "config" or any(item.startswith(("--config-", "-c")) for item in spelled):
         return spelled
     if "model" in alone and all(
@@ -30,16 +29,6 @@ def with_readers(config_name: str, arguments: Sequence[str], folder: Path | None
                 alone = [group for group in alone if chosen[group] == _DEFAULTS[group]]
     first = next((n for n, item in enumerate(spelled) if "=" in item and item[0] != "-"), 0)
     return [*spelled[:first], *(f"{group}=auto" for group in alone), *spelled[first:]]
-
-
-def _spelled_out(argument: str, folder: Path | None) -> list[str]:
-    group, _, value = argument.partition("=")
-    if group not in _LOCATIONS or value in options_of(group, folder):
-        return [argument]
-    values = values_of(value)
-    if not values or not all(exists(v) and v not in options_of(group, folder) for v in values):
-        return [argument]
-    return [f"{group}=auto", f"{_LOCATIONS[group]}={','.join(map(as_text, values))}"]
 
 
 def _paths(given: dict[str, str], key: str) -> list[str]:

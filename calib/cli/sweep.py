@@ -68,10 +68,12 @@ class SweepTable(Callback):
 
 def saved_rows(folder: Path) -> list[Row]:
     """The table of the last sweep in a folder, or else of the jobs that have ended there."""
+    if not (folder / "multirun.yaml").is_file():  # Hydra writes it.
+        return []
     if (table := folder / _TABLE_FILE).is_file():
         rows: list[Row] = read_json(table)["jobs"]
         return rows
-    return _read_rows(folder.glob(f"*/{_ROW_FILE}")) if (folder / "multirun.yaml").exists() else []
+    return _read_rows(folder.glob(f"*/{_ROW_FILE}"))
 
 
 def print_rows(rows: Sequence[Row]) -> None:

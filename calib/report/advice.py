@@ -33,7 +33,7 @@ def advise(
         advice += [f"{fault} {spread}" for fault in (*_missing(survey), *_uncovered(survey))]
         if (share := survey.duplicates) > MOST_DUPLICATES:
             fewer = min(GOOD_FRAMES, max(FEWEST_FRAMES, round(survey.frames * (1 - share))))
-            fix = f"Take fewer, further apart: {_stratified(sampler, fewer)}."
+            fix = f"Take fewer, further apart: {_sized(sampler, fewer)}."
             advice.append(
                 f"{share:.0%} of the frames of {survey.name} are near-duplicates of an earlier "
                 f"one. {fix if fewer < survey.frames else spread}"
@@ -75,11 +75,13 @@ def _spread_wider(surveys: Sequence[Survey], sampler: Mapping[str, Any], frames:
     if surveys and all(survey.frames >= survey.possible_frames for survey in surveys):
         return "There are no more steps to take: add episodes, or loosen the sampler's filters."
     asked = sampler.get("frames") or 0
-    if sampler.get("plugin") == "stratified" and asked >= frames:
-        return f"Use sampler.frames={2 * asked}, or weight tasks as the data does: sampler=uniform."
-    return f"Use {_stratified(sampler, frames)}."
+    if asked < frames:
+        return f"Use {_sized(sampler, frames)}."
+    if sampler["plugin"] != "stratified":
+        return "Use sampler=stratified."
+    return f"Use sampler.frames={2 * asked}, or weight tasks as the data does: sampler=uniform."
 
 
-def _stratified(sampler: Mapping[str, Any], frames: int) -> str:
-    option = "" if sampler.get("plugin") == "stratified" else "sampler=stratified "
-    return f"{option}sampler.frames={frames}"
+def _sized(sampler: Mapping[str, Any], frames: int) -> str:
+    takes_frames = "frames" in sampler or "episodes" in sampler
+    return f"{'' if takes_frames else 'sampler=stratified '}sampler.frames={frames}"

@@ -56,10 +56,14 @@ def figures(samples: CalibrationSet) -> Row:
     }
 
 
+def is_set(row: Mapping[str, Any]) -> bool:
+    return all(figure in row for figure in FIGURES)
+
+
 def shown(row: Mapping[str, Any]) -> Row:
     """A row's figures as people read them. A job that made no set has none."""
-    if "bytes" not in row:
-        return dict(row)
+    if not is_set(row):
+        return {key: value for key, value in row.items() if not isinstance(value, list | dict)}
     low, mean, high = (row[f"seq_len_{key}"] for key in ("min", "mean", "max"))
     possible = row["possible_tasks"]
     return {
@@ -77,7 +81,11 @@ def shown(row: Mapping[str, Any]) -> Row:
 
 
 def comparison_page(name: str, rows: Sequence[Row]) -> str:
-    return render("comparison.html", name=name, rows=[(row, shown(row)) for row in rows])
+    return render(
+        "comparison.html",
+        name=name,
+        rows=[(row, shown(row) if is_set(row) else None) for row in rows],
+    )
 
 
 def _survey_again(samples: CalibrationSet) -> list[Survey]:

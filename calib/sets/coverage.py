@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from calib.base.errors import DamagedDataError
+from calib.base.notices import recording
 from calib.base.spacing import evenly_spaced
 from calib.contracts.dataset import Dataset, Signal
 from calib.contracts.episodes import Signals
@@ -94,14 +95,15 @@ class Survey:
     def places(self, signals: Signals) -> Array:
         """A point for each step, such that their distances are in standard deviations (RMS).
 
-        They come from the state, or else from the action. Without either, steps are far apart.
+        They come from the state, or else the action, or else the step's number.
         """
         for signal, dimensions in self.dimensions.items():
             values, varying = getattr(signals, signal), [d.varies for d in dimensions]
             if any(varying) and values is not None and values.shape[1] == len(varying):
                 spread = np.array([d.whole.std() for d in dimensions if d.varies])
                 return np.asarray(values[:, varying] / spread / np.sqrt(len(spread)))
-        return signals.step[:, None]
+        steps = np.concatenate([signals.step, *(episode.step for episode in self._whole)])
+        return np.asarray(signals.step[:, None] / (steps.std() or 1))
 
     def _dimensions(self, dataset: Dataset, signal: Signal) -> list[Dimension]:
         names = dataset.names(signal)
@@ -124,7 +126,8 @@ def survey_set(
     surveys = []
     for dataset, pool, episodes in zip(datasets, pools, passing, strict=True):
         if sampler and any(pool.usable[episode] for episode in episodes):
-            episodes.intersection_update(sampler.open_to(pool))
+            with recording(quiet=True):  # It gave its warnings as it planned.
+                episodes.intersection_update(sampler.open_to(pool))
         picks = ((row["episode"], row["step"]) for row in rows if row["dataset"] == pool.name)
         usable = {
             episode: len(pool.usable[episode]) for episode in episodes if pool.usable[episode]

@@ -71,3 +71,9 @@ def test_a_narrow_terminal_gets_whole_columns(inspect, monkeypatch):
 def test_what_is_no_set_is_named(inspect, libero):
     with pytest.raises(SystemExit, match="is not a set"):
         inspect(ROOT / "tests/released/1.0.0/bin", libero)
+
+
+def test_a_dataset_that_holds_a_set_is_still_a_dataset(libero, inspect):
+    shutil.copytree(libero, "data")
+    shutil.copytree(ROOT / "tests/released/1.0.0/bin", "data/set")
+    assert inspect("data", "--json")["format"] == "rlds"

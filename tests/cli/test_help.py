@@ -1,0 +1,49 @@
+"""`--help` explains every key, beside the value that a job would get."""
+
+import re
+
+import pytest
+import yaml
+
+from calib.cli.composition import GROUPS, compose, options_of, plain
+from calib.cli.help import help_text
+from tests.support.running import ROOT
+
+APPS = [file.stem for file in (ROOT / "conf").glob("*.yaml") if "$CONFIG" in file.read_text()]
+EXAMPLES = sorted(ROOT.glob("examples/*/*/conf"))
+OPTIONS = [(group, name, None) for group in GROUPS for name in options_of(group)]
+OPTIONS += [(f.parent.name, f.stem, conf) for conf in EXAMPLES for f in conf.glob("*/*.yaml")]
+
+
+def keys_in(text):
+    return re.split(r"(?m)^Keys \(.*\n", text)[1].strip()
+
+
+def unexplained(app, overrides=(), folder=None):
+    lines = keys_in(help_text(app, overrides, folder)).splitlines()
+    return [line for line in lines if not re.search(r"^(\w+:)?$| # \S", line)]
+
+
+@pytest.mark.parametrize("app", APPS)
+def test_every_key_of_a_command_is_explained_with_its_true_default(app):
+    assert len(APPS) >= 3 and unexplained(app) == []
+    assert yaml.safe_load(keys_in(help_text(app, [], None))) == plain(
+        compose(app, []), complete=False
+    )
+
+
+@pytest.mark.parametrize(("group", "name", "folder"), OPTIONS)
+def test_every_key_of_an_option_is_explained(group, name, folder):
+    app = next(
+        app for app in ("config", *APPS) if f"- {group}:" in (ROOT / f"conf/{app}.yaml").read_text()
+    )
+    assert unexplained(app, [f"{group}={name}"], folder) == []
+
+
+def test_comments_are_inherited_and_a_hash_in_a_value_is_none(tmp_path):
+    (tmp_path / "dataset").mkdir()
+    text = "defaults: [auto]\npath: 'a # b'\nfps: 5 # of our arm\nextra: [1,\n  2]\n"
+    (tmp_path / "dataset/mine.yaml").write_text(text)
+    shown = help_text("config", ["dataset=mine"], tmp_path)
+    assert re.search(r"path: 'a # b' +# a folder", shown) and re.search(r"5 +# of our arm", shown)
+    assert unexplained("config", ["dataset=mine"], tmp_path) == ["  extra: [1, 2]"]
