@@ -1,0 +1,163 @@
+"""The walk through a policy's blocks: what each matrix is shown, and what a kill costs."""
+
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+import calib
+from calib.base.runtime import Runtime
+from calib.files.compact import MANIFEST, read_manifest
+from calib.nn.blocks import TYPES
+from calib.policy.recognition import open_model
+from calib.policy.weights import load, streamed
+from calib.quantize.policy.compact import CompactWriter
+from calib.quantize.policy.effects import _projection, row_effects
+from calib.quantize.policy.frames import Frames
+from calib.quantize.policy.recipe import make_recipe, matrices
+from calib.quantize.policy.streams import Stream, find_stacks
+from calib.quantize.target import Target
+from tests.support.running import python
+
+
+@pytest.fixture
+def calibration(tiny, libero):
+    def make(family):
+        model = open_model({"plugin": "auto", "checkpoint": str(tiny(family))})
+        where = [f"model.checkpoint={tiny(family)}", f"dataset.path={libero}"]
+        job = ["model=auto", "dataset=libero_spatial", "content=observations", "sampler.frames=5"]
+        samples = calib.collect(*job, *where)
+        frames = Frames(samples, {samples.metadata["dataset"]: model.processor()})
+        frames.spans = [range(4), range(4, 5)]
+        return model, frames
+
+    return make
+
+
+@torch.no_grad()
+def test_each_block_is_called_as_in_a_whole_pass(family, calibration, tmp_path):
+    model, frames = calibration(family)
+    whole, network = (streamed(model.network("calibrate"), Runtime()) for _ in range(2))
+    expected = {block: [] for block in whole.blocks}
+    for block, outputs in expected.items():
+        whole.get_submodule(block).register_forward_hook(lambda _, __, y, to=outputs: to.append(y))
+    for batch in frames.batches():
+        whole.act(batch)
+    stream, stacks = (
+        Stream(network, frames, tmp_path / "rows"),
+        find_stacks(network, frames.inputs(0)),
+    )
+    assert sorted(block for stack in stacks for block in stack.blocks) == sorted(expected)
+    assert max(len(stack.blocks) for stack in stacks) == 2
+    for stack in stacks:
+        stream.enter(stack)
+        for block in stack.blocks:
+            found = [call() for number in range(2) for call in stream.calls(block, number)]
+            torch.testing.assert_close(found, expected[block], rtol=0, atol=0)
+            stream.advance(block)
+
+
+def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(family, calibration):
+    model, frames = calibration(family)
+    network = load(model.network("calibrate"), Runtime(), fast=False)
+    names = list(matrices(network, ["vision", "connector", "language", "head"]))
+    effects, outputs = row_effects(model, frames, names, Runtime(), seed=3), {n: [] for n in names}
+    for name, seen in outputs.items():
+        layer = network.get_submodule(name.removesuffix(".weight"))
+        layer.register_forward_hook(lambda _, __, y, to=seen: to.append(y) or y.retain_grad())
+    batch = next(frames.batches())
+    _projection(network.float().requires_grad_(), batch, np.random.default_rng([3, 0])).backward()
+    for name, seen in outputs.items():
+        rows = [
+            (torch.zeros_like(y) if y.grad is None else y.grad).square().sum(-1).flatten()
+            for y in seen
+        ]
+        torch.testing.assert_close(effects[f"0/{name}"], torch.cat(rows), rtol=1e-3, atol=1e-10)
+        assert effects[f"0/{name}"].any(), name
+
+
+class Unpadded(Target):
+    def can_run(self, model, name, shape, kind):
+        return shape[1] % kind.block_size == 0 and "connector" not in name
+
+    def write(self, compact, original, folder):
+        return []
+
+
+def test_a_matrix_that_a_type_does_not_fit_is_padded_changed_or_kept_and_listed(tiny):
+    model = open_model({"plugin": "auto", "checkpoint": str(tiny("smolvla"))})
+    network, parts = model.network(), ["connector", "language", "head"]
+    free, bound = (
+        make_recipe(model, network, "Q4_K", "Q8_0", parts, t) for t in ({}, {"t": Unpadded(None)})
+    )
+    named = {name.split("model.")[-1]: name for name in matrices(network, parts)}
+    down, up = (named[f"layers.0.mlp.{name}_proj.weight"] for name in ("down", "up"))
+    connector = named["connector.modality_projection.proj.weight"]
+    assert (free.types[connector], connector in free.exceptions) == ("Q4_K", False)
+    assert (free.types[down], free.exceptions[down]) == ("Q4_K", "padded from 128 to 256 columns")
+    assert TYPES[free.types[up]].row_bytes(64) == 36 and free.exceptions[up].endswith("too narrow")
+    assert (
+        TYPES[bound.types[down]].row_bytes(128) == 72
+        and "t cannot run it" in bound.exceptions[down]
+    )
+    assert connector not in bound.types and bound.exceptions[connector].startswith("kept")
+
+
+KILLED_AT_A_BLOCK = """
+import os, sys
+from calib.cli.main import main
+from calib.quantize.policy.compact import CompactWriter
+add, left = CompactWriter.add, [None] * 5
+def dying(self, tensors):
+    left.pop() if left else os.kill(os.getpid(), 9)
+    add(self, tensors)
+CompactWriter.add = dying
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_killed_run_continues_at_its_block_with_the_same_bytes(
+    damaged, tiny, libero, tmp_path, monkeypatch
+):
+    job = [
+        f"model.checkpoint={tiny('smolvla')}",
+        "dataset=libero_spatial",
+        f"dataset.path={libero}",
+    ]
+    job += ["sampler.frames=6", "holdout_frames=0"]
+    (tmp_path / "dying.py").write_text(KILLED_AT_A_BLOCK)
+    assert python("dying.py", "quantize", *job, "output_dir=out").returncode == -signal.SIGKILL
+    assert not (tmp_path / "out/policy").exists()
+    if damaged:
+        (file,) = tmp_path.glob("out/.policy.unfinished/*/weights-003.safetensors")
+        file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    added, add = [], CompactWriter.add
+    monkeypatch.setattr(CompactWriter, "add", lambda self, new: added.append(new) or add(self, new))
+    resumed = read_manifest(calib.quantize_policy(*job, "output_dir=out").policy / MANIFEST)
+    redone = len(added)
+    whole = read_manifest(calib.quantize_policy(*job, "output_dir=whole").policy / MANIFEST)
+    assert resumed.files == whole.files and len(added) - 2 * redone == (3 if damaged else 5)
+    assert not list(tmp_path.glob("out/.*"))
+
+
+@pytest.mark.parametrize("type", ["Q5_1", "Q2_K", "IQ4_NL", "IQ3_S"])
+def test_each_method_improves_on_the_simpler_one(type, tiny, libero, llama_cpp, monkeypatch):
+    monkeypatch.setenv("CALIB_LIBGGML", str(next(llama_cpp.parent.glob("lib*/libggml-base.so"))))
+    job = [
+        f"model.checkpoint={tiny('smolvlm')}",
+        "dataset=libero_spatial",
+        f"dataset.path={libero}",
+    ]
+    job += ["sampler.frames=16", "holdout_frames=8", f"type={type}"]
+    methods = ["imatrix", "compensated", "action"] if type == "Q5_1" else ["action"]
+    found = [calib.quantize_policy(*job, f"method={method}") for method in methods]
+    errors = [
+        found[0].quality["yardsticks"]["plain"],
+        *(r.quality["relative_action_error"] for r in found),
+    ]
+    assert errors == sorted(set(errors), reverse=True)
+    assert type in {
+        record.type for record in read_manifest(found[0].policy / MANIFEST).tensors.values()
+    }
