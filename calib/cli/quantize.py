@@ -6,16 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib.base.terminal import format_size, print_table
+from calib.base.terminal import format_size
 from calib.cli.app import run_app
 from calib.cli.composition import Request, compose_request
 from calib.cli.sweep import Row, SweepTable
 
 if TYPE_CHECKING:
-    from wandb import Run
-
     from calib.quantize.result import Result
     from calib.quantize.settings import QuantizeSettings
+    from calib.tracking.runs import Tracker
 
 _USUAL_FRAMES = 128
 
@@ -26,11 +25,12 @@ def run_quantize(arguments: Sequence[str]) -> None:
 
 class PlottedSweep(SweepTable):
     def close(self, rows: list[Row], folder: Path) -> None:
-        from calib.quantize.language.page import MEASURES, plot_sweep
+        from calib.quantize.sweep_plot import measures_of, plot_sweep
 
         if plot_sweep(rows, plot := folder / "size_against_error.png"):
             print(f"\nSize against error: {plot}")
-        shown = ("job", "overrides", "status", "size", "bits_per_weight", *MEASURES, "result")
+        figures = ("size", "bits_per_weight", *measures_of(rows), "lost", "gained")
+        shown = ("job", "overrides", "status", *figures, "result")
         super().close([{key: row.get(key) for key in shown} for row in rows], folder)
 
 
@@ -39,34 +39,48 @@ def quantize_policy(overrides: Sequence[str], keys: Mapping[str, Any]) -> "Resul
 
 
 def _work(request: Request) -> Row:
+    from calib.quantize.tracking import sweep_figures
+
     result = _quantize(request)
     files, quality = result.files, result.quality
     row: Row = {"result": str(files.get("policy") or files.get("model") or files["imatrix"])}
-    return row | ({**quality, "size": format_size(quality["bytes"])} if quality else {})
+    if not quality:
+        return row
+    figures = sweep_figures(quality) if "policy" in files else quality
+    return row | figures | {"size": format_size(quality["bytes"])}
 
 
 def _quantize(request: Request) -> "Result":
-    from calib.tracking.artifacts import load_set
-    from calib.tracking.runs import tracked
+    from calib.quantize.tracking import log_result
+    from calib.tracking.runs import Tracker, tracked
 
-    settings, group = _read_settings(request), request.sweep
-    name = settings.name or f"{settings.method}_{settings.type}"
+    settings = _read_settings(request)
+    if settings.dry_run:
+        return _make(settings, request, Tracker())
+    name, group = settings.name or "quantize", request.sweep  # The result then names the run.
     with tracked(
         settings.wandb, name=name, job_type="quantize", group=group, config=request.config
     ) as tracker:
-        if settings.set and load_set(settings.set, settings.attention).content != "observations":
-            from calib.quantize.language import pipeline as language
+        result = _make(settings, request, tracker)
+        tracker.record(partial(log_result, result))
+    return result
 
-            result = language.quantize(settings, in_sweep=group is not None)
-            _print_summary(result)
-        else:
-            from calib.quantize.policy import pipeline as policy
 
-            result = policy.quantize(settings, request.command("quantize"), group is not None)
-            print(result.quality)
-            return result
-        if result.quality:
-            tracker.record(partial(_log, result))
+def _make(settings: "QuantizeSettings", request: Request, tracker: "Tracker") -> "Result":
+    from calib.cli.quantize_summary import print_language_model, print_plan, print_policy
+    from calib.tracking.artifacts import load_set
+
+    in_sweep = request.sweep is not None
+    if settings.set and load_set(settings.set, settings.attention).content != "observations":
+        from calib.quantize.language.pipeline import quantize
+
+        print_language_model(result := quantize(settings, in_sweep))
+        return result
+
+    from calib.quantize.policy.reporting import quantize_and_report
+
+    result = quantize_and_report(settings, request.command("quantize"), in_sweep, tracker.log)
+    (print_plan if settings.dry_run else print_policy)(result)
     return result
 
 
@@ -82,30 +96,3 @@ def _read_settings(request: Request) -> "QuantizeSettings":
     if config["sampler"].get("frames", 0) is None and not is_sized:
         config["sampler"]["frames"] = _USUAL_FRAMES
     return QuantizeSettings.parse(config | {"datasets": dataset_parts(request) if has_data else []})
-
-
-def _print_summary(result: "Result") -> None:
-    from calib.quantize.language.page import MEASURES
-
-    print_table(None, [(f"{kind.capitalize()}:", path) for kind, path in result.files.items()])
-    if quality := result.quality:
-        layers = (
-            f"{quality['layer_bits_per_weight']:.2f} in the layers; {format_size(quality['bytes'])}"
-        )
-        rows = [("bits_per_weight", f"{quality['bits_per_weight']:.2f}", layers)]
-        rows += [(k, f"{quality[k]:.4g}", v) for k, v in MEASURES.items() if quality[k] is not None]
-        print_table(None, rows)
-        unmeasured = [] if quality["holdout"] else ["Add holdout=SET to measure its quality."]
-        print("\n".join([*unmeasured, *quality["deployment"]]))
-
-
-def _log(result: "Result", run: "Run") -> None:
-    import wandb
-
-    from calib.tracking.runs import table
-
-    run.name, quality = result.name, result.quality or {}
-    figures = {key: value for key, value in quality.items() if isinstance(value, int | float)}
-    fallbacks = [list(item.values()) for item in quality["fallbacks"]]
-    page = wandb.Html(result.files["report"].read_text("utf-8"), inject=False)
-    run.log({**figures, "fallbacks": table(["tensor", "asked", "got"], fallbacks), "report": page})

@@ -24,7 +24,7 @@ from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint
 from calib.job.datasets import build_dataset
 from calib.policy.model import PolicyModel
-from calib.policy.recognition import open_model
+from calib.policy.recognition import open_model, open_original
 
 _CPU_BATCH = 5
 
@@ -89,18 +89,22 @@ def _choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str
 
 
 def _open_baseline(settings: EvaluateSettings, model: PolicyModel) -> PolicyModel | None:
-    """It takes the policy's `model.*` keys, but for where it lies."""
-    location = model.original if settings.baseline == "auto" else settings.baseline
-    if location is None:
+    """It takes the policy's options, but for where it lies."""
+    if settings.baseline == "auto":
+        try:
+            return open_original(model) if model.original else None
+        except CalibError:
+            log.info(
+                "The original, %s, is not at hand or has changed. To compare, add baseline=PATH.",
+                model.original,
+            )
+            return None
+    if settings.baseline is None:
         return None
     try:
-        baseline = open_model({**settings.model, "checkpoint": location, "revision": None})
+        return open_model({**settings.model, "checkpoint": settings.baseline, "revision": None})
     except CalibError as error:
-        if settings.baseline != "auto":
-            raise CalibError(f"baseline={location} cannot be opened. {error}") from error
-        log.info("The original, %s, is not at hand. To compare, add baseline=PATH.", location)
-        return None
-    return baseline
+        raise CalibError(f"baseline={settings.baseline} cannot be opened. {error}") from error
 
 
 def _default_name(checkpoint: str, place: str) -> str:

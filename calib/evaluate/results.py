@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from pydantic import TypeAdapter
+
 from calib.evaluate.contender import Cost
 from calib.evaluate.deviation import Deviation, DeviationChange
 from calib.evaluate.success import Outcome, Success, SuccessChange
@@ -78,3 +80,19 @@ class Evaluation(Generic[Score, Change]):
 
 ClosedEvaluation = Evaluation[Success, SuccessChange]
 OpenEvaluation = Evaluation[Deviation, DeviationChange]
+
+
+def closed_evaluation(document: Mapping[str, Any]) -> ClosedEvaluation:
+    """What `Evaluation.document` was made from, less the films."""
+    cost, success = TypeAdapter(Cost), TypeAdapter(Success)
+
+    def measured(side: Mapping[str, Any]) -> Measured[Success]:
+        return Measured(side["policy"], cost.validate_python(side), success.validate_python(side))
+
+    baseline, change = document["baseline"], document["comparison"]
+    return Evaluation(
+        document["protocol"],
+        measured(document),
+        measured(baseline) if baseline else None,
+        TypeAdapter(SuccessChange).validate_python(change) if change else None,
+    )

@@ -14,14 +14,14 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
 
-def success_table(evaluation: ClosedEvaluation) -> Table:
-    """A row for each task, then one for all."""
+def success_table(evaluation: ClosedEvaluation, other: str = "baseline") -> Table:
+    """A row for each task, then one for all. `other` is what the baseline is called."""
     score, change = evaluation.policy.score, evaluation.comparison
     header = ["task", "succeeded", "rate (95%)"]
     rows = [[task, *_rate(rate)] for task, rate in (*score.tasks.items(), ("all", score))]
     if evaluation.baseline and change:
         theirs = evaluation.baseline.score
-        header += ["baseline", "rate (95%)", "lost", "gained"]
+        header += [other, "rate (95%)", "lost", "gained"]
         changes = [(c.lost, c.gained) for c in change.tasks.values()]
         changes.append((change.lost, change.gained))
         for row, rate, counts in zip(rows, (*theirs.tasks.values(), theirs), changes, strict=True):

@@ -1,7 +1,5 @@
 """Makes the samples of one slice of the plan. An executor decides where that happens."""
 
-import base64
-import io
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +7,6 @@ from functools import cached_property
 from itertools import groupby
 
 import numpy as np
-from PIL import Image
 
 from calib.base.errors import CalibError
 from calib.base.notices import log, recording
@@ -22,10 +19,8 @@ from calib.job.findings import Findings
 from calib.job.planning import Plan
 from calib.policy.feed import PolicyFeed
 from calib.report.set_report import SAMPLES_PICTURED
+from calib.report.thumbnails import thumbnails
 from calib.sets.observations import as_sample
-
-_THUMBNAIL_SIDE = 192
-_THUMBNAILS_PER_SAMPLE = 3
 
 
 @dataclass
@@ -86,7 +81,7 @@ class Producer:
                 shown = [feed.picture(frame) for frame in latest if index in self._pictured]
             if shown and index in self._pictured:
                 caption = (moment.task, moment.pick.episode, moment.pick.step)
-                made.findings.thumbnails.append((*caption, _thumbnails(shown)))
+                made.findings.thumbnails.append((*caption, thumbnails(shown)))
             if self.content == "inputs":
                 sample = feed.policy_inputs(moment, seen)
             made.inputs.append(Inputs(sample, pictures, [camera for camera, _ in views]))
@@ -154,14 +149,3 @@ def _observe(feed: Feed, moment: Moment, findings: Findings) -> tuple[Sample, li
     if processor.noise_shape:
         sample["noise"] = moment.random("noise").standard_normal(processor.noise_shape, np.float32)
     return sample, list(latest.values())
-
-
-def _thumbnails(pictures: Sequence[Array]) -> list[str]:
-    """Base64 JPEGs of the first, the last and one between."""
-    encoded = []
-    for picture in evenly_spaced(pictures, _THUMBNAILS_PER_SAMPLE):
-        image, buffer = Image.fromarray(picture), io.BytesIO()
-        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        image.save(buffer, "JPEG", quality=85)
-        encoded.append(base64.b64encode(buffer.getvalue()).decode())
-    return encoded

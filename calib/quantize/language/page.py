@@ -1,7 +1,6 @@
-"""The quality report in words, as a page, and as a sweep's plot."""
+"""The quality report in words, and as a page."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -33,34 +32,4 @@ def deployment_needs(sample: Sample) -> list[str]:
 
 
 def render_quality(name: str, quality: Mapping[str, Any]) -> str:
-    return render("quality.html", name=name, quality=quality, measures=MEASURES)
-
-
-def plot_sweep(rows: Sequence[Mapping[str, Any]], path: Path) -> bool:
-    """Draw each measure against the size, with a line per method. False if nothing was measured."""
-    from matplotlib.figure import Figure
-
-    measures = [name for name in MEASURES if any(row.get(name) is not None for row in rows)]
-    if not measures:
-        return False
-    figure = Figure((4.2 * len(measures), 3.8), layout="constrained")
-    for axes, measure in zip(
-        figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True
-    ):
-        measured = [row for row in rows if row.get(measure) is not None]
-        for method in sorted({row["method"] for row in measured}):
-            points = sorted(
-                (r["bits_per_weight"], r[measure], r["type"])
-                for r in measured
-                if r["method"] == method
-            )
-            axes.plot([p[0] for p in points], [p[1] for p in points], "o-", label=method)
-            for bits, error, kind in points:
-                axes.annotate(kind, (bits, error), (4, 4), textcoords="offset points", fontsize=8)
-        is_positive = all(row[measure] > 0 for row in measured)
-        axes.set(xlabel="bits per weight", title=measure, yscale="log" if is_positive else "linear")
-        axes.margins(0.15)
-        axes.grid(alpha=0.3, which="both")
-    axes.legend()
-    figure.savefig(path, dpi=130)
-    return True
+    return render("quality_language.html", name=name, quality=quality, measures=MEASURES)

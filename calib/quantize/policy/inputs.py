@@ -64,6 +64,13 @@ def open_sources(settings: QuantizeSettings, cache: Path) -> Sources:
     return Sources(config, calibration, holdout, (counts[0], counts[1]))
 
 
+def named_model(settings: QuantizeSettings) -> dict[str, Any]:
+    """The `model` group, as far as it is known before any set is built."""
+    config = settings.model
+    config = resolve_model(config) if config.get("checkpoint") or not settings.set else config
+    return _completed(config, _recorded(_given(settings.set))) if settings.set else config
+
+
 def processors(config: Mapping[str, Any], samples: CalibrationSet) -> dict[str, Processor]:
     """For each dataset of a set, since a checkpoint may have statistics for each."""
     found = {name: open_model(own).processor() for name, own in _choices(config, samples).items()}

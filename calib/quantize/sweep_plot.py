@@ -1,0 +1,66 @@
+"""The plot that ends a sweep: size against each error, and against success."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from calib.quantize.language.page import MEASURES
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Row = Mapping[str, Any]
+
+_SETS_THE_SIZE = re.compile(r"(^| )\+*(type|bits|size|recipe)=\S+")
+
+
+def measures_of(rows: Sequence[Row]) -> list[str]:
+    """Those that some job measured. Whole policies have one error that suits them all."""
+    is_whole = any("relative_action_error" in row for row in rows)
+    known = ("relative_action_error", "success_rate") if is_whole else MEASURES
+    return [name for name in known if any(row.get(name) is not None for row in rows)]
+
+
+def plot_sweep(rows: Sequence[Row], path: Path) -> bool:
+    """A line joins the jobs that differ in their size alone. False if nothing was measured."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    if not (measures := measures_of(rows)):
+        return False
+    figure = Figure((max(6, 4.6 * len(measures)), 4), layout="constrained")
+    panels = figure.subplots(1, len(measures), squeeze=False)[0]
+    for axes, measure in zip(panels, measures, strict=True):
+        _draw(axes, [row for row in rows if row.get(measure) is not None], measure)
+    with rc_context({"text.parse_math": False}):  # The labels are the user's words.
+        panels[-1].legend(fontsize=8)
+    figure.savefig(path, dpi=130)
+    return True
+
+
+def _draw(axes: "Axes", rows: Sequence[Row], measure: str) -> None:
+    lines = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row["bytes"]):
+        others = _SETS_THE_SIZE.sub("", row["overrides"]).strip()
+        lines[others or f"method={row['method']}"].append(row)
+    for label, own in sorted(lines.items()):
+        sizes, values = [row["bytes"] / 10**6 for row in own], [row[measure] for row in own]
+        (line,) = axes.plot(sizes, values, "o-", label=label if len(label) < 50 else label[-49:])
+        for row, size, value in zip(own, sizes, values, strict=True):
+            text = row["type"] or f"{row['bits_per_weight']:.1f} bits"
+            axes.annotate(text, (size, value), (4, 4), textcoords="offset points", fontsize=8)
+            if measure == "success_rate":
+                axes.vlines(size, *row["success_interval"], color=line.get_color(), alpha=0.4)
+    if measure == "success_rate":
+        for n, rate in enumerate(sorted({row["original_success_rate"] for row in rows} - {None})):
+            axes.axhline(rate, color="grey", linestyle="--", label=None if n else "the original")
+        axes.set(title="success rate, with 95% intervals", ylim=(0, 1.05))
+    else:
+        is_positive = all(row[measure] > 0 for row in rows)
+        axes.set(title=measure.replace("_", " "), yscale="log" if is_positive else "linear")
+        axes.margins(y=0.15)
+    axes.set_xlabel("MB on disk")
+    axes.margins(x=0.15)
+    axes.grid(alpha=0.3, which="both")

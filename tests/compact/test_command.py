@@ -1,0 +1,85 @@
+"""`calib quantize` on a whole policy: its inputs, reruns and refusals."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import calib
+from calib import CalibError
+
+
+def weights(result):
+    return {path.name: path.read_bytes() for path in result.policy.glob("*.safetensors")}
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_ready_sets_give_the_same_policy_and_name_their_checkpoint(job, made):
+    built = calib.quantize_policy(*job, "method=compensated")
+    sets = {key: built.quality[key]["location"] for key in ("set", "holdout")}
+    given = calib.quantize_policy(**sets, method="compensated", output_dir="given")
+    assert weights(given) == weights(built) != weights(made)
+    assert given.quality["relative_action_error"] == built.quality["relative_action_error"]
+    assert "rounded plainly" in given.files["report"].read_text()
+
+
+def test_a_holdout_that_was_calibrated_on_is_warned_of(made):
+    samples = made.quality["set"]["location"]
+    result = calib.quantize_policy(set=samples, holdout=samples, method="plain")
+    assert "The holdout shares" in result.files["report"].read_text()
+
+
+def test_without_a_holdout_no_error_is_claimed(made, capsys):
+    result = calib.quantize_policy(set=made.quality["set"]["location"], method="plain")
+    assert result.quality["relative_action_error"] is None
+    assert "Add holdout=SET" in capsys.readouterr().out
+    assert "None was measured" in result.files["report"].read_text()
+
+
+def test_a_rerun_keeps_the_policy_and_mends_what_was_lost(job):
+    first = calib.quantize_policy(*job, "output_dir=out")
+    before, page, data = stamps(first.policy), first.files["report"].read_text(), weights(first)
+    first.files["report"].unlink()
+    assert calib.quantize_policy(*job, "output_dir=out").quality == first.quality
+    assert stamps(first.policy) == before and first.files["report"].read_text() == page
+    (first.policy / "weights-000.safetensors").write_bytes(b"cut")
+    assert weights(calib.quantize_policy(*job, "output_dir=out")) == data
+
+
+def test_another_policy_is_replaced_only_on_request_and_takes_its_report_along(job, made):
+    shutil.copytree(made.policy.parent, "out")
+    Path("out/mine_quality.json").write_text("{}")
+    before = stamps(Path("out"))
+    with pytest.raises(CalibError, match="overwrite=true"):
+        calib.quantize_policy(*job, "output_dir=out", "type=Q8_0")
+    assert stamps(Path("out")) == before
+    result = calib.quantize_policy(*job, "output_dir=out", "type=Q8_0", "overwrite=true")
+    reports = {path.name for path in Path("out").glob("*_quality.*")}
+    assert reports == {"mine_quality.json", *(result.files[k].name for k in ("figures", "report"))}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("type=Q4_2", "There is no type Q4_2"),
+        ("type=null", "needs a type"),
+        ("parts=eyes", "parts=.* is not valid"),
+        ("target=onnx", "no target plugin 'onnx'"),
+        ("gguf=model.gguf", "for a set of embeddings"),
+        ("model.statistics=dataset", "checkpoint's own statistics"),
+        ("holdout=nowhere", "nowhere does not exist"),
+        ("model.checkpoint={policy}", "quantized already"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(job, made, override, message):
+    with pytest.raises(CalibError, match=message):
+        calib.quantize_policy(*job, override.format(policy=made.policy))
+    assert not list(Path().iterdir())
+
+
+def test_it_says_what_is_missing(job):
+    with pytest.raises(CalibError, match=r"Add dataset\.path=FOLDER"):
+        calib.quantize_policy(job[0])
