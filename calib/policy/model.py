@@ -26,7 +26,7 @@ class PolicyModel(Model):
     """A subclass reads the small files, and implements the abstract methods. Only `build` and the
     methods that load weights import torch."""
 
-    types: ClassVar[tuple[str, ...]]
+    types: ClassVar[Sequence[str]]
     """What the `model_type` or `type` of its `config.json` may be."""
     answer_tokens: ClassVar[int] = 0
     """For a model that answers in text: how many tokens of that are calibrated on."""

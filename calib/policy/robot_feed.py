@@ -1,11 +1,12 @@
 """Feeds a flow-matching policy: state and actions as stored, in the checkpoint's column order."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+from PIL import Image
 
 from calib.base.errors import CalibError
 from calib.base.notices import warn
@@ -22,6 +23,7 @@ from calib.processing.normalization import Normalizer
 from calib.processing.robot import SIGNALS, Robot, RobotProcessor
 
 StatisticsSource = Literal["auto", "checkpoint", "dataset"]
+_RAW_CHUNK = 50  # The longest that a reader of raw inputs asks for.
 
 
 class RobotFeed(PolicyFeed):
@@ -72,9 +74,18 @@ class RobotFeed(PolicyFeed):
     def state(self, moment: Moment) -> Array:
         return np.asarray(self._values(moment.signals, "state")[moment.row])
 
-    def recorded(self, moment: Moment, count: int | None = None) -> tuple[Array, Array]:
-        actions = self._values(moment.signals, "action")
-        return chunk_from(actions, moment.row, count or self.processor.chunk)
+    def recorded(self, moment: Moment) -> tuple[Array, Array]:
+        return chunk_from(self._values(moment.signals, "action"), moment.row, self.processor.chunk)
+
+    def raw_inputs(self, moment: Moment, frames: Sequence[Array], size: Size) -> Sample:
+        """For readers that scale the values themselves, and cut the chunk to their own."""
+        pictures = [
+            Image.fromarray(f).resize(size[::-1], Image.Resampling.BILINEAR) for f in frames
+        ]
+        stored = self._values(moment.signals, "action")
+        actions, _ = chunk_from(stored, moment.row, max(self.processor.chunk, _RAW_CHUNK))
+        state = self.state(moment).astype(np.float32)
+        return {"pictures": np.array(pictures), "state": state, "raw_actions": actions}
 
     def scaled_by_checkpoint(self, signals: Signals) -> Mapping[Signal, Array]:
         own = [s for s in self._orders if self.choices[f"{s}_statistics"] == "checkpoint"]

@@ -3,7 +3,7 @@ plugin: auto
 checkpoint: null # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
 # The rest belong to some families only. Left null, each has its family's default.
-base: null # SmolVLA, pi0.5, EO-1: the backbone's config and tokenizer, if not those that it names
+base: null # the backbone's config and tokenizer, if not those that the checkpoint names
 statistics: null # auto, checkpoint, dataset: whose statistics scale the state and actions
 layout: null # OpenVLA: oft, autoregressive; EO-1 and RynnValue: inference, training
 unnorm_key: null # OpenVLA: which of its statistics, when it has several
@@ -12,7 +12,7 @@ chunk: null # OpenVLA: actions per answer; for OFT 8, or 25 on ALOHA and 5 on Br
 center_crop: null # OpenVLA: the middle 90% of each image; OFT's default is true
 proprio: null # OpenVLA: auto, true, false: whether the state is given
 robot: null # EO-1: which of its robots, when it has several
-prompt_style: null # pi0.5: auto, current, lerobot_0_4
+prompt_style: null # pi0, pi0.5: auto, current, lerobot_0_4
 robot_description: null # RynnValue: such as "a Franka single-arm robot"
 camera_description: null # RynnValue: such as "the main camera"
 attention: null # RynnValue: auto, isolated, causal

@@ -1,4 +1,4 @@
-"""EO-1, RynnValue, SmolVLA and pi0.5 against upstream, through a set on disk in each format."""
+"""EO-1, RynnValue, SmolVLA, pi0 and pi0.5 against upstream, through a set in each format."""
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from calib.plugins.models.rynnvalue.processor import Answer, time_targets
 from calib.quantize.language.export import export_gguf
 from tests.conformance.reference import MODELS, POLICY, assert_close, read, writable_copy
 from tests.support.llama import llama_from_gguf
+from tests.support.policies import set_step
 from tests.support.running import edit_json
 from tests.support.sets import write_set
 
@@ -65,13 +66,18 @@ def stored(model, prepared, case, format_name, tmp_path):
 
 @pytest.mark.parametrize(
     ("plugin", "name"),
-    [("smolvla", "basic"), ("smolvla", "options"), ("pi05", "basic"), ("pi05", "out_of_range")],
+    [
+        *[("smolvla", "basic"), ("smolvla", "options"), ("pi0", "basic"), ("pi0", "relative")],
+        *[("pi05", "basic"), ("pi05", "out_of_range")],
+    ],
 )
 def test_prefix_policies(plugin, name, format_name, tmp_path):
     case, folder = load_case(plugin, name)
     golden = np.load(folder / "golden.npz")
     checkpoint = writable_copy(MODELS / plugin / "checkpoint", tmp_path / "checkpoint")
     edit_json(checkpoint / "config.json", **case["config_overrides"])
+    if case["config_overrides"].get("use_relative_actions"):
+        set_step(checkpoint, "relative_actions_processor", enabled=True)
     paths = {"checkpoint": str(checkpoint), "base": str(MODELS / plugin / "backbone")}
     model = registry.build("model", {"plugin": plugin, **paths})
     assert_close(acted(calib.load_policy(**paths), case), golden["actions"], EMBEDDINGS)

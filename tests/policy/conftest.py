@@ -10,6 +10,7 @@ BUILDERS = {
     "openvla_autoregressive": checkpoints.plain_openvla,
     "smolvlm": checkpoints.smolvlm,
     "smolvla": policies.smolvla,
+    "pi0": policies.pi0,
     "pi05": policies.pi05,
     "eo1": policies.eo1,
     "rynnvalue": policies.rynnvalue,

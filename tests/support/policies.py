@@ -128,10 +128,15 @@ def smolvla(path, cameras=CAMERAS, state=8, action=7, **config):
 
 
 def pi05(path, cameras=CAMERAS, state=8, action=7, **config):
+    return pi0(path, cameras, state, action, **{"type": "pi05"} | config)
+
+
+def pi0(path, cameras=CAMERAS, state=8, action=7, **config):
     from transformers import GemmaConfig, GemmaModel, SiglipVisionConfig, SiglipVisionModel
 
-    own = {"type": "pi05", "image_resolution": [28, 28], "num_inference_steps": 2}
-    _lerobot(path, own | config, cameras, state, action, "QUANTILES")
+    own = {"type": "pi0", "image_resolution": [28, 28], "num_inference_steps": 2} | config
+    is_pi05 = own["type"] == "pi05"
+    _lerobot(path, own, cameras, state, action, "QUANTILES" if is_pi05 else "MEAN_STD")
     tokenizer(path, ["<pad>", "<bos>"])
     sizes = _SIZES | {"initializer_range": 0.1, "vocab_size": 416, "head_dim": 16}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 1}
@@ -139,7 +144,7 @@ def pi05(path, cameras=CAMERAS, state=8, action=7, **config):
         GemmaModel(GemmaConfig(**sizes | {"hidden_size": w})).state_dict() for w in (64, 32)
     )
     del expert["embed_tokens.weight"]
-    for name in [name for name in expert if "norm" in name]:
+    for name in [name for name in expert if "norm" in name and is_pi05]:
         del expert[name]
         expert |= linear(name.replace("weight", "dense"), 96, 32)
     vision = SiglipVisionConfig(**_SIZES, num_attention_heads=16, image_size=28, patch_size=14)
@@ -151,7 +156,9 @@ def pi05(path, cameras=CAMERAS, state=8, action=7, **config):
     tensors = _named(
         "paligemma_with_expert.", _named("paligemma.", vlm) | _named("gemma_expert.model.", expert)
     )
-    for name in ("action_in_proj", "action_out_proj", "time_mlp_in", "time_mlp_out"):
+    inputs = ("time_mlp_in", "time_mlp_out") if is_pi05 else ("state_proj",)
+    tensors |= {} if is_pi05 else _action_rows(32)
+    for name in ("action_in_proj", "action_out_proj", *inputs):
         tensors |= linear(name, 32, 32)
     save(_named("model.", tensors), path / "model.safetensors")
     return path

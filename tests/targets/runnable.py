@@ -48,7 +48,11 @@ def _with_odd_mlps(file, tower):
 
 
 def pi05(path, **config):
-    policies.pi05(path, **{"image_resolution": [224, 224]} | config)
+    return pi0(path, type="pi05", **config)
+
+
+def pi0(path, **config):
+    policies.pi0(path, **{"image_resolution": [224, 224]} | config)
     file = path / "model.safetensors"
     change_weights(file, lambda held: {n: torch.randn(256, 64) for n in held if "position" in n})
     _with_odd_mlps(file, "vision_tower")
@@ -67,4 +71,4 @@ def openvla_oft(path):
     return path
 
 
-BUILDERS = {"smolvla": smolvla, "pi05": pi05, "openvla_oft": openvla_oft}
+BUILDERS = {"smolvla": smolvla, "pi0": pi0, "pi05": pi05, "openvla_oft": openvla_oft}

@@ -6,14 +6,14 @@ from pathlib import Path
 from calib.base.options import Options
 from calib.nn.blocks import BlockType
 from calib.plugins.targets.vla_cpp.architecture import Architecture, refuse
-from calib.plugins.targets.vla_cpp.flow import Pi05, SmolVLA
+from calib.plugins.targets.vla_cpp.flow import Pi0, Pi05, SmolVLA
 from calib.plugins.targets.vla_cpp.gguf_file import write_gguf
 from calib.plugins.targets.vla_cpp.oft import OpenVLAOFT
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
 from calib.quantize.target import Target
 
-_BY_FAMILY = {kind.name: kind for kind in (SmolVLA, Pi05, OpenVLAOFT)}
+_BY_FAMILY = {kind.name: kind for kind in (SmolVLA, Pi0, Pi05, OpenVLAOFT)}
 
 
 class VlaCpp(Target):

@@ -1,4 +1,4 @@
-"""SmolVLA and pi0.5: a SigLIP tower, a language model, and an action expert beside it."""
+"""SmolVLA, pi0 and pi0.5: a SigLIP tower, a language model, and an action expert beside it."""
 
 from copy import deepcopy
 from typing import ClassVar
@@ -26,20 +26,22 @@ _PALIGEMMA_SIDE = 224
 
 
 class FlowArchitecture(Architecture):
-    projections: ClassVar[tuple[str, ...]]
-    unsupported: ClassVar[tuple[str, ...]]
-    """Options of `config.json` that the runtime knows nothing of."""
-    timed_expert: ClassVar[bool]
+    projections: ClassVar[tuple[str, ...]] = (
+        *("state_proj", "action_in_proj", "action_out_proj"),
+        *("action_time_mlp_in", "action_time_mlp_out"),
+    )
+    timed_expert: ClassVar[bool] = False
 
     def check(self) -> None:
-        for option in filter(self.model.config.get, self.unsupported):
-            self.refuse(f"it ignores {option}")
         if any(self.processor.robot.relative):
             self.refuse("it would return relative actions as if they were absolute")
         network = self.network
         if len(network.expert.layers) != len(network.language.layers):
             self.refuse("it needs as many layers in the expert as in the language model")
         self.require("tower's activation", network.tower.config.hidden_act, "gelu_pytorch_tanh")
+        mode, scales_state = self.normalizer("state").mode, "state_proj" in self.projections
+        if scales_state and mode != "MEAN_STD" and not self.units("state")[0].all():
+            self.refuse(f"it cannot scale by {mode} a value of the state whose range is empty")
 
     def tensor_names(self) -> dict[str, str]:
         paths, layers = self.network.paths, len(self.network.language.layers)
@@ -105,15 +107,11 @@ class FlowArchitecture(Architecture):
 
 class SmolVLA(FlowArchitecture):
     name = "smolvla"
-    projections = (
-        *("state_proj", "action_in_proj", "action_out_proj"),
-        *("action_time_mlp_in", "action_time_mlp_out"),
-    )
-    unsupported = ("add_image_special_tokens", "adapt_to_pi_aloha", "use_delta_joint_actions_aloha")
-    timed_expert = False
 
     def check(self) -> None:
         super().check()
+        if self.model.config.get("add_image_special_tokens"):
+            self.refuse("it ignores add_image_special_tokens")
         text, (width, height) = self.network.language.config, self._picture
         self.require("language model's rms_norm_eps", text.rms_norm_eps, 1e-5)
         self.require("language model's activation", text.hidden_act, "silu")
@@ -129,9 +127,6 @@ class SmolVLA(FlowArchitecture):
                 "its expert needs layers of both self-attention and cross-attention, and "
                 f"self_attn_every_n_layers is {self._self_attention_every}"
             )
-        mode = self.normalizer("state").mode
-        if mode != "MEAN_STD" and not self.units("state")[0].all():
-            self.refuse(f"it cannot scale by {mode} a value of the state whose range is empty")
 
     def tensor_names(self) -> dict[str, str]:
         connector = f"{self.network.paths['connector']}.modality_projection.proj.weight"
@@ -187,11 +182,8 @@ class SmolVLA(FlowArchitecture):
         return np.asarray(embeddings(torch.zeros(1, 3, side, side), every_patch)[0])
 
 
-class Pi05(FlowArchitecture):
-    name = "pi05"
-    projections = ("action_in_proj", "action_out_proj", "time_mlp_in", "time_mlp_out")
-    unsupported = ("use_visual_memory", "use_proprioceptive_memory", "rtc_training_max_delay")
-    timed_expert = True
+class Pi0(FlowArchitecture):
+    name = "pi0"
     towers_mlps = ("vit.blk.",)
 
     def check(self) -> None:
@@ -203,14 +195,36 @@ class Pi05(FlowArchitecture):
 
     def keys(self) -> dict[str, Key]:
         text = self.network.language.config
-        by_deviation = self.normalizer("action").mode == "MEAN_STD"
         return super().keys() | {
             "rope_theta": float(text.rope_parameters["rope_theta"]),
             "rms_norm_eps": np.float32(text.rms_norm_eps),
             "image_size": _PALIGEMMA_SIDE,
             "n_img_tokens": (_PALIGEMMA_SIDE // self.network.tower.config.patch_size) ** 2,
-            "norm_mode": "mean_std" if by_deviation else "quantiles",
         }
+
+    def version(self, is_quantized: bool) -> str:
+        """0.3.0 divides the image rows by the root of their width, and says nothing."""
+        return "0.4.0"
+
+    def call(self) -> str:
+        return (
+            "0.3.0 runs the file too, but scales its images wrongly. "
+            f"Images are {_PALIGEMMA_SIDE} x {_PALIGEMMA_SIDE}, centred when they are padded. IDS "
+            "are those of BOS, the task and a newline. The state is raw, and so are the actions."
+        )
+
+
+class Pi05(Pi0):
+    name = "pi05"
+    projections = ("action_in_proj", "action_out_proj", "time_mlp_in", "time_mlp_out")
+    timed_expert = True
+
+    def keys(self) -> dict[str, Key]:
+        by_deviation = self.normalizer("action").mode == "MEAN_STD"
+        return super().keys() | {"norm_mode": "mean_std" if by_deviation else "quantiles"}
+
+    def version(self, is_quantized: bool) -> str:
+        return "0.3.0"
 
     def computed(self, weights: Weights) -> dict[str, Array]:
         """Also the values that -1 and 1 stand for, whichever mode gave them."""
@@ -221,7 +235,7 @@ class Pi05(FlowArchitecture):
         return found
 
     def call(self) -> str:
-        is_old = self.model.options.prompt_style == "lerobot_0_4"
+        is_old = self.model.is_of_lerobot_0_4
         return (
             f"Images are {_PALIGEMMA_SIDE} x {_PALIGEMMA_SIDE}, centred when they are padded. IDS "
             f"are those of LeRobot{' 0.4' if is_old else ''}'s prompt, which spells out the state "
