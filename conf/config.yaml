@@ -53,6 +53,7 @@ hydra:
         calib pull ENTITY/PROJECT/NAME:ALIAS DIR    download from W&B
         calib quantize set=SET [holdout=SET]        make a GGUF file, with a quality report
         calib evaluate model.checkpoint=C ...       measure a policy, in a simulator or on a dataset
+        calib serve model.checkpoint=C              answer a robot's client
 
       Example: calib model=openvla dataset=libero_spatial sampler.episodes=20
       The original script's flags (--vla_path, --dataset_name, ...) work too.

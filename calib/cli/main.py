@@ -34,8 +34,12 @@ def _dispatch(arguments: list[str]) -> None:
         from calib.cli.evaluate import run_evaluate
 
         run_evaluate(arguments[1:])
+    elif first == "serve":
+        from calib.cli.serve import run_serve
+
+        run_serve(arguments[1:])
     elif first.isidentifier():
-        hint = suggest(first, [*SET_COMMANDS, "quantize", "evaluate"])
+        hint = suggest(first, [*SET_COMMANDS, "quantize", "evaluate", "serve"])
         raise CalibError(f"'{first}' is neither a command nor KEY=VALUE. {hint}")
     else:
         from calib.cli.build import run_build

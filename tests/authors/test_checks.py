@@ -9,15 +9,15 @@ from calib.base import registry
 from calib.contracts.sampler import Pick
 from calib.testing import ContractError, check_dataset, check_format, check_model, check_sampler
 from tests.policy.conftest import BUILDERS
+from tests.serve.recordings import write_recording
 from tests.support import datasets, pools
 from tests.support.authoring import edit
 
 
 @pytest.mark.parametrize("name", registry.names("dataset"))
 def test_our_datasets(name, tmp_path):
-    check_dataset(
-        name, **{} if name == "demo" else {"path": datasets.WRITERS[name](tmp_path / "d")}
-    )
+    writers = datasets.WRITERS | {"recording": write_recording}
+    check_dataset(name, **{} if name == "demo" else {"path": writers[name](tmp_path / "d")})
 
 
 @pytest.mark.parametrize("config", pools.SAMPLERS, ids=str)

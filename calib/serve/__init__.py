@@ -1,0 +1,1 @@
+"""A policy server for the clients that robots and benchmarks already have."""

@@ -1,0 +1,137 @@
+"""From the settings of `calib serve` to a server that listens, and to its orderly end."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from threading import Thread, Timer
+from typing import Any
+
+import numpy as np
+
+from calib.base.errors import CalibError
+from calib.base.notices import log
+from calib.base.paths import user_path
+from calib.base.runtime import resolve_runtime
+from calib.base.terminal import print_table
+from calib.contracts.conventions import CONVENTIONS
+from calib.contracts.processor import Processor
+from calib.policy.model import PolicyModel
+from calib.policy.recognition import open_model
+from calib.serve.door import Door
+from calib.serve.layouts import Layout
+from calib.serve.openpi import openpi_server
+from calib.serve.openvla import OpenVlaServer
+from calib.serve.recorder import Recorder
+from calib.serve.service import Service
+from calib.serve.settings import ServeSettings
+
+_REPORT_SECONDS = 30
+_PARTING_SECONDS = 3
+
+
+def serve(
+    settings: ServeSettings, api_key: str | None, report: Callable[[Mapping[str, Any]], None]
+) -> dict[str, Any]:
+    """Until Ctrl-C or SIGTERM. `report` gets the figures so far, and the last are returned."""
+    with ExitStack() as stack:
+        door = stack.enter_context(Door(settings, api_key))
+        service = stack.enter_context(prepared(settings))
+        if door.is_unguarded:
+            log.warning(
+                "host=%s lets anyone who can reach this machine use the policy. "
+                "Set a key in CALIB_API_KEY.",
+                settings.host,
+            )
+        with listening(service, door) as accepting, suppress(KeyboardInterrupt):
+            scheme, path = ("ws", "") if settings.protocol == "openpi" else ("http", "/act")
+            guard = ", with a key" if api_key else ""
+            print(f"Listening at {scheme}://{door.address}{path}{guard}. Ctrl-C stops.", flush=True)
+            while accepting.is_alive():
+                accepting.join(_REPORT_SECONDS)
+                report(service.figures())
+            raise CalibError("The system lets the server accept no more connections. Restart it.")
+    return service.figures()
+
+
+@contextmanager
+def prepared(settings: ServeSettings) -> Iterator[Service]:
+    """Loaded and warm. Whatever can fail without weights fails before they are read."""
+    model = open_model(settings.model)
+    processor = model.processor()
+    expected = Layout(processor, settings).describe()
+    _check_answer(processor, settings)
+    is_open_x = _has_open_x_gripper(processor)
+    if is_open_x and settings.protocol == "openpi" and not settings.convention:
+        log.warning(
+            "This policy's gripper runs from 0 to 1, where 1 is open, and openpi's clients pass "
+            "it on as it is. Name the robot's own, as in convention=libero; openx keeps this one."
+        )
+    with ExitStack() as stack:
+        recorder = None
+        if settings.record:
+            about = model.checkpoint.label, "openx" if is_open_x else None
+            recorder = Recorder(user_path(settings.record), settings.idle_seconds, *about)
+            stack.callback(recorder.close)
+        runtime = resolve_runtime(settings.device, settings.dtype, 1)
+        stand_in = model.policy(runtime, unpack=settings.unpack)
+        policy = type(stand_in)(processor, stand_in.network)
+        service = Service(policy, settings, recorder, _robot(model))
+        speed = f"{service.warm_up(stand_in):.0f} ms a request on {runtime.device}, {runtime.dtype}"
+        print_table(("Input", "Form", "Under the first of these keys"), expected)
+        rows = [("Policy:", model.checkpoint.label), ("Reply:", _reply(service)), ("Speed:", speed)]
+        print()
+        print_table(None, [*rows, *([("Recording:", recorder.folder)] if recorder else [])])
+        yield service
+
+
+@contextmanager
+def listening(service: Service, door: Door) -> Iterator[Thread]:
+    """On leaving, the requests in hand are answered before any connection is closed."""
+    door.open()
+    is_openpi = service.settings.protocol == "openpi"
+    server = openpi_server(service, door) if is_openpi else OpenVlaServer(service, door)
+    accepting = Thread(target=server.serve_forever, name="accepting", daemon=True)
+    accepting.start()
+    try:
+        yield accepting
+    finally:
+        log.info("Stopping, once the requests in hand are answered.")
+        service.stop(_PARTING_SECONDS)
+        impatience = Timer(_PARTING_SECONDS, door.hang_up)  # A client may not say goodbye.
+        impatience.start()
+        server.shutdown()
+        impatience.cancel()
+        door.hang_up()
+
+
+def _check_answer(processor: Processor, settings: ServeSettings) -> None:
+    if processor.answer != "actions" and (settings.actions_per_chunk or settings.convention):
+        raise CalibError(
+            f"This policy answers with {processor.answer}. "
+            "Leave out actions_per_chunk and convention, which are for actions."
+        )
+    if (settings.actions_per_chunk or 0) > processor.chunk:
+        raise CalibError(
+            f"actions_per_chunk={settings.actions_per_chunk}, but the policy predicts only "
+            f"{processor.chunk} at a time. Lower it, or set it to null."
+        )
+
+
+def _has_open_x_gripper(processor: Processor) -> bool:
+    """Such a policy is known by having to convert its commands for LIBERO."""
+    if processor.answer != "actions":
+        return False
+    ones = np.ones((1, processor.action_width), np.float32)
+    return bool(processor.commands(ones, CONVENTIONS["libero"])[0, -1] != 1)
+
+
+def _robot(model: PolicyModel) -> str | None:
+    chosen = getattr(model.options, model.robot_option) if model.robot_option else None
+    return chosen or next(iter(model.robots), None)
+
+
+def _reply(service: Service) -> str:
+    about, convention = service.metadata(), service.settings.convention
+    if about["answer"] != "actions":
+        return str(about["answer"])
+    units = f"for a {convention} robot" if convention else "in the units of the training data"
+    return f"actions [{about['chunk']}, {about['action_width']}], {units}"

@@ -1,0 +1,198 @@
+"""Answers requests with a policy, whichever protocol they came by."""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import median
+from threading import Condition
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from calib.base.errors import CalibError, first_line
+from calib.base.notices import log, recording
+from calib.base.terminal import printable
+from calib.contracts.cameras import short_name
+from calib.contracts.conventions import CONVENTIONS
+from calib.contracts.observation import Observation
+from calib.contracts.processor import Processor
+from calib.files.arrays import Array
+from calib.serve.layouts import Layout
+from calib.serve.settings import ServeSettings
+from calib.serve.wire import Message
+
+if TYPE_CHECKING:
+    from calib.policy.policy import Policy
+    from calib.serve.recorder import Recorder
+
+_RECENT_TIMINGS = 1000
+_WARM_UP_IMAGE = (224, 224, 3)
+
+
+@dataclass(frozen=True)
+class Client:
+    name: str
+    random: np.random.Generator
+    """Draws its noise, so that its answers do not depend on what other clients ask."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    values: Array
+    infer_ms: float
+
+
+class Service:
+    """Any thread may ask. The policy runs on one of its own, a request at a time, in order."""
+
+    def __init__(
+        self,
+        policy: "Policy",
+        settings: ServeSettings,
+        recorder: "Recorder | None" = None,
+        robot: str | None = None,
+    ) -> None:
+        """`robot` names the statistics in use, if the checkpoint has them by name."""
+        self.policy, self.settings = policy, settings
+        self.layout = Layout(policy.processor, settings)
+        self._recorder, self._robot = recorder, robot
+        self._worker = ThreadPoolExecutor(1, "policy")
+        self._changed, self._in_hand = Condition(), 0
+        self._counts = Counter(requests=0, refused=0)
+        self._timings: deque[float] = deque(maxlen=_RECENT_TIMINGS)
+        # A robot repeats itself many times a second.
+        self._log_once = lru_cache(64)(log.log)
+
+    def warm_up(self, stand_in: "Policy") -> float:
+        """Milliseconds of a warm call. A processor gives each warning once, and the robot's
+        must not be spent on these made-up inputs, so `stand_in` has a processor of its own."""
+        processor = stand_in.processor
+        images = dict.fromkeys(processor.cameras, np.full(_WARM_UP_IMAGE, 128, np.uint8))
+        observation = Observation(images, np.zeros(processor.state_width or 0), "Warm up")
+
+        def act() -> float:
+            with recording(quiet=True):
+                return _timed(stand_in, observation, None).infer_ms
+
+        return [self._worker.submit(act).result() for _ in range(2)][-1]
+
+    def client(self, name: str) -> Client:
+        return Client(name, np.random.default_rng(self.settings.seed))
+
+    def metadata(self) -> Message:
+        processor = self.policy.processor
+        return {
+            "answer": processor.answer,
+            "cameras": list(processor.cameras),
+            "state_width": processor.state_width,
+            "action_width": processor.action_width,
+            "chunk": self.settings.actions_per_chunk or processor.chunk,
+            "noise_shape": processor.noise_shape,
+        }
+
+    @contextmanager
+    def in_hand(self) -> Iterator[None]:
+        """From a request's arrival until its reply is sent. `stop` waits for that."""
+        with self._changed:
+            self._in_hand += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._in_hand -= 1
+                self._changed.notify_all()
+
+    def answer(self, request: Message, client: Client) -> Answer:
+        self._require_own_statistics(request.get("unnorm_key"))
+        routes = self.layout.routes(request)
+        observation = self.layout.observation(request, routes)
+        noise = _noise(request.get("noise"), self.policy.processor, client)
+        recorder = self._recorder
+        with recorder.waiting(client.name) if recorder else nullcontext():
+            try:
+                computing = self._worker.submit(_timed, self.policy, observation, noise)
+            except RuntimeError:
+                raise CalibError("The server is stopping. Ask again when it is back.") from None
+            answer = computing.result()
+            commands = self._commands(answer.values)
+            if recorder:
+                is_chunk = self.policy.processor.answer == "actions"
+                recorder.add(client.name, observation, answer.values if is_chunk else None)
+        pairs = ", ".join(f"{short_name(camera)} <- {key}" for camera, key in routes.items())
+        self._log_once(logging.INFO, f"Answering with {pairs}.")
+        with self._changed:
+            self._counts["requests"] += 1
+            self._timings.append(answer.infer_ms)
+        return Answer(commands, answer.infer_ms)
+
+    def refuse(self, error: Exception) -> str:
+        """The message for a client whose request failed."""
+        with self._changed:
+            self._counts["refused"] += 1
+        if isinstance(error, CalibError):
+            message = str(error)
+            self._log_once(logging.WARNING, f"A request was refused: {' '.join(message.split())}")
+        else:
+            message = f"The policy failed on this request: {first_line(error):.300}"
+            log.error("%s", message, exc_info=error)
+        return printable(message).encode(errors="replace").decode()
+
+    def too_large(self) -> CalibError:
+        return CalibError(
+            f"The request is larger than max_message_mb={self.settings.max_message_mb:g}. "
+            "Send smaller images, or raise that."
+        )
+
+    def leave(self, client: Client) -> None:
+        if self._recorder:
+            self._recorder.end(client.name)
+
+    def figures(self) -> dict[str, Any]:
+        with self._changed:
+            timings = {"latency_ms": median(self._timings)} if self._timings else {}
+            return {**self._counts, **timings, **(self._recorder.figures if self._recorder else {})}
+
+    def stop(self, sending_seconds: float) -> None:
+        """Finish what was asked, however long it takes, and give the replies time to leave."""
+        self._worker.shutdown()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._in_hand, sending_seconds)
+
+    def _commands(self, values: Array) -> Array:
+        settings, processor = self.settings, self.policy.processor
+        values = values[: settings.actions_per_chunk]
+        if settings.convention:
+            values = processor.commands(values, CONVENTIONS[settings.convention])
+        if not np.isfinite(values).all():
+            raise CalibError("The policy's answer is NaN or infinite, so it was not sent.")
+        return values
+
+    def _require_own_statistics(self, asked: object) -> None:
+        if self._robot is None or asked is None:
+            return
+        if not isinstance(asked, str):
+            raise CalibError("'unnorm_key' is not text. Send a name, or leave it out.")
+        names = {name.lower().removesuffix("_no_noops") for name in (asked, self._robot)}
+        if len(names) > 1:
+            raise CalibError(
+                f"The request has unnorm_key={asked:.60}, and this server uses the statistics "
+                f"of {self._robot}. Leave the key out, or start the server with those."
+            )
+
+
+def _noise(given: object, processor: Processor, client: Client) -> Array | None:
+    if not isinstance(given, np.ndarray | None):
+        raise CalibError("'noise' is not a NumPy array. Send one, or leave it out.")
+    shape = processor.noise_shape
+    return client.random.standard_normal(shape, np.float32) if shape and given is None else given
+
+
+def _timed(policy: "Policy", observation: Observation, noise: Array | None) -> Answer:
+    start = time.perf_counter()
+    (values,) = policy.act_on([observation], [noise])
+    return Answer(values, 1000 * (time.perf_counter() - start))

@@ -1,0 +1,53 @@
+"""The keys of `calib serve`, but for `api_key`: settings are logged, so they never hold it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from calib.base import limits
+from calib.base.errors import suggest
+from calib.base.options import Name, Options
+from calib.base.runtime import DType
+from calib.contracts.conventions import CONVENTIONS
+from calib.tracking.options import TrackingOptions
+
+Text = Annotated[str, Field(pattern=r"\S", max_length=limits.INSTRUCTION)]
+
+
+class ServeSettings(Options):
+    model: dict[str, Any] = Field(default_factory=lambda: {"plugin": "auto"})
+    protocol: Literal["openpi", "openvla"] = "openpi"
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, lt=2**16)] = 8000
+    max_clients: Annotated[int, Field(gt=0, le=512)] = 32
+    max_message_mb: Annotated[float, Field(ge=0.001, le=2000)] = 32
+    cameras: dict[str, Text] | None = None
+    state: Annotated[list[Text], Field(min_length=1)] | None = None
+    prompt_key: Text | None = None
+    prompt: Text | None = None
+    actions_per_chunk: PositiveInt | None = None
+    convention: str | None = None
+    record: Text | None = None
+    idle_seconds: Annotated[PositiveFloat, Field(le=86_400)] = 10
+    seed: NonNegativeInt = 0
+    device: str = "auto"
+    dtype: DType | Literal["auto"] = "auto"
+    unpack: bool = False
+    name: Name | None = None
+    wandb: TrackingOptions = TrackingOptions()
+
+    @property
+    def max_message_bytes(self) -> int:
+        return round(self.max_message_mb * 1e6)
+
+    @field_validator("state", mode="before")
+    @classmethod
+    def _one_key_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("convention")
+    @classmethod
+    def _known_convention(cls, name: str | None) -> str | None:
+        if name is not None and name not in CONVENTIONS:
+            raise ValueError(suggest(name, CONVENTIONS))
+        return name

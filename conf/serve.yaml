@@ -1,0 +1,49 @@
+# calib serve model.checkpoint=outputs/policy
+defaults:
+  - _self_
+  - launching
+  - model: auto
+
+protocol: openpi # openpi (WebSocket), or openvla for the HTTP clients of OpenVLA and OFT
+host: 127.0.0.1 # this machine only; 0.0.0.0 is every interface
+port: 8000 # 0 takes any that is free
+api_key: null # that clients must send; null is $CALIB_API_KEY, or none
+max_clients: 32 # connected at once
+max_message_mb: 32 # the size of one request
+
+cameras: null # {policy's camera: request's key}; null goes by name, then role
+state: null # the request's key for the state, or several to join; null is the usual ones
+prompt_key: null # the request's key for the instruction; null is the protocol's
+prompt: null # the instruction for requests that have none
+actions_per_chunk: null # how many actions a reply has; null is all
+convention: null # such as libero: converts the gripper of a policy that learnt Open-X's
+
+record: null # a folder for what the robot saw, which calib quantize takes as dataset.path
+idle_seconds: 10 # a longer wait for a client's next request ends its recorded episode
+
+seed: 0 # of the policy's noise
+device: auto # such as cpu or cuda:1; auto is CUDA if it works, else the CPU
+dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
+unpack: false # true expands a compact policy's matrices once, for the original's speed and memory
+name: null # of the W&B run; null is server
+
+wandb: # Weights & Biases
+  mode: auto # auto (online when logged in, else offline; obeys WANDB_MODE), online, offline, disabled
+  entity: null # the W&B team or user; null is your default one
+  project: null # null is $WANDB_PROJECT, or calib
+
+hydra:
+  help:
+    template: |-
+      calib serve: answer a robot's existing client with any policy.
+
+        calib serve model.checkpoint=C                             for openpi's clients
+        calib serve model.checkpoint=C protocol=openvla port=8777  for OpenVLA's and OFT's
+        calib serve model.checkpoint=C record=DIR                  and keep what the robot saw
+
+      Groups (GROUP=OPTION):
+
+      $GROUPS
+      Keys (KEY=VALUE; docs/serving.md explains them):
+
+      $CONFIG

@@ -1,0 +1,106 @@
+"""What `calib serve record=DIR` saved. A step is one request."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from calib.base import limits
+from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.contracts.conventions import CONVENTIONS
+from calib.contracts.damage import parsing
+from calib.contracts.dataset import Dataset, DatasetOptions
+from calib.contracts.episodes import Episode, Index, Signals
+from calib.files.arrays import Array
+from calib.files.recording import HEADER_KEY, IMAGE_PREFIX, SUFFIX, Header
+from calib.files.source import Source
+from calib.plugins.datasets.columns import require_keys
+from calib.plugins.datasets.images import decode_rgb
+
+_STEPS = (
+    "A step is one request, and its action is the first of the policy's own answer. "
+    "An error against these actions measures no skill."
+)
+
+
+class Recording(Dataset):
+    """An episode's address is its file."""
+
+    options: DatasetOptions
+
+    def __init__(self, options: DatasetOptions) -> None:
+        super().__init__(options)
+        self._names = _episode_names(self.source)
+        if not self._names:
+            raise CalibError(f"{self.source.label} holds no *{SUFFIX}. Correct dataset.path.")
+        self.split = self.choose_split(["train"])
+        require_keys(options.state or (), ["state"], "state", [])
+        require_keys(options.action or (), ["actions"], "action", [])
+
+    @staticmethod
+    def recognises(source: Source) -> bool:
+        return bool(_episode_names(source))
+
+    def files(self) -> list[Path]:
+        return [self.source.path(name) for name in self._names]
+
+    def episode_files(self, episode: Episode) -> list[Path]:
+        return [self.source.path(episode.origin)]
+
+    def scan(self) -> Index:
+        index, robots = Index(notes=[_STEPS]), {}
+        for name in self._names:
+            with self.tolerating(index.damaged), self.reading(name):
+                header, steps = self._header(name)
+                index.episodes.append(Episode(header.task, steps, name, (name,)))
+                robots[name] = (tuple(header.cameras), header.state_width, header.convention)
+        for usual, _ in Counter(robots.values()).most_common(1):
+            index.cameras, index.convention = list(usual[0]), usual[2]
+            if others := [name for name, robot in robots.items() if robot != usual]:
+                index.episodes = [e for e in index.episodes if robots[e.origin] == usual]
+                index.warnings.append(
+                    "Left out, being of other cameras, or another state or kind of policy, than "
+                    f"most: {shortlist(others, 3)}. Move them to a folder of their own."
+                )
+        return index
+
+    @parsing("the episode")
+    def read_signals(self, episode: Episode) -> Signals:
+        with self._open(episode.origin) as file:
+            rows = file.read(["time", "state", "actions"]).to_pydict()
+        states, chunks = rows["state"], rows["actions"]
+        return Signals(
+            np.arange(episode.length),
+            [episode.task] * episode.length,
+            None if states[0] is None else np.array(states, np.float32),
+            None if chunks[0] is None else np.array([chunk[0] for chunk in chunks], np.float32),
+            np.array(rows["time"], np.float64),
+        )
+
+    @parsing("the episode")
+    def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
+        with self._open(episode.origin) as file:
+            column = file.read_row_groups(list(steps), [IMAGE_PREFIX + camera]).column(0)
+        return [decode_rgb(data) for data in column.to_pylist()]
+
+    @parsing("the episode")
+    def _header(self, name: str) -> tuple[Header, int]:
+        with self._open(name) as file:
+            stored = file.metadata
+        header = Header.model_validate_json(stored.metadata[HEADER_KEY])
+        limits.require_within(stored.num_rows, limits.EPISODE_STEPS, "The number of steps")
+        if stored.num_rows != stored.num_row_groups or header.convention not in (
+            None,
+            *CONVENTIONS,
+        ):
+            raise DamagedDataError("it is not laid out as `calib serve` writes it.")
+        return header, stored.num_rows
+
+    def _open(self, name: str) -> pq.ParquetFile:
+        return pq.ParquetFile(self.source.path(name), page_checksum_verification=True)
+
+
+def _episode_names(source: Source) -> list[str]:
+    return [name for name in source.walk(depth=1) if name.endswith(SUFFIX)]

@@ -1,0 +1,48 @@
+"""Runs `calib serve` with a robot beside it, and sends a signal while the policy computes.
+
+session.py SIGNAL KEY ARGUMENT…: the robot asks four times for each of three prompts. The signal
+comes in the last request, whose answer is printed.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from threading import Thread
+
+from calib.cli.main import main
+from calib.policy.policy import Policy
+from calib.serve.door import Door
+
+
+def _drive(port):
+    from tests.serve.robots import Robot, image, request
+
+    robot = Robot("openpi", port, KEY)
+    for level in range(12):
+        asked = request("openpi", level, [level / 12] * 8, f"task {level // 4}")
+        actions = robot.infer(asked | {"observation/wrist_image": image(100)})
+    print("The last answer:", actions.shape, flush=True)
+
+
+def _open(door, open_door=Door.open):
+    open_door(door)
+    Thread(target=_drive, args=[door.getsockname()[1]], daemon=False).start()
+
+
+def _act_on(policy, observations, noises, act_on=Policy.act_on):
+    if next(iter(observations[0].images.values())).max() == 11:
+        while len(list(Path("seen").glob("*.parquet"))) < 2:
+            time.sleep(0.01)
+        os.kill(os.getpid(), int(SIGNAL))
+        time.sleep(0.3)
+    return act_on(policy, observations, noises)
+
+
+if __name__ == "__main__":
+    _, SIGNAL, KEY, *arguments = sys.argv
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has it ignored.
+    Door.open, Policy.act_on = _open, _act_on
+    main(["serve", "port=0", "record=seen", *arguments])

@@ -1,0 +1,135 @@
+"""Where episodes end, and what a recording holds."""
+
+import time
+from threading import Event
+
+import numpy as np
+import pytest
+
+import calib
+from calib import CalibError
+from calib.base.notices import recording
+from calib.files.recording import EpisodeWriter
+from calib.serve.recorder import Recorder
+from tests.serve.recordings import seen, write_recording
+from tests.serve.robots import Echo, RefusedError, request, serving
+
+
+def episodes(folder):
+    """The task of each, and the level of each of its frames."""
+    dataset = calib.open_dataset(folder)
+    return [
+        (episode.task, dataset.images(number, episode.steps, "top")[:, 0, 0, 0].tolist())
+        for number, episode in enumerate(dataset.episodes)
+    ]
+
+
+def until_written(recorder, count):
+    deadline = time.monotonic() + 60
+    while recorder.figures["episodes"] < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_it_holds_exactly_what_was_seen_and_answered(protocol, tmp_path):
+    recorder = Recorder(tmp_path / "seen", 60, "a checkpoint")
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 9, 3), np.uint8)
+    asked = request(protocol, prompt="../öffne, 'bitte'")
+    with serving(protocol, recorder=recorder) as connect:
+        answer = (robot := connect()).infer(asked | {next(iter(asked)): pixels})
+        with pytest.raises(RefusedError):
+            robot.ask(state=(np.nan, 0))
+    recorder.close()
+    dataset = calib.open_dataset("seen")
+    assert [(e.task, e.length) for e in dataset.episodes] == [("../öffne, 'bitte'", 1)]
+    assert np.array_equal(dataset.images(0, [0], "top")[0], pixels)
+    assert dataset.signals(0).state.tolist() == [[1, 2]]
+    assert np.array_equal(dataset.signals(0).action, answer[:1])
+
+
+def test_a_disconnect_a_new_prompt_and_a_new_size_each_end_an_episode(tmp_path):
+    recorder = Recorder(tmp_path / "seen", 60, "a checkpoint")
+    with serving("openpi", recorder=recorder) as connect:
+        first, second = connect(), connect()
+        for level, prompt in enumerate("aabba"):
+            first.ask(level, prompt=prompt)
+            second.ask(10 + level, prompt="c", side=8 if level else 4)
+        first.close()
+        until_written(recorder, 4)
+    recorder.close()
+    expected = [("a", [0, 1]), ("c", [10]), ("c", [11, 12, 13, 14]), ("b", [2, 3]), ("a", [4])]
+    assert episodes("seen") == expected
+
+
+def test_an_idle_gap_ends_an_episode_and_a_slow_policy_does_not(protocol, tmp_path):
+    recorder, delays = Recorder(tmp_path / "seen", 0.5, "a checkpoint"), [0, 0.7, 0, 0]
+    with serving(protocol, Echo(lambda: time.sleep(delays.pop(0))), recorder=recorder) as connect:
+        robot = connect()
+        for level in range(3):
+            robot.ask(level)
+        until_written(recorder, 1)
+        robot.ask(3)
+    recorder.close()
+    assert episodes("seen") == [("wave", [0, 1, 2]), ("wave", [3])]
+
+
+def test_a_long_episode_is_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr("calib.serve.recorder._MOST_STEPS", 2)
+    assert episodes(write_recording(tmp_path / "seen", 1)) == [("wave", [0, 1]), ("wave", [2])]
+
+
+def test_a_slow_disk_costs_steps_and_never_time(tmp_path, monkeypatch):
+    released, add = Event(), EpisodeWriter.add
+    monkeypatch.setattr(EpisodeWriter, "add", lambda *step: released.wait(60) and add(*step))
+    recorder = Recorder(tmp_path / "seen", 60, "a checkpoint")
+    for level in range(70):
+        recorder.add("robot", seen(level), None)
+    released.set()
+    recorder.close()
+    assert recorder.figures == {"episodes": 1, "steps": 64, "unrecorded": 6}
+
+
+@pytest.mark.parametrize(("failing", "lost"), [("calib.files.recording._png", 1), ("os.fsync", 3)])
+def test_a_full_disk_leaves_no_broken_file(failing, lost, tmp_path, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise OSError(28, "No space left on device")
+
+    recorder = Recorder(tmp_path / "seen", 60, "a checkpoint")
+    monkeypatch.setattr(failing, fail_once)
+    for level in range(6):
+        recorder.add("robot", seen(level, "ab"[level // 3]), None)
+    recorder.close()
+    found = episodes(tmp_path / "seen")
+    assert [level for _, levels in found for level in levels] == list(range(lost, 6))
+    assert recorder.figures["unrecorded"] == lost and len(list(tmp_path.glob("seen/*"))) == len(
+        found
+    )
+
+
+def test_a_file_in_the_way(tmp_path):
+    (tmp_path / "seen").write_text("mine")
+    with pytest.raises(CalibError, match="cannot be written"):
+        Recorder(tmp_path / "seen", 60, "a checkpoint")
+
+
+def test_a_folder_is_added_to_and_another_robots_episodes_are_left_out(tmp_path):
+    for cameras in (("side",), ("top",), ("top",)):
+        write_recording(tmp_path / "seen", 1, cameras=cameras)
+    (tmp_path / "seen/._a.episode.parquet").write_text("A Mac's")
+    with recording() as warnings:
+        assert episodes("seen") == [("wave", [0, 1, 2])] * 2
+    assert "Left out, being of other cameras" in warnings[0]
+
+
+def test_damage_is_named_or_harmless(tmp_path):
+    (file,) = write_recording(tmp_path / "seen", 1).iterdir()
+    whole, refused = file.read_bytes(), 0
+    for place in range(0, len(whole), len(whole) // 60):
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
+        try:
+            assert episodes("seen")[0][1] == [0, 1, 2]
+            assert calib.open_dataset("seen").signals(0).state[:, 0].tolist() == [0, 1, 2]
+        except CalibError:
+            refused += 1
+    assert refused > 10
