@@ -33,7 +33,9 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(f"--{flag}")
     for flag in ("num_episodes", "num_images_in_input", "batch_size", "seed"):
         parser.add_argument(f"--{flag}", type=int)
-    for flag in ("use_proprio", "targets_only"):
+    parser.add_argument("--num_diffusion_steps_train", "--num_diffusion_steps", type=int)
+    parser.add_argument("--num_diffusion_steps_inference", type=int)
+    for flag in ("use_proprio", "use_film", "use_diffusion", "use_l1_regression", "targets_only"):
         parser.add_argument(f"--{flag}", type=_boolean, nargs="?", const=True)
     return parser
 
@@ -64,9 +66,14 @@ def _overrides(flags: argparse.Namespace) -> list[str]:
         "output_dir": output and str(output.parent),
         "name": output and output.stem,
     }
+    is_l1 = flags.use_l1_regression and not flags.use_diffusion  # The first is true by default.
     values = {
         "model.num_images": flags.num_images_in_input,
         "model.proprio": {True: "auto", False: False, None: None}[flags.use_proprio],
+        "model.film": flags.use_film,
+        "model.diffusion": False if is_l1 else flags.use_diffusion,
+        "model.diffusion_training_steps": flags.num_diffusion_steps_train,
+        "model.diffusion_steps": flags.num_diffusion_steps_inference,
         "sampler.episodes": -1 if flags.num_episodes is None else flags.num_episodes,
         "sampler.frames_per_episode": -1,
         "batch_size": flags.batch_size,

@@ -14,7 +14,7 @@ from calib.contracts.cameras import find_camera
 from calib.contracts.conventions import Convention
 from calib.contracts.model import Inputs
 from calib.contracts.observation import Observation, checked_frames, checked_task, checked_values
-from calib.contracts.sample import Sample, sequence_length
+from calib.contracts.sample import Sample, in_real_units, sequence_length
 from calib.files.arrays import Array
 
 Size = tuple[int, int]
@@ -87,11 +87,10 @@ class Processor(ABC):
         """The network's answer for a sample, in the units of the training data."""
         if self.answer != "actions":
             return normalized.astype(np.float32)
-        scale, offset = sample["action_units"]
-        return np.asarray(normalized[:, : len(scale)] * scale + offset, np.float32)
+        return in_real_units(normalized, sample).astype(np.float32)
 
     def with_actions(self, sample: Sample, actions: Array) -> Sample:
-        """For a policy that answers in tokens: the sample, continued by these actions' tokens."""
+        """For a policy whose actions enter its language model: the sample, with these in it."""
         return sample
 
     def commands(self, actions: Array, convention: Convention) -> Array:

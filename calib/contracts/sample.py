@@ -32,6 +32,7 @@ class Segment(IntEnum):
     STATE = 2
     ACTION = 3
     VALUE = 4
+    TIME = 5
 
 
 def attention_blocks(pattern: Attention, rows: int) -> Array:
@@ -70,3 +71,10 @@ def runs(*lengths: tuple[Segment, int]) -> Array:
 def sequence_length(sample: Mapping[str, Array]) -> int:
     """The rows of a token sample; 0 for any other."""
     return len(sample["segments"]) if "segments" in sample else 0
+
+
+def in_real_units(normalized: Array, sample: Mapping[str, Array]) -> Array:
+    """Padded actions by the sample's `action_units`: a scale and an offset for each column, or for
+    each step and column."""
+    scale, offset = sample["action_units"]
+    return np.asarray(normalized[:, : scale.shape[-1]] * scale + offset)

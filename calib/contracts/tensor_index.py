@@ -12,8 +12,8 @@ PARTS: tuple[Part, ...] = ("vision", "connector", "language", "head")
 
 Use = Literal["embed", "act", "calibrate", "replay"]
 """What a network is built for: making a set's rows; going from pictures to the answer; the same,
-but following a sample's tokens where it would decode its own; or going from a set's rows to the
-answer, with the whole language model."""
+but following the recorded actions where it would run the language model again on its own; or going
+from a set's rows to the answer, with the whole language model."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,20 @@ class TensorIndex:
         return self.table if is_twin and name in (self.embed_tokens, self.lm_head) else name
 
     def stored(self, name: str) -> StoredArray:
+        """As the network reads it. A subclass may derive it from what the checkpoint holds."""
         return self.checkpoint.tensor(self.stored_name(name))
+
+    def saved_as(self, name: str) -> tuple[str, ...]:
+        """The checkpoint's name for a matrix, then those of any tensors that add to it, and that
+        must be zero for upstream to compute with that matrix alone."""
+        return (self.stored_name(name),)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.stored(name).shape
 
     def count(self, stack: str) -> int:
         """How many layers the checkpoint has under this path."""
-        below = (
-            n.removeprefix(f"{stack}.")
-            for n in self.checkpoint.weight_map
-            if n.startswith(f"{stack}.")
-        )
+        below = (name.removeprefix(f"{stack}.") for name in self.checkpoint.names_under(stack))
         return 1 + max((int(name.split(".")[0]) for name in below), default=0)
 
     def part(self, name: str) -> Part | Literal["table"]:

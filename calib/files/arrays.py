@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,19 @@ class StoredArray:
                 f"{self.path} is cut off: it has {size:,} bytes and needs {end:,}. "
                 "Copy or download it again."
             )
+
+
+@dataclass(frozen=True)
+class ComputedArray(StoredArray):
+    """One whose bytes do not lie in the file as they are."""
+
+    compute: Callable[[], Array]
+
+    def map(self) -> Array:
+        return self.compute()
+
+    def read(self) -> Array:
+        return np.array(self.compute())
 
 
 def widened(array: Array) -> Array:

@@ -137,6 +137,13 @@ class Checkpoint:
             else shard[name]
         )
 
+    def names_under(self, path: str) -> list[str]:
+        """The tensors of a module, which may lie in an attached file."""
+        prefix = path.partition(".")[0]
+        file = None if self.compact else self.attached.get(prefix)
+        names = self._shard(file, prefix) if file else self.weight_map
+        return [name for name in names if name.startswith(f"{path}.")]
+
     def first_of(self, *names: str) -> str:
         """The first of several spellings that the checkpoint uses; else the first, for errors."""
         return next((name for name in names if name in self.weight_map), names[0])

@@ -1,23 +1,9 @@
 """Pickled state dicts, as torch saves them. Only tensors are unpickled."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from calib.base.errors import DamagedDataError
-from calib.files.arrays import BFLOAT16, Array, StoredArray
-
-
-@dataclass(frozen=True)
-class _Mapped(StoredArray):
-    values: Array
-
-    def map(self) -> Array:
-        return self.values
-
-    def read(self) -> Array:
-        return np.array(self.values)
+from calib.files.arrays import BFLOAT16, ComputedArray, StoredArray
 
 
 def read_state_dict(path: Path) -> dict[str, StoredArray]:
@@ -35,4 +21,4 @@ def read_state_dict(path: Path) -> dict[str, StoredArray]:
         raise DamagedDataError(
             f"{path} is damaged, or holds more than tensors. Download it again."
         ) from None
-    return {name: _Mapped(path, 0, a.dtype, a.shape, a) for name, a in arrays.items()}
+    return {name: ComputedArray(path, 0, a.dtype, a.shape, a.view) for name, a in arrays.items()}

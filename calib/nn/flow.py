@@ -78,3 +78,10 @@ class FlowNetwork(Network):
 
 def _side_by_side(prefix: KeyValues) -> Tensor:
     return torch.cat([merged(heads) for pair in prefix.values() for heads in pair], dim=1)
+
+
+def waves(time: int, count: int, span: int) -> tuple[Tensor, Tensor]:
+    """The sines and the cosines of a step's number, at frequencies that fall by 10,000 times over
+    `span` of them."""
+    angles = time * (torch.arange(count) * (-math.log(10_000) / span)).exp()
+    return angles.sin(), angles.cos()

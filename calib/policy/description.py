@@ -11,13 +11,14 @@ from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model
 
 _SHOWN = ("answer", "cameras", "state_width", "action_width", "chunk", "statistics")
-_KEYS = ("checkpoint", "family", *_SHOWN, "robots", "bytes_by_part")
+_KEYS = ("checkpoint", "family", "variant", *_SHOWN, "robots", "bytes_by_part")
 
 
 def describe_checkpoint(location: str, **options: Any) -> dict[str, Any]:
     """Of several `robots`, the first is described. `problems` is what stops `load_policy`."""
     model = open_model({"plugin": "auto", "checkpoint": location, **options})
     about: dict[str, Any] = {"checkpoint": model.checkpoint.label, "family": model.family}
+    about["variant"] = model.variant
     problems: list[str] = []
     with _noting(problems):
         processor = model.processor(next(iter(model.robots), None))
@@ -45,6 +46,7 @@ def _sizes(model: PolicyModel) -> dict[str, int] | None:
     tensors, sizes = model.tensors, Counter[str]()
     for name in checkpoint.weight_map:
         sizes[tensors.part(name)] += checkpoint.tensor(name).nbytes
-    for file in filter(checkpoint.has, checkpoint.attached.values()):
-        sizes["head"] += checkpoint.path(file).stat().st_size
+    for module, file in checkpoint.attached.items():
+        if checkpoint.has(file):
+            sizes[tensors.part(f"{module}.")] += checkpoint.path(file).stat().st_size
     return {part: sizes[part] for part in (*PARTS, "table")}

@@ -27,6 +27,11 @@ class PolicyFeed(Feed):
         """Raw, with its columns as the policy takes them."""
         return None
 
+    def noise(self, moment: Moment) -> Array | None:
+        """For a policy that takes some. It depends on the seed and the pick alone."""
+        shape = self.processor.noise_shape
+        return moment.random("noise").standard_normal(shape, np.float32) if shape else None
+
     def recorded(self, moment: Moment) -> tuple[Array, Array]:
         """The actions that followed, as the policy would give them, and which are padding."""
         raise CalibError("This model gives no actions, so there are none to compare.")

@@ -46,6 +46,11 @@ class PolicyModel(Model):
         return type(self).__name__.lower()
 
     @property
+    def variant(self) -> str | None:
+        """What sets it apart within its family, for people."""
+        return None
+
+    @property
     def original(self) -> str | None:
         """For a compact policy, where the checkpoint lay that it was made from."""
         compact = self.checkpoint.compact

@@ -60,8 +60,8 @@ class RobotFeed(PolicyFeed):
     def prepare(self, moment: Moment) -> Sample:
         processor, state = self.processor, self.state(moment)
         sample = processor.rows(moment.task, state, self.sizes(moment))
-        assert processor.noise_shape is not None
-        sample["noise"] = moment.random("noise").standard_normal(processor.noise_shape, np.float32)
+        if (noise := self.noise(moment)) is not None:
+            sample["noise"] = noise
         if not self.has_actions:
             return sample
         chunk, is_pad = self.recorded(moment)

@@ -91,7 +91,8 @@ def _check_policy(
         with torch.no_grad():
             rows = policy.network.embed([inputs])[0]["inputs_embeds"].numpy()
         require(np.array_equal(inputs.sample["segments"], sample["segments"]), "`segments` differ")
-        asked = sample["segments"] != Segment.ACTION  # In a set, these may hold an answer.
+        # In a set, these may hold an answer, and how much noise it was given.
+        asked = ~np.isin(sample["segments"], (Segment.ACTION, Segment.TIME))
         stored = sample["inputs_embeds"][asked]
         require_same({"rows": rows[asked]}, {"rows": stored}, "the observation", _ROUNDING)
     if processor.answer == "actions":

@@ -7,9 +7,14 @@ base: null # the backbone's config and tokenizer, if not those that the checkpoi
 statistics: null # auto, checkpoint, dataset: whose statistics scale the state and actions
 layout: null # OpenVLA: oft, autoregressive; EO-1 and RynnValue: inference, training
 unnorm_key: null # OpenVLA: which of its statistics, when it has several
-num_images: null # OpenVLA: cameras, 1 to 3; the default is 2 for OFT, else 1
+num_images: null # OpenVLA: cameras, 1 to 3; the default is 2 for OFT and 3 on ALOHA, else 1
 chunk: null # OpenVLA: actions per answer; for OFT 8, or 25 on ALOHA and 5 on Bridge
 center_crop: null # OpenVLA: the middle 90% of each image; OFT's default is true
+jpeg: null # OpenVLA: auto, true, false: compress a frame before resizing it
+film: null # OFT: auto, true, false: refuse a checkpoint that is otherwise
+diffusion: null # OFT: auto, true, false: refuse a checkpoint that is otherwise
+diffusion_steps: null # OFT: of a diffusion head's sampling; the default is as many as in training
+diffusion_training_steps: null # OFT: those that the head was trained with; the default is 50
 proprio: null # OpenVLA: auto, true, false: whether the state is given
 robot: null # EO-1: which of its robots, when it has several
 prompt_style: null # pi0, pi0.5: auto, current, lerobot_0_4

@@ -6,7 +6,12 @@ layout: oft # oft: zeroed action rows that see each other; autoregressive: real 
 num_images: 2 # cameras, 1 to 3: the main one, then the wrists
 chunk: null # actions per sample; null is the dataset preset's or 8, and 1 if autoregressive
 center_crop: false # true keeps the middle 90% of each image's area
+jpeg: auto # true, false: compress a frame before resizing it; auto is true with FiLM or diffusion
 pad_tail: false # true also uses an episode's last steps, by padding their chunks
 proprio: auto # true, false: a row for the state; auto is true if the checkpoint has a projector
 statistics: auto # checkpoint, dataset; auto is the checkpoint's, if it has any for this dataset
 unnorm_key: null # which of the checkpoint's statistics; null is the dataset's namesake
+film: auto # true, false: refuse a checkpoint that is otherwise; auto goes by its files
+diffusion: auto # true, false: refuse a checkpoint that is otherwise; auto goes by its files
+diffusion_steps: null # of a diffusion head's sampling; null is as many as in training
+diffusion_training_steps: null # those that the head was trained with; null is OFT's 50

@@ -82,8 +82,8 @@ def test_an_instruction_cannot_add_image_rows(collect_smolvlm, tmp_path):
 @pytest.mark.parametrize(
     ("file", "message"),
     [
-        ("vision_backbone--9_checkpoint.pt", "FiLM"),
-        ("noisy_action_projector--9_checkpoint.pt", "diffusion"),
+        ("vision_backbone--9_checkpoint.pt", "more than tensors"),
+        ("noisy_action_projector--9_checkpoint.pt", "only one of the two files of a diffusion"),
         ("proprio_projector--9_checkpoint.pt", "several of one module"),
         ("proprio_projector--1_checkpoint.pt", "more than tensors"),
         ("model-00001-of-00002.safetensors", "model-00001-of-00002.safetensors"),

@@ -7,6 +7,7 @@ from tests.support import checkpoints, policies
 
 BUILDERS = {
     "openvla_oft": checkpoints.openvla,
+    "openvla_oft_film": lambda path: checkpoints.add_film(checkpoints.openvla(path)),
     "openvla_autoregressive": checkpoints.plain_openvla,
     "smolvlm": checkpoints.smolvlm,
     "smolvla": policies.smolvla,

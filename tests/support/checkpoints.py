@@ -1,6 +1,7 @@
 """Tiny checkpoints with random weights, in the real layouts."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -176,3 +177,35 @@ def clip(path):
     for layout in ("transformers", "open_clip"):
         tokenizer(path / layout, ["<start>", "<end>"], "<start> $A <end>")
     return model
+
+
+def add_film(path, rank=32):
+    """Towers of their own, as OFT saves them: wrapped, with LoRA beside each matrix."""
+    saved, width = {}, 32
+    for name, value in (_tower("featurizer", True) | _tower("fused_featurizer", False)).items():
+        name = re.sub(r"(blocks\.\d+)", r"\1.block", name)
+        layer, _, kind = name.rpartition(".")
+        has_lora = re.search("attn|mlp|patch_embed", layer)
+        saved[f"{layer}.base_layer.{kind}" if has_lora else name] = value
+        if has_lora and kind == "weight":
+            up = torch.randn(len(value), rank, *[1] * (value.ndim - 2))
+            saved[f"{layer}.lora_A.default.weight"] = (
+                torch.randn(rank, *value.shape[1:]) * value.std()
+            )
+            saved[f"{layer}.lora_B.default.weight"] = up / rank
+        if name.endswith(".block.norm1.weight"):
+            for made in ("scale", "shift"):
+                saved |= linear(name.replace("block.norm1.weight", made), width, width)
+    torch.save(
+        {k: v.bfloat16() for k, v in saved.items()}, path / "vision_backbone--1_checkpoint.pt"
+    )
+    return path
+
+
+def add_diffusion(path):
+    file = path / "action_head--1_checkpoint.pt"
+    head = torch.load(file)
+    torch.save({k.replace("model", "noise_predictor.mlp_resnet"): v for k, v in head.items()}, file)
+    projector = linear("module.fc1", 32, 1) | linear("module.fc2", 32, 32)
+    torch.save(projector, path / "noisy_action_projector--1_checkpoint.pt")
+    return path

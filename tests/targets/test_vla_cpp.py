@@ -9,7 +9,7 @@ import torch
 from calib.base.errors import CalibError
 from calib.nn.blocks import TYPES
 from calib.policy.weights import read_tensor
-from tests.support import policies
+from tests.support import checkpoints, policies
 from tests.support.running import edit_json
 from tests.support.targets import model_at, read_gguf, target, values_of, write
 from tests.targets import runnable
@@ -163,5 +163,8 @@ def test_other_openvlas_and_other_families_are_refused(tiny, tmp_path):
     next(path.glob("action_head*")).unlink()
     assert_refused(path, "only from an L1 head")
     assert_refused(tiny("openvla_oft"), "pixel mean")
+    assert_refused(tiny("openvla_oft_film"), "no OFT with FiLM")
+    diffusion = checkpoints.add_diffusion(runnable.openvla_oft(tmp_path / "diffusion"))
+    assert_refused(diffusion, "no OFT with diffusion")
     for name in ("openvla_autoregressive", "eo1", "smolvlm"):
         assert_refused(tiny(name), f"it is a {name}")

@@ -74,16 +74,13 @@ class CompactWriter:
             shutil.copyfile(source, self.folder / name)
         checksums = self._checksums | {name: checksum(self.folder / name) for name in files}
         checkpoint = original.checkpoint
+        every = set(checkpoint.weight_map).union(*map(checkpoint.names_under, checkpoint.attached))
         manifest = compact.Manifest(
             model=dict(options),
             provenance=dict(provenance),
             attached=checkpoint.attached,
             tensors={name: self._record(name) for name in sorted(self._arrays)},
-            unread={
-                n: checkpoint.tensor(n).shape
-                for n in sorted(checkpoint.weight_map)
-                if n not in self
-            },
+            unread={n: checkpoint.tensor(n).shape for n in sorted(every) if n not in self},
             files={
                 name: compact.FileRecord(size=(self.folder / name).stat().st_size, xxh3_128=digest)
                 for name, digest in sorted(checksums.items())

@@ -15,8 +15,10 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import ModelOptions
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.checkpoint import Checkpoint
+from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR, Schedule
 from calib.plugins.models.openvla.feed import OpenVLAFeed
-from calib.plugins.models.openvla.processor import OpenVLAProcessor
+from calib.plugins.models.openvla.film import FILM, MergedTensors
+from calib.plugins.models.openvla.processor import ALOHA_JOINTS, OpenVLAProcessor, action_width
 from calib.policy.model import PolicyModel
 from calib.processing.text import Vocabulary
 
@@ -34,11 +36,14 @@ _SUPPORTED = {
     "image_resize_strategy": "resize-naive",
     "n_action_bins": 256,
 }
-_REFUSED = {
-    "vision_backbone": "FiLM checkpoint: its towers depend on the instruction",
-    "noisy_action_projector": "diffusion checkpoint: its action rows hold noise",
+_OFT_MODULES = {
+    "action_head": "action_head",
+    "proprio_projector": "proprio_projector",
+    "noisy_action_projector": "noisy_action_projector",
+    FILM: "vision_backbone",
 }
-_OFT_MODULES = ("action_head", "proprio_projector")
+"""The start of each one's file name, by the prefix of its tensors."""
+_Count = Annotated[int, Field(ge=1, le=limits.CHUNK)]
 
 
 class OpenVLAOptions(Options):
@@ -48,12 +53,17 @@ class OpenVLAOptions(Options):
     revision: str | None = None
     layout: Literal["oft", "autoregressive"] = "oft"
     num_images: Annotated[int, Field(ge=1, le=3)] = 2
-    chunk: Annotated[int, Field(ge=1, le=limits.CHUNK)] | None = None
+    chunk: _Count | None = None
     center_crop: bool = False
+    jpeg: bool | Literal["auto"] = "auto"
     pad_tail: bool = False
     proprio: bool | Literal["auto"] = "auto"
     statistics: Literal["auto", "checkpoint", "dataset"] = "auto"
     unnorm_key: str | None = None
+    film: bool | Literal["auto"] = "auto"
+    diffusion: bool | Literal["auto"] = "auto"
+    diffusion_steps: _Count | None = None
+    diffusion_training_steps: _Count | None = None
 
 
 class OpenVLA(PolicyModel):
@@ -70,10 +80,16 @@ class OpenVLA(PolicyModel):
             )
         checkpoint = self.checkpoint = Checkpoint(options.checkpoint, options.revision)
         self.config = checkpoint.config("openvla", *self.types)
-        _refuse_variants(checkpoint, self.config)
+        _require_supported(checkpoint, self.config)
         self._modules = _attach_modules(checkpoint)
         self.is_oft, self.has_head = options.layout == "oft", "action_head" in self._modules
         self.uses_proprio = self._choose_proprio()
+        self.uses_film = self._is_variant("FiLM", FILM)
+        self.schedule: Schedule | None = None
+        """For a diffusion head."""
+        if self._is_variant("diffusion", "noisy_action_projector"):
+            self.schedule = Schedule(options.diffusion_training_steps, options.diffusion_steps)
+        self.uses_jpeg = bool(self.variant) if options.jpeg == "auto" else options.jpeg
         self.vocabulary = Vocabulary(checkpoint)
         # The `means` and `stds` beside these differ in the third digit, and are not what runs.
         towers = checkpoint.json("preprocessor_config.json")["tvf_normalize_params"]
@@ -81,20 +97,19 @@ class OpenVLA(PolicyModel):
             np.array([tower[key] for tower in towers], np.float32) for key in ("mean", "std")
         )
         self.is_fine_tune = checkpoint.has(_STATISTICS)
-        # A fine-tune's own statistics replace those that it inherited.
-        self.statistics: Mapping[str, Any] = (
-            checkpoint.json(_STATISTICS)
-            if self.is_fine_tune
-            else self.config.get("norm_stats") or {}
-        )
+        self.statistics = _statistics(checkpoint)
         self.state_width: int | None = None
         """Of the latest processor, which the network's projector must take."""
 
     @classmethod
     def defaults_for(cls, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
         layout = given.get("layout") or ("oft" if _attach_modules(checkpoint) else "autoregressive")
-        as_deployed = {"center_crop": True} if layout == "oft" else {"num_images": 1}
-        return {"layout": layout, **as_deployed}
+        if layout != "oft":
+            return {"layout": layout, "num_images": 1}
+        stated = _statistics(checkpoint)
+        keys = [key for key in stated if key == given.get("unnorm_key")] or list(stated)
+        is_aloha = keys and all(action_width(stated[key]) == ALOHA_JOINTS for key in keys)
+        return {"layout": layout, "center_crop": True} | ({"num_images": 3} if is_aloha else {})
 
     @classmethod
     def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
@@ -120,6 +135,11 @@ class OpenVLA(PolicyModel):
         return f"openvla_{self.options.layout}"
 
     @property
+    def variant(self) -> str | None:
+        kinds = {"FiLM": self.uses_film, "diffusion": self.schedule}
+        return " and ".join(kind for kind, is_used in kinds.items() if is_used) or None
+
+    @property
     def width(self) -> int:
         return int(self.config["text_config"].get("hidden_size", 4096))
 
@@ -129,11 +149,11 @@ class OpenVLA(PolicyModel):
 
     @property
     def tensors(self) -> TensorIndex:
-        return TensorIndex(
+        return MergedTensors(
             self.checkpoint,
             language="language_model.model",
             lm_head="language_model.lm_head.weight",
-            parts={"vision_backbone.": "vision", "projector.": "connector"},
+            parts={"vision_backbone.": "vision", f"{FILM}.": "vision", "projector.": "connector"},
         )
 
     def statistics_key(self, dataset: str) -> str | None:
@@ -164,9 +184,40 @@ class OpenVLA(PolicyModel):
         return OpenVLAFeed(dataset, self)
 
     def build(self, use: Use) -> "Network":
-        from calib.plugins.models.openvla.network import OpenVLANetwork
+        from calib.plugins.models.openvla.network import DiffusionNetwork, OpenVLANetwork
 
-        return OpenVLANetwork(self, use)
+        self._require_matching_head()
+        return (DiffusionNetwork if self.schedule else OpenVLANetwork)(self, use)
+
+    def _is_variant(self, name: str, module: str) -> bool:
+        """The files decide. An option can only insist, as the other way would be wrong."""
+        option, label = name.lower(), self.checkpoint.label
+        asked, is_present = getattr(self.options, option), module in self._modules
+        file = f"{_OFT_MODULES[module]}--*_checkpoint.pt"
+        if asked is True and not is_present:
+            raise CalibError(
+                f"model.{option}=true, and {label} has no {file}, so it is not a {name} "
+                f"checkpoint. Restore that file, or use model.{option}=auto."
+            )
+        if is_present and (asked is False or not self.is_oft):
+            cause = f"model.{option}=false" if self.is_oft else "model.layout=autoregressive"
+            raise CalibError(
+                f"{label} is a {name} checkpoint (it has {file}), and running it as a plain one "
+                f"would be wrong. Leave out {cause}."
+            )
+        return is_present
+
+    def _require_matching_head(self) -> None:
+        """A set's rows depend on the kind of head, though they are made without it."""
+        checkpoint = self.checkpoint
+        file = checkpoint.attached.get("action_head")
+        if file and not checkpoint.source.is_on_disk(file):
+            return
+        if bool(checkpoint.names_under(NOISE_PREDICTOR) if file else ()) != bool(self.schedule):
+            raise CalibError(
+                f"{checkpoint.label} has only one of the two files of a diffusion checkpoint: its "
+                "action_head and its noisy_action_projector. Use the files of one training run."
+            )
 
     def _choose_proprio(self) -> bool:
         possible = "proprio_projector" in self._modules and self.is_oft
@@ -178,25 +229,20 @@ class OpenVLA(PolicyModel):
         return possible and self.options.proprio is not False
 
 
-def _refuse_variants(checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
+def _require_supported(checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
     for key, value in _SUPPORTED.items():
         if config.get(key, value) != value:
             raise CalibError(
                 f"{checkpoint.label} has {key}={config[key]}, and only {value} is supported. "
                 "Use a checkpoint derived from openvla-7b."
             )
-    for module, what in _REFUSED.items():
-        if found := _files_of(checkpoint, module):
-            raise CalibError(
-                f"{checkpoint.label} is a {what} ({found[0]}). That is not supported, and running "
-                "it as a plain one would be wrong. Use an L1-regression checkpoint without FiLM."
-            )
 
 
 def _attach_modules(checkpoint: Checkpoint) -> set[str]:
     """OFT keeps its extra modules in files of their own. Gives the names of those present."""
-    for module in _OFT_MODULES:
-        found = _files_of(checkpoint, module)
+    files = checkpoint.source.walk(depth=1)
+    for module, start in _OFT_MODULES.items():
+        found = [name for name in files if fnmatch(name, f"{start}--*checkpoint.pt")]
         if len(found) > 1:
             raise CalibError(
                 f"{checkpoint.label} has several of one module ({', '.join(found)}). "
@@ -206,5 +252,8 @@ def _attach_modules(checkpoint: Checkpoint) -> set[str]:
     return set(checkpoint.attached)
 
 
-def _files_of(checkpoint: Checkpoint, module: str) -> list[str]:
-    return [n for n in checkpoint.source.walk(depth=1) if fnmatch(n, f"{module}--*checkpoint.pt")]
+def _statistics(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """A fine-tune's own replace those that it inherited."""
+    if checkpoint.has(_STATISTICS):
+        return checkpoint.json(_STATISTICS)
+    return checkpoint.json("config.json").get("norm_stats") or {}

@@ -62,6 +62,7 @@ class OpenVLAFeed(PolicyFeed):
             "state_width": processor.state_width,
             "action_width": processor.action_width,
         }
+        self.layout |= {"variant": model.variant} if model.variant else {}
         self.choices |= {"proprio": model.uses_proprio, "chunk": processor.chunk}
         self.choices |= {f"{name}_scaling": s.recorded() for name, s in scalings.items()}
 
@@ -82,7 +83,9 @@ class OpenVLAFeed(PolicyFeed):
     def prepare(self, moment: Moment) -> Sample:
         proprio = self._proprio(moment) if self._model.uses_proprio else None
         chunk = self.processor.action(self.recorded(moment)[0])
-        return self.processor.sequence(moment.task, proprio, chunk)
+        sample = self.processor.sequence(moment.task, proprio, chunk)
+        noise = self.noise(moment)
+        return sample if noise is None else self.processor.noised(sample, noise)
 
     def policy_inputs(self, moment: Moment, frames: Sequence[Array]) -> Sample:
         if not self._model.is_oft:

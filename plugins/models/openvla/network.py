@@ -1,21 +1,25 @@
 """OpenVLA's weights at work: two towers, a Llama, and actions from OFT's head or from tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from calib.base.errors import CalibError
 from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
-from calib.contracts.tensor_index import TensorIndex, Use
+from calib.contracts.tensor_index import Use
 from calib.files.arrays import Array
 from calib.nn.decoder import Decoder, Rows, llama_config
-from calib.nn.kernels import gelu_of
+from calib.nn.flow import waves
 from calib.nn.network import SIGNAL_ROWS, Embedded, Network, by_sample, last_rows
+from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR
+from calib.plugins.models.openvla.film import FILM
+from calib.plugins.models.openvla.heads import Projector, Regressor
 from calib.plugins.models.openvla.scaling import decode
 from calib.plugins.models.openvla.tower import Tower
 
@@ -28,32 +32,38 @@ _ORIGINAL_CHUNK = (8, 7)  # For a bare .bin that came without its targets.
 class OpenVLANetwork(Network):
     dino: Tower
     siglip: Tower
-    projector: "Projector"
-    proprio_projector: "Projector"
-    regressor: "Regressor"
+    projector: Projector
+    proprio_projector: Projector
+    regressor: Regressor
 
     def __init__(self, model: "OpenVLA", use: Use) -> None:
         super().__init__(model.tensors, use)
         self._model, tensors = model, self.tensors
         self.keeps_cache = not model.is_oft and use != "calibrate"
         if use != "replay":
+            towers = f"{FILM}.vision_backbone" if model.uses_film else "vision_backbone"
             for alias, name in (("dino", "featurizer"), ("siglip", "fused_featurizer")):
-                path = f"vision_backbone.{name}"
-                self.mount(alias, path, Tower(tensors, path, is_dino=alias == "dino"))
+                path = f"{towers}.{name}"
+                self.mount(alias, path, Tower(tensors, path, alias == "dino", model.uses_film))
             self.mount("projector", "projector", Projector(tensors, "projector", layers=3))
         if use != "replay" and model.uses_proprio:
             self._mount_proprio_projector()
+        if model.schedule:
+            path = "noisy_action_projector"
+            self.mount(path, path, Projector(tensors, path, layers=2))
         if use != "embed":
             config = llama_config(model.config["text_config"])
             self.mount("language", tensors.language, Decoder("llama", config))
             if model.is_oft and model.has_head:
-                self.mount("regressor", "action_head.model", Regressor(tensors))
+                path = NOISE_PREDICTOR if model.schedule else "action_head.model"
+                self.mount("regressor", path, Regressor(tensors, path))
             else:
                 self.mount_lm_head()
         self.mount_table()
 
     def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        images = self.image_rows(np.stack([p for inputs in batch for p in inputs.pictures]))
+        pictures = np.stack([picture for inputs in batch for picture in inputs.pictures])
+        images = self.image_rows(pictures, *([self._tasks(batch)] if self._model.uses_film else []))
         embedded: list[Embedded] = []
         for sample, own in by_sample(images, batch):
             others = {Segment.IMAGE: own}
@@ -63,7 +73,7 @@ class OpenVLANetwork(Network):
             embedded.append({"inputs_embeds": self.assemble(sample, others)})
         return embedded
 
-    def image_rows(self, pictures: Array) -> Tensor:
+    def image_rows(self, pictures: Array, *tasks: Tensor) -> Tensor:
         """uint8 [images, 224, 224, 3] to [images, 256, width]."""
         pixels = self.on_device(pictures).permute(0, 3, 1, 2) / 255
         scales = (
@@ -71,13 +81,13 @@ class OpenVLANetwork(Network):
             for v in (self._model.pixel_mean, self._model.pixel_std)
         )
         features = [
-            tower(((pixels - mean) / std).to(self.dtype))
+            tower(((pixels - mean) / std).to(self.dtype), *tasks)
             for tower, mean, std in zip((self.dino, self.siglip), *scales, strict=True)
         ]
         return torch.as_tensor(self.projector(torch.cat(features, dim=2)))
 
     def is_token(self, sample: Sample) -> Array:
-        """OFT's action rows stay zero."""
+        """OFT's action rows are zero, or hold noisy actions."""
         kinds = [Segment.TEXT] if self._model.is_oft else [Segment.TEXT, Segment.ACTION]
         return np.isin(sample["segments"], kinds)
 
@@ -106,6 +116,12 @@ class OpenVLANetwork(Network):
             predictions.append(Prediction(one.hidden, rows, signal, own, chunks[n]))
         return predictions
 
+    def _tasks(self, batch: Sequence[Inputs]) -> Tensor:
+        """For each picture, the mean of its sample's text rows, BOS and EOS included."""
+        return torch.cat(
+            [self.token_rows(i.sample).mean(0).expand(len(i.pictures), -1) for i in batch]
+        )
+
     def _tokens(
         self, read: Tensor, sequences: Sequence[Rows], places: Sequence[range]
     ) -> tuple[Tensor, Tensor]:
@@ -130,48 +146,58 @@ class OpenVLANetwork(Network):
         self.mount(path, path, Projector(self.tensors, path, layers=2))
 
 
-class Projector(nn.Module):
-    """`fc1`, `fc2` and so on, with a GELU between each two."""
+class DiffusionNetwork(OpenVLANetwork):
+    """Every row sees the noisy actions, so each step runs the whole language model again."""
 
-    def __init__(self, tensors: TensorIndex, path: str, layers: int) -> None:
-        super().__init__()
-        for name in (f"fc{number + 1}" for number in range(layers)):
-            outputs, inputs = tensors.shape(f"{path}.{name}.weight")
-            self.add_module(name, nn.Linear(inputs, outputs))
+    noisy_action_projector: Projector
 
-    def forward(self, x: Tensor) -> Tensor:
-        *hidden, last = self.children()
-        for linear in hidden:
-            x = gelu_of(linear, x)
-        return torch.as_tensor(last(x))
+    def __init__(self, model: "OpenVLA", use: Use) -> None:
+        super().__init__(model, use)
+        assert model.schedule is not None
+        self._schedule = model.schedule
 
+    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
+        """A sample that has no `diffusion_time` is at the first step of sampling."""
+        samples, schedule = [inputs.sample for inputs in batch], self._schedule
+        times = [int(sample.get("diffusion_time", schedule.times[0])) for sample in samples]
+        noisy = [
+            schedule.noised(s["actions"], s["noise"], time) if "diffusion_time" in s else s["noise"]
+            for s, time in zip(samples, times, strict=True)
+        ]
+        return self._at(samples, super().embed(batch), self.on_device(np.stack(noisy)), times)
 
-class Regressor(nn.Module):
-    """OFT's L1 head: the states of one step's action rows, side by side, to that step's action."""
+    def predict(self, samples: Sequence[Sample], embedded: Sequence[Embedded]) -> list[Prediction]:
+        """To calibrate, one pass stands for all the steps, and its `actions` are the noise seen."""
+        if "noise" not in samples[0]:
+            raise CalibError("This set has no rows for a diffusion head. Make it from this model.")
+        first = super().predict(samples, embedded)
+        if self.use == "calibrate":
+            return first
+        noisy = self.on_device(np.stack([sample["noise"] for sample in samples]))
+        is_first_step = not any("diffusion_time" in sample for sample in samples)
+        for time in self._schedule.times:
+            said = first
+            if not (is_first_step and time == self._schedule.times[0]):
+                rows = self._at(samples, embedded, noisy, [time] * len(samples))
+                said = super().predict(samples, rows)
+            noise = torch.stack([one.actions for one in said if one.actions is not None])
+            noisy = self._schedule.step(noisy, noise.float(), time)
+        return [replace(one, actions=chunk) for one, chunk in zip(first, noisy, strict=True)]
 
-    def __init__(self, tensors: TensorIndex) -> None:
-        super().__init__()
-        width, inputs = tensors.shape("action_head.model.fc1.weight")
-        self.layer_norm1, self.fc1 = nn.LayerNorm(inputs), nn.Linear(inputs, width)
-        self.mlp_resnet_blocks = nn.ModuleList(ResidualBlock(width) for _ in range(2))
-        self.layer_norm2, self.fc2 = nn.LayerNorm(width), nn.Linear(width, inputs // width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != self.layer_norm1.normalized_shape:
-            raise CalibError(
-                "The action head is for another action width than the statistics are. "
-                "Use the head and the statistics of one training run."
-            )
-        x = self.fc1(self.layer_norm1(x)).relu()
-        for block in self.mlp_resnet_blocks:
-            x = block(x)
-        return torch.as_tensor(self.fc2(self.layer_norm2(x)))
-
-
-class ResidualBlock(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.ffn = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.as_tensor(x + self.ffn(x))
+    def _at(
+        self,
+        samples: Sequence[Sample],
+        embedded: Sequence[Embedded],
+        noisy: Tensor,
+        times: Sequence[int],
+    ) -> list[Embedded]:
+        """The same rows, but for those of the actions and the time."""
+        actions = self.noisy_action_projector(noisy.flatten(1)[..., None].to(self.dtype))
+        half = actions.shape[-1] // 2
+        changed: list[Embedded] = []
+        for sample, before, own, time in zip(samples, embedded, actions, times, strict=True):
+            rows, kinds = before["inputs_embeds"].clone(), sample["segments"]
+            rows[kinds == Segment.ACTION] = own
+            rows[kinds == Segment.TIME] = torch.cat(waves(time, half, half - 1)).to(rows)
+            changed.append({"inputs_embeds": rows})
+        return changed

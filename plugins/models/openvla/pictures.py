@@ -1,8 +1,11 @@
-"""TensorFlow's Lanczos resize and crop, in its own float32 order of operations."""
+"""TensorFlow's JPEG, Lanczos resize and crop, in its own float32 order of operations."""
 
+import io
 from functools import lru_cache
 
 import numpy as np
+import simplejpeg
+from PIL import Image
 
 from calib.files.arrays import Array
 
@@ -10,6 +13,15 @@ SIDE = 224
 _RADIUS = 3
 _CROP_AREA = 0.9
 _F = np.float32
+
+
+def through_jpeg(frame: Array) -> Array:
+    """As OFT's deployment treats a frame that it resizes, since its training data was JPEG."""
+    if frame.shape[:2] == (SIDE, SIDE):
+        return frame
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "JPEG", quality=95, subsampling="4:2:0")
+    return np.asarray(simplejpeg.decode_jpeg(file.getvalue(), fastdct=True, fastupsample=False))
 
 
 def resize(frame: Array) -> Array:

@@ -26,7 +26,7 @@ CAMERAS = {
 }
 DEFAULT_CHUNK = 8
 _CHUNKS = {"aloha": 25, "bridge": 5}  # No file records them. Upstream too goes by these words.
-_ALOHA_JOINTS = 14
+ALOHA_JOINTS = 14
 _IMAGE_ROWS = 256
 _EOS = 2
 
@@ -36,6 +36,10 @@ def prompt_ids(vocabulary: Vocabulary, instruction: str) -> Array:
     instruction = instruction.lower().replace("<image>", "")
     text = f"In: What action should the robot take to {instruction}?\nOut: "
     return vocabulary.encode(text, special=True)
+
+
+def action_width(statistics: Mapping[str, Any]) -> int:
+    return np.array(statistics["action"].get("min"), object).size
 
 
 def has_state_statistics(statistics: Mapping[str, Any]) -> bool:
@@ -54,12 +58,12 @@ class OpenVLAProcessor(Processor):
         self.state_width = model.state_width = (
             proprio.width if proprio and model.uses_proprio else None
         )
+        self.noise_shape = (self.chunk, self.action_width) if model.schedule else None
 
     @classmethod
     def from_statistics(cls, model: "OpenVLA", key: str) -> Self:
         stated, name = model.statistics[key], key.lower()
-        width = np.array(stated["action"].get("min"), object).size
-        of_joints = "aloha" in name or width == _ALOHA_JOINTS
+        of_joints = "aloha" in name or action_width(stated) == ALOHA_JOINTS
         proprio = None
         if model.uses_proprio and has_state_statistics(stated):
             proprio = Scaling(stated["proprio"], "proprio", of_joints)
@@ -79,7 +83,7 @@ class OpenVLAProcessor(Processor):
             )
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
-        """Action tokens only hold places: OFT zeroes them, and plain OpenVLA decodes its own."""
+        """Action tokens only hold places: OFT makes its own rows, and plain OpenVLA decodes."""
         proprio = None if self.proprio is None or state is None else self.proprio.as_deployed(state)
         return self.sequence(task, proprio, np.zeros((self.chunk, self.action_width), np.float32))
 
@@ -91,6 +95,7 @@ class OpenVLAProcessor(Processor):
             (Segment.TEXT, 1),
             (Segment.IMAGE, _IMAGE_ROWS * len(self.cameras)),
             (Segment.STATE, int(proprio is not None)),
+            (Segment.TIME, int(self._model.schedule is not None)),
             (Segment.TEXT, len(prompt) - 1),
             (Segment.ACTION, chunk.size),
             (Segment.TEXT, 1),
@@ -105,11 +110,20 @@ class OpenVLAProcessor(Processor):
         }
 
     def with_actions(self, sample: Sample, actions: Array) -> Sample:
-        tokens = np.append(encode(self.action(actions)), _EOS)
+        scaled = self.action(actions)
+        if self._model.schedule:
+            return self.noised(sample | {"actions": scaled}, sample["noise"])
+        tokens = np.append(encode(scaled), _EOS)
         return sample | {"input_ids": np.append(sample["input_ids"][: -len(tokens)], tokens)}
 
+    def noised(self, sample: Sample, noise: Array) -> Sample:
+        """Its action rows then stand for a step on the way from this noise to its actions."""
+        assert self._model.schedule is not None
+        time = np.array(self._model.schedule.time_for(noise), np.int64)
+        return sample | {"noise": noise, "diffusion_time": time}
+
     def picture(self, frame: Array) -> Array:
-        picture = pictures.resize(frame)
+        picture = pictures.resize(pictures.through_jpeg(frame) if self._model.uses_jpeg else frame)
         return pictures.center_crop(picture) if self._model.options.center_crop else picture
 
     def misfit(self, signal: Signal, values: Array) -> str | None:
@@ -118,7 +132,7 @@ class OpenVLAProcessor(Processor):
 
     def commands(self, actions: Array, convention: Convention) -> Array:
         """It was trained on a gripper for which 1 is open, whatever the robot's data said."""
-        if self.action_width == _ALOHA_JOINTS:
+        if self.action_width == ALOHA_JOINTS:
             return actions
         command = gripper_command(actions[:, -1:], convention)
         return np.hstack([actions[:, :-1], command]).astype(np.float32)

@@ -1,5 +1,7 @@
 """The ViT that serves as both DINOv2 and SigLIP. Nearly all of a run's time is spent here."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -21,14 +23,29 @@ class Block(nn.Module):
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
         self.ls1, self.ls2 = (Residual(width if has_scales else None) for _ in range(2))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, modulate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         q, k, v = (
             self.attn["qkv"](self.norm1(x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         )
         x = self.ls1(x, self.attn["proj"](attention(q, k, v).transpose(1, 2).flatten(2)))
+        x = modulate(x) if modulate else x
         return torch.as_tensor(
             self.ls2(x, self.mlp["fc2"](gelu_of(self.mlp["fc1"], self.norm2(x))))
         )
+
+
+class FilmBlock(nn.Module):
+    """Scales and shifts every row between attention and MLP, by what the task says."""
+
+    def __init__(self, block: Block, task_width: int, width: int) -> None:
+        super().__init__()
+        self.block = block
+        self.scale, self.shift = nn.Linear(task_width, width), nn.Linear(task_width, width)
+
+    def forward(self, x: Tensor, tasks: Tensor) -> Tensor:
+        """`tasks` has a row for each image."""
+        scale, shift = self.scale(tasks)[:, None], self.shift(tasks)[:, None]
+        return torch.as_tensor(self.block(x, lambda rows: rows * (1 + scale) + shift))
 
 
 class Residual(nn.Module):
@@ -45,30 +62,34 @@ class Residual(nn.Module):
 class Tower(nn.Module):
     """Gives the patch tokens of the last block but one, so the last is never built."""
 
-    def __init__(self, tensors: TensorIndex, path: str, is_dino: bool) -> None:
+    def __init__(self, tensors: TensorIndex, path: str, is_dino: bool, has_film: bool) -> None:
         super().__init__()
-        names = (
-            name for name in tensors.checkpoint.weight_map if name.startswith(f"{path}.blocks.")
-        )
-        if any(".scale.weight" in name or ".block." in name for name in names):
+        if not has_film and tensors.checkpoint.names_under(f"{path}.blocks.0.block"):
             raise CalibError(
-                f"{tensors.checkpoint.label} is a FiLM checkpoint, which is not supported. "
-                "Use one trained without FiLM."
+                f"{tensors.checkpoint.label} has FiLM's towers in its shards, where OFT does not "
+                "read them. Use a checkpoint with a vision_backbone--*_checkpoint.pt."
             )
         width, colours, side, _ = tensors.shape(f"{path}.patch_embed.proj.weight")
         self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(colours, width, side, stride=side)})
         self._extra = ("cls_token", "reg_token") if is_dino else ()
         for name in ("pos_embed", *self._extra):
             setattr(self, name, nn.Parameter(torch.empty(tensors.shape(f"{path}.{name}"))))
-        inner, _ = tensors.shape(f"{path}.blocks.0.mlp.fc1.weight")
+        first = f"{path}.blocks.0"
+        inner, _ = tensors.shape(f"{first}{'.block' if has_film else ''}.mlp.fc1.weight")
         used = range(tensors.count(f"{path}.blocks") - 1)
-        self.blocks = nn.ModuleList(Block(width, inner, is_dino) for _ in used)
+        blocks = [Block(width, inner, is_dino) for _ in used]
+        self.blocks = nn.ModuleList(
+            FilmBlock(block, tensors.shape(f"{first}.scale.weight")[1], width)
+            if has_film
+            else block
+            for block in blocks
+        )
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, *tasks: Tensor) -> Tensor:
         """[images, 3, 224, 224] to [images, 256, width]."""
         patches = self.patch_embed["proj"](pixels).flatten(2).mT + self.pos_embed
         extra = (getattr(self, name).expand(len(pixels), -1, -1) for name in self._extra)
         x = torch.cat([*extra, patches], dim=1).contiguous()
         for block in self.blocks:
-            x = block(x)
+            x = block(x, *tasks)
         return x[:, -patches.shape[1] :]

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from calib.base.errors import CalibError, shortlist
 from calib.base.terminal import progress
 from calib.contracts.tensor_index import TensorIndex
-from calib.files.arrays import StoredArray
+from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.checkpoint import Checkpoint
 from calib.files.space import require_space
 from calib.files.state_dicts import read_state_dict
@@ -36,7 +37,7 @@ class UpstreamCheckpoint(Target):
     def check(self, model: PolicyModel) -> None:
         check_weights(network := model.network())
         saved = {name for names in _layout(model.checkpoint).values() for name in names.values()}
-        read = (model.tensors.stored_name(name) for name, _ in network.named_parameters())
+        read = (model.tensors.saved_as(name)[0] for name, _ in network.named_parameters())
         if placeless := [name for name in read if name not in saved]:
             raise CalibError(
                 f"{model.checkpoint.label} does not store {shortlist(placeless, 3)} as the policy "
@@ -46,9 +47,9 @@ class UpstreamCheckpoint(Target):
 
     def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
         checkpoint, weights = original.checkpoint, Weights(compact, original)
-        twin = _unread_twin(original.tensors, weights)
+        changed = _changed(original.tensors, weights)
         files = {
-            file: {key: weights.stored(twin.get(name, name)) for key, name in names.items()}
+            file: {key: changed.get(name) or checkpoint.tensor(name) for key, name in names.items()}
             for file, names in _layout(checkpoint).items()
         }
         size = sum(expanded_bytes(one) for tensors in files.values() for one in tensors.values())
@@ -87,13 +88,26 @@ def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
     return files
 
 
-def _unread_twin(tensors: TensorIndex, weights: Weights) -> dict[str, str]:
-    """An output matrix that was saved beside the table it is tied to must follow it. Upstream
-    loads both into one tensor, where the original's values could overwrite the rounded ones."""
+def _changed(tensors: TensorIndex, weights: Weights) -> dict[str, StoredArray]:
+    """The rounded matrices, by the names that upstream saves them under."""
+    changed: dict[str, StoredArray] = {}
+    for name in (name for name, record in weights.manifest.tensors.items() if record.type):
+        saved, *merged = tensors.saved_as(name)
+        changed[saved] = weights.stored(name)
+        changed |= {update: _zeros_like(tensors.checkpoint.tensor(update)) for update in merged}
+    # An output matrix that was saved beside the table it is tied to must follow it. Upstream loads
+    # both into one tensor, where the original's values could overwrite the rounded ones.
     head, table = tensors.lm_head, tensors.table
     if head in weights.manifest.unread and _are_equal(tensors.stored(head), tensors.stored(table)):
-        return {head: table}
-    return {}
+        changed[head] = weights.stored(table)
+    if tensors.head_is_table:
+        changed[tensors.embed_tokens] = weights.stored(table)
+    return changed
+
+
+def _zeros_like(stored: StoredArray) -> StoredArray:
+    zeros = partial(np.zeros, stored.shape, stored.dtype)
+    return ComputedArray(stored.path, 0, stored.dtype, stored.shape, zeros)
 
 
 def _are_equal(first: StoredArray, second: StoredArray) -> bool:

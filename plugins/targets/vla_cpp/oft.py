@@ -31,7 +31,9 @@ class OpenVLAOFT(Architecture):
 
     def check(self) -> None:
         model, network, text = self.model, self.network, self.network.language.config
-        if "regressor" not in network.paths or self.processor.noise_shape:
+        if model.variant:
+            self.refuse(f"it has no OFT with {model.variant}")
+        if "regressor" not in network.paths:
             self.refuse("it reads actions only from an L1 head (action_head--*_checkpoint.pt)")
         if not model.uses_proprio:
             self.refuse("it always adds a row for the state, and this policy has none")
