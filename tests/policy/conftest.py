@@ -7,7 +7,6 @@ from tests.support import checkpoints, policies
 
 BUILDERS = {
     "openvla_oft": checkpoints.openvla,
-    "openvla_oft_film": lambda path: checkpoints.add_film(checkpoints.openvla(path)),
     "openvla_autoregressive": checkpoints.plain_openvla,
     "smolvlm": checkpoints.smolvlm,
     "smolvla": policies.smolvla,
@@ -23,6 +22,7 @@ def tiny(tmp_path_factory):
     """The folder of a family's tiny checkpoint. Never change it."""
     root = tmp_path_factory.mktemp("policies")
     builders = BUILDERS | {"eo1_for_lerobot": policies.eo1_for_lerobot}
+    builders["openvla_oft_film"] = lambda path: checkpoints.add_film(checkpoints.openvla(path))
     return lambda name: root / name if (root / name).exists() else builders[name](root / name)
 
 

@@ -37,7 +37,6 @@ def eo1(tiny):
 
 def test_every_family_is_told_from_its_files(family, tiny, capsys, caplog):
     about, policy = inspect(tiny(family), capsys), calib.load_policy(tiny(family))
-    family = family.removesuffix("_film")
     assert (about["family"], about["cameras"], about["problems"]) == (family, policy.cameras, [])
     assert min(about["bytes_by_part"][part] for part in ("vision", "connector", "language")) > 0
     seen = observe(policy)

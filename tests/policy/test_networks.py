@@ -56,7 +56,7 @@ def test_parameters_have_the_checkpoints_names_and_every_linear_layer_is_in_one_
     model = model_at(tiny(family))
     network = model.network()
     for name, parameter in network.named_parameters():
-        assert parameter.is_meta and model.checkpoint.tensor(name).shape == parameter.shape
+        assert parameter.is_meta and model.tensors.shape(name) == parameter.shape
     blocks = [block for names in network.parts.values() for block in names]
     assert all(network.parts.values())
     for name, module in network.named_modules():

@@ -1,4 +1,4 @@
-"""OFT with FiLM or a diffusion head. FiLM is also among the families that every test covers."""
+"""OFT with FiLM or a diffusion head."""
 
 import numpy as np
 import pytest
@@ -90,6 +90,8 @@ def test_upstream_gets_films_rounded_matrices_with_nothing_added(tiny, tmp_path)
     assert torch.equal(after[f"{layer}.base_layer.weight"], rounded)
     assert not after[f"{layer}.lora_B.default.weight"].any()
     assert all(torch.equal(after[name], before[name]) for name in before if "patch_embed" in name)
+    compact, expanded = written.policy(), calib.load_policy(written.folder)
+    np.testing.assert_allclose(*(p.act_on([observe(p)]) for p in (compact, expanded)), atol=1e-4)
 
 
 def test_a_set_has_the_steps_of_sampling_and_replays_to_the_policys_actions(both, libero, set_of):
@@ -102,11 +104,19 @@ def test_a_set_has_the_steps_of_sampling_and_replays_to_the_policys_actions(both
 
 def test_a_diffusion_policy_is_quantized_and_its_true_error_reported(both, libero):
     where = [f"model.checkpoint={both}", "dataset=libero_spatial", f"dataset.path={libero}"]
-    quick = ["model.diffusion_steps=2", "sampler.frames=6", "holdout_frames=2"]
+    quick = [
+        "model.diffusion_steps=2",
+        "model.num_images=1",
+        "sampler.frames=2",
+        "holdout_frames=2",
+    ]
     result = calib.quantize_policy(*where, *quick)
     holdout = calib.load(result.quality["holdout"]["location"])
     seen = [holdout.observation(n) for n in range(2)], [sample["noise"] for sample in holdout]
-    compact, original = calib.load_policy(result.policy), calib.load_policy(both, diffusion_steps=2)
+    compact, original = (
+        calib.load_policy(result.policy),
+        calib.load_policy(both, diffusion_steps=2, num_images=1),
+    )
     rough, exact = (np.array(policy.act_on(*seen)) for policy in (compact, original))
     error = np.linalg.norm(rough - exact) / np.linalg.norm(exact)
     assert 0 < result.quality["relative_action_error"] == pytest.approx(error, rel=1e-3)

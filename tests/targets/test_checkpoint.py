@@ -30,7 +30,7 @@ def test_every_family_keeps_its_layout_and_acts_as_the_compact_policy(family, ti
     assert files_in(written.folder) == files_in(tiny(family)) | {"quantization.json"}
     assert not any(p.is_symlink() or p.stat().st_nlink > 1 for p in written.folder.glob("*.*"))
     before, after, packed = weights_in(tiny(family)), weights_in(written.folder), written.packed
-    assert after.keys() == before.keys() and len(packed) > 20
+    assert after.keys() == before.keys() and len(packed.keys() & after.keys()) > 20
     for name, values in after.items():
         expected = read_tensor(packed[name]) if name in packed else before[name]
         assert values.dtype == expected.dtype and torch.equal(values, expected), name
