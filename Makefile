@@ -3,10 +3,17 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(INSTALL_FLAGS)
 
-.PHONY: demo test lint bench llama
+.PHONY: demo demo-policy test lint bench llama
 
 demo: $(VENV)/.installed ## Write a small set from SmolVLM's real weights
 	$(BIN)/python -m calib
+
+demo-policy: $(VENV)/.installed-metaworld outputs/toy/model.safetensors ## Quantize the example, and play both
+	$(BIN)/python -m calib quantize model.checkpoint=outputs/toy dataset.path=examples/policy/dataset \
+		type=Q4_0 simulator=metaworld simulator.episodes=5
+
+outputs/toy/model.safetensors: | $(VENV)/.installed-metaworld
+	$(BIN)/python examples/policy/make_checkpoint.py $(@D)
 
 test: $(VENV)/.installed-dev ## Three processes of one thread each: many tests wait for a child
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
@@ -33,6 +40,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
+$(VENV)/.installed-metaworld: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[metaworld]'
+	touch $@ $(VENV)/.installed
+
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
-	touch $@ $(VENV)/.installed
+	touch $@ $(VENV)/.installed $(VENV)/.installed-metaworld

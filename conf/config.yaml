@@ -46,12 +46,12 @@ hydra:
         calib list                                  describe the options of each group
         calib inspect SET [--json]                  summarise a set, a dataset or a checkpoint
         calib inspect SET SET... | SWEEP            compare sets
-        calib verify SET                            check a set's files
+        calib verify SET                            check a set's or a compact policy's files
         calib convert SET OUT_DIR --format NAME     change the format
         calib merge SET... --output OUT_DIR         join sets
         calib push SET                              upload to W&B
         calib pull ENTITY/PROJECT/NAME:ALIAS DIR    download from W&B
-        calib quantize set=SET [holdout=SET]        make a GGUF file, with a quality report
+        calib quantize model.checkpoint=C ...       make a compact policy, with a report
         calib evaluate model.checkpoint=C ...       measure a policy, in a simulator or on a dataset
         calib serve model.checkpoint=C              answer a robot's client
 

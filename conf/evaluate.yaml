@@ -14,6 +14,7 @@ seed: 0 # of the policy's noise, and of the sampler
 device: auto # such as cpu or cuda:1; auto is CUDA if it works, else the CPU
 dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
 batch_size: auto # episodes or frames at a time
+unpack: false # true expands a compact policy once, for the original's speed and memory
 reuse: true # false repeats the episodes that were already played under the same conditions
 
 name: null # null is <checkpoint>_<simulator or dataset>

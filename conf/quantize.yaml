@@ -38,6 +38,7 @@ wandb:
   mode: auto # auto (online when logged in, else offline; obeys WANDB_MODE), online, offline, disabled
   entity: null # the W&B team or user; null is your default one
   project: null # null is $WANDB_PROJECT, or calib
+  artifact: auto # of the compact policy: upload, reference, none; auto uploads up to 2 GB, else refers
 
 hydra:
   callbacks:

@@ -1,4 +1,4 @@
-"""The commands that take a set: their arguments, and what each prints."""
+"""The commands that take a set or a compact policy: their arguments, and what each prints."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from calib.base import registry
 from calib.base.errors import CalibError, DamagedDataError
 from calib.base.paths import user_path
-from calib.base.terminal import print_table
+from calib.base.terminal import format_size, print_table, printable
 
 if TYPE_CHECKING:
     from calib.contracts.sample import Attention
@@ -25,9 +25,10 @@ def run_command(arguments: Sequence[str]) -> None:
         added = commands.add_parser(name, description=action.__doc__)
         added.set_defaults(action=action)
         if name in ("verify", "convert", "push"):
-            added.add_argument("set", metavar="SET", help=_SET)
+            other = "" if name == "convert" else "; or a compact policy"
+            added.add_argument("set", metavar="SET", help=_SET + other)
         if name in ("convert", "merge", "pull"):
-            added.add_argument("--overwrite", action="store_true", help="replace a different set")
+            added.add_argument("--overwrite", action="store_true", help="replace different files")
         if name in ("convert", "merge"):
             added.add_argument(
                 "--format", metavar="NAME", required=name == "convert", help="see calib list"
@@ -79,7 +80,8 @@ def _list(arguments: argparse.Namespace) -> None:
     for group in (*registry.ALL_GROUPS, "experiment"):
         rows += [(f"{group}={name}", about) for name, about in options_of(group, own).items()]
         rows.append(("", ""))
-    rows += [(f"{g} plugins", ", ".join(registry.names(g))) for g in registry.ALL_GROUPS]
+    groups: tuple[registry.Group, ...] = (*registry.ALL_GROUPS, "target")
+    rows += [(f"{g} plugins", ", ".join(registry.names(g))) for g in groups]
     print_table(None, rows)
 
 
@@ -97,23 +99,24 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _verify(arguments: argparse.Namespace) -> None:
-    """Check every file of a set against its checksum. The exit status is 1 if one is damaged."""
-    from calib.sets.locate import find_metadata
-    from calib.sets.verify import require_intact
+    """Check a set's or a compact policy's files. The exit status is 1 if one is damaged."""
     from calib.tracking.artifacts import local_path
+    from calib.tracking.stored import find_index, is_policy, read_stored, require_whole
 
     path = local_path(arguments.set)
-    if metadata := find_metadata(path):
-        require_intact(metadata)
-    samples = _load(path)
-    if metadata:
-        print(f"OK: the {len(samples.record.files) + 1} files of {samples.name} are intact.")
+    if index := find_index(path):
+        require_whole(index)
+        if not is_policy(index):
+            _load(path)
+        stored = read_stored(index)
+        print(printable(f"OK: the {len(stored.files)} files of {stored.name} are intact."))
         return
     import numpy as np
 
-    for index in range(len(samples)):
-        if not np.isfinite(samples.stored(index)["inputs_embeds"]).all():
-            raise DamagedDataError(f"Frame {index} of {path} is not finite. Make the set again.")
+    samples = _load(path)
+    for frame in range(len(samples)):
+        if not np.isfinite(samples.stored(frame)["inputs_embeds"]).all():
+            raise DamagedDataError(f"Frame {frame} of {path} is not finite. Make the set again.")
     print(f"OK: {samples.name} is whole and finite. It has no checksums to compare with.")
 
 
@@ -139,19 +142,25 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 
 def _push(arguments: argparse.Namespace) -> None:
-    """Upload a set to W&B."""
-    from calib.tracking.artifacts import push
+    """Upload a set or a compact policy to W&B."""
+    from calib.tracking.artifacts import local_path, push
     from calib.tracking.options import TrackingOptions
+    from calib.tracking.stored import require_index
 
     options = TrackingOptions(entity=arguments.entity, project=arguments.project)
-    print(f"Uploaded wandb://{push(_load(arguments.set), options)}")
+    print(f"Uploaded wandb://{push(require_index(local_path(arguments.set)), options)}")
 
 
 def _pull(arguments: argparse.Namespace) -> None:
-    """Download a set from W&B, and verify it."""
+    """Download a set or a compact policy from W&B, and verify it."""
     from calib.tracking.artifacts import pull
+    from calib.tracking.stored import is_policy, read_stored
 
-    _announce(_load(pull(arguments.address, arguments.output, arguments.overwrite)))
+    if is_policy(index := pull(arguments.address, arguments.output, arguments.overwrite)):
+        policy = read_stored(index)
+        print(printable(f"{policy.name}: {format_size(policy.size)} in {index.parent}"))
+    else:
+        _announce(_load(index))
 
 
 def _announce(samples: "CalibrationSet") -> None:

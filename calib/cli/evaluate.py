@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from calib.base.errors import CalibError
 from calib.base.terminal import format_size, print_table, printable
 from calib.cli.app import run_app
+from calib.cli.checkpoints import local_checkpoint
 from calib.cli.composition import Request, compose_request
 from calib.cli.request import plugin_config
 from calib.cli.sweep import Row
@@ -63,6 +64,8 @@ def _read_settings(request: Request) -> EvaluateSettings:
         )
     if request.choices["dataset"] == "auto" and config["dataset"]["path"] is None:
         config["dataset"] = None
+    if isinstance(config["baseline"], str):
+        config["baseline"] = local_checkpoint(config["baseline"])
     return EvaluateSettings.parse(config)
 
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import median_low
 from typing import Any
 
@@ -10,9 +11,11 @@ from calib.base.errors import CalibError, shortlist
 from calib.base.paths import user_path
 from calib.base.terminal import format_size, print_table
 from calib.files.arrays import type_name
+from calib.files.compact import read_manifest
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.locate import NotASetError
-from calib.tracking.artifacts import WANDB_SCHEME, load_set
+from calib.sets.locate import NotASetError, open_set
+from calib.tracking.artifacts import local_path
+from calib.tracking.stored import find_index, is_policy, read_stored
 
 _TASKS_SHOWN = 20
 
@@ -28,12 +31,14 @@ def inspect(location: str, split: str | None, as_json: bool) -> None:
 
 
 def _describe(location: str, split: str | None) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """Whichever of the three is there."""
+    """Whichever is there."""
     try:
-        summary = _set_summary(load_set(location))
+        path = local_path(location)
+        if (index := find_index(path)) and is_policy(index):
+            summary = _compact_summary(index)
+            return summary, [*_checkpoint_rows(summary), *_compact_rows(summary["compact"])]
+        summary = _set_summary(open_set(path))
     except NotASetError as error:
-        if location.startswith(WANDB_SCHEME):
-            raise
         return _describe_input(location, split, error)
     return summary, _set_rows(summary)
 
@@ -81,6 +86,28 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
         ("size", format_size(sum(sizes.values())) if sizes else None),
         *((f"  {part}", format_size(size)) for part, size in sizes.items() if size),
         *(("problem", problem) for problem in summary["problems"]),
+    ]
+
+
+def _compact_summary(index: Path) -> dict[str, Any]:
+    from calib.policy.description import describe_checkpoint
+
+    stored, tensors = read_stored(index), read_manifest(index).tensors.values()
+    types = Counter(record.type for record in tensors if record.type)
+    compact = {"id": stored.id, "bytes": stored.size, "types": dict(types.most_common())}
+    return describe_checkpoint(str(index.parent)) | {"compact": stored.summary | compact}
+
+
+def _compact_rows(compact: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    made = compact["provenance"]
+    return [
+        ("compact", f"version {compact['version']}, {format_size(compact['bytes'])} on disk"),
+        ("  original", f"{made['checkpoint']['location']}, {format_size(made['original_bytes'])}"),
+        ("  types", ", ".join(f"{count} {kind}" for kind, count in compact["types"].items())),
+        ("  bits per weight", f"{made['bits_per_weight']:.2f} in {', '.join(made['parts'])}"),
+        ("  method", f"{made['method']}, on {made['set']['frames']} frames, seed {made['seed']}"),
+        ("command", made["command"]),
+        *(("warning", warning) for warning in made["warnings"]),
     ]
 
 

@@ -38,7 +38,10 @@ def _paths(given: dict[str, str], key: str) -> list[str]:
 def _suits_default(location: str, given: dict[str, str]) -> bool:
     """What cannot be opened, or names no type, is left for the job to explain."""
     from calib.files.checkpoint import Checkpoint
+    from calib.tracking.options import WANDB_SCHEME
 
+    if location.startswith(WANDB_SCHEME):
+        return False
     try:
         found = Checkpoint(location, next(iter(_paths(given, "model.revision")), None)).type
     except CalibError:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
 from calib.base.runtime import resolve_runtime
+from calib.cli.checkpoints import local_checkpoint
 from calib.policy.recognition import open_model
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def load_policy(
         )
     given = {"checkpoint": checkpoint, **model_options}
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in given.items()}
+    given["checkpoint"] = local_checkpoint(str(given["checkpoint"]))
     return open_model(_preset(model) | given).policy(
         resolve_runtime(str(device), dtype, "auto"), unpack=unpack
     )

@@ -62,7 +62,7 @@ def _quantize(request: Request) -> "Result":
         settings.wandb, name=name, job_type="quantize", group=group, config=request.config
     ) as tracker:
         result = _make(settings, request, tracker)
-        tracker.record(partial(log_result, result))
+        tracker.record(partial(log_result, result, settings.wandb.artifact))
     return result
 
 

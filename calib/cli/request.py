@@ -8,6 +8,7 @@ from typing import Any
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import log
+from calib.cli.checkpoints import local_checkpoint
 from calib.cli.composition import NOT_RECORDED, Request, compose, options_of, plain
 from calib.job.settings import Part, Settings
 
@@ -38,6 +39,8 @@ def plugin_config(request: Request, group: registry.Group) -> dict[str, Any]:
             f"The file of {group}={chosen} names no plugin. Start it with "
             "`defaults: [OPTION]` to extend one of `calib list`, or give it a `plugin` key."
         )
+    if group == "model" and isinstance(config.get("checkpoint"), str):
+        config = config | {"checkpoint": local_checkpoint(config["checkpoint"])}
     return config | {"plugin": config.get("plugin", chosen)}
 
 

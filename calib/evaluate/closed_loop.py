@@ -34,10 +34,12 @@ class ClosedLoop:
         baseline: PolicyModel | None,
         runtime: Runtime,
         seed: int = 0,
+        unpack: bool = False,
     ) -> None:
         self._starts = list_starts(simulator)
-        self._players = [_Player(simulator, m, runtime, seed) for m in (model, baseline) if m]
-        self.contenders = [player.contender for player in self._players]
+        models = filter(None, (model, baseline))
+        self.contenders = [Contender(m, m.processor(), runtime, unpack) for m in models]
+        self._players = [_Player(simulator, contender, seed) for contender in self.contenders]
         ours, theirs = self._players[0].protocol, self._players[-1].protocol
         if ours.actions_per_chunk != theirs.actions_per_chunk:
             fewer = min(ours.actions_per_chunk, theirs.actions_per_chunk)
@@ -95,8 +97,8 @@ class ClosedLoop:
 class _Player:
     """One policy's episodes, each kept in the cache under everything that decided it."""
 
-    def __init__(self, simulator: Simulator, model: PolicyModel, runtime: Runtime, seed: int):
-        self.contender = Contender(model, model.processor(), runtime)
+    def __init__(self, simulator: Simulator, contender: Contender, seed: int) -> None:
+        self.contender = contender
         self.protocol = Protocol(simulator, self.contender.processor, seed)
         self._conditions = fingerprint(self.contender.identity, self.protocol.describe())
 

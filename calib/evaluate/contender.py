@@ -33,7 +33,9 @@ class Cost:
 
 
 class Contender:
-    def __init__(self, model: PolicyModel, processor: Processor, runtime: Runtime) -> None:
+    def __init__(
+        self, model: PolicyModel, processor: Processor, runtime: Runtime, unpack: bool = False
+    ) -> None:
         if processor.answer != "actions":
             raise CalibError(
                 f"{model.checkpoint.label} answers with {processor.answer}, and only actions can "
@@ -41,12 +43,14 @@ class Contender:
             )
         self.model, self.runtime, self.processor = model, runtime, processor
         self.location = model.checkpoint.label
+        self.unpack = unpack and model.checkpoint.compact is not None
         self.identity: dict[str, Any] = {
             "model": model.family,
             "options": model.options.identity(),
             "fingerprint": fingerprint([_contents(c) for c in (model.checkpoint, model.base) if c]),
             "device": runtime.device,
             "dtype": runtime.dtype,
+            "unpacked": self.unpack,
             "torch": str(torch.__version__),
         }
         """All that decides its actions, up to rounding."""
@@ -58,7 +62,7 @@ class Contender:
     @contextmanager
     def loaded(self) -> Iterator[Policy]:
         try:
-            yield self.model.policy(self.runtime, self.processor)
+            yield self.model.policy(self.runtime, self.processor, unpack=self.unpack)
         except torch.OutOfMemoryError:
             raise CalibError(
                 f"The device ran out of memory with batch_size={self.runtime.batch_size}. "

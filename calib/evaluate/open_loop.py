@@ -36,13 +36,14 @@ class OpenLoop:
         runtime: Runtime,
         seed: int = 0,
         grippers: Sequence[int] | None = None,
+        unpack: bool = False,
     ) -> None:
         if dataset.example().action is None:
             raise CalibError(
                 f"{dataset.name} has no recorded actions to compare with. Name them with "
                 "dataset.action=KEY, or use a simulator."
             )
-        self._predictors = [_Predictor(dataset, m, runtime) for m in (model, baseline) if m]
+        self._predictors = [_Predictor(dataset, m, runtime, unpack) for m in (model, baseline) if m]
         self.contenders = [predictor.contender for predictor in self._predictors]
         feed = self._predictors[0].feed
         shapes = [(p.feed.processor.chunk, p.feed.processor.action_width) for p in self._predictors]
@@ -121,9 +122,11 @@ class OpenLoop:
 class _Predictor:
     """One policy's chunks, each kept in the cache under everything that decided it."""
 
-    def __init__(self, dataset: Dataset, model: PolicyModel, runtime: Runtime) -> None:
+    def __init__(
+        self, dataset: Dataset, model: PolicyModel, runtime: Runtime, unpack: bool
+    ) -> None:
         self.feed = model.feed(dataset)
-        self.contender = Contender(model, self.feed.processor, runtime)
+        self.contender = Contender(model, self.feed.processor, runtime, unpack)
         data = (dataset.name, dataset.index.fingerprint, dataset.options.identity())
         self._conditions = fingerprint(self.contender.identity, data, self.feed.choices)
 

@@ -82,10 +82,10 @@ def _choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str
     contest = (model, _open_baseline(settings, model), evaluation_runtime(settings), settings.seed)
     if settings.simulator:
         simulator = registry.build("simulator", settings.simulator)
-        return ClosedLoop(simulator, *contest), settings.simulator["plugin"]
+        return ClosedLoop(simulator, *contest, settings.unpack), settings.simulator["plugin"]
     assert settings.dataset
     dataset, sampler = build_dataset(settings.dataset), registry.build("sampler", settings.sampler)
-    return OpenLoop(dataset, sampler, *contest, settings.grippers), dataset.name
+    return OpenLoop(dataset, sampler, *contest, settings.grippers, settings.unpack), dataset.name
 
 
 def _open_baseline(settings: EvaluateSettings, model: PolicyModel) -> PolicyModel | None:

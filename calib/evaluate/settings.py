@@ -23,6 +23,7 @@ class EvaluateSettings(Options):
     device: str = "auto"
     dtype: DType | Literal["auto"] = "auto"
     batch_size: PositiveInt | Literal["auto"] = "auto"
+    unpack: bool = False
     reuse: bool = True
     name: Name | None = None
     output_dir: str | None = None

@@ -83,6 +83,7 @@ def cost_table(evaluation: Evaluation[Any, Any]) -> Table:
                 format_size(size) for size in (cost.weight_bytes, cost.device_peak_bytes) if size
             ]
             runtime = f"{policy['dtype']} on {policy['device']}"
+            runtime += ", unpacked" if policy["unpacked"] else ""
             rows.append([role, policy["checkpoint"], runtime, f"{cost.latency_ms:,.1f} ms", *sizes])
     return Table(header, rows)
 

@@ -117,6 +117,12 @@ def as_listed(stored: StoredArray, record: TensorRecord) -> StoredArray:
     return PackedArray(stored.path, stored.offset, stored.dtype, record.shape, record.type, stored)
 
 
+def find_manifest(path: Path) -> Path | None:
+    """Of the compact policy in a folder or in its `policy/`, or of the one that a file lies in."""
+    folders = (path, path / "policy") if path.is_dir() else (path.parent,)
+    return next((f / MANIFEST for f in folders if (f / MANIFEST).is_file()), None)
+
+
 def read_manifest(path: Path) -> Manifest:
     stated = read_json(path)
     seal = stated.pop("checksum", None)

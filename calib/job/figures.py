@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from calib.base.errors import CalibError
-from calib.base.notices import log
 from calib.job.job import Job
 from calib.report.set_report import SetReport
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.metadata import REPORT, Lengths
-from calib.tracking.artifacts import log_set
+from calib.tracking.artifacts import attach
 from calib.tracking.runs import Tracker, table
 
 if TYPE_CHECKING:
@@ -60,13 +58,8 @@ def log_result(
     if (page := samples.place.file(REPORT)).is_file():
         figures["report"] = wandb.Html(page.read_text("utf-8"), inject=False)
     run.log(figures | (_report_figures(report) if report else {}))
-    if (how := job.settings.wandb.artifact) != "none":
-        try:
-            address = log_set(run, samples, how)
-            if not run.offline:
-                print(f"Artifact: wandb://{address}")
-        except CalibError as error:
-            log.warning("%s", error)
+    assert samples.metadata_path is not None
+    attach(run, samples.metadata_path, job.settings.wandb.artifact)
 
 
 def _report_figures(report: SetReport) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from calib.files.compact import MANIFEST
 from calib.quantize.result import Result
+from calib.tracking.artifacts import attach
 from calib.tracking.runs import table
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ def sweep_figures(quality: Mapping[str, Any]) -> dict[str, Any]:
     return figures
 
 
-def log_result(result: Result, run: "Run") -> None:
+def log_result(result: Result, artifact: str, run: "Run") -> None:
+    """`artifact` is the value of `wandb.artifact`."""
     import wandb
 
     run.name, quality = result.name, result.quality or {}
@@ -39,6 +42,8 @@ def log_result(result: Result, run: "Run") -> None:
         figures["fallbacks"] = table(["tensor", "asked", "got"], fallbacks)
     page = wandb.Html(result.files["report"].read_text("utf-8"), inject=False)
     run.log(figures | {"report": page})
+    if "policy" in result.files:
+        attach(run, result.policy / MANIFEST, artifact)
 
 
 def _policy_figures(quality: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from calib.base.options import Options
 
+WANDB_SCHEME = "wandb://"
+
 
 class TrackingOptions(Options):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"

@@ -44,4 +44,4 @@ def course(monkeypatch):
     entry = EntryPoint("course", "tests.evaluate.course:Course", "calib.simulators")
     entries = [*registry._entries(), entry]
     monkeypatch.setattr(registry, "_entries", lambda: entries)
-    return "+simulator={plugin:course}"
+    return "+simulator={plugin:course,episodes:1,max_steps:6}"

@@ -115,9 +115,9 @@ def test_success_is_what_evaluate_gives_and_outlives_a_rerun(player, course, cap
     printed, success = words(capsys.readouterr().out), result.quality["success"]
     alone = [f"model.checkpoint={result.policy}", course, "dtype=float32", "reuse=false"]
     expected = calib.evaluate_policy(*alone).document()
-    assert success["outcomes"] == expected["outcomes"] and 0 < success["successes"] < 6
+    assert success["outcomes"] == expected["outcomes"] and success["successes"] == 1
     assert success["baseline"]["policy"]["checkpoint"] == player[0].partition("=")[2]
-    row = f"all {success['successes']}/6 {result.quality['success_rate']:.0%}"
+    row = "all 1/2 50%"
     assert row in printed and row in page_text(result)
     assert f'href="./{result.files["episodes"].name}"' in result.files["report"].read_text()
 

@@ -97,7 +97,7 @@ def bits_table(quality: Quality) -> Table | None:
         weights = sum(item["weights"] for item in items)
         bits = sum(item["weights"] * item["bits"] for item in items)
         kinds = Counter(item["type"] or "kept" for item in items)
-        types = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+        types = ", ".join(f"{count}×{kind}" for kind, count in kinds.most_common())
         rows.append([part, types, f"{weights / 10**6:.3g} M", f"{bits / weights:.2f}"])
         rows[-1].append(format_size(bits / 8))
     return Table(["part", "matrices", "weights", "bits", "size"], rows) if rows else None

@@ -1,0 +1,17 @@
+"""A compact policy in W&B is taken wherever a checkpoint is."""
+
+from calib.base.errors import CalibError
+from calib.tracking.options import WANDB_SCHEME
+
+
+def local_checkpoint(location: str) -> str:
+    """Its folder on this machine, after a download. Any other location stays as it is."""
+    if not location.startswith(WANDB_SCHEME):
+        return location
+
+    from calib.tracking.artifacts import local_path
+    from calib.tracking.stored import is_policy
+
+    if not is_policy(index := local_path(location)):
+        raise CalibError(f"{location} is a set, not a compact policy. Give it as set=.")
+    return str(index.parent)
