@@ -39,5 +39,5 @@ def test_merged_sets_keep_their_frames_and_pictures_and_calibrate(sets):
 
 @pytest.mark.parametrize("format", ["bin", "actquant"])
 def test_a_format_that_cannot_hold_it_is_refused(sets, format):
-    with pytest.raises(SystemExit, match="observations"):
+    with pytest.raises(SystemExit, match="these samples are raw pictures"):
         main(["convert", str(sets[0].path), "out", "--format", format])
