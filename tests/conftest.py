@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -7,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import calib
-from tests.support import checkpoints, datasets, forking
+from tests.support import forking
+from tests.support.composing import remember_own_files
 from tests.support.hub import Hub, serving
 from tests.support.running import ROOT
 
@@ -49,6 +51,8 @@ def pytest_configure(config):
         RAY_TMPDIR=str(home),
     )
     forking.keep_environment()
+    remember_own_files()
+    gc.set_threshold(50_000)  # By default, a tenth of the time goes to searching torch for garbage.
 
 
 @pytest.fixture(autouse=True)
@@ -58,17 +62,23 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_openvla(tmp_path_factory):
+    from tests.support import checkpoints  # Here, so that xdist's controller does not need torch.
+
     return checkpoints.openvla(tmp_path_factory.mktemp("models") / "openvla")
 
 
 @pytest.fixture(scope="session")
 def tiny_smolvlm(tmp_path_factory):
+    from tests.support import checkpoints
+
     return checkpoints.smolvlm(tmp_path_factory.mktemp("models") / "smolvlm")
 
 
 @pytest.fixture(scope="session")
 def libero(tmp_path_factory):
     """A root with one suite: 3 tasks × 2 episodes × 12 steps."""
+    from tests.support import datasets
+
     return datasets.rlds(tmp_path_factory.mktemp("rlds"))
 
 

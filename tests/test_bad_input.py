@@ -3,9 +3,7 @@
 import json
 import os
 import pickle
-import resource
 import struct
-import subprocess
 import sys
 import zlib
 from contextlib import suppress
@@ -24,7 +22,7 @@ from calib.sets.metadata import write_metadata
 from calib.sets.rewrite import convert
 from tests.conformance.reference import writable_copy
 from tests.support import datasets
-from tests.support.running import ROOT, command
+from tests.support.running import ROOT, run
 
 fuzzing = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)))
 byte_edits = st.lists(
@@ -239,10 +237,6 @@ def replacing(name, content):
 def test_past_a_limit_input_is_refused_within_bounded_memory_and_time(
     kind, spoil, message, small, tiny_openvla
 ):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30, 3 * 2**30))
-        resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-
     spoil(small(kind))
     job = [
         "model=openvla",
@@ -251,12 +245,5 @@ def test_past_a_limit_input_is_refused_within_bounded_memory_and_time(
         "model.pad_tail=true",
     ]
     dataset = [f"dataset={kind}", f"dataset.path={small(kind)}", "dataset.convention=libero"]
-    result = subprocess.run(
-        command(*job, *dataset),
-        capture_output=True,
-        text=True,
-        preexec_fn=cap if sys.platform == "linux" else None,
-    )
-    assert (
-        result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
-    ), result.stderr
+    limits = {"DATA": 3 * 2**30, "CPU": 30} if sys.platform == "linux" else None
+    assert message in run(*job, *dataset, status=1, limits=limits).stderr

@@ -8,7 +8,7 @@ import torch
 from calib import CalibError
 from calib.base import runtime
 from calib.base.terminal import show_log
-from tests.support.running import python
+from tests.support.running import succeed
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 
@@ -95,5 +95,4 @@ except KeyError:
 )
 def test_float32_is_exact_inside_and_the_hosts_choice_returns(choice, afterwards, tmp_path):
     (tmp_path / "host.py").write_text(HOST.format(choice, afterwards))
-    result = python("host.py")
-    assert result.returncode == 0, result.stderr
+    succeed("host.py")

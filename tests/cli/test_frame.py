@@ -1,9 +1,7 @@
 """Groups, options, help and errors, through the real command line."""
 
-import os
 import re
 import shlex
-import subprocess
 import sys
 
 import hydra
@@ -16,7 +14,7 @@ from calib.base.terminal import printable
 from calib.cli.composition import compose_request, options_of
 from calib.cli.request import read_settings
 from tests.support import datasets
-from tests.support.running import ROOT, contents, run
+from tests.support.running import ROOT, contents, install, run
 
 
 def imported_by(*arguments):
@@ -178,14 +176,7 @@ def test_collect_works_repeatedly_and_inside_another_hydra_app(collect, tmp_path
 
 
 def test_a_third_party_package_adds_plugins_and_configs(libero, tmp_path):
-    import shutil
-
-    source = shutil.copytree(ROOT / "examples/plugin", tmp_path / "source")
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*install, "--target", tmp_path / "site", source], check=True)
-    env = {
-        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
-    }
+    env = install(ROOT / "examples/plugin", tmp_path)
     assert (
         "model=colours" in run("list", env=env).stdout
         and "colours" in run("--help", env=env).stdout

@@ -1,9 +1,7 @@
-import subprocess
-import sys
-
 import pytest
 
 from tests.conformance.reference import OPENVLA, POLICY, REFERENCE
+from tests.support.running import succeed
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,7 +15,7 @@ def full_checkpoint(tmp_path_factory, needs_reference):
     """OpenVLA's real towers and projector with random weights: 1.5 GB."""
     folder = tmp_path_factory.mktemp("full") / "checkpoint"
     script = REFERENCE / "openvla/make_checkpoint.py"
-    subprocess.run([sys.executable, script, OPENVLA / "manifest", folder], check=True)
+    succeed(script, OPENVLA / "manifest", folder)
     yield folder
     for shard in folder.glob("*.safetensors"):
         shard.unlink()
@@ -27,6 +25,6 @@ def full_checkpoint(tmp_path_factory, needs_reference):
 def trained_policy(tmp_path_factory, needs_reference):
     """The small trained SmolVLA, joined with SmolVLM2's published weights: 0.5 GB."""
     folder = tmp_path_factory.mktemp("trained") / "checkpoint"
-    subprocess.run([sys.executable, POLICY / "make_checkpoint.py", folder], check=True)
+    succeed(POLICY / "make_checkpoint.py", folder)
     yield folder
     (folder / "model.safetensors").unlink()

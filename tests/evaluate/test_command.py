@@ -1,8 +1,4 @@
 import json
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +7,7 @@ import pytest
 import calib
 from calib import CalibError
 from calib.cli.main import main
-from tests.support.running import ROOT, offline_runs, run
+from tests.support.running import ROOT, install, offline_runs, run
 
 BRIEFLY = ["simulator=metaworld", "simulator.tasks=push-v3", "simulator.episodes=1"]
 BRIEFLY += ["simulator.max_steps=6", "simulator.image_size=32"]
@@ -73,13 +69,10 @@ def test_mistakes_are_named(tiny, overrides, message):
 
 
 def test_a_third_party_package_adds_a_simulator(tiny, tmp_path):
-    source = shutil.copytree(ROOT / "examples/simulator", tmp_path / "source")
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*install, "--target", tmp_path / "site", source], check=True)
-    path = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
+    env = install(ROOT / "examples/simulator", tmp_path)
     policy = tiny(state=2, action=2, always=(1, 0))
     job = ["simulator=reach", "simulator.episodes=20", "simulator.max_steps=8", "name=toy"]
-    run("evaluate", f"model.checkpoint={policy}", *job, "output_dir=out", env={"PYTHONPATH": path})
+    run("evaluate", f"model.checkpoint={policy}", *job, "output_dir=out", env=env)
     outcomes = json.loads(Path("out/toy_evaluation.json").read_text())["outcomes"]
     # Going straight to the right, the hand meets the dots that lie in that lane.
     for outcome in outcomes:

@@ -8,7 +8,7 @@ from calib import CalibError
 from calib.base import registry
 from calib.cli.composition import compose_request
 from calib.evaluate.protocol import list_starts
-from tests.support.running import python
+from tests.support.running import succeed
 
 ACTION = np.array([0.5, 0.5, -0.5, 1], np.float32)
 
@@ -53,8 +53,7 @@ def test_the_lerobot_preset_shows_what_meta_worlds_own_renderer_does_under_lerob
         state = world.reset()[0][:4]
         numpy.savez("own.npz", image=numpy.rot90(world.render(), 2), state=state)
     """
-    result = python("-c", script, fresh=True)  # Its renderer would take over this process's.
-    assert result.returncode == 0, result.stderr
+    succeed("-c", script)  # Its renderer would take over this process's.
     own = np.load("own.npz")
     np.testing.assert_array_equal(found[0], own["image"])
     np.testing.assert_allclose(found[1], own["state"], atol=1e-6)

@@ -1,7 +1,6 @@
 """A run that is stopped at any point ends, when repeated, with the bytes of an unbroken one."""
 
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import calib
 from calib import CalibError
 from calib.sets.draft import Draft
 from tests.support import datasets
-from tests.support.running import command, contents, run
+from tests.support.running import command, contents, run, succeed
 from tests.support.stopping import stop
 
 
@@ -51,10 +50,8 @@ def test_an_interrupted_run_continues(number, job, capsys):
 
 
 def test_a_full_disk(job, capsys):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))
-
-    assert "no more room" in run(*job, "output_dir=out", status=1, preexec_fn=small_disk).stderr
+    small_disk = {"FSIZE": 2_000_000}
+    assert "no more room" in run(*job, "output_dir=out", status=1, limits=small_disk).stderr
     resumed = calib.collect(*job, "output_dir=out")
     assert "Resuming after 16" in capsys.readouterr().err
     assert contents(resumed.path) == contents(calib.collect(*job).path)
@@ -87,21 +84,21 @@ def test_a_torn_journal_line_and_a_shortened_file(tmp_path):
 
 
 def test_two_runs_aimed_at_one_output(job):
-    pair = [
-        subprocess.Popen(command(*job, "output_dir=out"), stdout=subprocess.PIPE, text=True)
-        for _ in "ab"
-    ]
-    outputs = [process.communicate()[0] for process in pair]
-    assert sorted(output.split()[0] for output in outputs) == ["The", "Wrote"]
+    twice = """if True:
+        import os, sys
+        from calib.cli.main import main
+        other = os.fork()
+        main(sys.argv[1:])
+        sys.exit(other and os.waitstatus_to_exitcode(os.waitpid(other, 0)[1]))
+    """
+    output = succeed("-c", twice, *job, "output_dir=out").stdout
+    assert output.count("Wrote") == output.count("The set is up to date") == 1
     assert contents("out") == contents(calib.collect(*job).path)
 
 
 def test_a_full_disk_in_the_middle_of_a_shard(job):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    job = [*job, "format=safetensors"]
-    assert "no more room" in run(*job, "output_dir=out", status=1, preexec_fn=small_disk).stderr
+    job, small_disk = [*job, "format=safetensors"], {"FSIZE": 100_000}
+    assert "no more room" in run(*job, "output_dir=out", status=1, limits=small_disk).stderr
     assert contents(calib.collect(*job, "output_dir=out").path) == contents(
         calib.collect(*job).path
     )

@@ -1,6 +1,6 @@
 """`calib quantize` when it is killed, runs out of memory, or meets a changed machine."""
 
-import multiprocessing
+import json
 import os
 import shutil
 import signal
@@ -16,21 +16,22 @@ from calib.quantize.drafts import drafting
 from calib.quantize.language import compensate
 from calib.quantize.language.gguf_file import GgufFile
 from calib.quantize.language.llama_cpp import LlamaQuantize
+from tests.support.running import ROOT, python
+
+DIE_WITHIN_THE_SECOND_LAYER = """
+import json, os, signal, sys
+from calib.quantize.language.gguf_file import GgufFile
 from calib.quantize.language.pipeline import quantize
 from calib.quantize.settings import QuantizeSettings
-from tests.support.running import ROOT
 
+def dying(file, name, blocks, overwrite=GgufFile.overwrite):
+    overwrite(file, name, blocks)
+    if name == "blk.1.attn_output.weight":
+        os.kill(os.getpid(), signal.SIGKILL)
 
-def die_within_the_second_layer(options):
-    overwrite = GgufFile.overwrite
-
-    def dying(file, name, blocks):
-        overwrite(file, name, blocks)
-        if name == "blk.1.attn_output.weight":
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    GgufFile.overwrite = dying
-    quantize(QuantizeSettings(**options))
+GgufFile.overwrite = dying
+quantize(QuantizeSettings(**json.loads(sys.argv[1])))
+"""
 
 
 def test_a_killed_run_continues_at_its_layer_and_leaves_nothing(
@@ -38,12 +39,8 @@ def test_a_killed_run_continues_at_its_layer_and_leaves_nothing(
 ):
     whole = make(holdout=None, name="q").files["model"]
     options = {"set": sets["set"], "llama_cpp": str(llama_cpp), "name": "q", "output_dir": "out"}
-    process = multiprocessing.get_context("spawn").Process(
-        target=die_within_the_second_layer, args=(options,)
-    )
-    process.start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
+    killed = python("-c", DIE_WITHIN_THE_SECOND_LAYER, json.dumps(options))
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
     written, overwrite = [], GgufFile.overwrite
     monkeypatch.setattr(GgufFile, "overwrite", lambda *a: (written.append(a[1]), overwrite(*a)))
     assert make(**options, holdout=None).files["model"].read_bytes() == whole.read_bytes()

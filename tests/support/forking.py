@@ -1,41 +1,42 @@
 """Starts Python programs as forks of a process that has already imported the slow libraries.
 
-A fork has its own arguments, folder, environment, output and exit status, and it ends as any
-interpreter does. calib itself is never imported ahead.
+A fork has its own arguments, folder, environment, limits, output and exit status. It ends as any
+interpreter does, but for freeing its modules.
 """
 
 import atexit
 import gc
 import json
 import os
+import resource
 import runpy
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import traceback
+import weakref
 from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
 
 TIMEOUT = 600
 _LIBRARIES = (
-    "av",
-    "gguf",
-    "h5py",
-    "hydra",
-    "jinja2",
+    "calib.cli.build",
+    "calib.cli.commands",
+    "calib.job.runner",
+    "calib.plugins.datasets.lerobot",
+    "calib.plugins.datasets.rlds",
+    "calib.plugins.models.openvla.network",
     "matplotlib.figure",
-    "pyarrow.compute",
-    "pyarrow.parquet",
-    "pydantic.main",
     "tensorflow_datasets.core.proto",
-    "torch._dynamo",
+    "wandb",
 )
-"""Not wandb: on import it makes a temporary folder, which the first fork to end would delete."""
 _HUB_LIBRARIES = ("transformers.models.llama.modeling_llama",)  # They read HF_* when imported.
-_READ_LATE = ("CALIB_", "HF_", "HOME", "HYDRA_FULL_ERROR", "PYTEST_", "WANDB_")
+_READ_LATE = ("CALIB_", "HF_", "HOME", "HYDRA_FULL_ERROR", "PYTEST_", "PYTHONPATH", "WANDB_")
 """Variables that a fork may change. Any other might have been read at start-up or on import."""
-_SET_BY_IMPORTS = ("KMP_INIT_AT_FORK", "RAY_CLIENT_MODE", "TORCHINDUCTOR_CACHE_DIR")
+_SET_BY_IMPORTS = ("KMP_", "MUJOCO_GL", "PYOPENGL_", "RAY_CLIENT_MODE", "TORCHINDUCTOR_CACHE_DIR")
 
 _session = {}
 _idle = defaultdict(list)
@@ -55,14 +56,14 @@ def _changed(env):
     return {name for name in names if not name.startswith(_SET_BY_IMPORTS)}
 
 
-def run_forked(arguments, env, cwd):
-    """As `subprocess.run([sys.executable, *arguments])`, for a script or `-m MODULE`."""
+def run_forked(arguments, env, cwd, limits):
+    """As `subprocess.run([sys.executable, *arguments])`, for a script, `-c` or `-m`."""
     same_hub = not any(name.startswith("HF_") for name in _changed(env))
     libraries = _LIBRARIES + _HUB_LIBRARIES * same_hub
     server = _idle[libraries].pop() if _idle[libraries] else _start(libraries)
     with tempfile.TemporaryDirectory() as folder:
         streams = [os.devnull, f"{folder}/stdout", f"{folder}/stderr"]
-        request = [arguments, env, str(Path(cwd).absolute()), streams]
+        request = [arguments, env, str(Path(cwd).absolute()), streams, limits]
         print(json.dumps(request), file=server.stdin, flush=True)
         child = int(server.stdout.readline())
         try:
@@ -73,6 +74,11 @@ def run_forked(arguments, env, cwd):
         _idle[libraries].append(server)
         output = (Path(stream).read_text() for stream in streams[1:])
         return subprocess.CompletedProcess(arguments, status, *output)
+
+
+def set_limits(limits):
+    for name, most in limits.items():
+        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
 
 
 def _start(libraries):
@@ -89,34 +95,68 @@ def _start(libraries):
 
 
 def _serve():
-    """Fork for each request. It returns only in a fork."""
+    gc.disable()
     for library in sys.argv[1:]:
         import_module(library)
+    assert ("huggingface_hub.constants" in sys.modules) == (_HUB_LIBRARIES[0] in sys.argv)
+    runpy.run_path(str(Path(__file__).with_name("composing.py")))["remember_own_files"]()
+    import_module("calib.cli.composition").compose("config", [])
     gc.freeze()  # Or each fork would copy all these pages to collect its garbage.
+    gc.enable()
     for line in sys.stdin:
         if not (child := os.fork()):
-            return json.loads(line)
+            _exit(_status_of(json.loads(line)))
         print(child, flush=True)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
-    os._exit(0)
+    _exit(0)
 
 
-def _become(arguments, env, cwd, streams):
+def _status_of(request):
+    try:
+        _become(*request)
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _exit(status):
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _become(arguments, env, cwd, streams, limits):
     signal.alarm(TIMEOUT)
+    for finalizer in weakref.finalize._registry:  # The server's temporary folders stay.
+        finalizer.atexit = False
     for number, stream in enumerate(streams):
         with Path(stream).open("w" if number else "r") as file:
             os.dup2(file.fileno(), number)
+    set_limits(limits)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    import_module("calib.base.registry")._entries.cache_clear()
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         sys.path.insert(0, cwd)
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    elif arguments[0] == "-c":
+        sys.argv = ["-c", *arguments[2:]]
+        exec(arguments[1], {"__name__": "__main__"})
     else:
         sys.argv = arguments
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":
-    _become(*_serve())
+    _serve()

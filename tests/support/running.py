@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-from tests.support.forking import TIMEOUT, can_fork, run_forked
+from tests.support.forking import TIMEOUT, can_fork, run_forked, set_limits
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,15 +22,15 @@ def environment(changes):
     return {k: v for k, v in (os.environ | (changes or {})).items() if v is not None}
 
 
-def python(*arguments, env=None, cwd=".", fresh=False, **options):
-    """Run a script or `-m MODULE`, as a fork where that makes no difference.
+def python(*arguments, env=None, cwd=".", fresh=False, limits=None):
+    """Run a script, `-c` or `-m`, as a fork where that makes no difference.
 
-    `fresh=True` is for tests of start-up and imports. An option of `subprocess.run`, or a variable
-    that may be read at start-up, such as PYTHONPATH, also gives a new interpreter.
+    `fresh=True` is for tests of start-up and imports. A variable that may be read at start-up also
+    gives a new interpreter. `limits` are those of `resource`, such as `{"FSIZE": 1000}`.
     """
-    arguments, env = list(map(str, arguments)), environment(env)
-    if not fresh and not options and can_fork(env):
-        return run_forked(arguments, env, cwd)
+    arguments, env, limits = list(map(str, arguments)), environment(env), limits or {}
+    if not fresh and can_fork(env):
+        return run_forked(arguments, env, cwd, limits)
     return subprocess.run(
         [sys.executable, *arguments],
         env=env,
@@ -37,8 +39,22 @@ def python(*arguments, env=None, cwd=".", fresh=False, **options):
         capture_output=True,
         text=True,
         timeout=TIMEOUT,
-        **options,
+        preexec_fn=partial(set_limits, limits) if limits else None,
     )
+
+
+def succeed(*arguments, **options):
+    result = python(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def install(source, folder):
+    """Install a package with pip, and give the variable under which it is found."""
+    copy = shutil.copytree(source, folder / "source")
+    options = ["-q", "--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
+    succeed("-m", "pip", "install", *options, "--target", folder / "site", copy, fresh=True)
+    return {"PYTHONPATH": str(folder / "site")}
 
 
 def run(*arguments, status=0, env=None, **options):
@@ -61,8 +77,7 @@ def offline_runs(folder):
     """The records of each offline W&B run below a folder, by their type."""
     runs = []
     for file in sorted(Path(folder).rglob("offline-run-*/*.wandb")):
-        inspect = python("-m", "wandb", "leet", "inspect", "--json", file)
-        assert inspect.returncode == 0, inspect.stderr
+        inspect = succeed("-m", "wandb", "leet", "inspect", "--json", file)
         records = {}
         for line in inspect.stdout.splitlines():
             record = json.loads(line)

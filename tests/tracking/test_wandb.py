@@ -1,15 +1,13 @@
 """The real W&B client, against a stand-in server."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
 import calib
 from calib.job.producer import Producer
 from tests.support.hub import serving
-from tests.support.running import contents, environment, offline_runs, run
+from tests.support.running import contents, offline_runs, run, succeed
 from tests.support.wandb_server import WandB
 
 KEY = "5ec2e7" + "0" * 34
@@ -44,17 +42,8 @@ def test_upload_and_download_with_a_second_version_of_the_same_size(server, job,
     )
     alias = calib.load("v0").metadata["set"]["id"]
     assert "OK" in run("verify", f"wandb://lab/calib/my-set:{alias}", env=server.env).stdout
-    get = [
-        sys.executable,
-        "-m",
-        "wandb",
-        "artifact",
-        "get",
-        "lab/calib/my-set:latest",
-        "--root",
-        "plain",
-    ]
-    subprocess.run(get, env=environment(server.env), check=True)
+    get = ["-m", "wandb", "artifact", "get", "lab/calib/my-set:latest", "--root", "plain"]
+    succeed(*get, env=server.env)
     assert len(calib.load("plain")) == 30
     assert not list((tmp_path / "home").rglob("staging/*.npy"))
     (uploaded, _) = [a for a in server.artifacts if a["artifactTypeName"] == "calibration-set"]
@@ -112,7 +101,7 @@ def test_a_set_logged_by_reference_is_fetched_whole(server, job):
     run("pull", address[0], "pulled", env=server.env)
     load = f"import calib, shutil; shutil.copytree(calib.load('{address[0]}').path, 'loaded')"
     for program in (["-c", load], ["-m", "wandb", "artifact", "get", address[1], "--root", "got"]):
-        subprocess.run([sys.executable, *program], env=environment(server.env), check=True)
+        succeed(*program, env=server.env)
     assert contents("pulled") == contents("loaded") == contents("got") == expected
 
 

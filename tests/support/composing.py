@@ -1,0 +1,36 @@
+"""Lets Hydra parse and merge calib's own YAML files once, instead of for each of a thousand jobs.
+
+Hydra still resolves the groups, applies the overrides, and reads anyone else's files every time.
+"""
+
+import pickle
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra.core.object_type import ObjectType
+
+_UNCHANGING = ("pkg://calib.conf", "pkg://hydra.conf", "structured://")
+
+
+def remember_own_files():
+    load, merge = ConfigRepository.load_config, ConfigLoaderImpl._compose_config_from_defaults_list
+    pickles = {}
+
+    def copy_of(key, make):
+        if key not in pickles:
+            pickles[key] = pickle.dumps(make())
+        return pickle.loads(pickles[key])
+
+    def load_once(self, config_path):
+        source = self._find_object_source(config_path, ObjectType.CONFIG)
+        if source is None or source.full_path() not in _UNCHANGING:
+            return load(self, config_path)
+        return copy_of((source.provider, config_path), lambda: load(self, config_path))
+
+    def merge_once(self, defaults, repo):
+        if any(repo.load_config(entry.config_path).path not in _UNCHANGING for entry in defaults):
+            return merge(self, defaults, repo)
+        return copy_of(repr(defaults), lambda: merge(self, defaults, repo))
+
+    ConfigRepository.load_config = load_once
+    ConfigLoaderImpl._compose_config_from_defaults_list = merge_once
