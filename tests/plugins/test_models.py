@@ -105,7 +105,7 @@ def test_openvla_loads_only_what_it_uses(collect, monkeypatch):
         "model", {"plugin": "openvla", "checkpoint": samples.metadata["model"]}
     ).checkpoint
     names = [name for name in checkpoint.weight_map if checkpoint.tensor(name) in loaded]
-    assert names and not any("blocks.2" in name or "language_model" in name for name in names)
+    assert names and not any("blocks.1" in name or "language_model" in name for name in names)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])

@@ -10,7 +10,10 @@ from tests.support import checkpoints
 def sets(tmp_path_factory, libero):
     """Of an OpenVLA-OFT whose Llama is 256 wide, as the K-quants need."""
     folder = tmp_path_factory.mktemp("wide")
-    job = ["model=openvla", f"model.checkpoint={checkpoints.openvla(folder / 'model', width=256)}"]
+    job = [
+        "model=openvla",
+        f"model.checkpoint={checkpoints.openvla(folder / 'model', width=256, depth=2)}",
+    ]
     job += [
         "dataset=libero_spatial",
         f"dataset.path={libero}",

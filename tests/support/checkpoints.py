@@ -35,12 +35,12 @@ def norm(name, width):
     return {f"{name}.weight": 1 + torch.randn(width) / 10, f"{name}.bias": torch.randn(width) / 20}
 
 
-def _tower(prefix, is_dino, width=32):
+def _tower(prefix, is_dino, depth, width=32):
     tensors = {"pos_embed": torch.randn(1, 256, width)} | linear("patch_embed.proj", width, 588)
     tensors["patch_embed.proj.weight"] = tensors["patch_embed.proj.weight"].view(width, 3, 14, 14)
     if is_dino:
         tensors |= {"cls_token": torch.randn(1, 1, width), "reg_token": torch.randn(1, 4, width)}
-    for block in ("blocks.0", "blocks.1", "blocks.2"):
+    for block in (f"blocks.{number}" for number in range(depth)):
         tensors |= norm(f"{block}.norm1", width) | norm(f"{block}.norm2", width)
         for name, times in (("attn.qkv", 3), ("attn.proj", 1), ("mlp.fc1", 1), ("mlp.fc2", 1)):
             tensors |= linear(f"{block}.{name}", times * width, width)
@@ -52,7 +52,7 @@ def save(tensors, path):
     save_file({name: value.bfloat16().contiguous() for name, value in tensors.items()}, path)
 
 
-def openvla(path, width=32, seed=0, oft=True):
+def openvla(path, width=32, seed=0, oft=True, depth=3):
     """Shard 1 has all that embedding needs, as in openvla-7b."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -64,7 +64,9 @@ def openvla(path, width=32, seed=0, oft=True):
     rest = {f"language_model.{name}": value for name, value in llama.items()}
     table = "language_model.model.embed_tokens.weight"
     first = (
-        _tower("featurizer", True) | _tower("fused_featurizer", False) | {table: rest.pop(table)}
+        _tower("featurizer", True, depth)
+        | _tower("fused_featurizer", False, depth)
+        | {table: rest.pop(table)}
     )
     for number, (outputs, inputs) in enumerate([(48, 64), (width, 48), (width, width)], start=1):
         first |= linear(f"projector.fc{number}", outputs, inputs)
