@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(INSTALL_FLAGS)
+PIP := $(BIN)/python -m pip
+INSTALL := $(PIP) install --quiet --constraint constraints.txt
 
 .PHONY: demo demo-policy test lint bench llama
 
@@ -15,8 +16,8 @@ demo-policy: $(VENV)/.installed-metaworld outputs/toy/model.safetensors ## Quant
 outputs/toy/model.safetensors: | $(VENV)/.installed-metaworld
 	$(BIN)/python examples/policy/make_checkpoint.py $(@D)
 
-test: $(VENV)/.installed-dev ## Three processes of one thread each: many tests wait for a child
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+test: $(VENV)/.installed-dev ## A process of one thread for each core
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

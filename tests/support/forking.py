@@ -16,7 +16,6 @@ import sys
 import tempfile
 import threading
 import traceback
-import weakref
 from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
@@ -135,8 +134,8 @@ def _exit(status):
 
 def _become(arguments, env, cwd, streams, limits):
     signal.alarm(TIMEOUT)
-    for finalizer in weakref.finalize._registry:  # The server's temporary folders stay.
-        finalizer.atexit = False
+    media = import_module("wandb.sdk.data_types._private").MEDIA_TMP
+    Path(media.name).mkdir(exist_ok=True)  # wandb makes it on import, and each fork deletes it.
     for number, stream in enumerate(streams):
         with Path(stream).open("w" if number else "r") as file:
             os.dup2(file.fileno(), number)
