@@ -52,7 +52,7 @@ def print_policy(result: Result) -> None:
             print(evaluation.comparison.summary, end="\n\n")
     _print_files(result)
     print("\nTo run it:")
-    for line in filter(None, [*quality["deployment"], quality["load"], quality["run"]]):
+    for line in (*quality["deployment"], quality["load"], quality["run"]):
         print(" ", printable(line))
 
 

@@ -19,7 +19,9 @@ def stamps(folder):
 
 def test_ready_sets_give_the_same_policy_and_name_their_checkpoint(job, made):
     built = calib.quantize_policy(*job, "method=compensated")
-    sets = {key: built.quality[key]["location"] for key in ("set", "holdout")}
+    for key in ("set", "holdout"):
+        shutil.copytree(built.quality[key]["location"], "both", dirs_exist_ok=True)
+    sets = {"set": "both/calibration.json", "holdout": "both/holdout.json"}
     given = calib.quantize_policy(**sets, method="compensated", output_dir="given")
     assert weights(given) == weights(built) != weights(made)
     assert given.quality["relative_action_error"] == built.quality["relative_action_error"]

@@ -93,12 +93,12 @@ def test_the_terminal_shows_the_figures_and_what_was_padded(job, capsys):
     assert all(str(path) in printed and path.exists() for path in result.files.values())
 
 
-def test_a_model_that_moves_no_robot_is_not_offered_to_one(tiny, data):
+def test_a_model_that_moves_no_robot_has_measures_of_its_own(tiny, data):
     quick = ["sampler.frames=2", "holdout_frames=2", "method=plain"]
     result = calib.quantize_policy(f"model.checkpoint={tiny('smolvlm')}", *data, *quick)
     text = page_text(result)
     assert "relative logit error" in text and f"in nats: {result.quality['kl']:.3g}" in text
-    assert result.quality["run"] is None and text.endswith(result.quality["load"])
+    assert "By dimension" not in text and "other noise" not in text
 
 
 def test_a_dry_run_shows_the_plan_and_the_size_and_writes_nothing(job, made, capsys, monkeypatch):

@@ -41,7 +41,7 @@ def open_sources(settings: QuantizeSettings, cache: Path) -> Sources:
     counts = [len(samples or ()) for samples in sets]
     if sets[0] is not None:
         config = _completed(config, _recorded(sets[0]))
-    sides = [
+    sides: list[tuple[int, object, dict[str, Any]]] = [
         (0, settings.set is None, {"part": "calibration"} if wants_holdout else {}),
         (1, wants_holdout, {"part": "holdout", "frames": settings.holdout_frames}),
     ]
@@ -154,7 +154,7 @@ def _built(
     job = Settings(
         model=dict(model),
         parts=settings.datasets,
-        sampler=settings.sampler | changes,
+        sampler={**settings.sampler, **changes},
         format={"plugin": "safetensors"},
         executor={"plugin": "local"},
         content="observations",

@@ -10,7 +10,6 @@ from calib.base.errors import CalibError
 from calib.evaluate.results import Progress
 from calib.files.cache import written_whole
 from calib.files.documents import read_json
-from calib.policy.recognition import open_model
 from calib.quantize.policy import pipeline
 from calib.quantize.policy.page import render_page
 from calib.quantize.policy.success import measure_success, require_playable
@@ -44,13 +43,10 @@ def quantize_and_report(
     return result
 
 
-def _how_to_run(policy: Path) -> dict[str, str | None]:
-    """Only a policy that moves a robot can be served."""
-    answer = open_model({"plugin": "auto", "checkpoint": str(policy)}).processor().answer
-    serve = shlex.join(["calib", "serve", f"model.checkpoint={policy}"])
+def _how_to_run(policy: Path) -> dict[str, str]:
     return {
         "load": f"policy = calib.load_policy({str(policy)!r})",
-        "run": serve if answer == "actions" else None,
+        "run": shlex.join(["calib", "serve", f"model.checkpoint={policy}"]),
     }
 
 
