@@ -26,9 +26,9 @@ class Processor(ABC):
     """Needs neither torch nor a dataset. A subclass sets the attributes and implements `rows`."""
 
     answer: ClassVar[Literal["actions", "values", "logits"]] = "actions"
-    needs_every_camera: ClassVar[bool] = True
+    needs_every_camera: bool = True
     """False for a policy that has a rule for an absent one."""
-    takes_history: ClassVar[bool] = False
+    takes_history: bool = False
 
     cameras: Sequence[str]
     """In the order in which the network sees them."""
@@ -60,6 +60,10 @@ class Processor(ABC):
     def misfit(self, signal: Signal, values: Array) -> str | None:
         """How raw [steps, width] values fail to fit the statistics that scale them, if they do."""
         return None
+
+    def in_order(self, frames: Mapping[str, Array]) -> list[tuple[str, Array]]:
+        """Each camera's [T, H, W, 3] as single frames, in the network's order."""
+        return [(camera, frame) for camera, history in frames.items() for frame in history]
 
     def picture(self, frame: Array) -> Array:
         """A frame after any cropping and resizing that is done without torch."""
@@ -127,7 +131,7 @@ class Processor(ABC):
                     f"policy.cameras: {', '.join(self.cameras)}."
                 )
             self.warn(f"There is no image for {absent}, so the policy runs without it.")
-        return [(camera, frame) for camera in self.cameras for frame in found.get(camera, ())]
+        return self.in_order({camera: found[camera] for camera in self.cameras if camera in found})
 
     def _camera(self, name: str) -> str:
         if camera := find_camera(name, self.cameras):

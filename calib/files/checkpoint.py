@@ -8,37 +8,21 @@ from typing import Any, TypeVar
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.notices import warn
-from calib.base.paths import user_path
 from calib.files import compact, fingerprints
 from calib.files.arrays import BFLOAT16, StoredArray, index_safetensors
+from calib.files.model_folders import INDEX, WEIGHTS, open_model_folder
 from calib.files.settings import read_settings
-from calib.files.source import open_source
 from calib.files.state_dicts import read_state_dict
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _WRAPPERS = re.compile(
     r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
-)
-_MODEL_FOLDERS = (
-    "",
-    "policy",
-    "pretrained_model",
-    "last/pretrained_model",
-    "checkpoints/last/pretrained_model",
 )
 T = TypeVar("T")
 
 
-def _model_folder(location: str) -> str:
-    """A training run, one of its steps, or a result of quantizing stands for the model in it."""
-    folders = (user_path(location) / below for below in _MODEL_FOLDERS if location)
-    return next((str(folder) for folder in folders if (folder / "config.json").is_file()), location)
-
-
 class Checkpoint:
     def __init__(self, location: str, revision: str | None = None, key: str = "model.checkpoint"):
-        self.source = open_source(_model_folder(location), revision, "model", key)
+        self.source = open_model_folder(location, revision, key)
         self.label = self.source.label
         self._used: set[str] = set()
         self._shards: dict[str, dict[str, StoredArray]] = {}
@@ -63,7 +47,7 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        return self.compact is not None or self.has(_INDEX) or self.has(_WEIGHTS)
+        return self.compact is not None or self.has(INDEX) or self.has(WEIGHTS)
 
     def base(self, given: str | None, named: str) -> "Checkpoint":
         """The second checkpoint that this one names for its backbone's small files."""
@@ -85,7 +69,7 @@ class Checkpoint:
 
     def small_files(self) -> dict[str, Path]:
         """The files used so far, but for those of the weights."""
-        weights = {_INDEX, _WEIGHTS, *self._shards}
+        weights = {INDEX, WEIGHTS, *self._shards}
         return {name: self.path(name) for name in sorted(self._used - weights)}
 
     def json(self, name: str) -> dict[str, Any]:
@@ -111,14 +95,14 @@ class Checkpoint:
         if self.compact:
             held = {name: record.file for name, record in self.compact.tensors.items()}
             return held | dict.fromkeys(self.compact.unread, "")
-        if self.has(_INDEX):
-            return self.unwrapped(self.json(_INDEX)["weight_map"])
-        if not self.has(_WEIGHTS):
+        if self.has(INDEX):
+            return self.unwrapped(self.json(INDEX)["weight_map"])
+        if not self.has(WEIGHTS):
             raise CalibError(
-                f"{self.label} has no {_WEIGHTS} and no {_INDEX}. "
+                f"{self.label} has no {WEIGHTS} and no {INDEX}. "
                 "Download the weights, or export them as safetensors."
             )
-        return dict.fromkeys(self._shard(_WEIGHTS), _WEIGHTS)
+        return dict.fromkeys(self._shard(WEIGHTS), WEIGHTS)
 
     def tensor(self, name: str) -> StoredArray:
         self.consulted.add(name)
@@ -150,7 +134,7 @@ class Checkpoint:
 
     def has_weights_on_disk(self) -> bool:
         """Whether reading its tensors would download nothing."""
-        files = set(self.weight_map.values()) if self.compact or self.has(_INDEX) else {_WEIGHTS}
+        files = set(self.weight_map.values()) if self.compact or self.has(INDEX) else {WEIGHTS}
         wanted = filter(self.has, (*files, *self.attached.values()))
         return all(map(self.source.is_on_disk, wanted))
 

@@ -12,7 +12,7 @@ from calib.base.errors import CalibError
 from calib.base.paths import user_path
 from calib.files.listing import Kind, Source
 
-__all__ = ["Folder", "Kind", "Source", "open_source"]
+__all__ = ["Folder", "Kind", "Source", "Subfolder", "open_source"]
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)(?:@(\S+))?", re.ASCII)
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://(.*)", re.ASCII)
@@ -59,6 +59,27 @@ class Folder(Source):
 
     def is_on_disk(self, name: str) -> bool:
         return self.has(name)
+
+
+class Subfolder(Source):
+    """One folder of another source."""
+
+    def __init__(self, whole: Source, folder: str) -> None:
+        self._whole, self._start = whole, f"{folder}/"
+        self.label, self.commit = f"{whole.label}/{folder}", whole.commit
+
+    def walk(self, under: str = "", depth: int = 8) -> list[str]:
+        names = self._whole.walk((self._start + under).rstrip("/"), depth)
+        return [name.removeprefix(self._start) for name in names]
+
+    def _has(self, name: str) -> bool:
+        return self._whole.has(self._start + name)
+
+    def _fetch(self, name: str) -> Path:
+        return self._whole.path(self._start + name)
+
+    def is_on_disk(self, name: str) -> bool:
+        return self._whole.is_on_disk(self._start + name)
 
 
 def open_source(location: str, revision: str | None, kind: Kind, key: str) -> Source:

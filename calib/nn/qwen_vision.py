@@ -1,6 +1,6 @@
-"""Pictures to the patches that Qwen's vision towers take."""
+"""Pictures to the patches that Qwen's vision towers take, and the Qwen3-VL that models share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,40 @@ from torch.nn import functional
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Segment
 from calib.files.arrays import Array
-from calib.nn.network import Network
+from calib.nn.building import settings_of
+from calib.nn.decoder import Decoder
+from calib.nn.network import Embedded, Network
 from calib.nn.tensors import to_torch
 from calib.processing.qwen_images import ImageSettings
+
+
+def mount_qwen3_tower(network: Network, path: str, config: Mapping[str, Any]) -> None:
+    from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
+
+    network.mount("tower", path, Qwen3VLVisionModel(Qwen3VLVisionConfig(**settings_of(config))))
+
+
+def mount_qwen3_language(network: Network, config: Mapping[str, Any]) -> None:
+    from transformers import Qwen3VLTextConfig
+
+    decoder = Decoder("qwen3", Qwen3VLTextConfig(**settings_of(config)))
+    network.mount("language", network.tensors.language, decoder)
+
+
+def qwen3_rows(
+    network: Network, batch: Sequence[Inputs], settings: ImageSettings
+) -> list[Embedded]:
+    """Each sample's rows, and what is added to its images' rows after the first layers."""
+    grids = [inputs.sample["image_grid_thw"] for inputs in batch]
+    pixels = [
+        (patches(i.pictures, grid, settings), grid) for i, grid in zip(batch, grids, strict=True)
+    ]
+    seen, counts = run_tower(network, pixels), image_rows(batch)
+    levels = torch.stack(seen.deepstack_features).split(counts, dim=1)
+    return [
+        {"inputs_embeds": network.assemble(inputs.sample, {Segment.IMAGE: rows}), "deepstack": own}
+        for inputs, rows, own in zip(batch, seen.pooler_output.split(counts), levels, strict=True)
+    ]
 
 
 def run_tower(network: Network, seen: Sequence[tuple[torch.Tensor, Array]]) -> Any:
@@ -36,14 +67,15 @@ def patches(
     return torch.cat([_clip_patches(clip, grid, settings, with_pillow) for clip, grid in pairs])
 
 
-def resized(picture: Array, height: int, width: int, with_pillow: bool) -> torch.Tensor:
-    """uint8 [3, height, width]. The two bicubic filters differ by a grey level or two."""
-    if with_pillow:
+def resized(picture: Array, height: int, width: int, mode: str) -> torch.Tensor:
+    """uint8 [3, height, width]. `mode` is torch's, or `pillow` for Pillow's bicubic filter, which
+    differs from torch's by a grey level or two."""
+    if mode == "pillow":
         image = Image.fromarray(picture).resize((width, height), Image.Resampling.BICUBIC)
         return to_torch(np.asarray(image)).permute(2, 0, 1)
     tensor = to_torch(picture).permute(2, 0, 1)[None]
     return torch.as_tensor(
-        functional.interpolate(tensor, (height, width), mode="bicubic", antialias=True)[0]
+        functional.interpolate(tensor, (height, width), mode=mode, antialias=True)[0]
     )
 
 
@@ -51,7 +83,8 @@ def _clip_patches(
     clip: Sequence[Array], grid: Sequence[int], settings: ImageSettings, with_pillow: bool
 ) -> torch.Tensor:
     (times, height, width), patch, merge = grid, settings.patch, settings.merge
-    frames = [resized(picture, height * patch, width * patch, with_pillow) for picture in clip]
+    mode = "pillow" if with_pillow else "bicubic"
+    frames = [resized(picture, height * patch, width * patch, mode) for picture in clip]
     frames += frames[-1:] * (times * settings.frames_per_patch - len(frames))
     mean, std = (torch.tensor(values)[:, None, None] for values in (settings.mean, settings.std))
     pixels = (torch.stack(frames) / 255 - mean) / std

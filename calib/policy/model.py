@@ -10,8 +10,9 @@ from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import Embedder, Inputs, Model
 from calib.contracts.processor import Processor
-from calib.contracts.sample import Sample
+from calib.contracts.sample import Sample, in_real_units
 from calib.contracts.tensor_index import TensorIndex, Use
+from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.policy.feed import PolicyFeed
 from calib.processing.text import Vocabulary
@@ -75,6 +76,10 @@ class PolicyModel(Model):
     @abstractmethod
     def build(self, use: Use) -> "Network": ...
 
+    def in_real_units(self, normalized: Array, sample: Sample) -> Array:
+        """A replayed sample's actions. Override it where `Processor.actions` is overridden."""
+        return in_real_units(normalized, sample)
+
     def network(self, use: Use = "act") -> "Network":
         """Without weights."""
         from huggingface_hub.errors import StrictDataclassError
@@ -132,4 +137,4 @@ class PolicyModel(Model):
         from calib.policy.replay import Replay
 
         build = partial(self.network, "replay")
-        return Replay(build, self.vocabulary.path, device, self.answer_tokens)
+        return Replay(build, self.vocabulary.path, device, self.in_real_units, self.answer_tokens)

@@ -8,6 +8,7 @@ from calib.base.errors import CalibError
 from calib.base.paths import user_path
 from calib.files.checkpoint import Checkpoint
 from calib.files.compact import MANIFEST, read_manifest
+from calib.files.model_folders import usual_folder
 from calib.policy.model import PolicyModel
 
 
@@ -56,7 +57,7 @@ def resolve_model(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_compact_choices(config: Mapping[str, Any]) -> dict[str, Any]:
     """What the options leave open, a compact policy settled when it was made."""
-    manifest = user_path(str(config.get("checkpoint"))) / MANIFEST
+    manifest = user_path(usual_folder(str(config.get("checkpoint")))) / MANIFEST
     settled = read_manifest(manifest).model if manifest.is_file() else {}
     settled = settled if settled.get("plugin") == config["plugin"] else {}
     return {**config, **{k: v for k, v in settled.items() if config.get(k) in (None, "auto")}}

@@ -26,11 +26,16 @@ _CACHED_VALUES = 2**28
 
 class Replay(LanguageModel):
     def __init__(
-        self, build: Callable[[], Network], tokenizer: Path, device: str, answer_tokens: int = 0
+        self,
+        build: Callable[[], Network],
+        tokenizer: Path,
+        device: str,
+        in_real_units: Callable[[Array, Sample], Array],
+        answer_tokens: int = 0,
     ) -> None:
         """`answer_tokens` is for a model whose sets hold only the question."""
         self._build, self._tokenizer, self._answer_tokens = build, tokenizer, answer_tokens
-        self._empty = build()
+        self._empty, self._to_actions = build(), in_real_units
         self._empty.device = self.device = device
         self._empty.language.rotary.to(device)
         self.family, self.config = self._empty.language.family, self._empty.language.config
@@ -89,7 +94,7 @@ class Replay(LanguageModel):
         for group in self.groups(samples, self._empty.keeps_cache):
             with torch.no_grad():
                 predictions = self.network.predict(group, list(map(self._embedded, group)))
-            yield from map(_in_real_units, predictions, group)
+            yield from map(self._in_real_units, predictions, group)
 
     def with_table(self, sample: Sample) -> Sample:
         if not self._has_other_table or not {"input_ids", "segments"} <= sample.keys():
@@ -136,13 +141,12 @@ class Replay(LanguageModel):
         keys = [key for key in ("inputs_embeds", "deepstack") if key in sample]
         return {key: to_torch(sample[key], self.device).float() for key in keys}
 
-
-def _in_real_units(prediction: Prediction, sample: Sample) -> Prediction:
-    """A sample that has no units leaves the actions normalised."""
-    if prediction.actions is None or "action_units" not in sample:
-        return prediction
-    scale, offset = torch.tensor(sample["action_units"])
-    return replace(prediction, actions=prediction.actions.cpu()[:, : len(scale)] * scale + offset)
+    def _in_real_units(self, prediction: Prediction, sample: Sample) -> Prediction:
+        """A sample that has no units leaves the actions normalised."""
+        if prediction.actions is None or "action_units" not in sample:
+            return prediction
+        actions = self._to_actions(prediction.actions.cpu().numpy(), sample)
+        return replace(prediction, actions=torch.from_numpy(actions))
 
 
 class _Answered(Sequence[Sample]):

@@ -28,6 +28,7 @@ _RAW_CHUNK = 50  # The longest that a reader of raw inputs asks for.
 
 class RobotFeed(PolicyFeed):
     processor: RobotProcessor
+    width_hint = ", or scale another robot's by model.statistics=dataset"
 
     def __init__(
         self,
@@ -38,9 +39,8 @@ class RobotFeed(PolicyFeed):
     ) -> None:
         dataset, given = _with_renamed_signals(dataset, robot), processor_for(robot)
         optional = not given.needs_every_camera
-        super().__init__(
-            dataset, named_cameras(dataset, robot.cameras, robot.renames, optional=optional)
-        )
+        renames = self._camera_renames(robot)
+        super().__init__(dataset, named_cameras(dataset, robot.cameras, renames, optional=optional))
         example = dataset.example()
         self.has_actions = example.action is not None
         signals = SIGNALS if self.has_actions else SIGNALS[:1]
@@ -91,16 +91,18 @@ class RobotFeed(PolicyFeed):
         own = [s for s in self._orders if self.choices[f"{s}_statistics"] == "checkpoint"]
         values = {signal: self._values(signals, signal) for signal in own}
         if "action" in values:
-            values["action"] = values["action"] - self.processor.origin(
-                self._values(signals, "state")
-            )
+            state = self._values(signals, "state")
+            values["action"] = self.processor.as_learnt(values["action"], state)
         return values
 
+    def _camera_renames(self, robot: Robot) -> Mapping[str, str]:
+        return robot.renames
+
     def _values(self, signals: Signals, signal: Signal) -> Array:
-        stored, width = getattr(signals, signal), self._widths.get(signal)
-        hint = "" if stored is None else ", or scale another robot's by model.statistics=dataset"
-        values = require_width(self.dataset, signal, stored, width, hint)
-        return values[:, self._orders.get(signal, slice(None))]
+        values, hint = getattr(signals, signal), ""
+        if values is not None:
+            values, hint = values[:, self._orders.get(signal, slice(None))], self.width_hint
+        return require_width(self.dataset, signal, values, self._widths.get(signal), hint)
 
     def _order(self, signal: Signal, wanted: Mapping[str, int]) -> list[int] | slice:
         stored = self.dataset.columns(signal)

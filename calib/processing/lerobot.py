@@ -8,7 +8,7 @@ from typing import Any
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.contracts.processor import Signal
-from calib.files.arrays import index_safetensors, widened
+from calib.files.arrays import Array, index_safetensors, widened
 from calib.files.checkpoint import Checkpoint
 from calib.processing.normalization import Normalizer
 from calib.processing.robot import Robot
@@ -57,6 +57,14 @@ class LeRobotFiles:
         return len(self._features("input", "VISUAL"))
 
     @property
+    def cameras(self) -> list[str]:
+        return [key for key in self._features("input", "VISUAL") if "empty_camera" not in key]
+
+    @property
+    def renames(self) -> Mapping[str, str]:
+        return self.step("rename_observations_processor").get("rename_map") or {}
+
+    @property
     def padded_widths(self) -> tuple[int, int]:
         return self.config["max_state_dim"], self.config["max_action_dim"]
 
@@ -70,9 +78,27 @@ class LeRobotFiles:
         """LeRobot writes one from 0.5.1 on, enabled or not."""
         return next((self.step(name) for name in _RELATIVE_STEPS if name in self._steps), None)
 
+    def has_step(self, name: str) -> bool:
+        return name in self._steps
+
     def step(self, name: str) -> Mapping[str, Any]:
         """A processor step's settings; empty if there is no such step."""
         return dict(self._steps.get(name, {}).get("config") or {})
+
+    def statistics(self, step: str, key: str) -> dict[str, Array]:
+        """Those that a step keeps of a feature."""
+        if file := self._steps.get(step, {}).get("state_file"):
+            stored, prefixes = index_safetensors(self.checkpoint.path(file)), [key]
+        else:  # LeRobot 0.3 kept them among the weights.
+            modules = ("normalize_inputs", "normalize_targets", "unnormalize_outputs")
+            prefixes = [f"{module}.buffer_{key.replace('.', '_')}" for module in modules]
+            names = () if self.checkpoint.has(_PIPELINES[0]) else self.checkpoint.weight_map
+            stored = {n: self.checkpoint.tensor(n) for n in names if n.startswith(tuple(prefixes))}
+        return {
+            name.rpartition(".")[2]: widened(array.read()).ravel()
+            for name, array in stored.items()
+            if name.rpartition(".")[0] in prefixes
+        }
 
     def robot(self) -> Robot:
         state, action = self._features("input", "STATE"), self._features("output", "ACTION")
@@ -89,14 +115,14 @@ class LeRobotFiles:
         unnormalizer = self._unnormalizer(action_key, for_action)
         width = for_action.width or (unnormalizer and unnormalizer.width) or action[action_key]
         return Robot(
-            [key for key in self._features("input", "VISUAL") if "empty_camera" not in key],
+            self.cameras,
             {
                 "state": {state_key: for_state.width or state[state_key]},
                 "action": {action_key: width},
             },
             {"state": for_state, "action": for_action},
             unnormalizer,
-            self.step("rename_observations_processor").get("rename_map") or {},
+            self.renames,
             self._relative(width),
         )
 
@@ -158,20 +184,8 @@ class LeRobotFiles:
                 f"{self.checkpoint.label} normalises images by {modes['VISUAL']}, which is not "
                 "supported. Use a checkpoint whose VISUAL mode is IDENTITY."
             )
-        is_old = not self.checkpoint.has(_PIPELINES[0])
-        if file := self._steps.get(step, {}).get("state_file"):
-            stored, prefixes = index_safetensors(self.checkpoint.path(file)), [key]
-        else:  # LeRobot 0.3 kept the statistics among the weights.
-            modules = ("normalize_inputs", "normalize_targets", "unnormalize_outputs")
-            prefixes = [f"{module}.buffer_{key.replace('.', '_')}" for module in modules]
-            names = self.checkpoint.weight_map if is_old else ()
-            stored = {n: self.checkpoint.tensor(n) for n in names if n.startswith(tuple(prefixes))}
-        statistics = {
-            name.rpartition(".")[2]: widened(array.read()).ravel()
-            for name, array in stored.items()
-            if name.rpartition(".")[0] in prefixes
-        }
+        statistics, is_old = self.statistics(step, key), not self.checkpoint.has(_PIPELINES[0])
         if is_old and any((values == math.inf).all() for values in statistics.values()):
-            statistics = {}  # It filled those that it had not been given with infinity.
+            statistics = {}  # LeRobot 0.3 filled those that it had not been given with infinity.
         mode, eps = modes.get(signal.upper(), "IDENTITY"), settings.get("eps", 1e-8)
         return Normalizer(mode, statistics, eps, always_add_eps=is_old, signal=signal)

@@ -13,11 +13,13 @@ _MARGIN = 0.5  # of the training range. A gripper of -1 where 0 to 1 was learnt 
 _NARROW = 0.025  # of the training range. Radians in place of degrees cover at most 0.017.
 _SPIKES = 0.1  # of the steps. Real sensors give a few values that only the extremes foretell.
 _FIX = "Check the units, the order of the columns and the gripper's convention."
+_USE_DATASETS = "Mend them, or use the dataset's with model.statistics=dataset."
 
 
-def sound_statistics(stated: Mapping[str, Any], names: tuple[str, ...], what: str) -> list[Array]:
+def sound_statistics(
+    stated: Mapping[str, Any], names: tuple[str, ...], what: str, fix: str = _USE_DATASETS
+) -> list[Array]:
     """The named statistics in float64: finite, equally long, and each pair in order."""
-    fix = "Mend them, or use the dataset's with model.statistics=dataset."
     arrays = [_numbers(stated.get(name)) for name in names]
     for name, values in zip(names, arrays, strict=True):
         if not values.size:

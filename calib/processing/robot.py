@@ -88,13 +88,17 @@ class RobotProcessor(Processor):
         assert state is not None
         sample = {"state": self.robot.normalizers["state"](state)}
         if self._output.is_complete:
-            units = self._output.units(self.action_width)
-            sample["action_units"] = units + [[0], [1]] * self.origin(state)
+            scale, offset = self._output.units(self.action_width)
+            sample["action_units"] = np.array([scale, offset + self.origin(state)])
         return sample
 
     def normalized(self, actions: Array, state: Array) -> Array:
         """The way back from `actions`."""
-        return self.robot.normalizers["action"](actions.astype(np.float32) - self.origin(state))
+        return self.robot.normalizers["action"](self.as_learnt(actions, state))
+
+    def as_learnt(self, actions: Array, state: Array) -> Array:
+        """Actions in the form that their statistics describe, from one state or from one each."""
+        return np.asarray(actions.astype(np.float32) - self.origin(state))
 
     def origin(self, state: Array) -> Array:
         """What the actions are measured from: the state, for the joints that are relative."""

@@ -41,3 +41,29 @@ def _exponential(vector: Array) -> Array:
     angle = np.linalg.norm(vector)
     cross = np.cross(np.eye(3), vector / angle if angle else vector)
     return np.asarray(np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross)
+
+
+def pose_in_frame(poses: Array, frame: Array) -> Array:
+    """Poses as seen from another. Each is x, y, z and the first two rows of its rotation."""
+    back = _from_rows(frame).swapaxes(-1, -2)
+    return _pose(back @ (poses[..., :3] - frame[..., :3])[..., None], back @ _from_rows(poses))
+
+
+def pose_from_frame(poses: Array, frame: Array) -> Array:
+    """The way back."""
+    turn = _from_rows(frame)
+    return _pose(turn @ poses[..., :3, None] + frame[..., :3, None], turn @ _from_rows(poses))
+
+
+@np.errstate(invalid="ignore")  # Rows of zeros give NaN, which the callers refuse.
+def _from_rows(pose: Array) -> Array:
+    """The rotation, made orthonormal by Gram and Schmidt's method."""
+    first, second = pose[..., 3:6].astype(np.float64), pose[..., 6:9].astype(np.float64)
+    first /= np.linalg.norm(first, axis=-1, keepdims=True)
+    second -= (first * second).sum(axis=-1, keepdims=True) * first
+    second /= np.linalg.norm(second, axis=-1, keepdims=True)
+    return np.stack([first, second, np.cross(first, second)], axis=-2)
+
+
+def _pose(position: Array, rotation: Array) -> Array:
+    return np.concatenate([position[..., 0], rotation[..., 0, :], rotation[..., 1, :]], axis=-1)

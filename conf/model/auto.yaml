@@ -17,6 +17,8 @@ diffusion_steps: null # OFT: of a diffusion head's sampling; the default is as m
 diffusion_training_steps: null # OFT: those that the head was trained with; the default is 50
 proprio: null # OpenVLA: auto, true, false: whether the state is given
 robot: null # EO-1: which of its robots, when it has several
+embodiment: null # GR00T: which of its robots, when it has several
+base_model: null # GR00T: for a LeRobot checkpoint's sizes, if not its base_model_path
 prompt_style: null # pi0, pi0.5: auto, current, lerobot_0_4
 robot_description: null # RynnValue: such as "a Franka single-arm robot"
 camera_description: null # RynnValue: such as "the main camera"

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import calib
-from tests.support import checkpoints, policies
+from tests.support import checkpoints, groot, policies
 
 BUILDERS = {
     "openvla_oft": checkpoints.openvla,
@@ -12,6 +12,7 @@ BUILDERS = {
     "smolvla": policies.smolvla,
     "pi0": policies.pi0,
     "pi05": policies.pi05,
+    "groot": groot.native,
     "eo1": policies.eo1,
     "rynnvalue": policies.rynnvalue,
 }

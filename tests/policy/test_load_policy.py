@@ -66,9 +66,10 @@ def test_a_training_folder_stands_for_its_model(run, copy, tmp_path):
 
 def test_what_is_no_policy_is_named(tiny, copy, tmp_path):
     edit_json(copy("pi05") / "config.json", type="diffusion")
+    (tmp_path / "empty").mkdir()
     for path, options, message in [
         (tmp_path / "copy", {}, "'diffusion' checkpoint, which no model reads"),
-        (tmp_path, {}, "has no config.json"),
+        (tmp_path / "empty", {}, "has no config.json"),
         (tiny("pi05"), {"model": "smolvla"}, "is a 'pi05' checkpoint"),
         (tiny("pi05"), {"chunks": 3}, "Unknown key 'model.chunks'"),
         (tiny("pi05"), {"dtype": "int8"}, "Use float32"),

@@ -10,7 +10,7 @@ from tests.support.running import edit_json
 
 CAMERAS = ("image", "wrist_image")
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-_QWEN_TOKENS = [
+QWEN_TOKENS = [
     *("<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|video_pad|>", "<|vla|>"),
     *(f"<|{a}_{b}|>" for a in ("vision", "action", "state") for b in ("start", "pad", "end")),
 ]
@@ -164,7 +164,7 @@ def pi0(path, cameras=CAMERAS, state=8, action=7, **config):
     return path
 
 
-def _qwen(path, tokens, patch):
+def qwen_files(path, tokens, patch):
     """Writes the tokenizer and the image settings, and returns the language model's settings."""
     torch.manual_seed(0)
     images = {"patch_size": patch, "merge_size": 2, "temporal_patch_size": 2}
@@ -185,7 +185,7 @@ def eo1(path, robots=("lab.arm",), action=None):
     """A native checkpoint. `action` replaces the statistics of its robots' actions."""
     from transformers import Qwen2_5_VLConfig, Qwen2_5_VLModel
 
-    text = _qwen(path, _QWEN_TOKENS, 14)
+    text = qwen_files(path, QWEN_TOKENS, 14)
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
     vision |= {"out_hidden_size": 64, "fullatt_block_indexes": [1], "tokens_per_second": 2}
     vision |= {"initializer_range": 0.1}
@@ -226,7 +226,7 @@ def eo1_for_lerobot(path):
 def rynnvalue(path, **changes):
     from transformers import Qwen3VLConfig, Qwen3VLModel
 
-    text = _qwen(path, [*_QWEN_TOKENS, "<value>", "<relative_value>"], 16) | {"head_dim": 16}
+    text = qwen_files(path, [*QWEN_TOKENS, "<value>", "<relative_value>"], 16) | {"head_dim": 16}
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
     vision |= {
         "out_hidden_size": 64,

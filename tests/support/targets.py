@@ -12,6 +12,7 @@ from calib.base.runtime import Runtime
 from calib.contracts.observation import Observation
 from calib.policy.recognition import open_model
 from calib.policy.weights import read_tensor
+from calib.processing.robot import padded
 from calib.quantize.ggml import round_matrix
 from calib.quantize.policy.compact import CompactWriter, small_files
 from calib.quantize.policy.recipe import make_recipe
@@ -98,14 +99,17 @@ def in_vla_cpp(file, processor, observations, noises):
     with vla_cpp.load(str(file)) as model:
         for observation, noise in zip(observations, noises, strict=True):
             inputs = processor.inputs(observation, noise)
-            ids, state = inputs.sample["input_ids"], inputs.sample.get("proprio")
+            sample, is_groot = inputs.sample, file.stem == "gr00t_n1_7"
+            ids, state = sample["input_ids"], sample.get("proprio")
             if state is None:
-                state = np.zeros(model.config.max_state_dim)
-                state[: processor.state_width] = observation.state
+                state = padded(
+                    sample["state"] if is_groot else observation.state, model.config.max_state_dim
+                )
             else:
-                ids = ids[: -len(inputs.sample["targets"])]
+                ids = ids[: -len(sample["targets"])]
             pictures = [np.ascontiguousarray(picture) for picture in inputs.pictures]
-            chunks.append(model.predict(pictures, ids, np.float32(state), noise))
+            chunk = model.predict(pictures, ids, np.float32(state), noise)
+            chunks.append(processor.actions(chunk, sample) if is_groot else chunk)
     return np.array(chunks)[..., : processor.action_width]
 
 

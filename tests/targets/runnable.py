@@ -1,11 +1,12 @@
 """The tiny checkpoints, given the few values that vla.cpp has built in."""
 
 import json
+from functools import partial
 
 import torch
 from safetensors.torch import load_file
 
-from tests.support import checkpoints, policies
+from tests.support import checkpoints, groot, policies
 from tests.support.running import edit_json
 
 
@@ -71,4 +72,10 @@ def openvla_oft(path):
     return path
 
 
-BUILDERS = {"smolvla": smolvla, "pi0": pi0, "pi05": pi05, "openvla_oft": openvla_oft}
+BUILDERS = {
+    "smolvla": smolvla,
+    "pi0": pi0,
+    "pi05": pi05,
+    "openvla_oft": openvla_oft,
+    "gr00t_n1_7": partial(groot.native, depth=4),
+}

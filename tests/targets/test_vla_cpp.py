@@ -9,7 +9,7 @@ import torch
 from calib.base.errors import CalibError
 from calib.nn.blocks import TYPES
 from calib.policy.weights import read_tensor
-from tests.support import checkpoints, policies
+from tests.support import checkpoints, groot, policies
 from tests.support.running import edit_json
 from tests.support.targets import model_at, read_gguf, target, values_of, write
 from tests.targets import runnable
@@ -155,6 +155,31 @@ def test_a_state_that_never_moves_is_refused_where_its_range_scales_it(tmp_path)
     still = policies.statistics(8) | {"min": torch.zeros(8), "max": torch.arange(8.0)}
     policies.write_statistics(path, still, policies.statistics(7))
     assert_refused(path, "range is empty")
+
+
+def test_groots_file_has_one_embodiment_and_leaves_what_is_fused_unpacked(tmp_path):
+    path = runnable.BUILDERS["gr00t_n1_7"](tmp_path / "original")
+    rules = [groot.RELATIVE, groot.ABSOLUTE]
+    groot.describe(path, {"libero_sim": groot.robot(), "new_embodiment": groot.robot(rules=rules)})
+    written = write("vla_cpp", path, tmp_path, embodiment="new_embodiment")
+    keys, tensors = read_gguf(written.file)
+    assert json.loads(keys["gr00t_n1_7.embodiment_id_mapping"][1])["libero_sim"] == 0
+    every = read_tensor(written.original.checkpoint.tensor("action_head.action_encoder.W2.W"))
+    assert np.array_equal(values_of(tensors["aex.act_enc.W2.W"]), every[10:11].float())
+    kinds = [tensors[f"aex.dit.{n}.attn_{m}.weight"].tensor_type.name for n in "01" for m in "qkvo"]
+    assert kinds == ["Q4_0", "BF16", "BF16", "Q4_0", "BF16", "BF16", "BF16", "Q4_0"]
+    arm, gripper = json.loads((written.folder / "scaling.json").read_text())["action"]
+    assert (arm["relative_to"], np.shape(arm["scale"]), gripper["columns"]) == (
+        [0, 6],
+        (4, 6),
+        [6, 7],
+    )
+
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    runnable.edit_section(path / "backbone/config.json", "text_config", rope_parameters=rope)
+    assert_refused(path, "mrope_section", embodiment="libero_sim")
+    edit_json(path / "config.json", use_alternate_vl_dit=False)
+    assert_refused(path, "use_alternate_vl_dit", embodiment="libero_sim")
 
 
 def test_other_openvlas_and_other_families_are_refused(tiny, tmp_path):

@@ -21,6 +21,7 @@ pytestmark = needs_vla_cpp
         ("pi05", 224, "QUANTILES", {}),
         ("pi05", 224, "MEAN_STD", {}),
         ("openvla_oft", 224, "", {}),
+        ("gr00t_n1_7", 64, "", {}),
     ],
 )
 def test_it_gives_the_compact_policys_actions(name, side, mode, config, tmp_path):
@@ -34,3 +35,19 @@ def test_it_gives_the_compact_policys_actions(name, side, mode, config, tmp_path
     difference = np.linalg.norm(in_vla_cpp(written.file, policy.processor, *seen) - expected)
     # ggml rounds activations to 8 bits, which is 16 times finer than these weights.
     assert difference < rounding / 4
+
+
+@pytest.mark.parametrize(("name", "side"), [("pi0", 224), ("gr00t_n1_7", 64)])
+def test_float_weights_give_the_originals_actions(name, side, tmp_path):
+    written = write("vla_cpp", runnable.BUILDERS[name](tmp_path / "original"), tmp_path, types={})
+    policy = written.original.policy(Runtime())
+    observations = square_observations(policy.processor, side)
+    seen = observations, [noise_for(policy, seed) for seed in range(len(observations))]
+    answers = [policy.act_on(*seen)]
+    if name == "pi0":  # As 0.3.0 scales the image rows, and later releases do not.
+        policy.network.projector.register_forward_hook(lambda _, __, y: y / y.shape[-1] ** 0.5)
+        answers.append(policy.act_on(*seen))
+    found = in_vla_cpp(written.file, policy.processor, *seen)
+    errors = sorted(np.linalg.norm(found - one) / np.linalg.norm(one) for one in answers)
+    print(errors)
+    assert errors[0] < 0.02 and all(errors[0] < other / 4 for other in errors[1:])

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import Qwen3VLTextConfig, Qwen3VLVisionConfig, Qwen3VLVisionModel
 from transformers.activations import ACT2FN
 
 from calib.base.errors import CalibError
@@ -14,10 +13,9 @@ from calib.contracts.language_model import Prediction
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.nn.building import settings_of
-from calib.nn.decoder import Decoder, Rows
+from calib.nn.decoder import Rows
 from calib.nn.network import Embedded, Network
-from calib.nn.qwen_vision import image_rows, patches, run_tower
+from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_rows
 from calib.plugins.models.rynnvalue.processor import VALUE
 
 if TYPE_CHECKING:
@@ -34,11 +32,9 @@ class RynnValueNetwork(Network):
         self._images, self._value_id = model.images, model.vocabulary.id_of(VALUE)
         config = self._config = model.config
         if use != "replay":
-            vision = Qwen3VLVisionConfig(**settings_of(config["vision_config"]))
-            self.mount("tower", "model.visual", Qwen3VLVisionModel(vision))
+            mount_qwen3_tower(self, "model.visual", config["vision_config"])
         if use != "embed":
-            text = Qwen3VLTextConfig(**settings_of(config["text_config"]))
-            self.mount("language", self.tensors.language, Decoder("qwen3", text))
+            mount_qwen3_language(self, config["text_config"])
             paths = (f"value_heads.{index}" for index in range(config.get("num_value_heads", 1)))
             heads = nn.ModuleList(ValueHead(self.tensors, path, config, "value") for path in paths)
             self.mount("value_heads", "value_heads", heads, float32=True)
@@ -50,21 +46,7 @@ class RynnValueNetwork(Network):
         self.mount_table()
 
     def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        grids = [inputs.sample["image_grid_thw"] for inputs in batch]
-        pixels = [
-            patches(i.pictures, grid, self._images) for i, grid in zip(batch, grids, strict=True)
-        ]
-        seen, counts = run_tower(self, list(zip(pixels, grids, strict=True))), image_rows(batch)
-        levels = torch.stack(seen.deepstack_features).split(counts, dim=1)
-        return [
-            {
-                "inputs_embeds": self.assemble(i.sample, {Segment.IMAGE: rows}),
-                "deepstack": deepstack,
-            }
-            for i, rows, deepstack in zip(
-                batch, seen.pooler_output.split(counts), levels, strict=True
-            )
-        ]
+        return qwen3_rows(self, batch, self._images)
 
     def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
         places = [np.flatnonzero(s["input_ids"] == self._value_id).tolist() for s in samples]

@@ -8,12 +8,13 @@ from calib.nn.blocks import BlockType
 from calib.plugins.targets.vla_cpp.architecture import Architecture, refuse
 from calib.plugins.targets.vla_cpp.flow import Pi0, Pi05, SmolVLA
 from calib.plugins.targets.vla_cpp.gguf_file import write_gguf
+from calib.plugins.targets.vla_cpp.groot import Groot
 from calib.plugins.targets.vla_cpp.oft import OpenVLAOFT
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
 from calib.quantize.target import Target
 
-_BY_FAMILY = {kind.name: kind for kind in (SmolVLA, Pi0, Pi05, OpenVLAOFT)}
+_BY_FAMILY = {kind.name: kind for kind in (SmolVLA, Pi0, Pi05, OpenVLAOFT)} | {"groot": Groot}
 
 
 class VlaCpp(Target):
@@ -34,8 +35,9 @@ class VlaCpp(Target):
         file = f"{architecture.name}.gguf"
         version = write_gguf(folder / file, architecture, Weights(compact, original))
         shutil.copyfile(compact.vocabulary.path, folder / "tokenizer.json")
-        cameras = len(architecture.processor.cameras)
-        images = " ".join(f"--image CAMERA_{number + 1}.png" for number in range(cameras))
+        for name, text in architecture.files().items():
+            (folder / name).write_text(text, "ascii")
+        images = " ".join(f"--image CAMERA_{n + 1}.png" for n in range(architecture.pictures()))
         return [
             f"vla-cli --ckpt {{folder}}/{file} {images} --tokens IDS --state VALUES",
             f"It needs vla.cpp {version} or later. {architecture.call()}",

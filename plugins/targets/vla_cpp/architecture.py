@@ -72,6 +72,14 @@ class Architecture(ABC):
         """Tensors that no checkpoint holds in this form, by their names in the file."""
         return {}
 
+    def files(self) -> dict[str, str]:
+        """Texts that the caller needs beside the file, by their names."""
+        return {}
+
+    def pictures(self) -> int:
+        """How many one call takes."""
+        return len(self.processor.cameras)
+
     def version(self, is_quantized: bool) -> str:
         """The oldest release that runs the file."""
         return "0.3.0"

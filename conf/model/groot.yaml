@@ -1,0 +1,8 @@
+# GR00T N1.7, from a native or a LeRobot checkpoint.
+plugin: groot
+checkpoint: nvidia/GR00T-N1.7-3B # a folder, or a Hugging Face id, which may end in a subfolder
+revision: null # a branch, tag or commit on the hub; null is the latest
+embodiment: null # which of the checkpoint's robots, such as libero_sim; null is the only one
+base: null # the backbone's config and tokenizer; null is the gated model that the checkpoint names
+base_model: null # for a LeRobot checkpoint's sizes; null is its base_model_path
+sizes: null # those sizes, as a set or a compact policy records them
