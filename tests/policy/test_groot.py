@@ -109,9 +109,8 @@ def test_it_says_how_to_get_what_no_checkpoint_holds(copy, tmp_path):
 
 
 def test_lerobots_layout_is_the_same_policy_with_its_cameras_sorted(copy, tmp_path):
-    expected = answer(
-        calib.load_policy(describe(copy("groot"), {"libero_sim": robot()}, use_percentiles=False))
-    )
+    whole = {"libero_sim": robot({"state": 8}, {"action": 7})}
+    expected = answer(calib.load_policy(describe(copy("groot"), whole, use_percentiles=False)))
     path = groot.for_lerobot(tmp_path / "lerobot", cameras=("wrist_image", "image"))
     np.testing.assert_allclose(answer(calib.load_policy(path)), expected, atol=1e-5)
     policies.set_cameras(path, "top", "image2", "image")

@@ -91,12 +91,12 @@ def describe(path, robots, **processing):
     return path
 
 
-def native(path, depth=2, **changes):
+def native(path, depth=2, head_size=16, **changes):
     """Its backbone's files are in `path / "backbone"`, which its configuration names."""
     from transformers import Qwen3VLConfig, Qwen3VLModel
 
     text = policies.qwen_files(path / "backbone", policies.QWEN_TOKENS, 16)
-    text |= {"head_dim": 16, "num_hidden_layers": depth}
+    text |= {"head_dim": head_size, "num_hidden_layers": depth}
     text["rope_parameters"]["mrope_section"] = [24, 20, 20]
     vision = {"depth": depth, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
     vision |= {"out_hidden_size": 64, "num_position_embeddings": 16, "initializer_range": 0.1}

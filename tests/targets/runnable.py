@@ -77,5 +77,5 @@ BUILDERS = {
     "pi0": pi0,
     "pi05": pi05,
     "openvla_oft": openvla_oft,
-    "gr00t_n1_7": partial(groot.native, depth=4),
+    "gr00t_n1_7": partial(groot.native, depth=4, head_size=128),
 }

@@ -49,5 +49,4 @@ def test_float_weights_give_the_originals_actions(name, side, tmp_path):
         answers.append(policy.act_on(*seen))
     found = in_vla_cpp(written.file, policy.processor, *seen)
     errors = sorted(np.linalg.norm(found - one) / np.linalg.norm(one) for one in answers)
-    print(errors)
     assert errors[0] < 0.02 and all(errors[0] < other / 4 for other in errors[1:])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from calib.base.notices import warn
 from calib.files.arrays import Array
 from calib.nn.blocks import KEPT, BlockType
 from calib.plugins.targets.vla_cpp.architecture import (
@@ -55,6 +56,11 @@ class Groot(Architecture):
         turning = np.flatnonzero(rotary.inv_freq > _STILL)
         if any(_axis(n, rotary.mrope_section) != _axis(n, _SECTIONS) for n in turning):
             self.require("mrope_section", list(rotary.mrope_section), list(_SECTIONS))
+        if text.head_dim < sum(_SECTIONS):  # Only a toy is so small, and the failure is loud.
+            warn(
+                "vla.cpp loads this policy, but stops at the first prediction: its rotary tables "
+                f"need heads of at least {sum(_SECTIONS)} values, and these have {text.head_dim}."
+            )
         if self._grid[0] != self._grid[1]:
             self.refuse("it takes only square images, and this policy makes its own oblong")
 
