@@ -8,9 +8,12 @@ defaults:
   - simulator: null # also measure success, against the original
 
 type: Q4_0 # a ggml type. With embeddings: a llama-quantize preset, export, or null for the matrix
+bits: null # in place of type: mean bits per weight, scales included; each matrix gets its own type
+size: null # in place of type: the most that the policy's folder may take, such as 150MB
+recipe: null # in place of type: a file that maps tensors to types, such as a result's _recipe.json
 method: auto # action, compensated, imatrix, plain; auto is action, or compensated with embeddings
 parts: null # of vision, connector, language, head; null is the first three, and a large head
-table: Q8_0 # the token table's type
+table: null # the token table's type; null is Q8_0, or what suits size=
 target: none # vla_cpp, checkpoint, llama_cpp, or a list of them
 damping: 0.02 # of the mean input energy; more trusts the set less
 
@@ -50,7 +53,8 @@ hydra:
 
         calib quantize model.checkpoint=C dataset.path=D type=Q4_0
         calib quantize model.checkpoint=C dataset.path=D simulator=metaworld target=vla_cpp
-        calib quantize -m model.checkpoint=C dataset.path=D type=Q4_0,Q5_0 method=plain,action
+        calib quantize model.checkpoint=C dataset.path=D size=150MB
+        calib quantize -m model.checkpoint=C dataset.path=D bits=2.5,3,4
         calib quantize set=EMBEDDINGS holdout=EMBEDDINGS        a GGUF file of the language model
 
       Groups (GROUP=OPTION):

@@ -33,10 +33,12 @@ class BlockType:
         return self.padded(width) // self.block_size * self.block_bytes
 
 
-TYPES = {
+GGML_TYPES = {
     name: BlockType(name, *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]])
     for name in (*DECODERS, *LAYOUTS, *KEPT)
+    if name in gguf.GGMLQuantizationType.__members__
 }
+TYPES = GGML_TYPES | {f"N{bits}": BlockType(f"N{bits}", 64, 2 + 8 * bits) for bits in (1, 2, 3)}
 
 
 def block_type(name: str) -> BlockType:

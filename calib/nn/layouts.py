@@ -72,6 +72,13 @@ LAYOUTS = {
         range(-32, 32), (Field(0, 0, 4, 64), Field(128, 4, 2, 32)), (208,),
         16, 16, range(-128, 128), (Field(192, 0, 8, 16),),
     ),
+    # calib's own, for fewer bits than ggml's simple types have and for narrower blocks than its
+    # K-quants. Their levels are those of least error for a normal distribution (Max, 1960).
+    "N1": Layout((-1, 1), (Field(2, 0, 1, 8),), group_size=64),
+    "N2": Layout((-10, -3, 3, 10), (Field(2, 0, 2, 16),), group_size=64),
+    "N3": Layout(
+        (-26, -16, -9, -3, 3, 9, 16, 26), (Field(2, 0, 2, 16), Field(18, 2, 1, 8)), group_size=64
+    ),
 }  # fmt: skip
 
 

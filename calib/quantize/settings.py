@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationInfo, field_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationInfo,
+    field_validator,
+)
 
 from calib.base.errors import CalibError
 from calib.base.options import Name, Options
@@ -13,7 +20,8 @@ from calib.job.settings import Part
 from calib.tracking.options import TrackingOptions
 
 EXPORT = "EXPORT"
-_FOR_POLICIES = ("datasets", "simulator", "parts", "table", "dry_run")
+_IN_PLACE_OF_TYPE = ("bits", "size", "recipe")
+_FOR_POLICIES = ("datasets", "simulator", "parts", "table", "dry_run", *_IN_PLACE_OF_TYPE)
 _FOR_EMBEDDINGS = ("feed", "gguf", "llama_cpp", "checkpoint", "base", "attention")
 
 
@@ -23,7 +31,10 @@ class QuantizeSettings(Options):
     sampler: dict[str, Any] = Field(default_factory=lambda: {"plugin": "stratified"})
     simulator: dict[str, Any] | None = None
     holdout_frames: NonNegativeInt = 64
-    table: str = "Q8_0"
+    bits: Annotated[float, Field(gt=0, le=32)] | None = None
+    size: Annotated[ByteSize, Field(gt=0)] | None = None
+    recipe: Annotated[str, Field(min_length=1)] | None = None
+    table: str | None = None
     parts: Annotated[list[PolicyPart], Field(min_length=1)] | None = None
     target: list[str] = Field(default_factory=list)
     seed: NonNegativeInt = 42
@@ -66,11 +77,24 @@ class QuantizeSettings(Options):
     def uses_imatrix(self) -> bool:
         return self.type is None or (self.type != EXPORT and self.method != "plain")
 
-    def type_of_policy(self) -> str:
-        """Also refuses the keys that a whole policy would ignore."""
+    @property
+    def in_place_of_type(self) -> list[str]:
+        return [key for key in _IN_PLACE_OF_TYPE if getattr(self, key) is not None]
+
+    def label_for_policy(self) -> str:
+        """What is asked for, in a word. Also refuses the keys that a whole policy would ignore."""
         if key := self._first_changed(_FOR_EMBEDDINGS):
             fix = f"Write model.{key}." if key in ("checkpoint", "base") else "Leave it out."
             raise CalibError(f"{key}= is for a set of embeddings, not for a whole policy. {fix}")
+        given = self.in_place_of_type
+        given += ["type"] if self.type and self._first_changed(("type",)) else []
+        if len(given) > 1:
+            raise CalibError(f"{given[0]}= and {given[1]}= both choose the types. Give only one.")
+        if self.recipe and self.parts:
+            raise CalibError("A recipe names its own matrices. Leave out parts=.")
+        if self.in_place_of_type:
+            size = self.size and f"{self.size / 1e6:g}MB"
+            return f"{self.bits:g}bits" if self.bits else size or "recipe"
         if self.type in (None, EXPORT):
             raise CalibError("A whole policy needs a type, such as type=Q4_0. BF16 rounds nothing.")
         return str(self.type)

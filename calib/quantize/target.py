@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import ClassVar
 
 from calib.base.options import Plugin
 from calib.nn.blocks import BlockType
@@ -10,6 +11,9 @@ from calib.policy.model import PolicyModel
 
 class Target(Plugin, ABC):
     """It is asked before any rounding, so that it later holds the very codes that were measured."""
+
+    takes_own_types: ClassVar[bool] = False
+    """Whether it can write calib's own types, which are none of ggml's."""
 
     def check(self, model: PolicyModel) -> None:
         """Refuse an original that the runtime cannot run, or would get wrong without a word."""

@@ -1,6 +1,7 @@
 """Rounds one matrix to one of ggml's types. It knows nothing of models."""
 
 from calib.nn.blocks import KEPT, TYPES, BlockType, block_type, decode
+from calib.quantize.ggml.compensation import row_sizes
 from calib.quantize.ggml.inputs import InputStatistics, gram_matrix
 from calib.quantize.ggml.library import encoder_file
 from calib.quantize.ggml.rounding import choose_codes_again, round_matrix
@@ -16,4 +17,5 @@ __all__ = [
     "encoder_file",
     "gram_matrix",
     "round_matrix",
+    "row_sizes",
 ]

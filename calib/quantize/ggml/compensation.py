@@ -1,8 +1,8 @@
-"""Rounds each column so that it makes up for the errors of those rounded before it.
+"""Rounds each column, and each row, so that it makes up for the errors of those rounded before it.
 
 This is the rule of GPTQ (Frantar et al., 2022) in the equivalent form of LDLQ (Chee et al., 2023),
-which needs one Cholesky factor and no inverse. The factor's order is walked backwards, so that the
-strongest inputs have the most columns left to help them.
+which needs one Cholesky factor and no inverse. Using it on both sides follows YAQA (Tseng et al.,
+2025). The factor's order is walked backwards, so that the strongest have the most left to help them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,10 +10,16 @@ from collections.abc import Callable, Sequence
 import torch
 
 from calib.nn.kernels import times_transposed
-from calib.quantize.ggml.inputs import InputStatistics
+from calib.quantize.ggml.inputs import InputStatistics, gram_matrix
 from calib.quantize.ggml.levels import reciprocal, snap
 
-_PANEL = 128
+_ROW_DAMPING = 0.05
+_PANEL = 256
+# Of those that are left, one in so many is rounded in each step. While many are left, little is lost
+# by that, and a matrix takes some hundred steps whatever its size.
+_COLUMNS_PER_STEP, _ROWS_PER_STEP = 24, 3
+_FEWEST_ROWS = 6
+_HELPING_ROWS = 2048
 
 
 def uncompensated_energy(inputs: InputStatistics) -> torch.Tensor:
@@ -31,28 +37,53 @@ def by_columns(
     inputs: InputStatistics,
 ) -> torch.Tensor:
     """Each weight's level, as int8 [rows, width]. Scales and offsets are [rows, groups]."""
-    order, lower = inputs.factor()
+    order, (steps, pull) = inputs.factor()[0], inputs.feedback(_COLUMNS_PER_STEP)
     groups, scales = order // group_size, scales.T.contiguous()
-    wanted = weight.T.contiguous()[order]
+    errors = weight.T.contiguous()[order]  # They start as what is wanted.
     if offsets is not None:
-        wanted -= offsets.T.contiguous()[groups]
-    chosen = torch.empty_like(wanted, dtype=torch.int8)
-    carried, pivots = torch.zeros_like(wanted), lower.diagonal()[:, None]
-    for end in range(len(wanted), 0, -_PANEL):
-        panel = slice(max(0, end - _PANEL), end)
-        # Targets become levels, and errors start as what is wanted.
-        targets, errors = wanted[panel] + carried[panel] / pivots[panel], wanted[panel]
-        scale, feedback = (
-            scales[groups[panel]],
-            (lower[panel, panel].T / pivots[panel]).contiguous(),
-        )
-        columns = zip(targets, errors, scale, reciprocal(scale), feedback, strict=True)
-        for done, (target, error, step, per_step, pull) in reversed(list(enumerate(columns, 1))):
-            target.addmv_(errors[done:].T, pull[done:])
-            error.addcmul_(snap(target.mul_(per_step), levels), step, value=-1)
-        chosen[panel] = targets
-        carried[: panel.start] += times_transposed(lower[panel, : panel.start].T, errors.T)
-    return chosen[order.argsort()].T
+        errors -= offsets.T.contiguous()[groups]
+    targets, per_scale = errors.clone(), reciprocal(scales)
+    for step in steps:
+        chosen = snap(targets[step].mul_(per_scale[groups[step]]), levels)
+        errors[step].addcmul_(chosen, scales[groups[step]], value=-1)
+        targets[: step.start].addmm_(pull[: step.start, step], errors[step])
+    return targets.to(torch.int8)[order.argsort()].T
+
+
+def by_rows(
+    weight: torch.Tensor,
+    gradients: torch.Tensor,
+    round_rows: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> None:
+    """`gradients` [samples, rows] tell which errors of the rows cancel in the final answer.
+
+    `round_rows(their numbers, values)` keeps its result, and returns it decoded.
+    """
+    # A row's errors grow with its size, so all is reckoned in rows of one size.
+    sizes = row_sizes(weight)[:, None]
+    weight, gradients = weight / sizes, gradients * sizes.T
+
+    def errors_of(rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return targets - round_rows(rows, targets * sizes[rows]) / sizes[rows]
+
+    ranked = gradients.square().sum(0).argsort(stable=True)
+    others, helping = ranked[:-_HELPING_ROWS], ranked[-_HELPING_ROWS:]
+    own, wanted = gradients[:, helping], weight[helping]
+    statistics = InputStatistics(gram_matrix(own), _ROW_DAMPING)
+    if len(others):
+        missed = times_transposed(gradients[:, others], errors_of(others, weight[others]).T)
+        wanted += statistics.correction(gram_matrix(own, missed)).T
+    order, (steps, pull) = statistics.factor()[0], statistics.feedback(_ROWS_PER_STEP, _FEWEST_ROWS)
+    wanted, targets = wanted[order], wanted[order]
+    for step in steps:
+        errors = wanted[step] - targets[step] + errors_of(helping[order[step]], targets[step])
+        targets[: step.start] += times_transposed(pull[: step.start, step], errors.T)
+
+
+def row_sizes(weight: torch.Tensor) -> torch.Tensor:
+    """Each row's root mean square, and never 0."""
+    sizes = weight.square().mean(1).sqrt()
+    return sizes.clamp(min=1e-3 * float(sizes.max()) or 1.0)
 
 
 def by_blocks(
@@ -84,7 +115,7 @@ def block_gains(
 
     Each in turn is the best one, given the others.
     """
-    errors, gains, width = weight - rounded, [], max(2 * _PANEL, block_size)
+    errors, gains, width = weight - rounded, [], max(_PANEL, block_size)
     for start in range(0, weight.shape[1], width):
         panel = slice(start, start + width)
         near = inputs.gram[panel, panel].clone()

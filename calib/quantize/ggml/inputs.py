@@ -11,7 +11,14 @@ _PANEL = 256
 def gram_matrix(inputs: torch.Tensor, other: torch.Tensor | None = None) -> torch.Tensor:
     """XᵀX, or XᵀD, for [samples, width]. Add these up over batches."""
     columns = inputs.T.float().contiguous()
-    return times_transposed(columns, columns if other is None else other.T.float())
+    if other is not None:
+        return times_transposed(columns, other.T.float())
+    gram = columns.new_empty(len(columns), len(columns))
+    for start in range(0, len(columns), 2 * _PANEL):  # It is symmetric, so half is copied.
+        panel, rest = slice(start, start + 2 * _PANEL), slice(start + 2 * _PANEL, None)
+        gram[start:, panel] = times_transposed(columns[start:], columns[panel])
+        gram[panel, rest] = gram[rest, panel].T
+    return gram
 
 
 class InputStatistics:
@@ -26,6 +33,7 @@ class InputStatistics:
         self.gram, self.damping = gram.float(), damping
         self.ridge = damping * float(self.gram.diagonal().double().mean()) or 1.0
         self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._feedback: dict[tuple[int, int], tuple[list[slice], torch.Tensor]] = {}
 
     def factor(self, run: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
         """The columns by rising energy, and the damped Gram matrix's Cholesky factor in that order.
@@ -44,6 +52,21 @@ class InputStatistics:
             ordered.diagonal().add_(self.ridge)
             self._factors[run] = order, self._cholesky(ordered)
         return self._factors[run]
+
+    def feedback(self, share: int, fewest: int = 1) -> tuple[list[slice], torch.Tensor]:
+        """Steps back through the factor's order, each over one in `share` of the columns left; and
+        [columns, columns], of which a step's errors add the part above it to those left."""
+        if (share, fewest) not in self._feedback:
+            lower, steps = self.factor()[1], []
+            pull, end = torch.empty_like(lower), len(lower)
+            while end:
+                steps.append(step := slice(max(0, end - max(fewest, end // share)), end))
+                pull[step, end:] = torch.linalg.solve_triangular(
+                    lower[step, step], lower[end:, step], upper=False, left=False
+                ).T
+                end = step.start
+            self._feedback[share, fewest] = steps, pull
+        return self._feedback[share, fewest]
 
     def correction(self, shortfall: torch.Tensor) -> torch.Tensor:
         """From XᵀD: what to add to W, so that the outputs gain as much of D as X can tell."""

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from calib.base.errors import CalibError
-from calib.nn.blocks import KEPT, TYPES, block_type, decode
+from calib.nn.blocks import GGML_TYPES, KEPT, TYPES, block_type, decode
 from calib.nn.layouts import LAYOUTS, read_half, read_scales, write_half, write_levels
 from calib.quantize.ggml import compensation, library
 from calib.quantize.ggml.inputs import InputStatistics
@@ -14,6 +14,7 @@ from calib.quantize.ggml.scales import fit_scales
 
 _AT_ONCE = 2**22  # weights, so that a token table needs no more memory than a layer's matrix
 _LEAST_IMPORTANCE = 1e-8  # of the greatest: a block that matters to nothing would be destroyed
+_ROOM = {"N1": 1.3, "N2": 1.05}  # What is carried over widens the values, past so few levels.
 
 
 @torch.no_grad()
@@ -23,12 +24,14 @@ def round_matrix(
     *,
     importance: torch.Tensor | None = None,
     inputs: InputStatistics | None = None,
+    gradients: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """uint8 [rows, bytes] for [rows, width], which is padded with zero columns to whole blocks.
 
     With neither statistic, this is ggml's reference rounding, or for a type that has none, a search
     with equal importance. `importance` weights each column's squared error in the search for
-    scales. `inputs` compensates, and brings an importance of its own. The kept types are only cast.
+    scales. `inputs` compensates, and brings an importance of its own. With `gradients` of the
+    final answer by the outputs, [samples, rows], rows compensate too. The kept types are only cast.
     """
     block_type(type)
     library.encoder_file(type)
@@ -46,13 +49,10 @@ def round_matrix(
         packed = torch.cat(
             [_nearest(rows.float(), type, importance) for rows in weight.split(step)]
         )
+    elif gradients is None:
+        packed = _compensated(weight.float(), type, importance, inputs)
     else:
-        weight = weight.float()
-        if type in LAYOUTS:
-            packed = _compensated_by_columns(weight, type, importance, inputs)
-        else:
-            packed = _compensated_by_blocks(weight, type, inputs)
-        _fit_factors_again(packed, weight, type, inputs)
+        packed = _compensated_both_ways(weight.float(), type, inputs, gradients)
     for rows in packed.split(step):
         _require_finite(decode(rows, type), f"A matrix's values are too large for {type}. Use F32.")
     return packed
@@ -77,7 +77,7 @@ def _nearest(weight: torch.Tensor, type: str, importance: torch.Tensor | None) -
     )
     if type not in LAYOUTS:
         return library.encode(values, type, importance)
-    blocks, layout = fit_scales(values, type, importance), LAYOUTS[type]
+    blocks, layout = fit_scales(values, type, importance, type not in GGML_TYPES), LAYOUTS[type]
     scales, offsets = read_scales(blocks, layout)
     groups = values.reshape(*scales.shape, -1)
     positions = (groups if offsets is None else groups - offsets[..., None]) * reciprocal(scales)[
@@ -87,12 +87,41 @@ def _nearest(weight: torch.Tensor, type: str, importance: torch.Tensor | None) -
     return blocks.view(len(weight), -1)
 
 
+def _compensated(
+    weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
+) -> torch.Tensor:
+    if type in LAYOUTS:
+        packed = _compensated_by_columns(weight, type, importance, inputs)
+    else:
+        packed = _compensated_by_blocks(weight, type, inputs)
+    _fit_factors_again(packed, weight, type, inputs)
+    return packed
+
+
+def _compensated_both_ways(
+    weight: torch.Tensor, type: str, inputs: InputStatistics, gradients: torch.Tensor
+) -> torch.Tensor:
+    rows, width = weight.shape
+    packed = weight.new_empty(rows, TYPES[type].row_bytes(width), dtype=torch.uint8)
+
+    def round_rows(numbers: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        packed[numbers] = own = _compensated(values, type, None, inputs)
+        decoded = decode(own, type, width)
+        _require_finite(decoded, f"A matrix's values are too large for {type}. Use F32.")
+        return decoded
+
+    compensation.by_rows(weight, gradients.to(weight), round_rows)
+    return packed
+
+
 def _compensated_by_columns(
     weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
 ) -> torch.Tensor:
     if importance is None:
         importance = compensation.uncompensated_energy(inputs)
-    blocks = fit_scales(_padded(weight, type), type, _usable(importance, type))
+    blocks = fit_scales(_padded(weight, type), type, _usable(importance, type), roughly=True)
+    if type in _ROOM:
+        write_half(blocks, 0, read_half(blocks, 0) * _ROOM[type])
     _compensate_codes(blocks, weight, type, inputs)
     return blocks.view(len(weight), -1)
 

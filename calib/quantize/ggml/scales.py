@@ -5,7 +5,7 @@ a group adds whole vectors. Scales and offsets travel together: [2, groups in a 
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import islice, product
 
 import torch
 
@@ -15,13 +15,18 @@ from calib.quantize.ggml.levels import reciprocal, snap
 
 _AT_ONCE = 2**17  # weights: few enough to stay in the CPU's cache through all the trials
 # How many steps beyond the last level a group's extreme is tried at.
-_REACHES = tuple(step / 5 for step in range(-9, 8))
+_REACHES = tuple(step / 5 for step in sorted(range(-9, 8), key=abs))
 _MIRRORED_REACHES = (-0.8, -0.4, -0.2, 0, 0.2, 0.4, 0.8)
-_SPAN_REACHES = (-0.6, -0.3, 0, 0.3, 0.6, 1)
+_SPAN_REACHES = (0, -0.3, 0.3, -0.6, 0.6, 1)
 
 
-def fit_scales(weight: torch.Tensor, type: str, importance: torch.Tensor) -> torch.Tensor:
-    """Blocks that have their scales, and no codes yet. `importance` has one value a column."""
+def fit_scales(
+    weight: torch.Tensor, type: str, importance: torch.Tensor, roughly: bool = False
+) -> torch.Tensor:
+    """Blocks that have their scales, and no codes yet. `importance` has one value a column.
+
+    `roughly` starts from the extremes alone, which is as good if compensation moves the values.
+    """
     layout, pieces = LAYOUTS[type], []
 
     def grouped(matrix: torch.Tensor) -> torch.Tensor:
@@ -33,7 +38,7 @@ def fit_scales(weight: torch.Tensor, type: str, importance: torch.Tensor) -> tor
         values = grouped(rows)
         search = _Search(values, weights[..., : values.shape[2]], layout)
         blocks = values.new_zeros(values.shape[2], TYPES[type].block_bytes, dtype=torch.uint8)
-        factors = search.free_scales()
+        factors = search.free_scales(roughly)
         if layout.groups > 1:
             factors, multipliers = search.in_two_levels(factors)
             write_multipliers(blocks, layout, multipliers[: len(layout.factors)].flatten(0, 1).T)
@@ -53,9 +58,10 @@ class _Search:
         self.centred = values - self.mean if layout.has_offsets else values
         self.energy = (weights * self.centred.square()).sum(0)
 
-    def free_scales(self) -> torch.Tensor:
+    def free_scales(self, roughly: bool) -> torch.Tensor:
         """Each group's best, were it free to have any."""
-        best = _least(self._fit(trial) for trial in self._trials())
+        trials = islice(self._trials(), 1 if roughly else None)
+        best = _least(self._fit(trial) for trial in trials)
         for _ in range(2 if self.layout.has_offsets else 1):
             best = self._fit(best)[1]
         return best

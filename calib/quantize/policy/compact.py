@@ -19,9 +19,11 @@ from calib.files.documents import read_json
 from calib.files.fingerprints import checksum
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
+from calib.quantize.policy.recipe import Choices
 
 _JOURNAL = ".journal.json"
 _FILE_BYTES = 2**28
+_PROVENANCE_BYTES = 10_000
 
 
 class CompactWriter:
@@ -115,3 +117,20 @@ def small_files(model: PolicyModel) -> dict[str, Path]:
     files = model.checkpoint.small_files()
     base = model.base.small_files() if model.base else {}
     return files | {compact.BASE + name: path for name, path in base.items()}
+
+
+def bytes_besides_weights(choices: Choices, files: Mapping[str, Path], also: Iterable[str]) -> int:
+    """A bound on the small files, the manifest and the headers, whatever the types will be.
+
+    `also` are tensors that the network does not read, and that are kept all the same.
+    """
+    tensors, extra = choices.tensors, set(also) - choices.read
+    held, blocks = choices.read | extra, set(choices.matrices.values())
+    return (
+        sum(path.stat().st_size for path in files.values())
+        + sum(tensors.stored(name).nbytes for name in extra)
+        + sum(2 * len(name) + 190 for name in held)
+        + sum(len(name) + 50 for name in (*choices.matrices, *tensors.checkpoint.weight_map.keys() - held))
+        + 150 * (len(files) + len(blocks) + choices.size({}) // _FILE_BYTES)
+        + _PROVENANCE_BYTES
+    )

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.policy.weights import Stored, streamed
 from calib.quantize.policy.frames import Frames
+from calib.quantize.policy.stacks import find_stacks, remembering, replacing
 
 _WORST_SHOWN = 6
 _TIMED_CALLS = 7
@@ -42,9 +44,8 @@ def measure_errors(
 
     def only(part: str) -> Stored:
         def stored(name: str) -> StoredArray:
-            return (compact if tensors.part(tensors.stored_name(name)) == part else tensors).stored(
-                name
-            )
+            is_in_part = tensors.part(tensors.stored_name(name)) == part
+            return (compact if is_in_part else tensors).stored(name)
 
         return stored
 
@@ -54,17 +55,30 @@ def measure_errors(
     has_noise = frames.processors[0].noise_shape is not None
     runs = 2 + len(parts) + has_noise + (plain is not None)
     with progress("Measuring", runs * len(frames), "frame") as bar:
-        exact = _answers(with_weights(), frames, bar.update)
-        rough = _answers(saved[0].network, saved[1], bar.update)
+        with torch.no_grad():
+            stacks = find_stacks(whole := with_weights(), frames.inputs(0))
+        towers = [s for s in stacks if set(s.blocks) <= set(whole.parts["vision"]) and s.blocks[1:]]
+        seen: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
 
-        def error_of(network: Network, noise_seed: int | None = None) -> float:
-            return relative_error(_answers(network, frames, bar.update, noise_seed), exact)
+        def answers(
+            network: Network, tower: str, on: Frames = frames, noise_seed: int | None = None
+        ) -> list[Array]:
+            """The tower takes most of the time, and these runs have only three between them."""
+            with replacing(network, remembering(towers, seen[tower])):
+                return _answers(network, on, bar.update, noise_seed)
 
-        figures = _breakdown(rough, exact, frames)
-        figures["error_by_part"] = {part: error_of(with_weights(only(part))) for part in parts}
+        def error_of(stored: Stored | None, tower: str, noise_seed: int | None = None) -> float:
+            return relative_error(answers(with_weights(stored), tower, frames, noise_seed), exact)
+
+        exact = answers(whole, "original")
+        figures = _breakdown(answers(saved[0].network, "compact", saved[1]), exact, frames)
+        figures["error_by_part"] = {
+            part: error_of(only(part), "compact" if part == "vision" else "original")
+            for part in parts
+        }
         figures["yardsticks"] = {
-            "plain": error_of(with_weights(plain)) if plain else figures["relative_action_error"],
-            "noise": error_of(with_weights(), seed) if has_noise else None,
+            "plain": error_of(plain, "plain") if plain else figures["relative_action_error"],
+            "noise": error_of(None, "original", seed) if has_noise else None,
         }
     return figures
 

@@ -1,17 +1,21 @@
-"""Which type each matrix gets. All of it is settled before any rounding."""
+"""Which types each matrix can have, and which it gets. All is settled before any rounding."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from calib.contracts.tensor_index import Part
-from calib.nn.blocks import KEPT, TYPES, BlockType, block_type
+from calib.nn.blocks import GGML_TYPES, KEPT, TYPES, BlockType, block_type
 from calib.nn.layouts import LAYOUTS
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.quantize.target import Target
+
+Types = Mapping[str, str]
+"""By the tensor's name. What is not named stays as the checkpoint stores it."""
 
 _LARGE_HEAD = 0.1  # of all the weights
 _NARROWEST = 32  # A narrower matrix holds a state or an action, and next to no bytes.
@@ -20,58 +24,91 @@ _KEPT_BITS = 16
 
 @dataclass(frozen=True)
 class Recipe:
-    parts: Sequence[Part]
-    types: Mapping[str, str]
-    """By the tensor's name. What is not named stays as the checkpoint stores it."""
+    types: Types
     exceptions: Mapping[str, str]
-    """The matrices that do not simply have the type asked for, and what was done instead."""
+    """The matrices that do not simply have a type that was asked for, and what was done."""
+    costs: Mapping[str, float] = field(default_factory=dict)
+    """Each tensor's predicted share of the squared error, where that chose the types."""
 
-    def size(self, network: Network) -> int:
+
+class Choices:
+    """The matrices of the parts to be quantized, and the token table."""
+
+    def __init__(
+        self,
+        model: PolicyModel,
+        network: Network,
+        parts: Sequence[Part] | None,
+        targets: Mapping[str, Target],
+    ) -> None:
+        self._model, self._targets, self.tensors = model, targets, network.tensors
+        self.parts = _usual_parts(network) if parts is None else list(parts)
+        self.matrices, self.table = matrices(network, self.parts), network.tensors.table
+        self.read = {self.tensors.stored_name(name) for name, _ in network.named_parameters()}
+        """Every tensor that the policy reads."""
+
+    def refusal(self, name: str, kind: BlockType) -> str | None:
+        """Why a tensor cannot have this type."""
+        shape, is_own = self.tensors.shape(name), kind.name not in GGML_TYPES
+        refusing = [
+            label
+            for label, target in self._targets.items()
+            if (is_own and not target.takes_own_types)
+            or (name != self.table and not target.can_run(self._model, name, shape, kind))
+        ]
+        if refusing:
+            return f"{' and '.join(refusing)} cannot run it as {kind.name}"
+        saves = kind.name in KEPT or 8 * kind.row_bytes(shape[1]) < _KEPT_BITS * shape[1]
+        return None if name == self.table or (saves and min(shape) >= _NARROWEST) else "too narrow"
+
+    def nearest_to(self, asked: str, table: str) -> Recipe:
+        """One type for all matrices, or else the next larger one that each can have."""
+        types, exceptions = {}, {}
+        for name, kind in [(self.table, table), *((name, asked) for name in self.matrices)]:
+            others = _by_nearness(block_type(kind))
+            if chosen := next((one for one in others if not self.refusal(name, one)), None):
+                types[name] = chosen.name
+            if why := self.refusal(name, others[0]):
+                exceptions[name] = f"{chosen.name if chosen else 'kept'}: {why}"
+        return Recipe(types, self.padding(types) | exceptions)
+
+    def padding(self, types: Types) -> dict[str, str]:
+        widths = {name: self.tensors.shape(name)[1] for name in self.matrices if name in types}
+        return {
+            name: f"padded from {width} to {padded} columns"
+            for name, width in widths.items()
+            if (padded := TYPES[types[name]].padded(width)) != width
+        }
+
+    def weights(self, name: str) -> int:
+        return math.prod(self.tensors.shape(name))
+
+    def nbytes(self, name: str, type: str | None) -> int:
+        stored = self.tensors.stored(name)
+        return stored.shape[0] * TYPES[type].row_bytes(stored.shape[1]) if type else stored.nbytes
+
+    def size(self, types: Types) -> int:
         """The bytes of all the weights that the policy reads."""
-        tensors = network.tensors
-        names = {tensors.stored_name(name) for name, _ in network.named_parameters()}
-        kept = sum(tensors.stored(name).nbytes for name in names - self.types.keys())
-        return kept + sum(_bytes(tensors.shape(n), TYPES[kind]) for n, kind in self.types.items())
+        return sum(self.nbytes(name, types.get(name)) for name in self.read)
 
-    def bits_per_weight(self, network: Network) -> float:
-        """Over the matrices of the quantized parts: scales, padding and kept ones included."""
-        stored = {name: network.tensors.stored(name) for name in matrices(network, self.parts)}
-        sizes = (
-            _bytes(array.shape, TYPES[self.types[name]]) if name in self.types else array.nbytes
-            for name, array in stored.items()
-        )
-        return 8 * sum(sizes) / max(1, sum(math.prod(array.shape) for array in stored.values()))
+    def bits_per_weight(self, types: Types) -> float:
+        """Over the matrices: scales, padding and kept ones included."""
+        size = sum(self.nbytes(name, types.get(name)) for name in self.matrices)
+        return 8 * size / max(1, sum(map(self.weights, self.matrices)))
 
-
-def make_recipe(
-    model: PolicyModel,
-    network: Network,
-    asked: str,
-    table: str,
-    parts: Sequence[Part] | None,
-    targets: Mapping[str, Target],
-) -> Recipe:
-    kind, parts = block_type(asked), _usual_parts(network) if parts is None else parts
-    types, exceptions = {network.tensors.table: block_type(table).name}, {}
-    for name in matrices(network, parts):
-        shape = network.tensors.shape(name)
-        runs = (
-            other
-            for other in _by_nearness(kind)
-            if min(shape) >= _NARROWEST
-            and (other.name in KEPT or 8 * other.row_bytes(shape[1]) < _KEPT_BITS * shape[1])
-            and all(target.can_run(model, name, shape, other) for target in targets.values())
-        )
-        chosen = next(runs, None)
-        refusing = [n for n, t in targets.items() if not t.can_run(model, name, shape, kind)]
-        why = f"{' and '.join(refusing)} cannot run it as {asked}" if refusing else "too narrow"
-        if chosen is not kind:
-            exceptions[name] = f"{chosen.name if chosen else 'kept'}: {why}"
-        elif shape[1] % kind.block_size:
-            exceptions[name] = f"padded from {shape[1]} to {kind.padded(shape[1])} columns"
-        if chosen:
-            types[name] = chosen.name
-    return Recipe(parts, types, exceptions)
+    def listed(self, recipe: Recipe) -> list[dict[str, Any]]:
+        return [
+            {
+                "tensor": name,
+                "part": self.tensors.part(name),
+                "block": self.matrices.get(name),
+                "weights": self.weights(name),
+                "type": recipe.types.get(name),
+                "bits": 8 * self.nbytes(name, recipe.types.get(name)) / self.weights(name),
+                "cost": recipe.costs.get(name),
+            }
+            for name in (*self.matrices, self.table)
+        ]
 
 
 def matrices(network: Network, parts: Sequence[Part]) -> dict[str, str]:
@@ -83,8 +120,9 @@ def matrices(network: Network, parts: Sequence[Part]) -> dict[str, str]:
     tensors, precise = network.tensors, tuple(f"{path}." for path in network.in_float32)
     return {
         f"{name}.weight": block
-        for part in parts
-        for block in network.parts[part]
+        for part, blocks in network.parts.items()
+        if part in parts
+        for block in blocks
         if part != "head" or not f"{block}.".startswith(precise)
         for name, module in network.get_submodule(block).named_modules(prefix=block)
         if isinstance(module, nn.Linear) and tensors.stored_name(f"{name}.weight") != tensors.table
@@ -101,12 +139,7 @@ def _usual_parts(network: Network) -> list[Part]:
 
 
 def _by_nearness(kind: BlockType) -> list[BlockType]:
-    """The type itself, then those that are at least as precise and need no other encoder."""
-    larger = (
-        TYPES[name] for name in LAYOUTS if TYPES[name].bits_per_weight >= kind.bits_per_weight
-    )
+    """The type itself, then ggml's that are at least as precise and need no other encoder."""
+    encoded = (one for name, one in GGML_TYPES.items() if name in LAYOUTS)
+    larger = (one for one in encoded if one.bits_per_weight >= kind.bits_per_weight)
     return [kind, *sorted(larger, key=lambda other: other.bits_per_weight)]
-
-
-def _bytes(shape: tuple[int, ...], kind: BlockType) -> int:
-    return shape[0] * kind.row_bytes(shape[1])

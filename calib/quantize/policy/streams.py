@@ -1,67 +1,27 @@
 """A set's activations between two blocks of a network, kept on disk.
 
-Nothing here knows a model. A stack is found by running the network once, and its inputs by running
-the network again as far as that stack, with the stacks before it giving their known results.
+A stack's inputs are found by running the network as far as that stack, with the stacks before it
+giving their known results.
 """
 
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import accumulate, groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from calib.base.errors import CalibError
 from calib.contracts.model import Inputs
 from calib.nn.network import Network
 from calib.quantize.policy.frames import Frames
-
-Forward = Callable[..., Tensor]
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Blocks of which each takes the one before's output."""
-
-    blocks: tuple[str, ...]
-    in_a_loop: bool
-    """Whether it runs again after its last block, as it does in the steps of a flow."""
+from calib.quantize.policy.stacks import Forward, Stack, replacing
 
 
 class StopRunningError(Exception):
     """All that was wanted of a forward pass has been seen."""
-
-
-def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
-    """In the order in which they first run."""
-    calls: list[str] = []
-    follows: dict[str, bool] = defaultdict(lambda: True)
-    last: Callable[[], Tensor | None] = lambda: None  # noqa: E731
-
-    def trace(block: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        nonlocal last
-        parent = block.rpartition(".")[0]
-        follows[block] &= x is last() and calls[-1].rpartition(".")[0] == parent
-        calls.append(block)
-        last = weakref.ref(output := forward(x, *args, **kwargs))
-        return output
-
-    with replacing(network, {block: partial(trace, block) for block in network.blocks}):
-        network.act([inputs])
-        once, order = list(calls), list(dict.fromkeys(calls))
-        starts = accumulate(not follows[block] for block in order)
-        runs = groupby(zip(starts, order, strict=True), key=itemgetter(0))
-        stacks = [tuple(block for _, block in run) for _, run in runs]
-        calls.clear()
-        network.act([inputs, inputs])  # A block on its own may be called for each sample.
-    return [Stack(s, (calls if len(s) == 1 else once).count(s[0]) > 1) for s in stacks]
 
 
 class Stream:
@@ -86,11 +46,40 @@ class Stream:
         )
         return [partial(module, x, *args, **kwargs) for x, (args, kwargs) in pairs]
 
-    def advance(self, block: str) -> None:
+    def layer(self, matrix: str) -> nn.Linear:
+        layer = self.network.get_submodule(matrix.removesuffix(".weight"))
+        assert isinstance(layer, nn.Linear)
+        return layer
+
+    def sharing_an_input(self, block: str, matrices: Sequence[str]) -> list[list[str]]:
+        """A block's matrices in groups, in the order of their use."""
+        with self._watching(matrices) as seen:
+            self.calls(block, 0)[0]()
+        groups: dict[int, list[str]] = {}
+        for matrix, inputs in seen.items():
+            groups.setdefault(id(inputs[0]), []).append(matrix)
+        return list(groups.values())
+
+    def inputs_of(self, block: str, matrix: str) -> Iterator[Tensor]:
+        """The rows of each batch that go into a matrix. The block is run only that far."""
         for number in range(len(self._frames.spans)):
-            outputs = [call() for call in self.calls(block, number)]
+            with self._watching([matrix], then_stop=True) as seen:
+                for call in self.calls(block, number):
+                    with suppress(StopRunningError):
+                        call()
+            yield _as_rows(seen[matrix])
+
+    def kept(self, matrix: str) -> Iterator[Tensor]:
+        """The same for a matrix whose inputs were kept in the last advance."""
+        return (self._load("kept", number)[matrix] for number in range(len(self._frames.spans)))
+
+    def advance(self, block: str, keeping: Sequence[str] = ()) -> None:
+        for number in range(len(self._frames.spans)):
+            with self._watching(keeping) as seen:
+                outputs = [call() for call in self.calls(block, number)]
             if not all(output.sum().isfinite() for output in outputs):
                 raise CalibError(f"{block} gives NaN or infinity. Check the checkpoint's weights.")
+            self._save("kept", number, {matrix: _as_rows(own) for matrix, own in seen.items()})
             self._save(self._rows_name, number, outputs)
         leaves_keys = self.network.keeps_cache and block in self.network.parts["language"]
         if block == self._stack.blocks[-1] and not (self._stack.in_a_loop or leaves_keys):
@@ -99,6 +88,22 @@ class Stream:
     @property
     def _rows_name(self) -> str:
         return self._stack.blocks[-1]
+
+    @contextmanager
+    def _watching(
+        self, matrices: Sequence[str], then_stop: bool = False
+    ) -> Iterator[dict[str, list[Tensor]]]:
+        seen: dict[str, list[Tensor]] = {}
+
+        def note(matrix: str, module: object, arguments: tuple[Tensor]) -> None:
+            seen.setdefault(matrix, []).append(arguments[0])
+            if then_stop:
+                raise StopRunningError
+
+        with ExitStack() as hooks:
+            for name in matrices:
+                hooks.enter_context(self.layer(name).register_forward_pre_hook(partial(note, name)))
+            yield seen
 
     def _record(self, batch: Sequence[Inputs], number: int) -> dict[str, list[Any]]:
         stack = self._stack
@@ -140,14 +145,6 @@ class Stream:
         return torch.load(self._folder / f"{name}.{number}", weights_only=False, mmap=True)
 
 
-@contextmanager
-def replacing(network: Network, stand_ins: Mapping[str, Forward]) -> Iterator[None]:
-    """Call these in place of the blocks. Each gets the block's own `forward` first."""
-    own = {name: network.get_submodule(name).forward for name in stand_ins}
-    try:
-        for name, stand_in in stand_ins.items():
-            network.get_submodule(name).forward = partial(stand_in, own[name])
-        yield
-    finally:
-        for name, forward in own.items():
-            network.get_submodule(name).forward = forward
+def _as_rows(inputs: Sequence[Tensor]) -> Tensor:
+    rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
+    return torch.cat(rows) if len(rows) > 1 else rows[0]

@@ -34,6 +34,8 @@ _PARALLEL = "module."
 
 
 class UpstreamCheckpoint(Target):
+    takes_own_types = True
+
     def check(self, model: PolicyModel) -> None:
         check_weights(network := model.network())
         saved = {name for names in _layout(model.checkpoint).values() for name in names.values()}

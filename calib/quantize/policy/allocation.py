@@ -1,0 +1,127 @@
+"""A type for each tensor, so that a budget is met at the least cost in the action."""
+
+import heapq
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from calib.base.errors import CalibError
+from calib.nn.blocks import TYPES
+from calib.quantize.policy.recipe import Choices, Recipe
+
+# The types to choose from, and each one's squared error relative to the weights' own square.
+# They are those of compensated rounding, which costs the coarsest more than their steps imply.
+ERRORS: Mapping[str | None, float] = {
+    "N1": 1.4, "N2": 0.165, "Q2_K": 0.107, "N3": 0.033, "Q3_K": 0.0245, "IQ4_XS": 0.0057,
+    "IQ4_NL": 0.0055, "Q4_K": 0.0056, "Q4_0": 0.0067, "Q5_K": 0.0013, "Q5_0": 0.0017,
+    "Q6_K": 0.00032, "Q8_0": 0.000026, "BF16": 0.000003, None: 0.0,
+}  # fmt: skip
+_TABLE_TYPES = set(ERRORS) - {"N1", "BF16", None}  # It must tell apart words that no data held.
+
+
+@dataclass(frozen=True)
+class Budget:
+    sizes: Mapping[str, Mapping[str | None, int]]
+    """The bytes of each tensor that shares the budget, in each type that it can have."""
+    nbytes: int
+    fixed: Mapping[str, str]
+    """The token table's type, unless it shares the budget."""
+
+    @property
+    def least(self) -> int:
+        return sum(min(sizes.values()) for sizes in self.sizes.values())
+
+    @property
+    def spent(self) -> int:
+        """About what any recipe for it will take."""
+        return min(self.nbytes, sum(max(sizes.values()) for sizes in self.sizes.values()))
+
+
+def budget_of_bits(choices: Choices, bits: float, table: str) -> Budget:
+    weights = sum(map(choices.weights, choices.matrices))
+    fixed = {choices.table: choices.nearest_to("BF16", table).types[choices.table]}
+    budget = Budget(_sizes(choices), math.floor(bits * weights / 8), fixed)
+    if budget.least > budget.nbytes:
+        least = math.ceil(800 * budget.least / weights) / 100
+        raise CalibError(f"bits={bits:g} cannot be met. The least is bits={least:g}{_why(choices)}")
+    return budget
+
+
+def budget_of_size(choices: Choices, size: int, table: str | None, besides: int) -> Budget:
+    """`besides` are the folder's bytes that are no weights."""
+    sizes, fixed = _sizes(choices), {}
+    if table:
+        fixed[choices.table] = choices.nearest_to("BF16", table).types[choices.table]
+    else:
+        every = _sizes_of(choices, choices.table)
+        sizes[choices.table] = {kind: every[kind] for kind in every if kind in _TABLE_TYPES}
+    rest = besides + sum(choices.nbytes(n, fixed.get(n)) for n in choices.read - sizes.keys())
+    budget = Budget(sizes, size - rest, fixed)
+    if budget.least > budget.nbytes:
+        least = math.ceil((budget.least + rest) / 1e4) / 100
+        raise CalibError(
+            f"A size of {size:,} bytes cannot be met. The smallest is size={least:g}MB{_why(choices)}"
+        )
+    return budget
+
+
+def allocate(choices: Choices, budget: Budget, unit_costs: Mapping[str, float]) -> Recipe:
+    chosen = cheapest(budget.sizes, unit_costs, budget.nbytes) | dict(budget.fixed)
+    costs = {name: unit_costs[name] * ERRORS.get(kind, 0) for name, kind in chosen.items()}
+    types, total = {name: kind for name, kind in chosen.items() if kind}, sum(costs.values()) or 1
+    kept = {
+        name: f"kept: {choices.refusal(name, TYPES['Q8_0'])}"
+        for name, sizes in budget.sizes.items()
+        if sizes.keys() == {None}
+    }
+    shares = {name: cost / total for name, cost in costs.items()}
+    return Recipe(types, choices.padding(types) | kept, shares)
+
+
+def cheapest(
+    sizes: Mapping[str, Mapping[str | None, int]], unit_costs: Mapping[str, float], nbytes: int
+) -> dict[str, str | None]:
+    """From the smallest types, it takes the step that gains most for each byte, while one fits."""
+    chosen = {name: min(own, key=lambda k: (own[k], ERRORS[k])) for name, own in sizes.items()}
+    left = nbytes - sum(sizes[name][kind] for name, kind in chosen.items())
+    steps: list[tuple[float, str, str | None]] = []
+
+    def extra(name: str, kind: str | None) -> int:
+        return sizes[name][kind] - sizes[name][chosen[name]]
+
+    def offer(name: str) -> None:
+        error = ERRORS[chosen[name]]
+        gains = {
+            kind: (error - ERRORS[kind]) / extra(name, kind)
+            for kind in sizes[name]
+            if ERRORS[kind] < error and 0 < extra(name, kind) <= left
+        }
+        if gains:
+            best = max(gains, key=gains.__getitem__)
+            heapq.heappush(steps, (-unit_costs[name] * gains[best], name, best))
+
+    for name in sizes:
+        offer(name)
+    while steps:
+        _, name, kind = heapq.heappop(steps)
+        if extra(name, kind) <= left:
+            left -= extra(name, kind)
+            chosen[name] = kind
+        offer(name)
+    return chosen
+
+
+def _sizes(choices: Choices) -> dict[str, dict[str | None, int]]:
+    return {name: _sizes_of(choices, name) for name in choices.matrices}
+
+
+def _sizes_of(choices: Choices, name: str) -> dict[str | None, int]:
+    kept = choices.nbytes(name, None)
+    allowed = (kind for kind in ERRORS if kind and not choices.refusal(name, TYPES[kind]))
+    sizes: dict[str | None, int] = {kind: choices.nbytes(name, kind) for kind in allowed}
+    return {kind: size for kind, size in sizes.items() if size < kept} | {None: kept}
+
+
+def _why(choices: Choices) -> str:
+    is_limited = choices.refusal(choices.table, TYPES["N2"])
+    return ", with the types that the target can run." if is_limited else "."

@@ -1,0 +1,175 @@
+"""What a run will make, and where. Everything that can be refused is refused here, at once."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.base.paths import user_path
+from calib.base.runtime import Runtime
+from calib.base.version import __version__
+from calib.files.cache import cache_folder
+from calib.files.compact import MANIFEST, read_manifest, verify_compact
+from calib.files.fingerprints import checksum, fingerprint
+from calib.files.space import require_space
+from calib.nn.blocks import block_type
+from calib.policy.recognition import open_model
+from calib.policy.weights import check_weights
+from calib.quantize.ggml import encoder_file
+from calib.quantize.policy.allocation import Budget, budget_of_bits, budget_of_size
+from calib.quantize.policy.compact import bytes_besides_weights, small_files
+from calib.quantize.policy.inputs import open_sources
+from calib.quantize.policy.recipe import Choices, Recipe
+from calib.quantize.policy.recipe_file import as_asked, parts_named, read_recipe
+from calib.quantize.settings import QuantizeSettings
+from calib.quantize.target import Target
+from calib.sets.calibration_set import CalibrationSet
+
+POLICY = "policy"
+_USUAL_TABLE = "Q8_0"
+
+
+class Plan:
+    def __init__(self, settings: QuantizeSettings, runtime: Runtime, in_sweep: bool) -> None:
+        self.settings, self.runtime = settings, runtime
+        self.method = "action" if settings.method == "auto" else settings.method
+        label = settings.label_for_policy()
+        self.targets: dict[str, Target] = {
+            name: registry.build("target", {"plugin": name}) for name in settings.target
+        }
+        self.cache = user_path(settings.cache_dir or cache_folder() / "quantize")
+        self.sources = open_sources(settings, self.cache)
+        self.model = model = open_model(self.sources.config)
+        self.always_read = set(model.checkpoint.consulted)  # Some keep statistics among weights.
+        for target in self.targets.values():
+            target.check(model)
+        model.processor(next(iter(model.robots), None))
+        self.asked = self._settle_types()
+        self.original = model.checkpoint.describe()
+        self.options = {"plugin": self.sources.config["plugin"], **model.options.identity()}
+        self.data_hash, self.hash = self._hashes()
+
+        self.name = settings.name or f"{model.family}_{self.method}_{label}"
+        self.folder = user_path(settings.output_dir or "outputs")
+        if not settings.output_dir or in_sweep:
+            self.folder /= f"{self.name}-{self.hash[:12]}"
+        self.policy, self.figures = self.folder / POLICY, self.folder / f"{self.name}_quality.json"
+        self.is_made = self._check_place()
+        needs = self.size * (2 + 4 * len(self.targets))
+        require_space([(self.folder, needs)], "Quantizing", "Choose another output_dir.")
+
+    @property
+    def size(self) -> int:
+        """About what the folder will take."""
+        choices, asked = self.choices, self.asked
+        if isinstance(asked, Recipe):
+            return self._besides + choices.size(asked.types)
+        shared = sum(choices.nbytes(name, None) for name in asked.sizes)
+        return self._besides + choices.size(asked.fixed) - shared + asked.spent
+
+    def described(self, recipe: Recipe | None) -> dict[str, Any]:
+        """Without a recipe, what is known before the types are chosen."""
+        settings, sources, choices = self.settings, self.sources, self.choices
+        sets = zip((sources.calibration, sources.holdout), sources.counts, strict=True)
+        calibration, holdout = (_described(samples, count) for samples, count in sets)
+        if recipe:
+            table, bits = recipe.types.get(choices.table), choices.bits_per_weight(recipe.types)
+        else:
+            assert isinstance(self.asked, Budget)
+            weights = sum(map(choices.weights, self.asked.sizes))
+            table, bits = self.asked.fixed.get(choices.table), 8 * self.asked.spent / weights
+        return {
+            "name": self.name,
+            "family": self.model.family,
+            "checkpoint": {k: self.original[k] for k in ("location", "commit", "fingerprint")},
+            "set": calibration,
+            "holdout": holdout,
+            "seed": settings.seed,
+            "type": None if settings.in_place_of_type else settings.type,
+            "bits": settings.bits,
+            "size": settings.size,
+            "recipe_file": settings.recipe,
+            "table": table,
+            "method": self.method,
+            "damping": settings.damping,
+            "parts": choices.parts,
+            "exceptions": dict(recipe.exceptions) if recipe else {},
+            "bits_per_weight": bits,
+            "original_bytes": self.model.checkpoint.weight_bytes(),
+            "recipe": self.hash,
+        }
+
+    def _settle_types(self) -> Recipe | Budget:
+        settings, network = self.settings, self.model.network()
+        check_weights(network)
+        table = block_type(settings.table or _USUAL_TABLE).name
+        asked = read_recipe(user_path(settings.recipe), network) if settings.recipe else {}
+        parts = parts_named(asked, network) if asked else settings.parts
+        self.choices = choices = Choices(self.model, network, parts, self.targets)
+        self.files = small_files(self.model)
+        self._besides = bytes_besides_weights(choices, self.files, self.always_read)
+        if asked:
+            if settings.table:
+                asked.pop(choices.table, None)
+            return as_asked(asked, choices, table)
+        if not choices.matrices:
+            raise CalibError(f"This policy has no matrix to quantize in parts={choices.parts}.")
+        if settings.bits:
+            return budget_of_bits(choices, settings.bits, table)
+        if settings.size:
+            return budget_of_size(choices, settings.size, settings.table, self._besides)
+        return choices.nearest_to(str(settings.type), table)
+
+    def _hashes(self) -> tuple[str, str]:
+        """Of what determines the measurements, and of what determines the bytes."""
+        original, asked, samples = self.original, self.asked, self.sources.calibration
+        base = self.model.base and self.model.base.describe()["fingerprint"]
+        data = fingerprint(
+            [__version__, original["fingerprint"], original["commit"], base, self.options],
+            samples and samples.fingerprint(),
+            [self.runtime.device.split(":")[0], self.runtime.dtype, self.settings.seed],
+        )
+        if isinstance(asked, Recipe):
+            types, budget = asked.types, None
+        else:
+            types, budget = asked.fixed, [asked.nbytes, [list(s) for s in asked.sizes.values()]]
+        encoders = filter(None, map(encoder_file, sorted(set(types.values()))))
+        how = [self.method, self.settings.damping, list(map(checksum, encoders))]
+        return data, fingerprint(data, self.choices.parts, types, budget, how)
+
+    def _check_place(self) -> bool:
+        """Whether the policy is there already. Anything else in its place is an error."""
+        places = [self.policy, *(self.folder / name for name in self.targets)]
+        read = [Path(files.label) for files in (self.model.checkpoint, self.model.base) if files]
+        for place in places:
+            if any(original.resolve().is_relative_to(place.resolve()) for original in read):
+                raise CalibError(
+                    f"{place} holds the checkpoint that is being read. Choose another output_dir."
+                )
+        if self.settings.overwrite:
+            return False
+        with suppress(CalibError, OSError):
+            if read_manifest(self.policy / MANIFEST).provenance["recipe"] == self.hash:
+                with suppress(CalibError):
+                    return bool(verify_compact(self.policy))
+                return False
+        if place := next(filter(Path.exists, [*places, self.figures]), None):
+            raise CalibError(
+                f"{place} exists and was made from other inputs. Choose another output_dir, "
+                "or replace it with overwrite=true."
+            )
+        return False
+
+
+def _described(samples: CalibrationSet | None, frames: int) -> dict[str, Any] | None:
+    if samples is None:
+        return {"frames": frames} if frames else None
+    datasets = samples.record.provenance.datasets
+    return {
+        "frames": frames,
+        "episodes": samples.record.num_episodes,
+        "id": samples.record.set.id,
+        "location": str(samples.path),
+        "datasets": [{"location": d.location, "fingerprint": d.fingerprint} for d in datasets],
+    }

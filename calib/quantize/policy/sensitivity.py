@@ -1,0 +1,177 @@
+"""What each tensor's errors do to the action, by gradients through the whole policy.
+
+The gradient is that of one random projection of each frame's answer, so its square is on average
+the squared effect on the answer. Each block is run again on the way back, so only one block's
+weights are ever in memory. What is kept of the rows is a *sketch*: a few sums of them, with random
+signs, whose products are on average those of all the rows.
+"""
+
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from calib.base.runtime import Runtime
+from calib.base.terminal import progress
+from calib.contracts.model import Inputs
+from calib.files.arrays import index_safetensors
+from calib.files.cache import written_whole
+from calib.nn.network import Network
+from calib.nn.tensors import to_torch
+from calib.policy.model import PolicyModel
+from calib.policy.weights import streamed
+from calib.quantize.policy.frames import Frames
+
+_GRADIENT_SUMS, _INPUT_SUMS = 2048, 512  # over all frames
+_MOST_SUMS_A_FRAME = 32
+
+
+class Sensitivity:
+    """Measured once for a set, whatever the types, and kept in a file for each batch."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._batches = [index_safetensors(file) for file in files]
+
+    def row_effects(self, name: str) -> list[Tensor]:
+        """For each batch, the squared gradient of each row that the matrix computes."""
+        return self._read("effects", name)
+
+    def row_energies(self, name: str) -> list[Tensor]:
+        """The same for the squared inputs. A token table's input picks one row, so has 1."""
+        return self._read("energies", name)
+
+    def gradients(self, name: str) -> Tensor:
+        """[sums, outputs]."""
+        return torch.cat(self._read("gradients", name))
+
+    def inputs(self, name: str) -> Tensor:
+        """[sums, inputs]."""
+        return torch.cat(self._read("inputs", name))
+
+    def _read(self, what: str, name: str) -> list[Tensor]:
+        return [to_torch(batch[f"{what}/{name}"].read()).float() for batch in self._batches]
+
+
+def measure_sensitivity(
+    model: PolicyModel,
+    frames: Frames,
+    names: Collection[str],
+    runtime: Runtime,
+    seed: int,
+    folder: Path,
+) -> Sensitivity:
+    """Of these matrices and the token table. Batches that are in `folder` are not run again."""
+    files = [folder / f"{number}.safetensors" for number in range(len(frames.spans))]
+    if waiting := [number for number, file in enumerate(files) if not file.is_file()]:
+        network = streamed(model.network("calibrate"), runtime)
+        for block in map(network.get_submodule, network.blocks):
+            block.forward = partial(_run_twice, block.forward)
+        total = sum(len(frames.spans[number]) for number in waiting)
+        with progress("Effects on the action", total, "frame") as bar:
+            for number in waiting:
+                batch = [frames.inputs(index) for index in frames.spans[number]]
+                found = _measure(network, batch, names, len(frames), [seed, number])
+                with written_whole(files[number]) as draft:
+                    save_file(found, draft)
+                bar.update(len(batch))
+    return Sensitivity(files)
+
+
+def _run_twice(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    # No weight takes a gradient, so the graph starts at the first block's input.
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    return checkpoint(partial(forward, **kwargs), x, *args, use_reentrant=False)
+
+
+@dataclass
+class _Sketch:
+    size: int
+    random: np.random.Generator
+    sums: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
+    rows: int = 0
+
+    def add(self, rows: Tensor) -> None:
+        signed = rows * rows.new_tensor(self.random.choice([-1, 1], (len(rows), 1)))
+        before = self.rows % self.size
+        padded = functional.pad(signed, (0, 0, before, -(before + len(rows)) % self.size))
+        sums = padded.view(-1, self.size, rows.shape[1]).sum(0)
+        self.sums = (sums + self.sums if self.rows else sums).bfloat16()
+        self.rows += len(rows)
+
+
+class _Watcher:
+    """Sees a layer's calls, and later their gradients."""
+
+    def __init__(self, gradients: _Sketch, inputs: _Sketch) -> None:
+        self._sketches = {"gradients": gradients, "inputs": inputs}
+        self._effects: list[Tensor] = [torch.zeros(0)]
+        self._energies: list[Tensor] = [torch.zeros(0)]
+
+    def see(self, module: object, arguments: tuple[Tensor], output: Tensor) -> None:
+        x, count = arguments[0].detach(), output.shape[:-1].numel()
+        if count and x.is_floating_point():
+            self._sketches["inputs"].add(x := x.reshape(count, -1).float())
+            self._energies.append(x.square().sum(1).cpu())
+        else:
+            self._energies.append(torch.ones(count))
+        self._effects.append(effects := torch.zeros(count))
+        if count:
+            output.requires_grad_().register_hook(partial(self._note, effects))
+
+    def found(self) -> dict[str, Tensor]:
+        sums = {what: one.sums[: one.rows].cpu() for what, one in self._sketches.items()}
+        return sums | {"effects": torch.cat(self._effects), "energies": torch.cat(self._energies)}
+
+    def _note(self, effects: Tensor, gradient: Tensor) -> None:
+        rows = gradient.reshape(len(effects), -1).float()
+        effects.copy_(squares := rows.square().sum(1))
+        # A few rows would outweigh all the others, so each counts by its length and not its square.
+        self._sketches["gradients"].add(rows * squares.clamp(min=1e-30).pow(-0.25)[:, None])
+
+
+def _measure(
+    network: Network, batch: Sequence[Inputs], names: Collection[str], frames: int, seed: list[int]
+) -> dict[str, Tensor]:
+    layers = {name: network.get_submodule(name.removesuffix(".weight")) for name in names}
+    layers[network.tensors.table] = network.table
+    sizes = [
+        len(batch) * min(_MOST_SUMS_A_FRAME, max(1, sums // frames))
+        for sums in (_GRADIENT_SUMS, _INPUT_SUMS)
+    ]
+    watchers = {}
+    with ExitStack() as hooks:  # They are gone before the blocks run again.
+        for name, layer in layers.items():
+            random = np.random.default_rng([*seed, zlib.crc32(name.encode())])
+            watchers[name] = _Watcher(*(_Sketch(size, random) for size in sizes))
+            hooks.enter_context(layer.register_forward_hook(watchers[name].see))
+        projection = _projection(network, batch, np.random.default_rng(seed))
+    projection.backward()
+    return {f"{what}/{n}": v for n, one in watchers.items() for what, v in one.found().items()}
+
+
+def _projection(network: Network, batch: Sequence[Inputs], random: np.random.Generator) -> Tensor:
+    samples, terms = [inputs.sample for inputs in batch], []
+    for sample, said in zip(samples, network.predict(samples, network.embed(batch)), strict=True):
+        if said.logits is not None:
+            # Its squared gradient is then the curvature of the KL divergence.
+            logs = said.logits.float().log_softmax(dim=-1)
+            answer = logs * (logs.detach() / 2).exp()
+        elif said.actions is not None:
+            scale = sample["action_units"][0].astype(np.float32)
+            answer = said.actions[:, : scale.shape[-1]] * network.on_device(scale)
+        else:
+            assert said.values is not None
+            answer = said.values
+        signs = random.choice(np.array([-1, 1], np.float32), answer.shape)
+        terms.append((answer * network.on_device(signs)).sum())
+    return torch.stack(terms).sum()

@@ -1,0 +1,88 @@
+"""A network's stacks of blocks, found by running it once. Nothing here knows a model."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, groupby
+from operator import itemgetter
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from calib.contracts.model import Inputs
+from calib.nn.network import Network
+
+Forward = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Blocks of which each takes the one before's output."""
+
+    blocks: tuple[str, ...]
+    in_a_loop: bool
+    """Whether it runs again after its last block, as it does in the steps of a flow."""
+
+
+def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
+    """In the order in which they first run."""
+    calls: list[str] = []
+    follows: dict[str, bool] = defaultdict(lambda: True)
+    last: Callable[[], Tensor | None] = lambda: None  # noqa: E731
+
+    def trace(block: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        nonlocal last
+        parent = block.rpartition(".")[0]
+        follows[block] &= x is last() and calls[-1].rpartition(".")[0] == parent
+        calls.append(block)
+        last = weakref.ref(output := forward(x, *args, **kwargs))
+        return output
+
+    with replacing(network, {block: partial(trace, block) for block in network.blocks}):
+        network.act([inputs])
+        once, order = list(calls), list(dict.fromkeys(calls))
+        starts = accumulate(not follows[block] for block in order)
+        runs = groupby(zip(starts, order, strict=True), key=itemgetter(0))
+        stacks = [tuple(block for _, block in run) for _, run in runs]
+        calls.clear()
+        network.act([inputs, inputs])  # A block on its own may be called for each sample.
+    return [Stack(s, (calls if len(s) == 1 else once).count(s[0]) > 1) for s in stacks]
+
+
+@contextmanager
+def replacing(network: Network, stand_ins: Mapping[str, Forward]) -> Iterator[None]:
+    """Call these in place of the blocks. Each gets the block's own `forward` first."""
+    own = {name: network.get_submodule(name).forward for name in stand_ins}
+    try:
+        for name, stand_in in stand_ins.items():
+            network.get_submodule(name).forward = partial(stand_in, own[name])
+        yield
+    finally:
+        for name, forward in own.items():
+            network.get_submodule(name).forward = forward
+
+
+def remembering(stacks: Sequence[Stack], known: dict[str, Tensor]) -> dict[str, Forward]:
+    """Stand-ins that run a stack once for the same inputs. Networks that have the same weights in
+    these stacks may share what is `known`."""
+    key = ""
+
+    def call(stack: Stack, block: str, forward: Forward, x: Tensor, *args: Any, **kw: Any) -> Tensor:
+        nonlocal key
+        if block == stack.blocks[0]:
+            digest = xxhash.xxh3_128(block.encode())
+            for value in filter(torch.is_tensor, (x, *args, *kw.values())):
+                digest.update(value.flatten().contiguous().view(torch.uint8).cpu().numpy().data)
+            key = digest.hexdigest()
+        is_last = block == stack.blocks[-1]
+        if key in known:
+            return known[key] if is_last else x
+        output = forward(x, *args, **kw)
+        return known.setdefault(key, output) if is_last else output
+
+    return {block: partial(call, stack, block) for stack in stacks for block in stack.blocks}
