@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from calib.quantize.settings import QuantizeSettings
     from calib.tracking.runs import Tracker
 
-_USUAL_FRAMES = 128
+_USUAL_FRAMES = 64
 
 
 def run_quantize(arguments: Sequence[str]) -> None:
@@ -54,7 +54,7 @@ def _quantize(request: Request) -> "Result":
     from calib.quantize.tracking import log_result
     from calib.tracking.runs import Tracker, tracked
 
-    settings = _read_settings(request)
+    settings = read_settings(request)
     if settings.dry_run:
         return _make(settings, request, Tracker())
     name, group = settings.name or "quantize", request.sweep  # The result then names the run.
@@ -84,7 +84,7 @@ def _make(settings: "QuantizeSettings", request: Request, tracker: "Tracker") ->
     return result
 
 
-def _read_settings(request: Request) -> "QuantizeSettings":
+def read_settings(request: Request) -> "QuantizeSettings":
     from calib.cli.request import dataset_parts, plugin_config
     from calib.quantize.settings import QuantizeSettings
 

@@ -2,7 +2,7 @@
 
 This is the rule of GPTQ (Frantar et al., 2022) in the equivalent form of LDLQ (Chee et al., 2023),
 which needs one Cholesky factor and no inverse. Using it on both sides follows YAQA (Tseng et al.,
-2025). The factor's order is walked backwards, so that the strongest have the most left to help them.
+2025). The factor's order is walked backwards, so that the strongest have the most to help them.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from calib.quantize.ggml.levels import reciprocal, snap
 
 _ROW_DAMPING = 0.05
 _PANEL = 256
-# Of those that are left, one in so many is rounded in each step. While many are left, little is lost
-# by that, and a matrix takes some hundred steps whatever its size.
+# Of those that are left, one in so many is rounded in each step. While many are left, little is
+# lost by that, and a matrix takes some hundred steps whatever its size.
 _COLUMNS_PER_STEP, _ROWS_PER_STEP = 24, 3
 _FEWEST_ROWS = 6
 _HELPING_ROWS = 2048

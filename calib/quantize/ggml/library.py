@@ -33,13 +33,16 @@ def encoder_file(type: str) -> Path | None:
     return file
 
 
-def encode(values: torch.Tensor, type: str, importance: torch.Tensor) -> torch.Tensor:
-    """`values` must be finite and `importance` positive, or ggml aborts the process."""
+def encode(values: torch.Tensor, type: str, importance: torch.Tensor | None) -> torch.Tensor:
+    """`values` must be finite and `importance` positive, or ggml aborts the process. So it
+    does if an IQ type has no importance."""
     rows, width = values.shape
-    source, weights = (part.to("cpu", torch.float32).contiguous() for part in (values, importance))
+    source = values.to("cpu", torch.float32).contiguous()
+    weights = None if importance is None else importance.to(source).contiguous()
     packed = torch.zeros(rows, TYPES[type].row_bytes(width), dtype=torch.uint8, device="cpu")
     number, encoder = gguf.GGMLQuantizationType[type], _encoder(_library_file())
-    encoder(number, source.data_ptr(), packed.data_ptr(), 0, rows, width, weights.data_ptr())
+    pointer = None if weights is None else weights.data_ptr()
+    encoder(number, source.data_ptr(), packed.data_ptr(), 0, rows, width, pointer)
     return packed.to(values.device)
 
 

@@ -60,7 +60,7 @@ def budget_of_size(choices: Choices, size: int, table: str | None, besides: int)
     if budget.least > budget.nbytes:
         least = math.ceil((budget.least + rest) / 1e4) / 100
         raise CalibError(
-            f"A size of {size:,} bytes cannot be met. The smallest is size={least:g}MB{_why(choices)}"
+            f"{size:,} bytes cannot be met. The smallest is size={least:g}MB{_why(choices)}"
         )
     return budget
 

@@ -130,7 +130,10 @@ def bytes_besides_weights(choices: Choices, files: Mapping[str, Path], also: Ite
         sum(path.stat().st_size for path in files.values())
         + sum(tensors.stored(name).nbytes for name in extra)
         + sum(2 * len(name) + 190 for name in held)
-        + sum(len(name) + 50 for name in (*choices.matrices, *tensors.checkpoint.weight_map.keys() - held))
+        + sum(
+            len(name) + 50
+            for name in (*choices.matrices, *tensors.checkpoint.weight_map.keys() - held)
+        )
         + 150 * (len(files) + len(blocks) + choices.size({}) // _FILE_BYTES)
         + _PROVENANCE_BYTES
     )

@@ -129,7 +129,9 @@ class _Run:
                 "command": self._command,
                 "warnings": list(self._warnings),
             }
-            writer.finish(plan.files, plan.choices.read | plan.always_read, plan.options, provenance)
+            writer.finish(
+                plan.files, plan.choices.read | plan.always_read, plan.options, provenance
+            )
             if plan.settings.size and (size := _size_of(draft)) > plan.settings.size:
                 warn(f"The policy takes {size:,} bytes, as its provenance is unusually long.")
         others = {path.name for path in plan.folder.iterdir()} - plan.targets.keys()

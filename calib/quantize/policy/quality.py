@@ -147,7 +147,7 @@ def _breakdown(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -
         "action_error": float(apart.mean()) if answer == "actions" else None,
         "action_error_by_dimension": apart.mean(axis=0).tolist() if answer == "actions" else None,
         "value_error": float(apart.mean()) if answer == "values" else None,
-        "kl": _kl(rough, exact) if answer == "logits" else None,
+        "kl": kl_divergence(rough, exact) if answer == "logits" else None,
         "error_by_task": {
             task: relative_error([rough[n] for n in own], [exact[n] for n in own])
             for task, own in sorted(by_task.items())
@@ -160,7 +160,7 @@ def _described(row: Mapping[str, Any]) -> dict[str, Any]:
     return {key: row[key] for key in ("dataset", "episode", "step", "task")}
 
 
-def _kl(rough: Sequence[Array], exact: Sequence[Array]) -> float:
+def kl_divergence(rough: Sequence[Array], exact: Sequence[Array]) -> float:
     q, p = (torch.from_numpy(np.concatenate(a)).double().log_softmax(1) for a in (rough, exact))
     return float((p.exp() * (p - q)).sum(dim=1).mean())
 

@@ -28,7 +28,9 @@ def read_recipe(path: Path, network: Network) -> Asked:
         raise CalibError(f"recipe={path} is no file. Give the _recipe.json of an earlier result.")
     text, known = read_text(path), {*matrices(network, PARTS), network.tensors.table}
     stated = parse_object(text, str(path))
-    for name, count in Counter(name for name, _ in json.loads(text, object_pairs_hook=list)).items():
+    for name, count in Counter(
+        name for name, _ in json.loads(text, object_pairs_hook=list)
+    ).items():
         if count > 1:
             raise CalibError(f"{path} names {name} {count} times. Keep one.")
         if name not in known:

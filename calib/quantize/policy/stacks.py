@@ -72,7 +72,9 @@ def remembering(stacks: Sequence[Stack], known: dict[str, Tensor]) -> dict[str, 
     these stacks may share what is `known`."""
     key = ""
 
-    def call(stack: Stack, block: str, forward: Forward, x: Tensor, *args: Any, **kw: Any) -> Tensor:
+    def call(
+        stack: Stack, block: str, forward: Forward, x: Tensor, *args: Any, **kw: Any
+    ) -> Tensor:
         nonlocal key
         if block == stack.blocks[0]:
             digest = xxhash.xxh3_128(block.encode())

@@ -1,0 +1,92 @@
+"""Prints a line for each ROW: its bytes, error, success, processor minutes and memory.
+
+A ROW is `calib KEY=VALUE…`, `nearest TYPE`, `imatrix TYPE` or `autoround BITS GROUP [STEPS]`.
+ggml's encoder must be at hand (docs/types.md), and AUTOROUND_PYTHON must name an interpreter that
+has auto-round and calib. Rows that were made before are only judged.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import calib
+from calib.files.arrays import Array
+from calib.files.fingerprints import fingerprint
+from calib.quantize.policy.quality import kl_divergence, relative_error
+from calib.sets.calibration_set import CalibrationSet
+
+WORK = Path("outputs/benchmarks/quantizers").absolute()
+_TOGETHER = 16
+
+
+def make(row: str, job: list[str]) -> Path:
+    """In a process of its own, so that time and memory are the row's alone."""
+    folder, (tool, *keys) = WORK / fingerprint(row, job)[:12], shlex.split(row)
+    if not (folder / "spent.json").exists():
+        python = os.environ["AUTOROUND_PYTHON"] if tool == "autoround" else sys.executable
+        module = "benchmarks.quantizers.making"
+        subprocess.run([python, "-m", module, folder, tool, json.dumps([job, keys])], check=True)
+    return folder
+
+
+def answers(checkpoint: object, samples: CalibrationSet, cache: Path) -> list[Array]:
+    file = cache / f"{fingerprint(str(checkpoint), samples.fingerprint())[:12]}.npy"
+    if not file.exists():
+        policy, found = calib.load_policy(str(checkpoint), unpack=True), []
+        for start in range(0, len(samples), _TOGETHER):
+            rows = range(len(samples))[start : start + _TOGETHER]
+            noises = [samples[n].get("noise") for n in rows]
+            found += policy.act_on([samples.observation(n) for n in rows], noises)
+        np.save(file, np.stack(found))
+    return list(np.load(file))
+
+
+def success(folder: Path, original: str, simulator: list[str]) -> str:
+    evaluation = calib.evaluate_policy(
+        *(*simulator, "unpack=true", "overwrite=true", "wandb.mode=disabled"),
+        model={"checkpoint": folder / "policy"},
+        baseline=original,
+        output_dir=folder,
+    )
+    figures = evaluation.document()
+    return json.dumps({key: figures[key] for key in ("success_rate", "interval", "comparison")})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("data", type=shlex.split, help="keys that choose the dataset")
+    parser.add_argument("rows", nargs="+", metavar="ROW")
+    parser.add_argument("--keys", type=shlex.split, default=[], help="for every row")
+    parser.add_argument("--holdout", type=shlex.split, action="append", help="a sampler's keys")
+    parser.add_argument("--simulator", type=shlex.split, help="keys of calib evaluate")
+    asked = parser.parse_args()
+    job = [f"model.checkpoint={asked.checkpoint}", *asked.data, "wandb.mode=disabled"]
+    holdouts = [
+        calib.collect(
+            *("model=auto", "dataset=auto", *job, "content=observations", "format=safetensors"),
+            *("sampler.part=holdout", *keys, f"output_dir={WORK / fingerprint(job, keys)[:12]}"),
+        )
+        for keys in asked.holdout or [["sampler.frames=64"]]
+    ]
+    exact = [answers(asked.checkpoint, samples, WORK) for samples in holdouts]
+    for row in asked.rows:
+        folder = make(row, [*job, "sampler.part=calibration", "holdout_frames=0", *asked.keys])
+        spent = json.loads((folder / "spent.json").read_text())
+        measure = kl_divergence if spent["answer"] == "logits" else relative_error
+        rough = (answers(folder / "policy", samples, folder) for samples in holdouts)
+        cells = [row, f"{spent['bits']:.2f} bits", f"{spent['bytes'] / 1e6:.1f} MB"]
+        cells += [f"{measure(*pair):.4f}" for pair in zip(rough, exact, strict=True)]
+        cells += [f"{spent['seconds'] / 60:.1f} min", f"{spent['peak_bytes'] / 1e9:.1f} GB"]
+        cells += [success(folder, asked.checkpoint, asked.simulator)] if asked.simulator else []
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

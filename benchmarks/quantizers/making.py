@@ -1,0 +1,104 @@
+"""Makes one row's policy. A peer's is saved as a compact policy too, so that all run alike."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import calib
+from calib.base.runtime import Runtime
+from calib.cli.composition import compose_request
+from calib.cli.quantize import read_settings
+from calib.nn.blocks import TYPES
+from calib.policy.weights import read_tensor, streamed
+from calib.quantize.ggml import library
+from calib.quantize.policy.compact import CompactWriter
+from calib.quantize.policy.frames import Frames
+from calib.quantize.policy.inputs import processors
+from calib.quantize.policy.plan import Plan
+from calib.quantize.policy.recipe import Recipe
+from calib.quantize.policy.rounding import Rounding
+from calib.quantize.policy.stacks import find_stacks
+from calib.quantize.policy.streams import Stream
+
+
+def by_ggml(plan: Plan, name: str, importance: Tensor | None) -> Tensor:
+    kind, weight = str(plan.settings.type), read_tensor(plan.model.tensors.stored(name)).float()
+    padding = (0, -weight.shape[1] % TYPES[kind].block_size)
+    importance = None if importance is None else functional.pad(importance, padding) + 1e-12
+    return library.encode(functional.pad(weight, padding), kind, importance)
+
+
+def with_importance(plan: Plan, frames: Frames, scratch: Path) -> Iterator[Mapping[str, Tensor]]:
+    """Each input's mean square in the original, which is what llama-imatrix collects."""
+    stream = Stream(streamed(plan.model.network("calibrate"), Runtime()), frames, scratch / "rows")
+    waiting = blocks_of(plan)
+    for stack in find_stacks(stream.network, frames.inputs(0)):
+        if waiting:
+            stream.enter(stack)
+            for block in stack.blocks:
+                stream.advance(block, keeping=(names := waiting.pop(block, [])))
+                energies = {n: torch.cat(list(stream.kept(n))).square().mean(0) for n in names}
+                yield {name: by_ggml(plan, name, energy) for name, energy in energies.items()}
+
+
+def blocks_of(plan: Plan) -> dict[str, list[str]]:
+    matrices = plan.choices.matrices
+    return {block: list(names) for block, names in groupby(matrices, matrices.__getitem__)}
+
+
+@torch.no_grad()
+def make_peer(folder: Path, tool: str, job: list[str], keys: list[str]) -> dict[str, Any]:
+    # AutoRound's values are kept in float16, and counted as it would pack them.
+    kind = "F16" if tool == "autoround" else keys[0]
+    asked = [*job, f"type={kind}", f"output_dir={folder}", "overwrite=true"]
+    plan = Plan(read_settings(compose_request("quantize", asked, {})), Runtime(), in_sweep=False)
+    assert isinstance(plan.asked, Recipe) and plan.sources.calibration is not None
+    types, samples, choices = plan.asked.types, plan.sources.calibration, plan.choices
+    frames = Frames(samples, processors(plan.sources.config, samples))
+    writer = CompactWriter(plan.policy, plan.model.tensors, types)
+    Rounding(plan.model, types, writer, "cpu").round_table()
+    bits = stored_bits = choices.bits_per_weight(types)
+    with TemporaryDirectory() as scratch:
+        if tool == "autoround":
+            from benchmarks.quantizers.autoround import tuned
+
+            blocks = tuned(plan, frames, blocks_of(plan), Path(scratch), *map(int, keys))
+            bits = int(keys[0]) + 16 / int(keys[1])
+        elif tool == "imatrix":
+            blocks = with_importance(plan, frames, Path(scratch))
+        else:
+            blocks = ({n: by_ggml(plan, n, None) for n in own} for own in blocks_of(plan).values())
+        for tensors in filter(None, blocks):
+            writer.add(tensors)
+    provenance = plan.described(plan.asked) | {"checkpoint": plan.original, "method": tool}
+    writer.finish(plan.files, choices.read | plan.always_read, plan.options, provenance)
+    size = sum(path.stat().st_size for path in plan.policy.rglob("*") if path.is_file())
+    size -= (stored_bits - bits) * sum(map(choices.weights, choices.matrices)) / 8
+    return {"bits": bits, "bytes": size}
+
+
+def main(folder: Path, tool: str, job: list[str], keys: list[str]) -> None:
+    if tool == "calib":
+        quality = calib.quantize_policy(*job, *keys, output_dir=folder, overwrite=True).quality
+        assert quality is not None
+        made = {"bits": quality["bits_per_weight"], "bytes": quality["bytes"]}
+    else:
+        made = make_peer(folder, tool, job, keys)
+    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    made |= {"seconds": time.process_time(), "peak_bytes": 1024 * int(peak)}
+    made["answer"] = calib.load_policy(folder / "policy").processor.answer
+    (folder / "spent.json").write_text(json.dumps(made))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], *json.loads(sys.argv[3]))
