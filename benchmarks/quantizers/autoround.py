@@ -93,7 +93,12 @@ def _reader(plan: Plan, block: str) -> Callable[[str], Tensor]:
 
 
 def _tune(
-    block: nn.Module, paths: Sequence[str], calls: list[list[Any]], bits: int, group: int, steps: int
+    block: nn.Module,
+    paths: Sequence[str],
+    calls: list[list[Any]],
+    bits: int,
+    group: int,
+    steps: int,
 ) -> nn.Module:
     numbers = [torch.full((1, 1, 1), float(number)) for number in range(len(calls[0]))]
     wanted = list(map(_Layer(block, calls[1], paths), numbers))

@@ -13,10 +13,11 @@ from calib.nn.blocks import TYPES
 from calib.policy.recognition import open_model
 from calib.policy.weights import load, streamed
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.effects import _projection, row_effects
 from calib.quantize.policy.frames import Frames
-from calib.quantize.policy.recipe import make_recipe, matrices
-from calib.quantize.policy.streams import Stream, find_stacks
+from calib.quantize.policy.recipe import Choices, matrices
+from calib.quantize.policy.sensitivity import _projection, measure_sensitivity
+from calib.quantize.policy.stacks import find_stacks
+from calib.quantize.policy.streams import Stream
 from calib.quantize.target import Target
 from tests.support.running import python
 
@@ -58,11 +59,14 @@ def test_each_block_is_called_as_in_a_whole_pass(family, calibration, tmp_path):
             stream.advance(block)
 
 
-def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(family, calibration):
+def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(
+    family, calibration, tmp_path
+):
     model, frames = calibration(family)
     network = load(model.network("calibrate"), Runtime(), fast=False)
     names = list(matrices(network, ["vision", "connector", "language", "head"]))
-    effects, outputs = row_effects(model, frames, names, Runtime(), seed=3), {n: [] for n in names}
+    found = measure_sensitivity(model, frames, names, Runtime(), 3, tmp_path)
+    outputs = {name: [] for name in names}
     for name, seen in outputs.items():
         layer = network.get_submodule(name.removesuffix(".weight"))
         layer.register_forward_hook(lambda _, __, y, to=seen: to.append(y) or y.retain_grad())
@@ -73,8 +77,9 @@ def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(family
             (torch.zeros_like(y) if y.grad is None else y.grad).square().sum(-1).flatten()
             for y in seen
         ]
-        torch.testing.assert_close(effects[f"0/{name}"], torch.cat(rows), rtol=1e-3, atol=1e-10)
-        assert effects[f"0/{name}"].any(), name
+        effects = found.row_effects(name)[0]
+        torch.testing.assert_close(effects, torch.cat(rows), rtol=1e-3, atol=1e-10)
+        assert effects.any(), name
 
 
 class Unpadded(Target):
@@ -89,7 +94,8 @@ def test_a_matrix_that_a_type_does_not_fit_is_padded_changed_or_kept_and_listed(
     model = open_model({"plugin": "auto", "checkpoint": str(tiny("smolvla"))})
     network, parts = model.network(), ["connector", "language", "head"]
     free, bound = (
-        make_recipe(model, network, "Q4_K", "Q8_0", parts, t) for t in ({}, {"t": Unpadded(None)})
+        Choices(model, network, parts, t).nearest_to("Q4_K", "Q8_0")
+        for t in ({}, {"t": Unpadded(None)})
     )
     named = {name.split("model.")[-1]: name for name in matrices(network, parts)}
     down, up = (named[f"layers.0.mlp.{name}_proj.weight"] for name in ("down", "up"))
@@ -117,16 +123,16 @@ main(sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.parametrize(("damaged", "asked"), [(False, "bits=3"), (True, "type=Q4_0")])
 def test_a_killed_run_continues_at_its_block_with_the_same_bytes(
-    damaged, tiny, libero, tmp_path, monkeypatch
+    damaged, asked, tiny, libero, tmp_path, monkeypatch
 ):
     job = [
         f"model.checkpoint={tiny('smolvla')}",
         "dataset=libero_spatial",
         f"dataset.path={libero}",
     ]
-    job += ["sampler.frames=6", "holdout_frames=0"]
+    job += ["sampler.frames=6", "holdout_frames=0", asked]
     (tmp_path / "dying.py").write_text(KILLED_AT_A_BLOCK)
     assert python("dying.py", "quantize", *job, "output_dir=out").returncode == -signal.SIGKILL
     assert not (tmp_path / "out/policy").exists()

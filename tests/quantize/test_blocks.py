@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from calib import CalibError
 from calib.nn import layouts
-from calib.nn.blocks import TYPES, decode
+from calib.nn.blocks import GGML_TYPES, TYPES, decode
 from calib.nn.layouts import LAYOUTS
 from calib.nn.packed import PackedLinear, PackedTable
 from calib.quantize.ggml import round_matrix
@@ -28,7 +28,7 @@ def by_gguf(packed, type):
         return torch.tensor(gguf.dequantize(packed.numpy(), gguf.GGMLQuantizationType[type]))
 
 
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("type", GGML_TYPES)
 @settings(max_examples=15)
 @given(seed=seeds, rows=st.integers(1, 9), blocks_per_row=st.integers(1, 3))
 def test_any_bytes_decode_to_the_bits_that_gguf_gives(type, seed, rows, blocks_per_row):
@@ -36,6 +36,24 @@ def test_any_bytes_decode_to_the_bits_that_gguf_gives(type, seed, rows, blocks_p
     ours, theirs = decode(packed, type), by_gguf(packed, type)
     assert torch.equal(ours.isnan(), theirs.isnan())
     assert torch.equal(*(values[~theirs.isnan()].view(torch.int32) for values in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("type", "levels"),
+    [("N1", [-1, 1]), ("N2", [-10, -3, 3, 10]), ("N3", [-26, -16, -9, -3, 3, 9, 16, 26])],
+)
+def test_our_own_types_are_laid_out_as_documented(type, levels):
+    packed = noise(type, 0, 5, 1)
+    packed[:, :2] = torch.tensor([0.5], dtype=torch.float16).view(torch.uint8)
+
+    def code(data, n):
+        if type == "N1":
+            return data[2 + n % 8] >> n // 8 & 1
+        high = data[18 + n % 8] >> n // 8 & 1 if type == "N3" else 0
+        return data[2 + n % 16] >> 2 * (n // 16) & 3 | high << 2
+
+    expected = [[0.5 * levels[code(row, n)] for n in range(64)] for row in packed.tolist()]
+    assert decode(packed, type).tolist() == expected
 
 
 @pytest.mark.parametrize("type", LAYOUTS)

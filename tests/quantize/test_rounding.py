@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calib import CalibError
+from calib.nn.blocks import GGML_TYPES
 from calib.nn.layouts import LAYOUTS, read_levels, read_scales
 from calib.quantize.ggml import (
     TYPES,
@@ -46,7 +47,7 @@ def test_plain_rounding_gives_ggmls_bytes(type, seed, power, has_ties):
     assert np.array_equal(round_matrix(torch.from_numpy(values), type), theirs)
 
 
-@pytest.mark.parametrize("type", LAYOUTS)
+@pytest.mark.parametrize("type", [name for name in LAYOUTS if name in GGML_TYPES])
 @pytest.mark.parametrize("unevenness", [0, 1, 3])
 def test_the_search_for_scales_beats_ggmls(type, unevenness, libggml):
     torch.manual_seed(0)
@@ -88,7 +89,36 @@ def test_compensation_wins_on_held_out_inputs(type, request):
     assert compensated < 0.8 * weighted
 
 
-def test_the_codes_are_gptqs():
+def test_rounding_many_columns_at_once_costs_little(monkeypatch):
+    weight, seen, unseen = problem(600, rows=64)
+
+    def error():
+        packed = round_matrix(weight, "Q4_0", inputs=InputStatistics(gram_matrix(seen)))
+        return (unseen @ (decode(packed, "Q4_0", 600) - weight).T).norm()
+
+    in_steps = error()
+    monkeypatch.setattr("calib.quantize.ggml.compensation._COLUMNS_PER_STEP", 600)
+    assert in_steps < 1.02 * error()
+
+
+@pytest.mark.parametrize(("type", "helping"), [("Q4_0", 2048), ("N2", 2048), ("Q3_K", 60)])
+def test_rows_make_up_for_each_other_where_the_answer_reads_few_directions(
+    type, helping, monkeypatch
+):
+    monkeypatch.setattr("calib.quantize.ggml.compensation._HELPING_ROWS", helping)
+    weight, seen, unseen = problem(256, rows=96)
+    weight *= torch.randn(96, 1).div(2).exp()
+    gradients = torch.randn(600, 6) @ torch.randn(6, 96) + torch.randn(600, 96) / 10
+    inputs, (known, new) = InputStatistics(gram_matrix(seen)), gradients.split(300)
+    one_way, both_ways = (
+        (new @ (decode(round_matrix(weight, type, inputs=inputs, **how), type) - weight) @ unseen.T)
+        for how in ({}, {"gradients": known})
+    )
+    assert both_ways.norm() < 0.5 * one_way.norm()
+
+
+def test_a_column_at_a_time_the_codes_are_gptqs(monkeypatch):
+    monkeypatch.setattr("calib.quantize.ggml.compensation._COLUMNS_PER_STEP", 320)
     weight, seen, _ = problem(320, rows=4)
     gram, plain, layout = gram_matrix(seen), round_matrix(weight, "Q4_0"), LAYOUTS["Q4_0"]
     packed = choose_codes_again(plain, weight, "Q4_0", InputStatistics(gram))
@@ -138,17 +168,14 @@ def test_aiming_at_the_originals_outputs_solves_its_least_squares():
 @pytest.mark.parametrize("type", ["Q4_0", "Q2_K"])
 def test_the_bytes_do_not_depend_on_the_thread_count(type):
     weight, seen, _ = problem(700, rows=333)
-    gram, shortfall, before, results = (
-        gram_matrix(seen),
-        gram_matrix(seen, seen[:, :333]),
-        torch.get_num_threads(),
-        [],
-    )
+    gram, shortfall = gram_matrix(seen), gram_matrix(seen, seen[:, :333])
+    gradients, before, results = seen[:, -333:], torch.get_num_threads(), []
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
             inputs = InputStatistics(gram, 0.02)
-            results.append(round_matrix(weight + inputs.correction(shortfall), type, inputs=inputs))
+            aimed = weight + inputs.correction(shortfall)
+            results.append(round_matrix(aimed, type, inputs=inputs, gradients=gradients))
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
@@ -161,6 +188,20 @@ def test_dead_inputs_and_empty_blocks_are_harmless(type, libggml):
     nearest = round_matrix(weight, type, importance=torch.ones(256))
     assert (decode(packed, type) - weight).norm() <= (decode(nearest, type) - weight).norm()
     assert not decode(packed, type)[0].any()
+
+
+def test_rows_that_nothing_reads_are_rounded_closely_all_the_same():
+    weight, seen, _ = problem(64)
+    weight[0], inputs = 0, InputStatistics(gram_matrix(seen))
+    unread = decode(
+        round_matrix(weight, "Q8_0", inputs=inputs, gradients=torch.zeros(9, 16)), "Q8_0"
+    )
+    torch.testing.assert_close(unread, weight, atol=0.005, rtol=0)
+
+
+def test_a_gram_matrix_made_by_halves_is_whole():
+    x = torch.randn(7, 1100)
+    torch.testing.assert_close(gram_matrix(x), x.T @ x)
 
 
 def test_what_cannot_be_rounded_is_refused(monkeypatch):

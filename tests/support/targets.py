@@ -15,7 +15,7 @@ from calib.policy.weights import read_tensor
 from calib.processing.robot import padded
 from calib.quantize.ggml import round_matrix
 from calib.quantize.policy.compact import CompactWriter, small_files
-from calib.quantize.policy.recipe import make_recipe
+from calib.quantize.policy.recipe import Choices
 
 PARTS = ("vision", "connector", "language", "head")
 
@@ -68,7 +68,11 @@ def write(name, path, folder, kind="Q4_0", table="Q8_0", parts=PARTS, types=None
     original, plugin = model_at(path, **options), target(name)
     plugin.check(original)
     if types is None:
-        types = make_recipe(original, original.network(), kind, table, parts, {name: plugin}).types
+        types = (
+            Choices(original, original.network(), parts, {name: plugin})
+            .nearest_to(kind, table)
+            .types
+        )
     compact = compacted(model_at(path, **options), folder / "policy", types)
     (folder / name).mkdir()
     return Written(original, compact, folder / name, plugin.write(compact, original, folder / name))

@@ -1,13 +1,14 @@
 """Rounds one matrix to one of ggml's types. It knows nothing of models."""
 
 from calib.nn.blocks import KEPT, TYPES, BlockType, block_type, decode
-from calib.quantize.ggml.compensation import row_sizes
+from calib.quantize.ggml.compensation import ROW_DAMPING, row_sizes
 from calib.quantize.ggml.inputs import InputStatistics, gram_matrix
 from calib.quantize.ggml.library import encoder_file
 from calib.quantize.ggml.rounding import choose_codes_again, round_matrix
 
 __all__ = [
     "KEPT",
+    "ROW_DAMPING",
     "TYPES",
     "BlockType",
     "InputStatistics",

@@ -13,12 +13,12 @@ from calib.nn.kernels import times_transposed
 from calib.quantize.ggml.inputs import InputStatistics, gram_matrix
 from calib.quantize.ggml.levels import reciprocal, snap
 
-_ROW_DAMPING = 0.05
+ROW_DAMPING = 0.08
 _PANEL = 256
 # Of those that are left, one in so many is rounded in each step. While many are left, little is
 # lost by that, and a matrix takes some hundred steps whatever its size.
-_COLUMNS_PER_STEP, _ROWS_PER_STEP = 24, 3
-_FEWEST_ROWS = 6
+_COLUMNS_PER_STEP, _ROWS_PER_STEP = 20, 4
+_FEWEST_ROWS = 8
 _HELPING_ROWS = 2048
 
 
@@ -37,16 +37,18 @@ def by_columns(
     inputs: InputStatistics,
 ) -> torch.Tensor:
     """Each weight's level, as int8 [rows, width]. Scales and offsets are [rows, groups]."""
-    order, (steps, pull) = inputs.factor()[0], inputs.feedback(_COLUMNS_PER_STEP)
-    groups, scales = order // group_size, scales.T.contiguous()
+    order, pulls = inputs.factor()[0], inputs.feedback(_COLUMNS_PER_STEP)
+    groups, sizes = order // group_size, [pull.shape[1] for pull in pulls]
     errors = weight.T.contiguous()[order]  # They start as what is wanted.
     if offsets is not None:
         errors -= offsets.T.contiguous()[groups]
-    targets, per_scale = errors.clone(), reciprocal(scales)
-    for step in steps:
-        chosen = snap(targets[step].mul_(per_scale[groups[step]]), levels)
-        errors[step].addcmul_(chosen, scales[groups[step]], value=-1)
-        targets[: step.start].addmm_(pull[: step.start, step], errors[step])
+    targets, scales = errors.clone(), scales.T.contiguous()
+    parts = (
+        one.split(sizes) for one in (targets, errors, scales[groups], reciprocal(scales)[groups])
+    )
+    for pull, target, error, scale, per_scale in reversed(list(zip(pulls, *parts, strict=True))):
+        error.addcmul_(snap(target.mul_(per_scale), levels), scale, value=-1)
+        targets[: len(pull)].addmm_(pull, error)
     return targets.to(torch.int8)[order.argsort()].T
 
 
@@ -69,15 +71,16 @@ def by_rows(
     ranked = gradients.square().sum(0).argsort(stable=True)
     others, helping = ranked[:-_HELPING_ROWS], ranked[-_HELPING_ROWS:]
     own, wanted = gradients[:, helping], weight[helping]
-    statistics = InputStatistics(gram_matrix(own), _ROW_DAMPING)
+    statistics = InputStatistics(gram_matrix(own), ROW_DAMPING)
     if len(others):
         missed = times_transposed(gradients[:, others], errors_of(others, weight[others]).T)
         wanted += statistics.correction(gram_matrix(own, missed)).T
-    order, (steps, pull) = statistics.factor()[0], statistics.feedback(_ROWS_PER_STEP, _FEWEST_ROWS)
+    order = statistics.factor()[0]
     wanted, targets = wanted[order], wanted[order]
-    for step in steps:
+    for pull in reversed(statistics.feedback(_ROWS_PER_STEP, _FEWEST_ROWS)):
+        step = slice(len(pull), len(pull) + pull.shape[1])
         errors = wanted[step] - targets[step] + errors_of(helping[order[step]], targets[step])
-        targets[: step.start] += times_transposed(pull[: step.start, step], errors.T)
+        targets[: len(pull)] += times_transposed(pull, errors.T)
 
 
 def row_sizes(weight: torch.Tensor) -> torch.Tensor:

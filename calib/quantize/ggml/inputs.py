@@ -8,15 +8,17 @@ from calib.nn.kernels import times_transposed
 _PANEL = 256
 
 
-def gram_matrix(inputs: torch.Tensor, other: torch.Tensor | None = None) -> torch.Tensor:
-    """XᵀX, or XᵀD, for [samples, width]. Add these up over batches."""
+def gram_matrix(
+    inputs: torch.Tensor, other: torch.Tensor | None = None, added_to: torch.Tensor | None = None
+) -> torch.Tensor:
+    """XᵀX, or XᵀD, for [samples, width]. Add these up over batches: XᵀX can be, in place."""
     columns = inputs.T.float().contiguous()
     if other is not None:
         return times_transposed(columns, other.T.float())
-    gram = columns.new_empty(len(columns), len(columns))
-    for start in range(0, len(columns), 2 * _PANEL):  # It is symmetric, so half is copied.
-        panel, rest = slice(start, start + 2 * _PANEL), slice(start + 2 * _PANEL, None)
-        gram[start:, panel] = times_transposed(columns[start:], columns[panel])
+    gram = columns.new_zeros(len(columns), len(columns)) if added_to is None else added_to
+    for start in range(0, len(columns), _PANEL):  # It is symmetric, so half is copied.
+        panel, rest = slice(start, start + _PANEL), slice(start + _PANEL, None)
+        gram[start:, panel] += times_transposed(columns[start:], columns[panel])
         gram[panel, rest] = gram[rest, panel].T
     return gram
 
@@ -33,7 +35,7 @@ class InputStatistics:
         self.gram, self.damping = gram.float(), damping
         self.ridge = damping * float(self.gram.diagonal().double().mean()) or 1.0
         self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._feedback: dict[tuple[int, int], tuple[list[slice], torch.Tensor]] = {}
+        self._feedback: dict[tuple[int, int], list[torch.Tensor]] = {}
 
     def factor(self, run: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
         """The columns by rising energy, and the damped Gram matrix's Cholesky factor in that order.
@@ -53,19 +55,22 @@ class InputStatistics:
             self._factors[run] = order, self._cholesky(ordered)
         return self._factors[run]
 
-    def feedback(self, share: int, fewest: int = 1) -> tuple[list[slice], torch.Tensor]:
-        """Steps back through the factor's order, each over one in `share` of the columns left; and
-        [columns, columns], of which a step's errors add the part above it to those left."""
+    def feedback(self, share: int, fewest: int = 1) -> list[torch.Tensor]:
+        """The factor's order in steps, each over one in `share` of the columns up to its end.
+
+        A step is [columns before it, its own]: what its errors add to the targets of those.
+        """
         if (share, fewest) not in self._feedback:
-            lower, steps = self.factor()[1], []
+            lower, pulls = self.factor()[1], []
             pull, end = torch.empty_like(lower), len(lower)
             while end:
-                steps.append(step := slice(max(0, end - max(fewest, end // share)), end))
-                pull[step, end:] = torch.linalg.solve_triangular(
-                    lower[step, step], lower[end:, step], upper=False, left=False
+                own = slice(max(0, end - max(fewest, end // share)), end)
+                pull[own, end:] = torch.linalg.solve_triangular(
+                    lower[own, own], lower[end:, own], upper=False, left=False
                 ).T
-                end = step.start
-            self._feedback[share, fewest] = steps, pull
+                pulls.append(pull[: own.start, own])  # A view, which the next steps fill.
+                end = own.start
+            self._feedback[share, fewest] = pulls[::-1]
         return self._feedback[share, fewest]
 
     def correction(self, shortfall: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,8 @@ from calib.quantize.ggml.scales import fit_scales
 
 _AT_ONCE = 2**22  # weights, so that a token table needs no more memory than a layer's matrix
 _LEAST_IMPORTANCE = 1e-8  # of the greatest: a block that matters to nothing would be destroyed
-_ROOM = {"N1": 1.3, "N2": 1.05}  # What is carried over widens the values, past so few levels.
+_MOSTLY = 0.8  # Where compensation leaves more of the energy, it hardly moves the values.
+_ROOM = {"N1": 1.2, "N2": 1.05}  # What is carried over widens the values, past so few levels.
 
 
 @torch.no_grad()
@@ -117,10 +118,11 @@ def _compensated_both_ways(
 def _compensated_by_columns(
     weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
 ) -> torch.Tensor:
-    if importance is None:
-        importance = compensation.uncompensated_energy(inputs)
-    blocks = fit_scales(_padded(weight, type), type, _usable(importance, type), roughly=True)
-    if type in _ROOM:
+    left = compensation.uncompensated_energy(inputs)
+    moves = bool(left.mean() < _MOSTLY * inputs.gram.diagonal().mean())
+    importance = _usable(left if importance is None else importance, type)
+    blocks = fit_scales(_padded(weight, type), type, importance, roughly=moves)
+    if moves and type in _ROOM:
         write_half(blocks, 0, read_half(blocks, 0) * _ROOM[type])
     _compensate_codes(blocks, weight, type, inputs)
     return blocks.view(len(weight), -1)

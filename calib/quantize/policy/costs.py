@@ -3,19 +3,17 @@
 import torch
 from torch import Tensor
 
-from calib.nn.kernels import times_transposed
 from calib.policy.weights import read_tensor
-from calib.quantize.ggml import row_sizes
+from calib.quantize.ggml import ROW_DAMPING, InputStatistics, gram_matrix, row_sizes
 from calib.quantize.policy.recipe import Choices
-from calib.quantize.policy.sensitivity import Sensitivity
+from calib.quantize.policy.sensitivity import Sensitivity, some_columns
 
-_SAMPLES = 512
 _TABLE_ROWS = 4096
-# Of the dampings tried, these told the held-out errors of real rounding best.
-_INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.3
 
 
-def unit_costs(choices: Choices, sensitivity: Sensitivity, method: str) -> dict[str, float]:
+def unit_costs(
+    choices: Choices, sensitivity: Sensitivity, method: str, damping: float
+) -> dict[str, float]:
     """For errors as large as the weights. A type's relative squared error multiplies it."""
     costs = {}
     for name in (*choices.matrices, choices.table):
@@ -29,24 +27,21 @@ def unit_costs(choices: Choices, sensitivity: Sensitivity, method: str) -> dict[
             sized = gradients * row_sizes(weight.float())
             cost *= float(sized.square().sum() / gradients.square().sum())
             if method in ("action", "compensated"):
-                cost *= share_left(sensitivity.inputs(name), _INPUT_DAMPING)
+                cost *= share_left(sensitivity.inputs(name), damping)
             if method == "action":
-                cost *= share_left(sized, _GRADIENT_DAMPING)
+                cost *= share_left(some_columns(sized), ROW_DAMPING)
         costs[name] = cost
     return costs
 
 
 def share_left(samples: Tensor, damping: float) -> float:
-    """Of the error on other samples like these, once it is compensated on these.
+    """Of the error on the last quarter of the samples, once it is compensated on the others.
 
-    Compensation shapes errors like the inverse of the damped Gram matrix, times the geometric mean
-    of its eigenvalues. Leaving each sample out in turn tells what a new one meets of that inverse.
-    Both follow from the products of the samples with each other, however wide they are.
+    Rounding adds noise, and compensation passes it through the inverse of the Cholesky factor.
     """
-    samples = samples[:: -(-len(samples) // _SAMPLES)]
-    width, products = samples.shape[1], times_transposed(samples, samples).double()
-    products /= damping * float(products.trace()) / width or 1.0
-    lower = torch.linalg.cholesky(products + torch.eye(len(samples)))
-    geometric_mean = damping * (2 * lower.diagonal().log().sum() / width).exp()
-    met = (torch.cholesky_inverse(lower).diagonal().reciprocal() - 1).sum() / width
-    return min(1.0, float(geometric_mean * met))
+    known, new = samples.tensor_split([3 * len(samples) // 4])
+    if not (known.any() and new.any()):
+        return 1.0
+    order, lower = InputStatistics(gram_matrix(known), damping).factor()
+    met = torch.linalg.solve_triangular(lower, new[:, order].T, upper=False)
+    return min(1.0, float((met * lower.diagonal()[:, None]).square().sum() / new.square().sum()))

@@ -6,7 +6,7 @@ from calib.contracts.model import Inputs
 from calib.contracts.processor import Processor
 from calib.sets.calibration_set import CalibrationSet
 
-_FRAMES_TOGETHER = 32
+_FRAMES_TOGETHER = 16
 _ROWS_TOGETHER = 4096  # Gradients keep each block's input, for every row of a batch.
 
 

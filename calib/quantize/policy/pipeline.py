@@ -86,7 +86,7 @@ class _Run:
         if isinstance(plan.asked, Recipe):
             return plan.asked
         if not plan.is_made:
-            costs = unit_costs(plan.choices, self._sensitivity, plan.method)
+            costs = unit_costs(plan.choices, self._sensitivity, plan.method, plan.damping)
             return allocate(plan.choices, plan.asked, costs)
         manifest = read_manifest(plan.policy / MANIFEST)
         types = {name: record.type for name, record in manifest.tensors.items() if record.type}
@@ -119,7 +119,7 @@ class _Run:
                 rounding.round_to_nearest()
             else:
                 sensitivity = self._sensitivity if plan.method == "action" else None
-                damping = None if plan.method == "imatrix" else plan.settings.damping
+                damping = None if plan.method == "imatrix" else plan.damping
                 shutil.rmtree(scratch := draft.with_name("activations"), ignore_errors=True)
                 rounding.round_on(self._calibration, damping, sensitivity, scratch)
             provenance = plan.described(recipe) | {

@@ -34,6 +34,7 @@ class Plan:
     def __init__(self, settings: QuantizeSettings, runtime: Runtime, in_sweep: bool) -> None:
         self.settings, self.runtime = settings, runtime
         self.method = "action" if settings.method == "auto" else settings.method
+        self.damping = settings.damping
         label = settings.label_for_policy()
         self.targets: dict[str, Target] = {
             name: registry.build("target", {"plugin": name}) for name in settings.target
@@ -92,7 +93,7 @@ class Plan:
             "recipe_file": settings.recipe,
             "table": table,
             "method": self.method,
-            "damping": settings.damping,
+            "damping": self.damping,
             "parts": choices.parts,
             "exceptions": dict(recipe.exceptions) if recipe else {},
             "bits_per_weight": bits,
@@ -135,7 +136,7 @@ class Plan:
         else:
             types, budget = asked.fixed, [asked.nbytes, [list(s) for s in asked.sizes.values()]]
         encoders = filter(None, map(encoder_file, sorted(set(types.values()))))
-        how = [self.method, self.settings.damping, list(map(checksum, encoders))]
+        how = [self.method, self.damping, list(map(checksum, encoders))]
         return data, fingerprint(data, self.choices.parts, types, budget, how)
 
     def _check_place(self) -> bool:

@@ -24,6 +24,7 @@ from calib.quantize.policy.streams import Stream
 
 _WIDEST = 20_000  # inputs. A wider matrix's statistics would take more memory than a block.
 _LEAST_WEIGHT = 0.1  # of a row, where the mean is 1: one projection tells its effect only roughly
+_ROWS_TOGETHER = 2048
 
 
 @dataclass
@@ -127,9 +128,9 @@ class _Blocks:
         joined = torch.cat(list(weights)) if is_wide else None
         gram = weights[0].new_zeros(width, width)
         drift = gram.new_zeros(width, width if joined is None else len(joined))
-        for x, missing in self._inputs(block, group):
-            gram += gram_matrix(x)
-            if missing is not None:
+        for x, missing in _joined(self._inputs(block, group)):
+            gram_matrix(x, added_to=gram)
+            if self.original:
                 lost = missing if joined is None else times_transposed(missing, joined)
                 drift += gram_matrix(x, lost)
         inputs, start = InputStatistics(gram, damping), 0
@@ -142,10 +143,10 @@ class _Blocks:
                 gradients = self.sensitivity.gradients(name)
             yield round_matrix(aimed, self.types[name], inputs=inputs, gradients=gradients)
 
-    def _inputs(self, block: str, group: Sequence[str]) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _inputs(self, block: str, group: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each batch's rows and what they lack of the original's, weighted by their effect."""
         if not (self.original and self.sensitivity):
-            yield from ((x, None) for x in self.rounded.inputs_of(block, group[0]))
+            yield from ((x, x[:0]) for x in self.rounded.inputs_of(block, group[0]))
             return
         effects = map(self.sensitivity.row_effects, group)
         lengths = [torch.stack(own).sum(0).sqrt() for own in zip(*effects, strict=True)]
@@ -154,3 +155,14 @@ class _Blocks:
         for x, wanted, length in zip(*batches, strict=True):
             scales = (length / mean + _LEAST_WEIGHT).sqrt()[:, None].to(x.device)
             yield x * scales, (wanted - x).mul_(scales)
+
+
+def _joined(batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, ...]]:
+    """Adding few rows to a wide Gram matrix costs nearly as much as adding many."""
+    waiting: list[tuple[Tensor, Tensor]] = []
+    for pair in batches:
+        if sum(len(x) for x, _ in waiting) >= _ROWS_TOGETHER:
+            yield tuple(map(torch.cat, zip(*waiting, strict=True)))
+            waiting = []
+        waiting.append(pair)
+    yield tuple(map(torch.cat, zip(*waiting, strict=True)))

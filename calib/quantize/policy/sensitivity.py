@@ -32,8 +32,8 @@ from calib.policy.model import PolicyModel
 from calib.policy.weights import streamed
 from calib.quantize.policy.frames import Frames
 
-_GRADIENT_SUMS, _INPUT_SUMS = 2048, 512  # over all frames
-_MOST_SUMS_A_FRAME = 32
+_SUMS, _MOST_SUMS_A_FRAME = 4096, 32
+_COLUMNS = 1024
 
 
 class Sensitivity:
@@ -55,7 +55,7 @@ class Sensitivity:
         return torch.cat(self._read("gradients", name))
 
     def inputs(self, name: str) -> Tensor:
-        """[sums, inputs]."""
+        """[sums, some of the inputs]."""
         return torch.cat(self._read("inputs", name))
 
     def _read(self, what: str, name: str) -> list[Tensor]:
@@ -110,33 +110,55 @@ class _Sketch:
 
 
 class _Watcher:
-    """Sees a layer's calls, and later their gradients."""
+    """Sees each call of a layer on the way back, with its input and its gradient."""
 
-    def __init__(self, gradients: _Sketch, inputs: _Sketch) -> None:
-        self._sketches = {"gradients": gradients, "inputs": inputs}
-        self._effects: list[Tensor] = [torch.zeros(0)]
-        self._energies: list[Tensor] = [torch.zeros(0)]
+    def __init__(self, sums: int, random: np.random.Generator) -> None:
+        self._gradients, self._inputs = _Sketch(sums, random), _Sketch(sums, random)
+        self._calls: list[Tensor] = []
+        self.is_running_again = False
 
-    def see(self, module: object, arguments: tuple[Tensor], output: Tensor) -> None:
-        x, count = arguments[0].detach(), output.shape[:-1].numel()
-        if count and x.is_floating_point():
-            self._sketches["inputs"].add(x := x.reshape(count, -1).float())
-            self._energies.append(x.square().sum(1).cpu())
-        else:
-            self._energies.append(torch.ones(count))
-        self._effects.append(effects := torch.zeros(count))
-        if count:
-            output.requires_grad_().register_hook(partial(self._note, effects))
+    def see(self, module: object, arguments: tuple[Tensor], output: Tensor) -> Tensor:
+        squares = torch.zeros(2, output.shape[:-1].numel())
+        self._calls += [] if self.is_running_again else [squares]
+        note = partial(self._note, squares)
+        return torch.as_tensor(_Watched.apply(output.requires_grad_(), arguments[0].detach(), note))
 
     def found(self) -> dict[str, Tensor]:
-        sums = {what: one.sums[: one.rows].cpu() for what, one in self._sketches.items()}
-        return sums | {"effects": torch.cat(self._effects), "energies": torch.cat(self._energies)}
+        effects, energies = torch.cat([torch.zeros(2, 0), *self._calls], dim=1)
+        sketches = {"gradients": self._gradients, "inputs": self._inputs}
+        sums = {what: one.sums[: one.rows].cpu() for what, one in sketches.items()}
+        return sums | {"effects": effects.clone(), "energies": energies.clone()}
 
-    def _note(self, effects: Tensor, gradient: Tensor) -> None:
-        rows = gradient.reshape(len(effects), -1).float()
-        effects.copy_(squares := rows.square().sum(1))
+    def _note(self, squares: Tensor, x: Tensor, gradient: Tensor) -> None:
+        if not gradient.numel():
+            return
+        gradient = gradient.flatten(0, -2).float() if gradient.ndim > 1 else gradient[None].float()
+        x = x.reshape(len(gradient), -1).float() if x.is_floating_point() else gradient[:, :1] ** 0
+        squares[0], squares[1] = (effects := gradient.square().sum(1)), x.square().sum(1)
         # A few rows would outweigh all the others, so each counts by its length and not its square.
-        self._sketches["gradients"].add(rows * squares.clamp(min=1e-30).pow(-0.25)[:, None])
+        root = effects.clamp(min=1e-30).pow(0.25)[:, None]
+        self._gradients.add(gradient / root)
+        self._inputs.add(some_columns(x) * root)
+
+
+class _Watched(torch.autograd.Function):
+    """What it saves is dropped with the rest of its block, and made again on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, note: Callable[..., None]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.note = note
+        return output.clone()  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ctx.note(*ctx.saved_tensors, gradient)
+        return gradient, None, None
+
+
+def some_columns(rows: Tensor) -> Tensor:
+    """Enough to tell how well a matrix's errors can be compensated."""
+    return rows[:, :: -(-rows.shape[1] // _COLUMNS)]
 
 
 def _measure(
@@ -144,18 +166,16 @@ def _measure(
 ) -> dict[str, Tensor]:
     layers = {name: network.get_submodule(name.removesuffix(".weight")) for name in names}
     layers[network.tensors.table] = network.table
-    sizes = [
-        len(batch) * min(_MOST_SUMS_A_FRAME, max(1, sums // frames))
-        for sums in (_GRADIENT_SUMS, _INPUT_SUMS)
-    ]
-    watchers = {}
-    with ExitStack() as hooks:  # They are gone before the blocks run again.
+    sums, watchers = len(batch) * min(_MOST_SUMS_A_FRAME, max(1, _SUMS // frames)), {}
+    with ExitStack() as hooks:
         for name, layer in layers.items():
             random = np.random.default_rng([*seed, zlib.crc32(name.encode())])
-            watchers[name] = _Watcher(*(_Sketch(size, random) for size in sizes))
+            watchers[name] = _Watcher(sums, random)
             hooks.enter_context(layer.register_forward_hook(watchers[name].see))
         projection = _projection(network, batch, np.random.default_rng(seed))
-    projection.backward()
+        for watcher in watchers.values():
+            watcher.is_running_again = True
+        projection.backward()
     return {f"{what}/{n}": v for n, one in watchers.items() for what, v in one.found().items()}
 
 
