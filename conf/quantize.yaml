@@ -4,7 +4,7 @@ defaults:
   - _self_
   - model: auto
   - dataset: auto
-  - sampler: stratified # 64 frames, unless one of its keys sets the size
+  - sampler: stratified # unless its keys set the size: 64 frames for a type, else 128
   - simulator: null # also measure success, against the original
 
 type: Q4_0 # a ggml type. With embeddings: a llama-quantize preset, export, or null for the matrix

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from calib.quantize.settings import QuantizeSettings
     from calib.tracking.runs import Tracker
 
-_USUAL_FRAMES = 64
+_FRAMES_FOR_A_TYPE, _FRAMES_FOR_A_BUDGET = 64, 128  # With fewer bits, more rests on the data.
 
 
 def run_quantize(arguments: Sequence[str]) -> None:
@@ -94,5 +94,6 @@ def read_settings(request: Request) -> "QuantizeSettings":
     has_data = config.pop("dataset").get("path") or request.choices["dataset"] != "auto"
     is_sized = any(re.match(r"\+*sampler\.(frames|episodes)", item) for item in request.overrides)
     if config["sampler"].get("frames", 0) is None and not is_sized:
-        config["sampler"]["frames"] = _USUAL_FRAMES
+        has_budget = any(config.get(key) for key in ("bits", "size", "recipe"))
+        config["sampler"]["frames"] = _FRAMES_FOR_A_BUDGET if has_budget else _FRAMES_FOR_A_TYPE
     return QuantizeSettings.parse(config | {"datasets": dataset_parts(request) if has_data else []})

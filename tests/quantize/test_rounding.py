@@ -142,8 +142,9 @@ def test_fitting_the_factors_again_lowers_the_error(type, monkeypatch):
     inputs = InputStatistics(gram_matrix(seen))
     fitted = round_matrix(weight, type, inputs=inputs)
     monkeypatch.setattr("calib.quantize.ggml.rounding._fit_factors_again", lambda *_: None)
+    damped = torch.cat([seen, inputs.ridge**0.5 * torch.eye(600)])
     after, before = (
-        (seen @ (decode(packed, type, 600) - weight).T).norm(dim=0)
+        (damped @ (decode(packed, type, 600) - weight).T).norm(dim=0)
         for packed in (fitted, round_matrix(weight, type, inputs=inputs))
     )
     assert (after < before).all()

@@ -23,7 +23,7 @@ from calib.quantize.policy.recipe import Choices
 
 _JOURNAL = ".journal.json"
 _FILE_BYTES = 2**28
-_PROVENANCE_BYTES = 10_000
+_PROVENANCE_BYTES = 4000  # Twice the usual.
 
 
 class CompactWriter:
