@@ -17,7 +17,8 @@ outputs/toy/model.safetensors: | $(VENV)/.installed-metaworld
 	$(BIN)/python examples/policy/make_checkpoint.py $(@D)
 
 test: $(VENV)/.installed-dev ## A process of one thread for each core
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

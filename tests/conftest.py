@@ -13,6 +13,8 @@ from tests.support.composing import remember_own_files
 from tests.support.hub import Hub, serving
 from tests.support.running import ROOT
 
+LONGEST = ("tests/conformance/", "tests/quantize/", "tests/job/", "tests/tracking/")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -53,6 +55,11 @@ def pytest_configure(config):
     forking.keep_environment()
     remember_own_files()
     gc.set_threshold(50_000)  # By default, a tenth of the time goes to searching torch for garbage.
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no process is left to finish one alone."""
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,7 @@
-"""Seeded fuzzing of the parsers written here, and their limits. Only a CalibError may come out."""
+"""Seeded fuzzing of the parsers written here, and their limits. Only a CalibError may come out.
+
+Each fuzzer also meets its file unchanged, so that a reader that refuses everything fails.
+"""
 
 import json
 import os
@@ -10,7 +13,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tensorflow_datasets.proto import tf_example_pb2
 
@@ -74,9 +77,10 @@ def slots(node):
 
 def mutated_json(text, edit):
     document = json.loads(text)
-    every = list(slots(document))
-    parent, key = every[edit[0] % len(every)]
-    parent[key] = edit[1]
+    if edit:
+        every = list(slots(document))
+        parent, key = every[edit[0] % len(every)]
+        parent[key] = edit[1]
     return document
 
 
@@ -96,6 +100,8 @@ def read_set(path, output):
         assert len(list(calib.load(path))) >= 1
         inspect(str(path), None, as_json=False)
         convert(calib.load(path), output, "safetensors")
+        return True
+    return False
 
 
 @pytest.fixture
@@ -116,6 +122,7 @@ def small(tmp_path):
 
 @fuzzing
 @given(edits=byte_edits)
+@example(edits=[])
 def test_record_framing_notices_any_change(edits, small, original):
     path = next(small("rlds").rglob("*tfrecord*"))
     path.write_bytes(data := mutated(original(path), edits))
@@ -124,10 +131,11 @@ def test_record_framing_notices_any_change(edits, small, original):
 
 @fuzzing
 @given(edits=byte_edits)
+@example(edits=[])
 def test_records_with_valid_checksums(edits, small, original):
     path = next(small("rlds").rglob("*tfrecord*"))
     path.write_bytes(frame(mutated(original(path)[12:-4], edits)))
-    read_dataset(path.parent)
+    assert read_dataset(path.parent) or edits
 
 
 @pytest.mark.parametrize(
@@ -141,18 +149,20 @@ def test_records_with_valid_checksums(edits, small, original):
 )
 @fuzzing
 @given(edit=json_edits)
+@example(edit=None)
 def test_dataset_metadata(kind, name, edit, small, original):
     path = next(small(kind).rglob(name))
     path.write_text(json.dumps(mutated_json(original(path), edit)))
-    read_dataset(small(kind))
+    assert read_dataset(small(kind)) or edit
 
 
 @fuzzing
 @given(edits=byte_edits)
+@example(edits=[])
 def test_the_restricted_unpickler(edits, small, original):
     path = next(small("rlbench").rglob("low_dim_obs.pkl"))
     path.write_bytes(mutated(original(path), edits))
-    read_dataset(small("rlbench"))
+    assert read_dataset(small("rlbench")) or edits
 
 
 @pytest.fixture
@@ -162,23 +172,25 @@ def released(tmp_path):
 
 @fuzzing
 @given(edits=byte_edits)
+@example(edits=[])
 def test_the_bin_header(edits, released, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bare")
     (folder / "a.bin").write_bytes(
         mutated((released / "bin/set.bin").read_bytes(), edits, within=72)
     )
-    read_set(folder / "a.bin", folder / "converted")
+    assert read_set(folder / "a.bin", folder / "converted") or edits
 
 
 @pytest.mark.parametrize("format_name", ["bin", "safetensors", "actquant"])
 @fuzzing
 @given(edit=json_edits)
+@example(edit=None)
 def test_set_metadata_with_a_valid_checksum(
     format_name, edit, released, original, tmp_path_factory
 ):
     path = released / format_name / "set.json"
     write_metadata(path, mutated_json(original(path), edit))
-    read_set(path, tmp_path_factory.mktemp("converted"))
+    assert read_set(path, tmp_path_factory.mktemp("converted")) or edit
 
 
 def huge_record(root):
@@ -203,10 +215,10 @@ def huge_image(root):
 
 def replace_feature(root, key, values):
     path = next(root.rglob("*tfrecord*"))
-    example = tf_example_pb2.Example.FromString(TFRecords(path).read(0))
-    example.features.feature[key].Clear()
-    example.features.feature[key].bytes_list.value.extend(values)
-    path.write_bytes(frame(example.SerializeToString()))
+    record = tf_example_pb2.Example.FromString(TFRecords(path).read(0))
+    record.features.feature[key].Clear()
+    record.features.feature[key].bytes_list.value.extend(values)
+    path.write_bytes(frame(record.SerializeToString()))
 
 
 def replacing(name, content):

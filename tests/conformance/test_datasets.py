@@ -157,7 +157,7 @@ def test_hdf5(name):
     assert dataset.cameras == expected["cameras"]
     for episode, listed in zip(dataset.episodes, expected["episodes"], strict=True):
         assert (episode.length, episode.task) == (listed["length"], listed["task"] or "")
-        assert list(episode.idle) == listed.get("noop_steps", list(episode.idle))
+        assert list(episode.idle) == (listed["noop_steps"] if "libero" in name else [])
     for case in expected["samples"]:
         episode, step = position(dataset, case["file"], f"{case['demo']}$"), case["step"]
         parts = [

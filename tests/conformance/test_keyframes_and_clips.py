@@ -8,6 +8,7 @@ from calib.contracts.episodes import Signals
 from calib.plugins.models.bc_lang import next_pose
 from calib.plugins.models.video_clip import VideoClip, VideoClipOptions, motions
 from calib.plugins.samplers import keyframe_discovery as discovery
+from calib.plugins.samplers.window import Window
 from calib.processing.rotations import to_angles, to_matrix
 from tests.conformance.reference import DATASETS, assert_close, assert_picture, read
 from tests.conformance.test_datasets import SAMPLES
@@ -129,18 +130,19 @@ def test_windows():
 
 
 @pytest.mark.parametrize("number", range(8))
-def test_clips(number):
+def test_clips(number, monkeypatch):
     case = read(BRIDGE / "expected_windows.json")["items"][number]
     options = [f"model.size={case['video_size']}", f"model.accumulate={case['accumulate_action']}"]
-    samples = clips(case, *options)
-    sample = samples[case["index"]]
-    assert samples.frames["steps"].to_pylist()[case["index"]] == case["frame_ids"]
+    plan = Window.plan  # Of all the windows, only upstream's is decoded.
+    monkeypatch.setattr(Window, "plan", lambda *given: [[plan(*given)[0][case["index"]]]])
+    (sample,) = samples = clips(case, *options)
+    assert samples.frames["steps"].to_pylist() == [case["frame_ids"]]
     assert list(sample["video"].shape) == case["video_shape"]
     assert_close(sample["actions"], case["action_scaled"], 1e-6)
     for frame, key in ((0, "first_frame"), (-1, "last_frame")):
         assert_picture(sample["video"][:, frame].transpose(1, 2, 0), case[key])
     if number == 3:
-        video = clips(case, *options, "model.normalize=true")[case["index"]]["video"]
+        video = clips(case, *options, "model.normalize=true")[0]["video"]
         assert_close(
             video[:, 0].mean(axis=(1, 2), dtype=float), case["normalized_first_frame_mean"], 1e-4
         )

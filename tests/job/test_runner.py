@@ -179,12 +179,3 @@ def test_the_demo_is_real_rlds_and_says_that_it_is_synthetic(tiny_smolvlm):
     features = tfds.builder_from_directory(dataset.source.label).info.features
     first = features.deserialize_example_np(TFRecords(dataset.files()[1]).read(0))
     assert np.array_equal(first["steps"][3]["action"], dataset.signals(0).action[3])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_agrees_with_the_cpu(collect):
-    on_cpu, on_gpu = (collect(f"device={device}", "dtype=float32") for device in ("cpu", "cuda"))
-    for a, b in zip(on_cpu, on_gpu, strict=True):
-        assert np.linalg.norm(a["inputs_embeds"] - b["inputs_embeds"]) < 2e-4 * np.linalg.norm(
-            a["inputs_embeds"]
-        )

@@ -4,12 +4,13 @@ Hydra still resolves the groups, applies the overrides, and reads anyone else's 
 """
 
 import pickle
+from itertools import takewhile
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.object_type import ObjectType
 
-_UNCHANGING = ("pkg://calib.conf", "pkg://hydra.conf", "structured://")
+_UNCHANGING = {"pkg://calib.conf", "pkg://hydra.conf", "structured://"}
 
 
 def remember_own_files():
@@ -28,9 +29,17 @@ def remember_own_files():
         return copy_of((source.provider, config_path), lambda: load(self, config_path))
 
     def merge_once(self, defaults, repo):
-        if any(repo.load_config(entry.config_path).path not in _UNCHANGING for entry in defaults):
-            return merge(self, defaults, repo)
-        return copy_of(repr(defaults), lambda: merge(self, defaults, repo))
+        def all_files():
+            hydras = list(takewhile(lambda entry: entry.config_path.startswith("hydra/"), defaults))
+            config = if_unchanging(hydras, lambda: merge(self, hydras, repo))
+            config.merge_with(merge(self, defaults[len(hydras) :], repo))
+            return config
+
+        def if_unchanging(entries, make):
+            sources = (repo.load_config(entry.config_path).path for entry in entries)
+            return copy_of(repr(entries), make) if set(sources) <= _UNCHANGING else make()
+
+        return if_unchanging(defaults, all_files)
 
     ConfigRepository.load_config = load_once
     ConfigLoaderImpl._compose_config_from_defaults_list = merge_once
