@@ -139,7 +139,7 @@ def _ask_hub(repo_id: str, revision: str | None, kind: Kind) -> Listing:
 def _last_seen(repo_id: str, revision: str | None, kind: Kind) -> Listing | None:
     """Never the files that happen to be cached: an optional one might be among the others."""
     for alias in (revision,) if revision not in (None, "main") else (revision, None, "main"):
-        if listing := recall("hub", (repo_id, kind, alias), Listing):
+        if listing := recall("hub", (repo_id, kind, alias), tuple[str, list[str]]):
             return listing
     if snapshot := _snapshot(repo_id, revision, kind):
         with suppress(Exception):  # `hf download` leaves a list; fetching single files does not.

@@ -104,12 +104,12 @@ def _even_signs(codes: torch.Tensor) -> torch.Tensor:
 def _words(data: torch.Tensor, size: int) -> torch.Tensor:
     """Unsigned little-endian integers of `size` bytes, which need not be aligned."""
     shifts = 8 * torch.arange(size, device=data.device)
-    return (data.unflatten(1, (-1, size)).long() << shifts).sum(2)
+    return torch.sum(data.unflatten(1, (-1, size)).long() << shifts, 2)
 
 
 def _fields(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     shifts = bits * torch.arange(count, device=words.device)
-    return (words[..., None] >> shifts & (2**bits - 1)).flatten(1)
+    return torch.flatten(words[..., None] >> shifts & (2**bits - 1), 1)
 
 
 def _odd(numbers: torch.Tensor) -> torch.Tensor:

@@ -74,7 +74,7 @@ class Linear(torch.nn.Linear):
         is_faster = weight.dtype == torch.float32 and has_onednn(weight.device.type, weight.dtype)
         if weight.requires_grad or not is_faster:
             return super().forward(input)
-        return torch.as_tensor(_Product.apply(input, weight, self.bias))
+        return torch.as_tensor(_Product.apply(input, weight, self.bias))  # type: ignore[no-untyped-call]
 
 
 class _Product(torch.autograd.Function):

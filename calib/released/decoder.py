@@ -83,7 +83,7 @@ class Decoder(Replay):
                 network.mount_table()
             return network
 
-        super().__init__(build, files.tokenizer, device)
+        super().__init__(build, files.tokenizer, device, lambda actions, sample: actions)
         self.weights, self.rotary = (
             Weights(files.checkpoint, Runtime(device)),
             self._empty.language.rotary,

@@ -40,7 +40,8 @@ def openpi_server(service: Service, door: Door) -> Server:
 
 
 def _converse(service: Service, connection: ServerConnection) -> None:
-    client, timing = service.client(str(connection.id)), {}
+    client = service.client(str(connection.id))
+    timing: dict[str, float] = {}
     try:
         connection.send(to_msgpack(service.metadata()))
         while True:

@@ -20,7 +20,7 @@ _MOST_AXES = 8
 _NUMERIC = {
     dtype.newbyteorder(order).str: dtype.newbyteorder(order)
     for dtype in map(np.dtype, "?bhiqBHIQefd")
-    for order in "<>"
+    for order in ("<", ">")
 }
 
 

@@ -41,7 +41,8 @@ class GrootFeed(RobotFeed):
             if columns
         }
         if any(list(dataset.columns(signal)) != own for signal, own in keys.items()):
-            dataset = type(dataset)(dataset.options.model_copy(update=keys))
+            changes = {str(signal): own for signal, own in keys.items()}
+            dataset = type(dataset)(dataset.options.model_copy(update=changes))
         self._gripper = processor.unsigned_gripper(dataset.convention)
         if dataset.convention and dataset.convention.doubt(dataset.example().action):
             self._gripper = None  # It is stored from 0 to 1 already, as NVIDIA's copies are.
@@ -86,7 +87,8 @@ class GrootFeed(RobotFeed):
     def _order(self, signal: Signal, wanted: Mapping[str, int]) -> list[int] | slice:
         if not self._columns[signal]:
             return super()._order(signal, wanted)
-        stored, order = self.dataset.columns(signal), []
+        stored = self.dataset.columns(signal)
+        order: list[int] = []
         starts = dict(zip(stored, accumulate(stored.values(), initial=0), strict=False))
         for (name, width), columns in zip(wanted.items(), self._columns[signal], strict=True):
             key = columns.original_key or _USUAL_KEYS[signal]

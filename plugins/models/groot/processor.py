@@ -139,4 +139,4 @@ def signed(openness: Array) -> Array:
 
 
 def openness(signed: Array) -> Array:
-    return (1 - signed) / 2
+    return np.asarray((1 - signed) / 2)

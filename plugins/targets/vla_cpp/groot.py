@@ -53,7 +53,7 @@ class Groot(Architecture):
         self.require("language model's activation", text.hidden_act, "silu")
         self.require("rope_type", text.rope_parameters["rope_type"], "default")
         rotary = self.network.language.rotary
-        turning = np.flatnonzero(rotary.inv_freq > _STILL)
+        turning = np.flatnonzero(rotary.inv_freq > _STILL).tolist()
         if any(_axis(n, rotary.mrope_section) != _axis(n, _SECTIONS) for n in turning):
             self.require("mrope_section", list(rotary.mrope_section), list(_SECTIONS))
         if text.head_dim < sum(_SECTIONS):  # Only a toy is so small, and the failure is loud.
