@@ -1,6 +1,7 @@
 """Runs calib in a process of its own, and measures it from outside."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 _BATCHES_BETWEEN_PAUSES = 5
 # Says when each batch is done. Peak memory is read here, since a child inherits its parent's.
@@ -66,6 +68,11 @@ def watch(
         (seconds - batches[0][0]) / later if later else None,
         sum(pauses) / len(pauses) if pauses else None,
     )
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    """Of this process. VmHWM is the peak."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def command_seconds(*arguments: object) -> float:

@@ -1,7 +1,6 @@
 """Makes one row's policy. A peer's is saved as a compact policy too, so that all run alike."""
 
 import json
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import calib
+from benchmarks.processes import resident_bytes
 from calib.base.runtime import Runtime
 from calib.cli.composition import compose_request
 from calib.cli.quantize import read_settings
@@ -94,8 +94,7 @@ def main(folder: Path, tool: str, job: list[str], keys: list[str]) -> None:
         made = {"bits": quality["bits_per_weight"], "bytes": quality["bytes"]}
     else:
         made = make_peer(folder, tool, job, keys)
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    made |= {"seconds": time.process_time(), "peak_bytes": 1024 * int(peak)}
+    made |= {"seconds": time.process_time(), "peak_bytes": resident_bytes("VmHWM")}
     made["answer"] = calib.load_policy(folder / "policy").processor.answer
     (folder / "spent.json").write_text(json.dumps(made))
 

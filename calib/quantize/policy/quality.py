@@ -71,6 +71,7 @@ def measure_errors(
             return relative_error(answers(with_weights(stored), tower, frames, noise_seed), exact)
 
         exact = answers(whole, "original")
+        del whole  # It still holds its last block.
         figures = _breakdown(answers(saved[0].network, "compact", saved[1]), exact, frames)
         figures["error_by_part"] = {
             part: error_of(only(part), "compact" if part == "vision" else "original")
