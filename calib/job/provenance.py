@@ -1,6 +1,7 @@
 """What a set records of how it was made. Nothing here depends on the time or the output folder."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -16,6 +17,7 @@ from calib.sets.metadata import CheckpointRecord, DatasetRecord, ModelRecord, Or
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pillow", "simplejpeg", "av")
 
 
+@cache
 def library_versions() -> dict[str, str | None]:
     def installed(name: str) -> str | None:
         try:

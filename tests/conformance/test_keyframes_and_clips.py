@@ -1,5 +1,7 @@
 """Against PerAct's keyframes and replay buffer, and Cosmos' Dataset_3D."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -148,9 +150,14 @@ def test_clips(number, monkeypatch):
         )
 
 
-def transitions(name, episode, *overrides):
+@cache
+def replay_buffer(name, *overrides):
     dataset = ["dataset=rlbench", f"dataset.path={DATASETS}/rlbench/{name}"]
-    samples = calib.collect("model=bc_lang", "model.text_encoder=null", *dataset, *overrides)
+    return calib.collect("model=bc_lang", "model.text_encoder=null", *dataset, *overrides)
+
+
+def transitions(name, episode, *overrides):
+    samples = replay_buffer(name, *overrides)
     rows = enumerate(samples.frames.to_pylist())
     return [(row, samples[index]) for index, row in rows if row["episode"] == episode]
 

@@ -65,7 +65,7 @@ def test_smolvlas_base_makes_a_set_with_a_warning_and_does_not_act(publish):
 
 
 def test_pi05_gets_the_prompt_that_it_was_trained_on(publish, hub_here, tiny, monkeypatch):
-    monkeypatch.setattr("calib.plugins.models.pi05._WIDTHS", {"gemma_2b": 64})
+    monkeypatch.setattr("calib.plugins.models.pi0._WIDTHS", {"gemma_2b": 64})
     name = "lerobot/pi05_libero_finetuned_v044"
     folder = publish("pi05", name)
     policies.set_cameras(folder, "image", "image2", "empty_camera_0")

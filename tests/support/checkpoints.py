@@ -35,7 +35,7 @@ def norm(name, width):
     return {f"{name}.weight": 1 + torch.randn(width) / 10, f"{name}.bias": torch.randn(width) / 20}
 
 
-def _tower(prefix, is_dino, depth, width=32):
+def _tower(prefix, is_dino, depth=3, width=32):
     tensors = {"pos_embed": torch.randn(1, 256, width)} | linear("patch_embed.proj", width, 588)
     tensors["patch_embed.proj.weight"] = tensors["patch_embed.proj.weight"].view(width, 3, 14, 14)
     if is_dino:

@@ -6,8 +6,10 @@ Hydra still resolves the groups, applies the overrides, and reads anyone else's 
 import pickle
 from itertools import takewhile
 
+from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
+from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 
 _UNCHANGING = {"pkg://calib.conf", "pkg://hydra.conf", "structured://"}
@@ -15,7 +17,7 @@ _UNCHANGING = {"pkg://calib.conf", "pkg://hydra.conf", "structured://"}
 
 def remember_own_files():
     load, merge = ConfigRepository.load_config, ConfigLoaderImpl._compose_config_from_defaults_list
-    pickles = {}
+    choices, pickles = defaults_list._create_interpolation_map, {}
 
     def copy_of(key, make):
         if key not in pickles:
@@ -41,5 +43,11 @@ def remember_own_files():
 
         return if_unchanging(defaults, all_files)
 
+    def choices_if_needed(overrides, entries, self_added):
+        is_needed = any(entry.is_interpolation() for entry in entries)
+        return choices(overrides, entries, self_added) if is_needed else None
+
+    ConfigStore.__deepcopy__ = lambda self, memo: self  # Composing only reads it.
+    defaults_list._create_interpolation_map = choices_if_needed
     ConfigRepository.load_config = load_once
     ConfigLoaderImpl._compose_config_from_defaults_list = merge_once

@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import pickle
 import sys
 import types
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import av
@@ -51,9 +53,19 @@ def rlds(root, data=None, name="libero_spatial_no_noops", shards=2):
     return root
 
 
+@contextmanager
+def _keeping_priority():
+    """Run by root on Linux, SVT-AV1 makes its caller real-time, which starves all the others."""
+    with ExitStack() as afterwards:
+        if sys.platform == "linux":
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            afterwards.callback(os.sched_setscheduler, 0, *before)
+        yield
+
+
 def video(path, frames, fps=10, codec="libx264", keyframes=2):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(f"file:{path}", "w", format="mp4") as container:
+    with _keeping_priority(), av.open(f"file:{path}", "w", format="mp4") as container:
         options = {"g": str(keyframes), "crf": "10", "sc_threshold": "0"}
         stream = container.add_stream(codec, rate=fps, options=options)
         stream.height, stream.width = frames[0].shape[:2]

@@ -28,11 +28,11 @@ _LIBRARIES = (
     "calib.plugins.datasets.lerobot",
     "calib.plugins.datasets.rlds",
     "calib.plugins.models.openvla.network",
-    "matplotlib.figure",
     "tensorflow_datasets.core.proto",
-    "wandb",
 )
-_HUB_LIBRARIES = ("transformers.models.llama.modeling_llama",)  # They read HF_* when imported.
+_WANDB = ("wandb.apis.public", "wandb.sdk.artifacts._models.pagination", "wandb.cli.cli")
+"""They go first: their import searches every module that is loaded."""
+_TRANSFORMERS = "transformers.models.llama.modeling_llama"  # It reads HF_* when imported.
 _READ_LATE = ("CALIB_", "HF_", "HOME", "HYDRA_FULL_ERROR", "PYTEST_", "PYTHONPATH", "WANDB_")
 """Variables that a fork may change. Any other might have been read at start-up or on import."""
 _SET_BY_IMPORTS = ("KMP_", "MUJOCO_GL", "PYOPENGL_", "RAY_CLIENT_MODE", "TORCHINDUCTOR_CACHE_DIR")
@@ -58,7 +58,7 @@ def _changed(env):
 def run_forked(arguments, env, cwd, limits):
     """As `subprocess.run([sys.executable, *arguments])`, for a script, `-c` or `-m`."""
     same_hub = not any(name.startswith("HF_") for name in _changed(env))
-    libraries = _LIBRARIES + _HUB_LIBRARIES * same_hub
+    libraries = (*_WANDB, *_LIBRARIES, _TRANSFORMERS) if same_hub else _LIBRARIES
     server = _idle[libraries].pop() if _idle[libraries] else _start(libraries)
     with tempfile.TemporaryDirectory() as folder:
         streams = [os.devnull, f"{folder}/stdout", f"{folder}/stderr"]
@@ -97,7 +97,7 @@ def _serve():
     gc.disable()
     for library in sys.argv[1:]:
         import_module(library)
-    assert ("huggingface_hub.constants" in sys.modules) == (_HUB_LIBRARIES[0] in sys.argv)
+    assert ("huggingface_hub.constants" in sys.modules) == (_TRANSFORMERS in sys.argv)
     runpy.run_path(str(Path(__file__).with_name("composing.py")))["remember_own_files"]()
     import_module("calib.cli.composition").compose("config", [])
     gc.freeze()  # Or each fork would copy all these pages to collect its garbage.
@@ -134,8 +134,8 @@ def _exit(status):
 
 def _become(arguments, env, cwd, streams, limits):
     signal.alarm(TIMEOUT)
-    media = import_module("wandb.sdk.data_types._private").MEDIA_TMP
-    Path(media.name).mkdir(exist_ok=True)  # wandb makes it on import, and each fork deletes it.
+    if media := sys.modules.get("wandb.sdk.data_types._private"):
+        Path(media.MEDIA_TMP.name).mkdir(exist_ok=True)  # Made on import, deleted by each fork.
     for number, stream in enumerate(streams):
         with Path(stream).open("w" if number else "r") as file:
             os.dup2(file.fileno(), number)
