@@ -1,14 +1,16 @@
-"""What a release promises: its sets open, and its names stay. Add to these lists; never remove."""
+"""What a release promises: its files open, and its names stay. Add to the lists; never remove."""
 
 import inspect
 import json
 
+import numpy as np
 import pytest
 
 import calib
 from calib.base import registry
 from calib.cli.composition import compose, composing, options_of, plain
 from calib.cli.main import SET_COMMANDS
+from calib.files.compact import verify_compact
 from calib.files.fingerprints import fingerprint
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.verify import find_damage
@@ -27,6 +29,19 @@ def digest(samples):
 def test_released_sets_open_whole(name):
     samples = calib.load(RELEASED / name)
     assert find_damage(samples.metadata_path) == [] and digest(samples) == DIGESTS[name]
+
+
+@pytest.mark.parametrize("unpack", [False, True])
+def test_a_released_compact_policy_is_whole_and_acts_the_same(unpack):
+    """It is a tiny SmolVLA at bits=3, whose original no longer exists."""
+    folder = RELEASED / "1.1.0"
+    types = {record.type for record in verify_compact(folder / "policy").tensors.values()}
+    assert types >= {"N1", "N2", "N3", "IQ4_NL", "Q8_0"}
+    samples = calib.load(folder / "observations")
+    seen = [samples.observation(index) for index in range(len(samples))]
+    policy = calib.load_policy(folder / "policy", unpack=unpack)
+    actions = policy.act_on(seen, [sample["noise"] for sample in samples])
+    np.testing.assert_allclose(actions, np.load(folder / "actions.npy"), atol=1e-4)
 
 
 def configuration_keys():

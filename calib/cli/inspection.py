@@ -78,7 +78,8 @@ def _checkpoint_summary(location: str, not_a_dataset: CalibError) -> dict[str, A
 
 def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
     sizes = summary["bytes_by_part"] or {}
-    plain = ("checkpoint", "family", "answer", "state_width", "action_width", "chunk", "statistics")
+    plain = ["checkpoint", "family", "variant", "answer"]
+    plain += ["state_width", "action_width", "chunk", "statistics"]
     return [
         *((key.replace("_", " "), summary[key]) for key in plain),
         ("cameras", ", ".join(summary["cameras"] or ())),

@@ -131,9 +131,7 @@ class _Predictor:
         self._conditions = fingerprint(self.contender.identity, data, self.feed.choices)
 
     def question(self, moment: Moment) -> tuple[Observation, Array | None]:
-        shape = self.feed.processor.noise_shape
-        noise = moment.random("noise").standard_normal(shape, np.float32) if shape else None
-        return self.feed.observation(moment), noise
+        return self.feed.observation(moment), self.feed.noise(moment)
 
     def answers(self, policy: Policy, moments: Sequence[Moment], reuse: bool) -> list[Array]:
         questions = [self.question(moment) for moment in moments]

@@ -134,7 +134,7 @@ def test_a_simulator_that_does_not_fit_is_refused_before_any_work(job, course):
 
 
 def test_a_sweep_ends_with_a_table_and_a_plot(player, course, capsys):
-    main(["quantize", "-m", *player, course, "type=Q4_0,Q8_0", "hydra.sweep.dir=s"])
+    main(["quantize", "-m", *player, course, "bits=4,8", "hydra.sweep.dir=s"])
     header, *rows = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
     assert header[4:-1] == [
         "bits_per_weight",
@@ -144,10 +144,27 @@ def test_a_sweep_ends_with_a_table_and_a_plot(player, course, capsys):
         "gained",
     ]
     errors = [float(row[-5]) for row in rows]
-    assert [row[1] for row in rows] == ["type=Q4_0", "type=Q8_0"] and errors[0] > 5 * errors[1]
+    assert [row[1] for row in rows] == ["bits=4", "bits=8"] and errors[0] > 5 * errors[1]
     assert Image.open("s/size_against_error.png").width > 1000  # Two panels.
     main(["inspect", "s"])
     assert "relative_action_error" in capsys.readouterr().out
+
+
+def test_a_budget_is_shown_as_a_picture_and_as_a_recipe_that_gives_it_again(job, capsys):
+    plan = calib.quantize_policy(*job, "size=0.2MB", "dry_run=true")
+    assert "with size=0.2MB" in capsys.readouterr().out and plan.quality["allocation"] is None
+    result = calib.quantize_policy(*job, "bits=4", "method=action")
+    assert "with bits=4 and" in capsys.readouterr().out
+    cells = re.findall(r'title="(\S+): (\w+)"[^>]*>([\d.]+)<', result.files["report"].read_text())
+    allocation = {item["tensor"]: item for item in result.quality["allocation"]}
+    assert sorted(cell[0] for cell in cells) == sorted(allocation)
+    for tensor, kind, bits in cells:
+        assert kind == (allocation[tensor]["type"] or "kept")
+        assert float(bits) == pytest.approx(allocation[tensor]["bits"], rel=0.05)
+    assert len({kind for _, kind, _ in cells}) > 2
+    again = calib.quantize_policy(*job, "holdout_frames=0", recipe=result.files["recipe"])
+    assert f"with recipe={result.files['recipe']}" in page_text(again)
+    assert again.quality["bits_per_weight"] == result.quality["bits_per_weight"]
 
 
 def test_the_picture_has_a_cell_for_every_matrix():
