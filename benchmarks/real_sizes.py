@@ -2,8 +2,8 @@
 
     python -m benchmarks.real_sizes [set] [quantize] [pi0] [groot]
 
-A set is made from the whole model. Quantizing gets the real widths with the fewest layers that
-leave a whole block in each part. The checkpoints take up to 7 GB of TMPDIR while they are used.
+A set is made from the whole model. Quantizing gets the real widths with few layers, and rounds one
+block of each part by the default method. The checkpoints take up to 7 GB of TMPDIR while they are used.
 """
 
 import json
@@ -21,13 +21,16 @@ import torch
 import transformers
 
 from benchmarks.processes import watch
+from calib.contracts.tensor_index import PARTS
 from calib.files.compact import MANIFEST, read_manifest
+from calib.nn.network import Network
 from calib.policy.recognition import open_model
+from calib.quantize.policy.recipe import matrices
 from tests.support import datasets, groot, policies
 from tests.support.running import edit_json
 
 Shapes = dict[str, tuple[int, ...]]
-_FRAMES = 2
+_FRAMES = {"set": 2, "quantize": 1}
 
 
 def pi0(folder: Path, is_whole: bool) -> Shapes:
@@ -65,7 +68,7 @@ def pi0(folder: Path, is_whole: bool) -> Shapes:
 
 
 def gr00t(folder: Path, is_whole: bool) -> Shapes:
-    """A short model keeps one deepstack level, and the flow's three kinds of block."""
+    """A short model keeps one deepstack level, and a flow block of either kind of attention."""
     layers, heads = 16 if is_whole else 1, {"num_attention_heads": 32}
     sizes: dict[str, Any] = {
         **{"backbone_embedding_dim": 2048, "input_embedding_dim": 1536, "hidden_size": 1024},
@@ -74,7 +77,7 @@ def gr00t(folder: Path, is_whole: bool) -> Shapes:
         "vl_self_attention_cfg": heads
         | {"attention_head_dim": 64, "num_layers": 4 if is_whole else 1},
         "diffusion_model_cfg": heads
-        | {"attention_head_dim": 48, "num_layers": 32 if is_whole else 3},
+        | {"attention_head_dim": 48, "num_layers": 32 if is_whole else 2},
     }
     groot.native(folder, **sizes)
     groot.describe(folder, {"libero_sim": groot.robot(chunk=16)}, shortest_image_edge=256)
@@ -128,21 +131,34 @@ def measure(name: str, job: str, scratch: Path) -> str:
     folder, output = scratch / "checkpoint", scratch / "output"
     shapes = _MODELS[name](folder, job == "set")
     _write(folder / "model.safetensors", shapes)
+    network = open_model({"plugin": "auto", "checkpoint": str(folder)}).network()
     data = datasets.rlds(scratch / "data", datasets.episodes(2, side=256))
     keys = [f"model.checkpoint={folder}", "dataset=libero_spatial", f"dataset.path={data}"]
-    keys += [f"sampler.frames={_FRAMES}", f"output_dir={output}"]
+    keys += [f"sampler.frames={_FRAMES[job]}", f"output_dir={output}"]
     if job == "quantize":
-        keys = ["quantize", *keys, "holdout_frames=0", "parts=[vision,connector,language,head]"]
+        (recipe := scratch / "recipe.json").write_text(json.dumps(_one_block_each(network)))
+        keys = ["quantize", *keys, "holdout_frames=0", f"recipe={recipe}"]
     before = _children_seconds()
     run = watch(*keys, "model=auto", CALIB_CACHE=str(scratch / "cache"))
     weights = sum(map(math.prod, shapes.values()))
     figures = f"{weights:,} weights, {run.peak_bytes / 1e9:.2f} GB"
-    figures += f", {_children_seconds() - before:.0f} CPU s for {_FRAMES} frames"
+    figures += f", {_children_seconds() - before:.0f} CPU s, frames: {_FRAMES[job]}"
     if job == "set":
         return figures
-    tensors = open_model({"plugin": "auto", "checkpoint": str(folder)}).tensors
+    tensors = network.tensors
     held = read_manifest(output / "policy" / MANIFEST).tensors
     return f"{figures}, rounded {dict(Counter(tensors.part(n) for n in held if held[n].type))}"
+
+
+def _one_block_each(network: Network) -> dict[str, str | None]:
+    """The last stack's first block stands for the head."""
+    recipe: dict[str, str | None] = {network.tensors.table: None}
+    for part in PARTS:
+        blocks = matrices(network, [part])
+        firsts = [block for block in blocks.values() if block.endswith(".0")]
+        chosen = (firsts or list(blocks.values()))[-1]
+        recipe |= {name: "Q4_0" for name, block in blocks.items() if block == chosen}
+    return recipe
 
 
 def _children_seconds() -> float:

@@ -12,6 +12,7 @@ BUILDERS = {
     "smolvla": policies.smolvla,
     "pi0": policies.pi0,
     "pi05": policies.pi05,
+    "groot": groot.native,
     "eo1": policies.eo1,
     "rynnvalue": policies.rynnvalue,
 }
@@ -21,7 +22,7 @@ BUILDERS = {
 def tiny(tmp_path_factory):
     """The folder of a family's tiny checkpoint. Never change it."""
     root = tmp_path_factory.mktemp("policies")
-    builders = BUILDERS | {"eo1_for_lerobot": policies.eo1_for_lerobot, "groot": groot.native}
+    builders = BUILDERS | {"eo1_for_lerobot": policies.eo1_for_lerobot}
     builders["openvla_oft_film"] = lambda path: checkpoints.add_film(checkpoints.openvla(path))
     return lambda name: root / name if (root / name).exists() else builders[name](root / name)
 

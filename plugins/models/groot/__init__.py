@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.base.options import Options
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from calib.nn.network import Network
 
 _NATIVE, _RELEASED = "Gr00tN1d7", "nvidia/GR00T-N1.7-3B"
+_OTHER_NAMES = {"libero_panda": "libero_sim"}
 
 
 class GrootOptions(ModelOptions):
@@ -98,7 +99,7 @@ class Groot(PolicyModel):
         self.options = options.model_copy(update=settled)
 
     @classmethod
-    def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> "Groot":
+    def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
         assert isinstance(options, GrootOptions)
         model = cls(options)
         if model.options.embodiment is None:
@@ -213,19 +214,12 @@ class Groot(PolicyModel):
     def _tag(self, asked: str) -> str:
         """NVIDIA's commands spell them in capitals."""
         by_name = {tag.lower(): tag for tag in self.robots}
-        name = (
-            asked.lower()
-            if asked.lower() in by_name
-            else asked.lower().replace("libero_panda", "libero_sim")
+        if tag := by_name.get(asked.lower()) or by_name.get(_OTHER_NAMES.get(asked.lower(), "")):
+            return tag
+        owner = "a compact policy, which keeps one" if self.checkpoint.compact else "the checkpoint"
+        raise CalibError(
+            f"model.embodiment={asked} is not in {owner}. {suggest(asked, self.robots)}"
         )
-        if name not in by_name:
-            cause = (
-                "a compact policy, which keeps one" if self.checkpoint.compact else "the checkpoint"
-            )
-            raise CalibError(
-                f"model.embodiment={asked} is not in {cause}. {suggest(asked, self.robots)}"
-            )
-        return by_name[name]
 
     def _fits(self, tag: str, dataset: Dataset) -> bool:
         with suppress(CalibError):

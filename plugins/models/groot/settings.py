@@ -40,7 +40,7 @@ class Blocks(Stated):
     num_layers: Annotated[int, Field(ge=0, le=limits.CHUNK)]
     num_attention_heads: _Count
     attention_head_dim: _Count
-    positional_embeddings: None = None
+    positional_embeddings: None
     activation_fn: Literal["gelu-approximate"] = "gelu-approximate"
 
 
