@@ -3,7 +3,7 @@
     python -m benchmarks.real_sizes [set] [quantize] [pi0] [groot]
 
 A set is made from the whole model. Quantizing gets the real widths with few layers, and rounds one
-block of each part by the default method. The checkpoints take up to 7 GB of TMPDIR while they are used.
+block of each part by the default method. A checkpoint takes up to 7 GB of TMPDIR.
 """
 
 import json
@@ -69,7 +69,10 @@ def pi0(folder: Path, is_whole: bool) -> Shapes:
 
 def gr00t(folder: Path, is_whole: bool) -> Shapes:
     """A short model keeps one deepstack level, and a flow block of either kind of attention."""
-    layers, heads = 16 if is_whole else 1, {"num_attention_heads": 32}
+    layers, heads = (
+        16 if is_whole else 1,
+        {"num_attention_heads": 32, "positional_embeddings": None},
+    )
     sizes: dict[str, Any] = {
         **{"backbone_embedding_dim": 2048, "input_embedding_dim": 1536, "hidden_size": 1024},
         **{"max_state_dim": 132, "max_action_dim": 132, "action_horizon": 40, "max_seq_len": 1024},

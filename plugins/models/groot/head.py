@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib.contracts.tensor_index import TensorIndex
 from calib.nn.flow import waves
 from calib.plugins.models.groot.settings import Blocks
 
@@ -97,37 +96,30 @@ class TimeEncoder(nn.Module):
 
 
 class EmbodiedLinear(nn.Module):
-    """One embodiment's layer, in the layout of all of theirs: `W` is [1, inputs, outputs]."""
+    """One embodiment's layer, in the layout that upstream has for all of theirs."""
 
-    def __init__(
-        self, tensors: TensorIndex, path: str, inputs: int | None, outputs: int | None
-    ) -> None:
-        """A width that no setting gives is the tensor's."""
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        stored = tensors.shape(f"{path}.W")
-        self.W = nn.Parameter(torch.empty(1, inputs or stored[-2], outputs or stored[-1]))
-        self.b = nn.Parameter(torch.empty(1, outputs or stored[-1]))
+        self.W = nn.Parameter(torch.empty(1, inputs, outputs))
+        self.b = nn.Parameter(torch.empty(1, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.W[0] + self.b[0]
 
 
 class EmbodiedMLP(nn.Module):
-    def __init__(self, tensors: TensorIndex, path: str, inputs: int | None, outputs: int) -> None:
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
-        self.layer1 = EmbodiedLinear(tensors, f"{path}.layer1", inputs, None)
-        self.layer2 = EmbodiedLinear(tensors, f"{path}.layer2", None, outputs)
+        self.layer1, self.layer2 = EmbodiedLinear(inputs, hidden), EmbodiedLinear(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.as_tensor(self.layer2(self.layer1(x).relu()))
 
 
 class ActionEncoder(nn.Module):
-    def __init__(self, tensors: TensorIndex, path: str, inputs: int, width: int) -> None:
+    def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.W1 = EmbodiedLinear(tensors, f"{path}.W1", inputs, width)
-        self.W2 = EmbodiedLinear(tensors, f"{path}.W2", 2 * width, width)
-        self.W3 = EmbodiedLinear(tensors, f"{path}.W3", width, width)
+        self.W1, self.W2, self.W3 = (EmbodiedLinear(n, width) for n in (inputs, 2 * width, width))
 
     def forward(self, noisy: Tensor, bucket: int) -> Tensor:
         rows = self.W1(noisy)

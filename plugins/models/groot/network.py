@@ -124,51 +124,30 @@ class GrootNetwork(Network):
         return torch.as_tensor(self.action_decoder(self.proj_out_2(final)))
 
     def _mount_head(self, root: str) -> None:
-        """The few layers around the state, the actions and the time stay in float32."""
-        sizes, tensors = self._sizes, self.tensors
+        def mount_exact(alias: str, module: nn.Module, path: str | None = None) -> None:
+            """The few layers around the state, the actions and the time stay in float32."""
+            self.mount(alias, f"{root}.{path or alias}", module, float32=True)
+
+        sizes, hidden = self._sizes, self._sizes.hidden_size
         features, flow = sizes.vl_self_attention_cfg, sizes.diffusion_model_cfg
-        width, feature_width = head.width_of(flow), sizes.backbone_embedding_dim
+        width, seen = head.width_of(flow), sizes.backbone_embedding_dim
         if sizes.use_vlln:
-            self.mount("feature_norm", f"{root}.vlln", nn.LayerNorm(feature_width))
-        blocks = (
-            [head.FeatureBlock(features) for _ in range(features.num_layers)] if features else []
-        )
-        self._mount_stack("feature_blocks", f"{root}.vl_self_attention", blocks)
-        path = f"{root}.state_encoder"
-        self.mount(
-            "state_encoder",
-            path,
-            head.EmbodiedMLP(tensors, path, sizes.max_state_dim, width),
-            float32=True,
-        )
-        path = f"{root}.action_encoder"
-        self.mount(
-            "action_encoder",
-            path,
-            head.ActionEncoder(tensors, path, sizes.max_action_dim, width),
-            float32=True,
-        )
+            self.mount("feature_norm", f"{root}.vlln", nn.LayerNorm(seen))
+        once = [head.FeatureBlock(features) for _ in range(features.num_layers)] if features else []
+        self._mount_stack("feature_blocks", f"{root}.vl_self_attention", once)
+        mount_exact("state_encoder", head.EmbodiedMLP(sizes.max_state_dim, hidden, width))
+        mount_exact("action_encoder", head.ActionEncoder(sizes.max_action_dim, width))
         if sizes.add_pos_embed:
-            path = f"{root}.position_embedding"
-            steps = max(tensors.shape(f"{path}.weight")[0], sizes.action_horizon)
-            self.mount("step_table", path, TokenTable(steps, width), float32=True)
-        path = f"{root}.model.timestep_encoder.timestep_embedder"
-        self.mount("time_encoder", path, head.TimeEncoder(width), float32=True)
-        numbers = range(flow.num_layers)
-        self._mount_stack(
-            "flow_blocks",
-            f"{root}.model",
-            [head.FlowBlock(flow, None if n % 2 else feature_width) for n in numbers],
-        )
-        for name in ("proj_out_1", "proj_out_2"):
-            self.mount_linear(name, f"{root}.model.{name}", float32=True)
-        path = f"{root}.action_decoder"
-        self.mount(
-            "action_decoder",
-            path,
-            head.EmbodiedMLP(tensors, path, None, sizes.max_action_dim),
-            float32=True,
-        )
+            stored = self.tensors.shape(f"{root}.position_embedding.weight")[0]
+            table = TokenTable(max(stored, sizes.action_horizon), width)
+            mount_exact("step_table", table, "position_embedding")
+        path = "model.timestep_encoder.timestep_embedder"
+        mount_exact("time_encoder", head.TimeEncoder(width), path)
+        blocks = [head.FlowBlock(flow, None if n % 2 else seen) for n in range(flow.num_layers)]
+        self._mount_stack("flow_blocks", f"{root}.model", blocks)
+        mount_exact("proj_out_1", nn.Linear(width, 2 * width), "model.proj_out_1")
+        mount_exact("proj_out_2", nn.Linear(width, hidden), "model.proj_out_2")
+        mount_exact("action_decoder", head.EmbodiedMLP(hidden, hidden, sizes.max_action_dim))
 
     def _mount_stack(self, alias: str, owner: str, blocks: Sequence[nn.Module]) -> None:
         """Too few blocks would load without complaint."""

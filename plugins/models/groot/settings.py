@@ -61,6 +61,7 @@ class Sizes(Stated):
     diffusion_model_cfg: HeadBlocks
     use_alternate_vl_dit: bool = True
     attend_text_every_n_blocks: _Count = 2
+    hidden_size: _Width = 1024
     add_pos_embed: bool = True
     state_history_length: Literal[1] = 1
     max_state_dim: _Width = 132
