@@ -1,7 +1,7 @@
 # calib serve model.checkpoint=outputs/policy
 defaults:
-  - _self_
   - launching
+  - _self_
   - model: auto
 
 protocol: openpi # openpi (WebSocket), or openvla for the HTTP clients of OpenVLA and OFT
@@ -17,6 +17,7 @@ prompt_key: null # the request's key for the instruction; null is the protocol's
 prompt: null # the instruction for requests that have none
 actions_per_chunk: null # how many actions a reply has; null is all
 convention: null # such as libero: converts the gripper of a policy that learnt Open-X's
+metadata: null # added to openpi's greeting, such as ALOHA's {reset_pose: [six angles]}
 
 record: null # a folder for what the robot saw, which calib quantize takes as dataset.path
 idle_seconds: 10 # a longer wait for a client's next request ends its recorded episode
@@ -33,6 +34,9 @@ wandb: # Weights & Biases
   project: null # null is $WANDB_PROJECT, or calib
 
 hydra:
+  callbacks:
+    results:
+      _target_: calib.cli.serve.KeylessSweep
   help:
     template: |-
       calib serve: answer a robot's existing client with any policy.

@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
 
 from calib.base.errors import CalibError
-from calib.base.terminal import print_table
+from calib.base.terminal import exiting_on_mistakes, print_table
 from calib.cli.app import run_app
 from calib.cli.composition import Request
 from calib.cli.request import plugin_config
-from calib.cli.sweep import Row
+from calib.cli.sweep import Row, SweepTable
 from calib.serve.settings import ServeSettings
 from calib.tracking.runs import tracked
 
@@ -33,6 +36,19 @@ def _without_key(arguments: Sequence[str]) -> list[str]:
         else:
             os.environ[_KEY_VARIABLE] = typed[2]
     return kept
+
+
+class KeylessSweep(SweepTable):
+    """Stops a sweep whose YAML file spells out the key, before Hydra saves the configuration."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with exiting_on_mistakes():  # Hydra would make a warning of an error.
+            if not OmegaConf.is_interpolation(config, "api_key") and config.api_key is not None:
+                raise CalibError(
+                    "A sweep saves its configuration, which holds api_key. Take the key out of "
+                    f"the YAML file, and set it in {_KEY_VARIABLE}."
+                )
+        super().on_multirun_start(config, **kwargs)
 
 
 def _api_key(configured: object) -> str | None:

@@ -29,10 +29,13 @@ class Door(socket.socket):
             found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
             family, *_, address = min(found)  # IPv4 first: openpi's client defaults to it.
             super().__init__(family)
+        except (OSError, UnicodeError) as error:
+            raise self._cannot_listen(error) from None
+        try:
             if os.name == "posix":  # Or a restart would wait a minute for the port.
                 self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self.bind(address)
-        except (OSError, UnicodeError) as error:
+        except OSError as error:
             self.close()
             raise self._cannot_listen(error) from None
 

@@ -84,7 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _reply(self, body: bytes) -> str:
         request = from_json(body)
         if is_wrapped := request.keys() == {"encoded"} and isinstance(request["encoded"], str):
-            request = from_json(request["encoded"])
+            request = from_json(request["encoded"].encode())
         client = replace(self.server.anyone, name=self.client_address[0])
         service = self.server.service
         values = service.answer(request, client).values.astype(np.float64)

@@ -77,9 +77,10 @@ def prepared(settings: ServeSettings) -> Iterator[Service]:
         service = Service(policy, settings, recorder, _robot(model))
         speed = f"{service.warm_up(stand_in):.0f} ms a request on {runtime.device}, {runtime.dtype}"
         print_table(("Input", "Form", "Under the first of these keys"), expected)
-        rows = [("Policy:", model.checkpoint.label), ("Reply:", _reply(service)), ("Speed:", speed)]
+        rows = [("Policy:", model.checkpoint.label), ("Reply:", _reply(processor, settings))]
+        rows += [("Speed:", speed), *([("Recording:", str(recorder.folder))] if recorder else [])]
         print()
-        print_table(None, [*rows, *([("Recording:", recorder.folder)] if recorder else [])])
+        print_table(None, rows)
         yield service
 
 
@@ -129,9 +130,9 @@ def _robot(model: PolicyModel) -> str | None:
     return chosen or next(iter(model.robots), None)
 
 
-def _reply(service: Service) -> str:
-    about, convention = service.metadata(), service.settings.convention
-    if about["answer"] != "actions":
-        return str(about["answer"])
+def _reply(processor: Processor, settings: ServeSettings) -> str:
+    if processor.answer != "actions":
+        return processor.answer
+    chunk, convention = settings.actions_per_chunk or processor.chunk, settings.convention
     units = f"for a {convention} robot" if convention else "in the units of the training data"
-    return f"actions [{about['chunk']}, {about['action_width']}], {units}"
+    return f"actions [{chunk}, {processor.action_width}], {units}"

@@ -93,6 +93,7 @@ class Service:
             "action_width": processor.action_width,
             "chunk": self.settings.actions_per_chunk or processor.chunk,
             "noise_shape": processor.noise_shape,
+            **(self.settings.metadata or {}),
         }
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from calib.base import limits
 from calib.base.errors import suggest
@@ -27,6 +27,7 @@ class ServeSettings(Options):
     prompt: Text | None = None
     actions_per_chunk: PositiveInt | None = None
     convention: str | None = None
+    metadata: dict[str, JsonValue] | None = None
     record: Text | None = None
     idle_seconds: Annotated[PositiveFloat, Field(le=86_400)] = 10
     seed: NonNegativeInt = 0

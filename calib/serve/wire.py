@@ -1,6 +1,6 @@
 """Messages as bytes: openpi's msgpack, and the JSON of `json-numpy`. Arrays hold numbers only."""
 
-import binascii
+import codecs
 import json
 import math
 from collections.abc import Sized
@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import msgpack
 import numpy as np
+import pybase64
+import pydantic_core
 
 from calib.base.errors import CalibError, first_line
 from calib.files.arrays import Array
@@ -54,12 +56,13 @@ def to_msgpack(message: Message) -> bytes:
     return bytes(msgpack.packb(message, default=_openpi_fields))
 
 
-def from_json(data: bytes | str) -> Message:
+def from_json(data: bytes) -> Message:
+    """The standard library's JSON and base64 would take 3 ms for two small images."""
+    codes = np.frombuffer(data, np.uint8)
+    _require_few(sum(int(np.count_nonzero(codes == mark)) for mark in b",[{"))
     try:
-        text = data if isinstance(data, str) else data.decode("utf-8-sig")
-        _require_few(len(text.split(",", _MOST_VALUES)) - 1)
-        request = json.loads(text, object_hook=_json_value)
-    except (ValueError, RecursionError) as error:
+        request = _json_value(pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8)))
+    except ValueError as error:
         raise CalibError(
             f"The request cannot be read as JSON: {first_line(error):.100} "
             "Encode it with json_numpy."
@@ -94,16 +97,21 @@ def _openpi_fields(value: Array | np.generic) -> Message:
     return {b"__ndarray__": True, b"data": value.tobytes(), **form}
 
 
-def _json_value(fields: Message) -> Any:
-    if "__numpy__" not in fields:
-        return fields
-    text = fields["__numpy__"]
-    data = binascii.a2b_base64(text) if isinstance(text, str) else None
-    return _array(data, fields.get("dtype"), fields.get("shape"))
+def _json_value(node: object) -> Any:
+    if isinstance(node, list):
+        return [_json_value(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "__numpy__" not in node:
+        return {key: _json_value(value) for key, value in node.items()}
+    text = node["__numpy__"]
+    data = pybase64.b64decode(text, validate=True) if isinstance(text, str) else None
+    array = _array(data, node.get("dtype"), node.get("shape"))
+    return array if array.ndim else array.item()
 
 
 def _json_fields(value: Array) -> Message:
-    text = binascii.b2a_base64(value.tobytes(), newline=False).decode()
+    text = pybase64.b64encode_as_string(value.tobytes())
     return {"__numpy__": text, "dtype": value.dtype.str, "shape": value.shape}
 
 

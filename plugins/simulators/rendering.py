@@ -68,29 +68,41 @@ class Renderer:
     def __init__(self, model: Any, size: int, shadows: bool) -> None:
         import mujoco
 
-        self._size = size
+        self._size, self._shadows = size, shadows
         model.vis.global_.offwidth = model.vis.global_.offheight = size
         if not shadows:
             model.vis.quality.shadowsize = 0  # Or the map takes 100 MB, unused.
-        self._scene = mujoco.MjvScene(model, _MOST_GEOMS)
-        self._scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = shadows
-        self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = shadows
+        self._scene = self.scene(model)
         _graphics().make_current()
         try:
             self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         except mujoco.FatalError as error:
             raise _cannot_render(error) from None
 
+    def scene(self, model: Any) -> Any:
+        """An empty one, for a caller that fills it at one moment and paints it at another."""
+        import mujoco
+
+        scene = mujoco.MjvScene(model, _MOST_GEOMS)
+        scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = self._shadows
+        scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = self._shadows
+        return scene
+
     def draw(self, model: Any, data: Any, camera: Any) -> Array:
         import mujoco
 
         everything, options = mujoco.mjtCatBit.mjCAT_ALL, mujoco.MjvOption()
         mujoco.mjv_updateScene(model, data, options, None, camera, everything, self._scene)
+        return self.paint(self._scene)
+
+    def paint(self, scene: Any) -> Array:
+        import mujoco
+
         whole = mujoco.MjrRect(0, 0, self._size, self._size)
         bottom_up = np.empty((self._size, self._size, 3), np.uint8)
         _graphics().make_current()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
-        mujoco.mjr_render(whole, self._scene, self._context)
+        mujoco.mjr_render(whole, scene, self._context)
         mujoco.mjr_readPixels(bottom_up, None, whole, self._context)
         return bottom_up[::-1].copy()
 

@@ -1,6 +1,5 @@
 """Clients of both protocols, and a policy whose answer shows what it was given."""
 
-import json
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
@@ -93,7 +92,7 @@ class Robot:
         reply = self.send(encoded(self.protocol, message))
         if self.protocol == "openpi":
             return from_msgpack(reply)[answer]
-        return np.array(from_json(json.dumps({"all": json.loads(reply)}))["all"])
+        return np.array(from_json(b'{"all": %b}' % reply)["all"])
 
     def ask(self, *values, **named):
         return self.infer(request(self.protocol, *values, **named))

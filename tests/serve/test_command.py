@@ -118,6 +118,14 @@ def test_mistakes_at_the_start(override, message, tiny, monkeypatch):
     assert "pässword" not in str(caught.value)
 
 
+def test_a_sweep_does_not_save_a_key_from_a_file(tmp_path):
+    (tmp_path / "conf/site").mkdir(parents=True)
+    (tmp_path / "conf/site/lab.yaml").write_text("# @package _global_\napi_key: s3cret")
+    with pytest.raises(SystemExit, match="Take the key out"):
+        main(["serve", "-m", "--config-dir=conf", "+site=lab"])
+    assert not (tmp_path / "outputs").exists()
+
+
 def test_a_server_without_statistics_does_not_start(tiny, tmp_path):
     checkpoint = shutil.copytree(tiny("smolvla"), tmp_path / "bare")
     for name in ("pre", "post"):

@@ -45,10 +45,10 @@ def test_openpis_recorded_bytes(recorded):
     sent |= {"observation/gripper_position": np.float32(0.25), "prompt": "pick"}
     assert to_msgpack(sent) == asked and from_msgpack(asked)["observation/gripper_position"] == 0.25
     assert to_msgpack({"actions": ACTIONS, "server_timing": {"infer_ms": 1.5}}) == answered
-    with serving("openpi", policy := Fixed()) as connect:
+    with serving("openpi", policy := Fixed(), metadata={"reset_pose": [0, 1.5]}) as connect:
         robot = connect()
         first, second = robot.send(asked), from_msgpack(robot.send(asked))
-    assert policy.saw_the_recorded_request() and robot.metadata["cameras"] == ["top"]
+    assert policy.saw_the_recorded_request() and robot.metadata["reset_pose"] == [0, 1.5]
     assert first[1:].startswith(answered[1:-8])  # All but the number of keys, and the time.
     assert second["server_timing"].keys() == {"infer_ms", "prev_total_ms"}
     assert second["policy_timing"].keys() == {"infer_ms"}
@@ -164,6 +164,8 @@ def test_the_door_is_shut_until_it_opens_and_a_taken_port_is_explained():
         door.open()
         with pytest.raises(CalibError, match=f"port={port}: .*in use"):
             Door(ServeSettings(port=port), None)
+    with pytest.raises(CalibError, match=r"host=127\.\.0\.1 "):
+        Door(ServeSettings(host="127..0.1"), None)
 
 
 @pytest.mark.parametrize("key", [None, "secret"])
