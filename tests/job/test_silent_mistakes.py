@@ -19,9 +19,12 @@ def test_a_presets_alias_does_not_stand_for_another_name(collect):
         collect("dataset.name=libero_90_no_noops")
 
 
-def test_a_path_without_a_dataset_does_not_inherit_the_demos_convention(libero):
+def test_a_path_without_a_dataset_does_not_inherit_the_demos_convention(libero, tiny_openvla):
+    job = ["model=openvla", f"model.checkpoint={tiny_openvla}", f"dataset.path={libero}"]
     with pytest.raises(CalibError, match="add dataset=auto"):
-        calib.collect(f"dataset.path={libero}")
+        calib.collect(*job, "dataset=demo")
+    (dataset,) = calib.collect(*job, "targets_only=true").provenance["datasets"]
+    assert dataset["plugin"] == "rlds"
 
 
 def test_sets_that_map_one_datasets_cameras_differently_do_not_go_together(collect):
