@@ -55,15 +55,25 @@ class FastLinear(torch.nn.Module):
         return _onednn(x, self.weight, self.bias, gelu)
 
 
+class WideningLinear(torch.nn.Linear):
+    """bfloat16 on a CPU that lacks it. Hardware also adds in float32, and rounds only the result;
+    torch's emulation of that takes over three times as long."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        bias = None if self.bias is None else self.bias.float()
+        return functional.linear(input.float(), self.weight.float(), bias).to(input.dtype)
+
+
 def use_fast_linears(module: torch.nn.Module) -> None:
     """Swap them in below `module`, where they exist and pay."""
     for name, child in module.named_children():
         if type(child) is not torch.nn.Linear:
             use_fast_linears(child)
-        elif min(child.weight.shape) >= _WORTH_PACKING and has_onednn(
-            child.weight.device.type, child.weight.dtype
-        ):
-            setattr(module, name, FastLinear(child))
+        elif min(child.weight.shape) >= _WORTH_PACKING:
+            if has_onednn(child.weight.device.type, child.weight.dtype):
+                setattr(module, name, FastLinear(child))
+            elif child.weight.is_cpu and child.weight.dtype == torch.bfloat16:
+                child.__class__ = WideningLinear
 
 
 class Linear(torch.nn.Linear):

@@ -1,4 +1,5 @@
 import pytest
+from filelock import FileLock
 
 from tests.conformance.reference import OPENVLA, POLICY, REFERENCE
 from tests.support.running import succeed
@@ -22,9 +23,12 @@ def full_checkpoint(tmp_path_factory, needs_reference):
 
 
 @pytest.fixture(scope="session")
-def trained_policy(tmp_path_factory, needs_reference):
+def trained_policy(tmp_path_factory, worker_id, needs_reference):
     """The small trained SmolVLA, joined with SmolVLM2's published weights: 0.5 GB."""
-    folder = tmp_path_factory.mktemp("trained") / "checkpoint"
-    succeed(POLICY / "make_checkpoint.py", folder)
-    yield folder
-    (folder / "model.safetensors").unlink()
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if worker_id != "master" else own) / "trained"
+    with FileLock(folder.with_suffix(".lock")):  # One for all of xdist's workers.
+        if not folder.exists():
+            succeed(POLICY / "make_checkpoint.py", own / "unfinished")
+            (own / "unfinished").rename(folder)
+    return folder

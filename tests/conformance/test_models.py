@@ -5,14 +5,24 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.numpy import load_file
+from safetensors.torch import load_file as load_torch
 
 import calib
 from calib.base import registry
 from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
+from calib.contracts.sample import Segment
+from calib.nn.letterbox import letterbox
 from calib.plugins.models.rynnvalue.processor import Answer, time_targets
 from calib.quantize.language.export import export_gguf
-from tests.conformance.reference import MODELS, POLICY, assert_close, read, writable_copy
+from tests.conformance.reference import (
+    MODELS,
+    POLICY,
+    assert_close,
+    read,
+    relative_error,
+    writable_copy,
+)
 from tests.support.llama import llama_from_gguf
 from tests.support.policies import set_step
 from tests.support.running import edit_json
@@ -64,6 +74,26 @@ def stored(model, prepared, case, format_name, tmp_path):
     return samples[0], prediction
 
 
+@torch.no_grad()
+def upstreams_image_rows(case, golden):
+    """From the transformers classes that LeRobot calls, on this machine.
+
+    SmolVLA scales these rows up to 47, where 1e-5 is under three steps of float32. The recorded
+    ones hold one CPU's order of adding, and even float64 lies 2.7e-5 from them.
+    """
+    from transformers import SmolVLMConfig, SmolVLMModel
+
+    model = SmolVLMModel(SmolVLMConfig.from_pretrained(MODELS / "smolvla/backbone")).float().eval()
+    stored = load_torch(MODELS / "smolvla/checkpoint/model.safetensors")
+    for part in ("vision_model", "connector"):
+        module, prefix = model.get_submodule(part), f"model.vlm_with_expert.vlm.model.{part}."
+        module.load_state_dict({name: stored[prefix + name] for name in module.state_dict()})
+    pixels = torch.stack([letterbox(p, 512, 512, "cpu", centred=False) for p in case["pictures"]])
+    assert_close(pixels[..., ::8, ::8], golden["pixels_stride8"][: len(pixels)], 1e-6)
+    rows = model.connector(model.vision_model(pixels).last_hidden_state).flatten(0, 1)
+    return (rows * rows.shape[1] ** 0.5).numpy()
+
+
 @pytest.mark.parametrize(
     ("plugin", "name"),
     [
@@ -90,7 +120,11 @@ def test_prefix_policies(plugin, name, format_name, tmp_path):
     assert np.array_equal(sample["position_ids"], golden["position_ids"][real])
     assert np.array_equal(sample["attention_allowed"], golden["attention_allowed"][real][:, real])
     assert_close(sample["actions"], golden["train_actions_normalized"][:, :7], 1e-6)
-    assert_close(sample["inputs_embeds"], golden["inputs_embeds"][real], EMBEDDINGS)
+    expected = golden["inputs_embeds"][real]
+    if plugin == "smolvla":
+        assert relative_error(sample["inputs_embeds"], expected) < 1e-6
+        expected[sample["segments"] == Segment.IMAGE] = upstreams_image_rows(case, golden)
+    assert_close(sample["inputs_embeds"], expected, EMBEDDINGS)
     assert_close(prediction.hidden, golden["last_hidden_state"][real], HIDDEN)
     assert_close(prediction.actions, golden["actions"], EMBEDDINGS)
     if plugin == "smolvla":

@@ -16,6 +16,7 @@ from calib.files.checkpoint import Checkpoint
 from calib.plugins.formats.openvla_calib import append_frames, write_index
 from calib.plugins.models.openvla import pictures
 from calib.plugins.models.openvla.processor import prompt_ids
+from calib.plugins.models.openvla.tower import Tower
 from calib.policy.weights import load
 from calib.processing.text import Vocabulary
 from calib.quantize.language.export import export_gguf
@@ -104,8 +105,15 @@ def test_pixels_are_tensorflows(dataset, number):
 
 @pytest.fixture(scope="module")
 def towers():
-    """Loading them takes longer than running them, so each is loaded once for each type."""
-    loaded = {}
+    """They are most of the suite's time, so each is loaded once for each type, and sees each
+    picture once."""
+    loaded, known, forward = {}, {}, Tower.forward
+
+    def once_for_each_picture(self, pixels):
+        keys = [(self, picture.float().numpy().tobytes()) for picture in pixels]
+        if new := [number for number, key in enumerate(keys) if key not in known]:
+            known.update(zip([keys[n] for n in new], forward(self, pixels[new]), strict=True))
+        return torch.stack([known[key] for key in keys])
 
     def tower(network, runtime, **options):
         for path in (network.paths["dino"], network.paths["siglip"]):
@@ -116,6 +124,7 @@ def towers():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("calib.policy.weights.load", tower)
+        patch.setattr(Tower, "forward", once_for_each_picture)
         yield
 
 
@@ -204,7 +213,7 @@ def test_only_the_first_shard_of_openvla_7b_is_needed(full_checkpoint):
 
 
 @pytest.fixture(scope="module")
-def stored(full_checkpoint, tmp_path_factory):
+def stored(full_checkpoint, towers, tmp_path_factory):
     """A set of the first golden frame alone, in float32."""
     golden = np.load(GOLDEN / "frame_0.npz")
     shard, record, step = golden["row"].tolist()

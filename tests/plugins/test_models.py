@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import calib
 from calib import CalibError
 from calib.base import registry
-from calib.nn.kernels import FastLinear, attention, gelu_of, has_onednn, times_transposed
+from calib.nn.kernels import attention, gelu_of, times_transposed, use_fast_linears
 from calib.nn.letterbox import letterbox
 from calib.plugins.models.smolvlm.processor import QUESTION
 from calib.processing.rotations import to_matrix
@@ -111,10 +112,11 @@ def test_openvla_loads_only_what_it_uses(collect, monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_the_fast_kernels_agree_with_the_plain_ones(dtype, tolerance):
     torch.manual_seed(0)
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 4, 50, 24), (40, 24), (40,)))
-    plain = torch.nn.Linear(24, 40, dtype=dtype).requires_grad_(False)
-    plain.load_state_dict({"weight": weight, "bias": bias})
-    fast = FastLinear(plain) if has_onednn("cpu", dtype) else plain
+    x, plain = torch.randn(2, 4, 50, 192).to(dtype), torch.nn.Linear(192, 200, dtype=dtype)
+    weight = plain.requires_grad_(False).weight
+    use_fast_linears(swapped := torch.nn.Sequential(deepcopy(plain)))
+    (fast,) = swapped
+    assert type(fast) is not torch.nn.Linear
     pairs = [
         [gelu_of(fast, x), gelu_of(plain, x)],
         [attend(x, x.flip(2), x * 2) for attend in (attention, scaled_dot_product_attention)],
