@@ -31,6 +31,8 @@ from calib.plugins.datasets.images import UNREAD_CAMERAS, as_rgb, is_camera_view
 
 _LIBERO_STATE = ["obs/ee_states", "obs/gripper_states"]
 _ARM = ("eef_pos", "eef_quat", "gripper_qpos")
+# RoboCasa's `robot0_base_to_eef_pos` is the same arm again, seen from its base.
+_ARM_POSITION = re.compile(r"(obs/robot\d+_(?:right_|left_)?)eef_pos")
 _LIBERO_FPS = 20.0
 _IDLE_NORM = 1e-4
 _PAIRINGS = {
@@ -100,12 +102,14 @@ class Hdf5(Dataset):
         data, actions = self._node(name, "data"), self._actions(name, demo)
         arrays = self._arrays(name, demo)
         state = _usual_state(arrays)
-        flavour = "robomimic" if state == [f"obs/robot0_{part}" for part in _ARM] else None
         is_libero = state == _LIBERO_STATE or "obs/agentview_rgb" in arrays
-        # LIBERO rendered with another setting is not upside down in the usual way.
-        usual = _text(data.attrs.get("macros_image_convention", "opengl")) == "opengl"
-        known = actions.shape[1] == 7 and (usual or not is_libero)
-        convention = ("libero_raw" if is_libero else flavour) if known else None
+        if is_libero:
+            # Its frames are upside down whatever the actions are, unless it was rendered otherwise.
+            usual = _text(data.attrs.get("macros_image_convention", "opengl")) == "opengl"
+            convention = "libero_raw" if usual else None
+        else:
+            has_one_arm = state == [f"obs/robot0_{part}" for part in _ARM]
+            convention = "robomimic" if has_one_arm and actions.shape[1] == 7 else None
         rate = _attribute(data, "env_args").get("env_kwargs", {}).get("control_freq")
         rate = float(rate or (_LIBERO_FPS if is_libero else 0)) or None
         if not index.episodes:
@@ -143,13 +147,19 @@ class Hdf5(Dataset):
         state = joined([read_array(arrays[key]) for key in self._keys("state", arrays)])
         velocities = [key for key in arrays if re.fullmatch(r"obs/robot\d+_joint_vel", key)]
         action = self._actions(name, demo)
-        is_known = self.index.convention is not None and self.options.action is None
+        # The simulator goes by the sign of a command. Other values are left to the convention.
+        is_command = (
+            self.index.convention is not None
+            and self.options.convention in (None, "libero", "libero_raw", "robomimic")
+            and self.options.action is None
+            and action.shape[1] == 7
+        )
         return Signals(
             np.arange(episode.length),
             [episode.task] * episode.length,
             state,
             action,
-            gripper=(action[:, 6:] <= 0).astype(float) if is_known else None,
+            gripper=(action[:, 6:] <= 0).astype(float) if is_command else None,
             joint_velocities=joined([read_array(arrays[key]) for key in velocities]),
         )
 
@@ -232,9 +242,7 @@ def _task_from_file_name(name: str) -> str:
 
 def _usual_state(arrays: Collection[str]) -> list[str]:
     """Position, quaternion and gripper of each arm in turn. Of one robot's two, right is first."""
-    arms = [
-        key.removesuffix(_ARM[0]) for key in arrays if re.fullmatch(r"obs/robot\d+_\w*eef_pos", key)
-    ]
+    arms = [match[1] for match in map(_ARM_POSITION.fullmatch, arrays) if match]
     arms = [arm for arm in in_number_order(arms) if arm + _ARM[1] in arrays]
     arms.sort(key=lambda arm: (int(arm[len("obs/robot") :].split("_")[0]), "left" in arm))
     every = [arm + part for arm in arms for part in _ARM if arm + part in arrays]

@@ -238,3 +238,30 @@ def test_rlbench_reports_lost_steps_and_refuses_shifted_images(tmp_path):
     assert dataset.names("state")[6:] == ["qw", "gripper"]
     with pytest.raises(CalibError, match="not numbered from 0"):
         dataset.images(0, [1], "front")
+
+
+def test_a_pose_seen_from_the_base_is_no_second_arm(tmp_path):
+    state, arrays = np.arange(48.0).reshape(3, 16), {"data/demo_0/actions": np.ones((3, 12))}
+    keys = ("eef_pos", "eef_quat", "gripper_qpos", "base_to_eef_pos", "base_to_eef_quat")
+    for key, values in zip(keys, np.split(state, [3, 7, 9, 12], axis=1), strict=True):
+        arrays[f"data/demo_0/obs/robot0_{key}"] = values
+    dataset = calib.open_dataset(hdf5(tmp_path / "robocasa.hdf5", **arrays))
+    assert np.array_equal(dataset.signals(0).state, state[:, :9])
+
+
+def test_raw_libero_is_turned_upright_whatever_its_actions_are(tmp_path):
+    steps = datasets.episode(0)
+    (path,) = datasets.raw_libero(tmp_path / "raw", [steps]).iterdir()
+    hdf5(path, **{"data/demo_0/actions": np.ones((12, 8))})
+    for action in (None, "ee_states"):
+        dataset = calib.open_dataset(path, action=action)
+        frame = dataset.upright_images(0, [3], "agentview_rgb")[0]
+        assert np.array_equal(frame, steps["observation/image"][3])
+        assert dataset.signals(0).gripper is None
+
+
+def test_a_given_convention_says_what_an_hdf5_gripper_means(tmp_path):
+    steps = datasets.episode(0)
+    steps["action"][:, 6] = steps["action"][:, 6] < 0
+    dataset = calib.open_dataset(datasets.raw_libero(tmp_path, [steps]), convention="openx")
+    assert dataset.signals(0).gripper[:, 0].tolist() == [1] * 6 + [0] * 6
