@@ -13,6 +13,9 @@ _USUAL_MAIN = (
     r"main|primary|front|cam_high|base|head$|ego|top",
 )
 _DEPTH = re.compile(r"depth(?![_.-]?(cam|sensor))(?!.*(rgb|colou?r))", re.IGNORECASE)
+_MASK_OR_GOAL = re.compile(
+    r"(?<![a-z])(seg|segmented|masks?|goals?)(?![a-z])|segmentation", re.IGNORECASE
+)
 _USUAL_WRIST = (r"wrist45_image|wrist_image$", r"left")
 
 
@@ -27,6 +30,11 @@ def is_wrist(camera: str) -> bool:
 def is_named_as_depth(camera: str) -> bool:
     """As `wrist_depth` is. `depth_camera_rgb` only says what device took the picture."""
     return bool(_DEPTH.search(camera))
+
+
+def is_mask_or_goal(camera: str) -> bool:
+    """Such pictures are stored as a camera's are, and do not show the scene as it is."""
+    return bool(_MASK_OR_GOAL.search(camera))
 
 
 def find_camera(name: str, cameras: Sequence[str]) -> str | None:
@@ -47,6 +55,7 @@ def require_camera(name: str, cameras: Sequence[str]) -> str:
 
 def by_role(cameras: Sequence[str]) -> list[str]:
     """The main camera, then the wrist cameras. Any others are used only when named."""
+    cameras = [camera for camera in cameras if not is_mask_or_goal(camera)] or cameras
     wrists = _usual_first(filter(is_wrist, cameras), _USUAL_WRIST)
     others = _usual_first((camera for camera in cameras if camera not in wrists), _USUAL_MAIN)
     return others[:1] + ([camera for camera in wrists if not is_named_as_depth(camera)] or wrists)

@@ -29,6 +29,11 @@ class DatasetOptions(Options):
     chunk: Annotated[int, Field(gt=0, le=limits.CHUNK)] | None = None
     on_error: Literal["fail", "skip"] = "fail"
 
+    @property
+    def named_cameras(self) -> list[str]:
+        """The dataset's cameras that `cameras` names, in either of its forms."""
+        return list(self.cameras.values() if isinstance(self.cameras, dict) else self.cameras or ())
+
     @field_validator("cameras", "state", "action", mode="before")
     @classmethod
     def _one_key_is_a_list(cls, value: object) -> object:

@@ -27,7 +27,7 @@ from calib.plugins.datasets.columns import (
     require_keys,
 )
 from calib.plugins.datasets.hdf5_files import Hdf5Files, read_array
-from calib.plugins.datasets.images import UNREAD_CAMERAS, as_rgb, is_camera_view, require_image_size
+from calib.plugins.datasets.images import UNREAD_CAMERAS, is_camera_view, require_image_size
 
 _LIBERO_STATE = ["obs/ee_states", "obs/gripper_states"]
 _ARM = ("eef_pos", "eef_quat", "gripper_qpos")
@@ -126,7 +126,7 @@ class Hdf5(Dataset):
         counted = self._node(name, f"data/{demo}").attrs.get("num_samples", len(actions))
         if int(counted) != len(actions):
             index.warnings.append(f"Demos of {name} have other lengths than their num_samples.")
-        _note_cameras(arrays, index)
+        _note_cameras(arrays, self.options.named_cameras, index)
         task = (
             (_task_from_file_name(name) if is_libero else "")
             or _attribute(self._node(name, f"data/{demo}"), "ep_meta").get("lang")
@@ -170,7 +170,7 @@ class Hdf5(Dataset):
         if len(frames) != episode.length:
             raise DamagedDataError(f"it has {len(frames)} frames for {episode.length} steps.")
         require_image_size(*frames.shape[1:3])
-        return [as_rgb(frames[step]) for step in steps]
+        return [frames[step] for step in steps]
 
     def column_names(self, signal: Signal) -> list[str]:
         with suppress(DamagedDataError), parsing("the demo"):
@@ -249,12 +249,12 @@ def _usual_state(arrays: Collection[str]) -> list[str]:
     return first_present([_LIBERO_STATE], arrays) or every
 
 
-def _note_cameras(arrays: Mapping[str, h5py.Dataset], index: Index) -> None:
+def _note_cameras(arrays: Mapping[str, h5py.Dataset], named: Sequence[str], index: Index) -> None:
     for key, array in arrays.items():
         if not key.startswith("obs/") or array.ndim != 4 or (name := key[4:]) in index.cameras:
             continue
         if array.dtype == np.uint8 and array.shape[3] in (1, 3, 4):
-            index.cameras += [name] if is_camera_view(name, array.shape[3]) else []
+            index.cameras += [name] if is_camera_view(name, array.shape[3], named) else []
         elif 3 in array.shape[1::2] and re.search("image|rgb", name) and is_camera_view(name, 3):
             index.warnings.append(UNREAD_CAMERAS.format(name))
 

@@ -1,8 +1,8 @@
 """Decodes image files to uint8 RGB, within the size limit."""
 
 import io
-import re
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
 import simplejpeg
@@ -10,21 +10,18 @@ from PIL import Image
 
 from calib.base import limits
 from calib.base.errors import DamagedDataError
-from calib.contracts.cameras import is_named_as_depth
+from calib.contracts.cameras import find_camera, is_mask_or_goal, is_named_as_depth
 from calib.files.arrays import Array
 
 _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "GIF")
 UNREAD_CAMERAS = "Left out, since they are not uint8 [height, width, 3] pictures: {}."
-_NOT_A_VIEW = re.compile(
-    r"(?<![a-z])(seg|segmentations?|segmented|masks?|goals?)(?![a-z])|segmentation"
-)
 
 
-def is_camera_view(name: str, channels: int) -> bool:
-    """Whether 8-bit pictures show the scene, in a format that has no flag for depth."""
-    name = name.lower()
-    is_depth = "depth" in name if channels == 1 else is_named_as_depth(name)
-    return not is_depth and not _NOT_A_VIEW.search(name)
+def is_camera_view(name: str, channels: int, named: Iterable[str] = ()) -> bool:
+    """For 8-bit pictures with no flag for depth. A mask or goal counts if the user `named` it."""
+    is_depth = "depth" in name.lower() if channels == 1 else is_named_as_depth(name)
+    is_named = any(find_camera(given, [name]) for given in named)
+    return not is_depth and (is_named or not is_mask_or_goal(name))
 
 
 def decode_image(data: bytes) -> Array:
@@ -51,11 +48,6 @@ def decode_rgb_as_tensorflow(data: bytes) -> Array:
     except (ValueError, KeyError) as error:
         raise DamagedDataError(f"the image cannot be decoded ({error}).") from None
     return pixels
-
-
-def as_rgb(pixels: Array) -> Array:
-    """An array of 1, 3 or 4 channels as one of 3."""
-    return np.repeat(pixels, 3, axis=-1) if pixels.shape[-1] == 1 else pixels[..., :3]
 
 
 def require_image_size(height: int, width: int) -> None:

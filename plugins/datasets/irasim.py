@@ -101,8 +101,7 @@ class IRASim(Dataset):
     def _episode(self, name: str, annotation: Mapping[str, Any], index: Index) -> Episode | None:
         videos, length = _video_names(annotation), len(_timed(annotation))
         present = [video if self.source.has(video) else "" for video in videos]
-        chosen = self.options.cameras or []
-        wanted = chosen.values() if isinstance(chosen, Mapping) else chosen or ["0"]
+        wanted = self.options.named_cameras or ["0"]
         if absent := [v for n, v in enumerate(videos) if str(n) in wanted and not present[n]]:
             index.missing.append(f"{absent[0]} of {name}")
             return None

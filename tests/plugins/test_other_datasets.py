@@ -265,3 +265,21 @@ def test_a_given_convention_says_what_an_hdf5_gripper_means(tmp_path):
     steps["action"][:, 6] = steps["action"][:, 6] < 0
     dataset = calib.open_dataset(datasets.raw_libero(tmp_path, [steps]), convention="openx")
     assert dataset.signals(0).gripper[:, 0].tolist() == [1] * 6 + [0] * 6
+
+
+def test_masks_and_goals_get_no_role():
+    rig = CameraRig(["front_seg", "goal_image", "side", "wrist", "wrist_mask"])
+    assert rig.in_order() == ["side", "wrist"]
+    assert list(rig.assign(["camera1", "camera2", "camera3"], {}).values()) == ["side", "wrist"]
+    assert rig.assign(["side", "goal_image"], {})["goal_image"] == "goal_image"
+
+
+@pytest.mark.parametrize("kind", ["rlds", "hdf5"])
+def test_a_camera_that_is_taken_for_a_goal_can_be_named(kind, tmp_path):
+    steps, frames = datasets.episode(0), np.full((12, 8, 8, 3), 40, np.uint8)
+    root = datasets.WRITERS[kind](tmp_path / "data", [steps | {"observation/goal_side": frames}])
+    for path in root.glob("*.hdf5"):
+        hdf5(path, **{"data/demo_0/obs/goal_side": frames})
+    assert len(calib.open_dataset(root).cameras) == 2
+    dataset = calib.open_dataset(root, cameras="goal_side")
+    assert np.array_equal(dataset.images(0, [0], dataset.cameras[0]), frames[:1])

@@ -148,9 +148,8 @@ class LeRobot(Dataset):
 
     def _cameras(self) -> list[str]:
         """Those that are not depth, or that the user names."""
-        pictures, chosen = self._info.pictures(), self.options.cameras or []
-        names = chosen.values() if isinstance(chosen, Mapping) else chosen
-        named = {find_camera(name, pictures) for name in names}
+        pictures = self._info.pictures()
+        named = {find_camera(name, pictures) for name in self.options.named_cameras}
         return [
             key
             for key in pictures

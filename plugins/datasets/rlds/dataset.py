@@ -56,6 +56,7 @@ class RLDS(Dataset):
         )
         self._state = self._keys(options.state, "state") or usual_keys.state(self.features)
         self._action = self._keys(options.action, "action") or usual_keys.action(self.features)
+        self._cameras = usual_keys.cameras(self.features, options.named_cameras)
         with self.reading(folders.FEATURES, whole=True):
             self._require_sizes()
         self._recent: Recent[Example] = Recent(1)
@@ -83,7 +84,7 @@ class RLDS(Dataset):
         return fingerprint(super().cache_stamp, repr(self._shards), self._unlisted())
 
     def scan(self) -> Index:
-        index, first = Index(cameras=usual_keys.cameras(self.features)), 0
+        index, first = Index(cameras=list(self._cameras)), 0
         if unread := usual_keys.unread_cameras(self.features):
             index.warnings.append(UNREAD_CAMERAS.format(shortlist(unread)))
         if unlisted := self._unlisted():
@@ -150,7 +151,7 @@ class RLDS(Dataset):
     def _require_sizes(self) -> None:
         for key in (*self._state, *self._action):
             limits.require_within(self.features[key].width, limits.WIDTH, f"The width of {key}")
-        for key in usual_keys.cameras(self.features):
+        for key in self._cameras:
             pixels = abs(math.prod(self.features[key].shape[:2]))
             limits.require_within(pixels, limits.IMAGE_PIXELS, f"The pixel count of {key}")
 

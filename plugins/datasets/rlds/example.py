@@ -13,7 +13,7 @@ from calib.base import limits
 from calib.base.errors import DamagedDataError
 from calib.contracts.damage import parsing
 from calib.files.arrays import BFLOAT16, Array, widened
-from calib.plugins.datasets.images import as_rgb, decode_image, decode_rgb_as_tensorflow
+from calib.plugins.datasets.images import decode_image, decode_rgb_as_tensorflow
 from calib.plugins.datasets.rlds.features import Feature
 
 
@@ -41,7 +41,7 @@ class Example:
     def pictures(self, key: str, steps: Sequence[int]) -> list[Array]:
         if self._features[key].kind == "tensor":
             values = self.values(key)
-            return [as_rgb(values[step]) for step in steps]
+            return [values[step] for step in steps]
         files = self._per_step(key)
         with parsing(f"steps/{key}"):
             return [decode_rgb_as_tensorflow(files[step]) for step in steps]

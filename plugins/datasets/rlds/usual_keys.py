@@ -1,6 +1,6 @@
 """Where Open-X datasets keep their instruction, state and action. The first match wins."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from calib.plugins.datasets.columns import first_present
 from calib.plugins.datasets.images import is_camera_view
@@ -59,8 +59,9 @@ def action(features: Mapping[str, Feature]) -> list[str]:
     )
 
 
-def cameras(features: Mapping[str, Feature]) -> list[str]:
-    return [key for key, f in features.items() if f.is_picture and is_camera_view(key, f.shape[2])]
+def cameras(features: Mapping[str, Feature], named: Sequence[str]) -> list[str]:
+    channels = {key: f.shape[2] for key, f in features.items() if f.is_picture}
+    return [key for key in channels if is_camera_view(key, channels[key], named)]
 
 
 def unread_cameras(features: Mapping[str, Feature]) -> list[str]:
