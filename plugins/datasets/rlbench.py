@@ -120,10 +120,11 @@ class RLBench(Dataset):
 
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
         folder = episode.origin
-        if self._find(folder, camera, "rgb", episode.length) and not self._find(
-            folder, camera, "rgb", 0
-        ):
-            raise DamagedDataError("its images are not numbered from 0, as its steps are.")
+        if surplus := self._find(folder, camera, "rgb", episode.length):
+            raise DamagedDataError(
+                f"{surplus} lies past its {episode.length} steps, so its images are not numbered "
+                "from 0, or are those of another demo."
+            )
         return [self._picture(folder, camera, "rgb", step) for step in steps]
 
     def column_names(self, signal: Signal) -> Sequence[str]:

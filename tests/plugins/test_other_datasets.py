@@ -283,3 +283,10 @@ def test_a_camera_that_is_taken_for_a_goal_can_be_named(kind, tmp_path):
     assert len(calib.open_dataset(root).cameras) == 2
     dataset = calib.open_dataset(root, cameras="goal_side")
     assert np.array_equal(dataset.images(0, [0], dataset.cameras[0]), frames[:1])
+
+
+def test_rlbench_with_more_images_than_steps_is_damaged(tmp_path):
+    datasets.rlbench(tmp_path / "demos", [datasets.episode(0, 4)])
+    root = datasets.rlbench(tmp_path / "demos", [datasets.episode(1, 3)])
+    with pytest.raises(CalibError, match=r"front_rgb/3\.png lies past its 3 steps"):
+        calib.open_dataset(root).images(0, [1], "front")

@@ -60,6 +60,11 @@ def audit_totals(meta: Metadata, rows: Rows, index: Index) -> None:
     ]
 
 
+def audit_splits(meta: Metadata, splits: Sequence[range], index: Index) -> None:
+    if outside := [f"episode {n}" for n in meta.listing.rows if not any(n in s for s in splits)]:
+        index.warnings.append(f"Left out, being in no split of {INFO}: {shortlist(outside)}.")
+
+
 def _stored_episodes(meta: Metadata, rows: Rows) -> set[int]:
     if not meta.info.is_v3:
         names = (re.search(r"/episode_(\d{1,15})\.parquet$", name) for name in rows.files)

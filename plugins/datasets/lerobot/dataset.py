@@ -43,7 +43,7 @@ class LeRobot(Dataset):
             info = self._info = self._meta.info
             self._splits = info.splits or {"train": ":"}
             self.split = self.choose_split(list(self._splits))
-            self._range = self._range_of(self.split)
+            self._ranges = {split: self._range_of(split) for split in self._splits}
             self._keys = {
                 signal: require_keys(given or (), info.numeric_keys(), signal, ["observation."])
                 or info.usual_keys(*usual)
@@ -86,6 +86,7 @@ class LeRobot(Dataset):
                 bar.update()
         with self.reading("data", whole=True):
             audit.audit_tasks(self._meta, index)
+            audit.audit_splits(self._meta, list(self._ranges.values()), index)
             audit.audit_totals(self._meta, self._rows, index)
         if index.episodes and not self.source.commit:
             # Damage is reported when the episode is read.
@@ -177,7 +178,7 @@ class LeRobot(Dataset):
                     index.cameras.append(camera)
         if depth := [key for key in self._info.pictures() if key not in self._cameras()]:
             index.notes.append(f"Taken for depth, and not used as cameras: {', '.join(depth)}.")
-        return [row for number, row in listing.rows.items() if number in self._range]
+        return [row for number, row in listing.rows.items() if number in self._ranges[self.split]]
 
     def _episode(self, row: Row, cameras: Sequence[Clips]) -> Episode | None:
         number, name, length = row["episode_index"], self._meta.file_of(row), row.get("length")
