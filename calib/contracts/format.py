@@ -59,7 +59,10 @@ class Format(Plugin, ABC):
         """Write the samples numbered from `start`, and return the files that grew."""
 
     def finish(self, place: Place, frames: "pa.Table", metadata: Mapping[str, Any]) -> Any:
-        """Complete the files, and return JSON data for `reader`. It may be run twice."""
+        """Complete the files, and return JSON data for `reader`.
+
+        After a kill it is run again, on the files as `append` left them but for their headers.
+        """
         return None
 
     def header_size(self, place: Place, path: Path) -> int:

@@ -26,7 +26,7 @@ class _Ticks(NamedTuple):
 class Video:
     """Frame n is the n-th that the file really holds, however uneven their times are."""
 
-    def __init__(self, path: Path, fps: float | None = None) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         try:
             self._file = av.open(f"file:{path}", options=_OPEN_OPTIONS, metadata_errors="ignore")
@@ -37,7 +37,7 @@ class Video:
             raise DamagedDataError(f"{path} is not a readable video ({error}).") from None
         self.times: Array = self._ticks * float(self._stream.time_base or 1)
         """When each frame is shown, in seconds."""
-        self.fps = fps or float(self._stream.guessed_rate or self._stream.average_rate or 0)
+        self.fps = float(self._stream.guessed_rate or self._stream.average_rate or 0)
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._last: int | None = None
         self.decoded = 0
