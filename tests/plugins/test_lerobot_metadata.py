@@ -265,7 +265,7 @@ def test_stated_statistics_spare_the_download_if_they_can_be_trusted(root, flaw,
         assert all(np.allclose(found[name], expected[name]) for name in found)
 
 
-@pytest.mark.parametrize(("val", "outside"), [("1:3", []), ("1:2", ["episode 2."])])
+@pytest.mark.parametrize(("val", "outside"), [("1:3", []), ("1:2", ["episode 2."]), ([1], [])])
 def test_an_episode_in_no_split_is_reported(val, outside, root):
     edit_json(root / "meta/info.json", splits={"train": "0:1", "val": val})
     index = calib.open_dataset(root).index

@@ -43,7 +43,7 @@ class LeRobot(Dataset):
             info = self._info = self._meta.info
             self._splits = info.splits or {"train": ":"}
             self.split = self.choose_split(list(self._splits))
-            self._ranges = {split: self._range_of(split) for split in self._splits}
+            self._range = self._range_of(self.split)
             self._keys = {
                 signal: require_keys(given or (), info.numeric_keys(), signal, ["observation."])
                 or info.usual_keys(*usual)
@@ -86,8 +86,9 @@ class LeRobot(Dataset):
                 bar.update()
         with self.reading("data", whole=True):
             audit.audit_tasks(self._meta, index)
-            audit.audit_splits(self._meta, list(self._ranges.values()), index)
             audit.audit_totals(self._meta, self._rows, index)
+        with suppress(DamagedDataError):  # A bad range stops only those who use its split.
+            audit.audit_splits(self._meta, list(map(self._range_of, self._splits)), index)
         if index.episodes and not self.source.commit:
             # Damage is reported when the episode is read.
             with suppress(DamagedEpisodeError), self.reading(index.episodes[0].origin):
@@ -178,7 +179,7 @@ class LeRobot(Dataset):
                     index.cameras.append(camera)
         if depth := [key for key in self._info.pictures() if key not in self._cameras()]:
             index.notes.append(f"Taken for depth, and not used as cameras: {', '.join(depth)}.")
-        return [row for number, row in listing.rows.items() if number in self._ranges[self.split]]
+        return [row for number, row in listing.rows.items() if number in self._range]
 
     def _episode(self, row: Row, cameras: Sequence[Clips]) -> Episode | None:
         number, name, length = row["episode_index"], self._meta.file_of(row), row.get("length")
