@@ -253,3 +253,12 @@ def test_what_would_run_wrongly_is_refused(changes, rules, message, copy):
 def test_resizing_gives_opencvs_values(size, expected):
     picture = np.uint8([[0, 10, 21, 255], [7, 101, 50, 4]])[..., None].repeat(3, axis=2)
     assert resize_by_area(picture, size)[..., 0].tolist() == expected
+
+
+def test_lerobots_own_step_for_relative_actions_is_refused_and_not_left_out(tmp_path):
+    path = groot.for_lerobot(tmp_path / "lerobot")
+    policies.set_step(path, "relative_actions_processor", enabled=False)
+    model_at(path)
+    policies.set_step(path, "relative_actions_processor", enabled=True)
+    with pytest.raises(CalibError, match="relative_actions_processor"):
+        model_at(path)

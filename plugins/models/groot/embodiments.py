@@ -128,6 +128,12 @@ class LeRobotEmbodiments(Embodiments):
                 f"{label} lacks the processor steps of GR00T N1.7, such as {_PACK}. Restore its "
                 "policy_preprocessor.json and policy_postprocessor.json. N1.5 is not supported."
             )
+        if (self._files.relative_step or {}).get("enabled"):
+            raise CalibError(
+                f"{label} makes its actions relative by relative_actions_processor, which is not "
+                "supported for GR00T. Use a checkpoint with absolute actions, or with GR00T's own "
+                f"relative groups ({_DECODE})."
+            )
         self.config = settings.LeRobotConfig.read(config, f"config.json of {label}")
         self._pack = settings.PackStep.read(*self._step(_PACK))
         self.encoding = settings.EncodeStep.read(*self._step(_ENCODE))
