@@ -122,3 +122,8 @@ def test_a_diffusion_policy_is_quantized_and_its_true_error_reported(both, liber
     assert 0 < result.quality["relative_action_error"] == pytest.approx(error, rel=1e-3)
     first, second = (original.act_on([observe(original)], [noise_for(original, n)]) for n in (0, 1))
     assert not np.allclose(first, second, atol=1e-2)
+
+
+def test_upstreams_script_is_told_the_variant(both, tmp_path):
+    command = write("checkpoint", both, tmp_path, types={}).lines[0]
+    assert command.endswith("SUITE --use_film True --use_diffusion True --use_l1_regression False")

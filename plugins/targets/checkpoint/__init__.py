@@ -31,6 +31,11 @@ _WEIGHT_SUFFIXES = (
     *(".gguf", ".onnx", ".msgpack", ".h5", ".index.json"),
 )
 _PARALLEL = "module."
+_OFT_FLAGS = {
+    "FiLM": " --use_film True",
+    "diffusion": " --use_diffusion True --use_l1_regression False",
+}
+"""OFT goes by flags, not by files. Untold of FiLM, it runs the shards' unused towers."""
 
 
 class UpstreamCheckpoint(Target):
@@ -70,7 +75,7 @@ class UpstreamCheckpoint(Target):
         types = {name: one.type for name, one in weights.manifest.tensors.items() if one.type}
         about = {"provenance": weights.manifest.provenance, "types": types}
         (folder / _ABOUT).write_text(json.dumps(about, indent=1), "ascii")
-        return [_command(checkpoint), "Its weights are expanded: it saves no memory and no time."]
+        return [_command(original), "Its weights are expanded: it saves no memory and no time."]
 
 
 def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
@@ -144,10 +149,11 @@ def _is_lerobot(checkpoint: Checkpoint) -> bool:
     return "model_type" not in checkpoint.json("config.json")
 
 
-def _command(checkpoint: Checkpoint) -> str:
-    if _is_lerobot(checkpoint):
+def _command(model: PolicyModel) -> str:
+    if _is_lerobot(model.checkpoint):
         return "lerobot-eval --policy.path={folder} --env.type=ENV"
-    if checkpoint.type == "openvla":
+    if model.checkpoint.type == "openvla":
         script = "python experiments/robot/libero/run_libero_eval.py"
-        return f"{script} --pretrained_checkpoint {{folder}} --task_suite_name SUITE"
+        flags = "".join(own for kind, own in _OFT_FLAGS.items() if kind in (model.variant or ""))
+        return f"{script} --pretrained_checkpoint {{folder}} --task_suite_name SUITE{flags}"
     return "Give {folder} to upstream's code, in place of the original."
