@@ -86,7 +86,7 @@ class Contender:
 def _contents(checkpoint: Checkpoint) -> str:
     """Of every byte: a checkpoint's own fingerprint only samples large files."""
     if commit := checkpoint.source.commit:
-        return commit
+        return f"{checkpoint.label}@{commit}"  # A repository may hold several, in folders.
     names = checkpoint.describe()["files"]
     paths = [checkpoint.source.path(name) for name in names]
 

@@ -106,8 +106,9 @@ class Protocol:
         for name, camera in (self.simulator.options.cameras or {}).items():
             key = names[_named(name, list(names), "policy")]
             found[key] = _named(camera, offered, "simulator")
-        missing = [key for key in processor.cameras if key not in found]
-        if missing and (processor.needs_every_camera or not found):
+        needs_all = processor.needs_every_camera or not found
+        needed = processor.cameras if needs_all else processor.needed_cameras
+        if missing := [key for key in needed if key not in found]:
             raise CalibError(
                 f"The policy takes {shortlist(missing)}, and the simulator's cameras are "
                 f"{shortlist(offered, 10)}. Say which is which, as in "

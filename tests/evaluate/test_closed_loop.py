@@ -17,6 +17,7 @@ from calib.evaluate.closed_loop import ClosedLoop
 from calib.evaluate.page import render_page
 from calib.policy.recognition import open_model
 from tests.evaluate.course import SHADES, Course, CourseOptions, Lane
+from tests.support import policies
 
 
 def evaluate(checkpoint, baseline=None, *, batch_size=4, seed=0, dtype="float32", run=None, **keys):
@@ -202,3 +203,21 @@ def test_a_baseline_must_execute_as_many_actions_of_a_chunk(tiny):
 def test_a_model_that_gives_no_actions_is_refused(tiny_smolvlm):
     with pytest.raises(CalibError, match="only actions can be evaluated"):
         evaluate(tiny_smolvlm)
+
+
+def test_two_folders_of_one_repository_share_no_episodes(constant, tmp_path, hub_here):
+    for name, value in (("early", 0.5), ("late", 2.5)):
+        shutil.copytree(constant(value), tmp_path / "run" / name)
+    hub_here.repositories["lab/run"] = tmp_path / "run"
+    models = [
+        open_model({"plugin": "auto", "checkpoint": f"lab/run/{n}"}) for n in ("early", "late")
+    ]
+    early, late = ClosedLoop(Course(CourseOptions()), *models, Runtime()).contenders
+    assert early.identity != late.identity  # Which is all that the cache knows of a policy.
+
+
+def test_a_camera_that_it_was_trained_with_is_missed_before_any_weight_is_loaded(tiny):
+    folder = shutil.copytree(tiny(cameras=("camera1", "camera2", "camera3")), Path("copy"))
+    policies.rename_cameras(folder, top="camera1", side="camera2")
+    with pytest.raises(CalibError, match=r"takes observation.images.side, .*cameras=\{side:"):
+        evaluate(folder)
