@@ -37,7 +37,7 @@ def evaluate(
     report: Progress = lambda figures: None,
 ) -> Evaluation[Any, Any]:
     with recording() as warnings:
-        loop, place = _choose_loop(settings)
+        loop, place = choose_loop(settings)
         identity = fingerprint([c.identity for c in loop.contenders], loop.protocol)
         name = settings.name or _default_name(loop.contenders[0].location, place)
         folder = user_path(settings.output_dir or "outputs")
@@ -66,7 +66,7 @@ def evaluation_runtime(settings: EvaluateSettings) -> Runtime:
     return runtime
 
 
-def _choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str]:
+def choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str]:
     """The loop that was asked for, and the name of its simulator or dataset."""
     if settings.simulator and settings.dataset:
         raise CalibError(
@@ -79,13 +79,24 @@ def _choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str
             "dataset.path=FOLDER for the error against recorded actions."
         )
     model = open_model(settings.model)
-    contest = (model, _open_baseline(settings, model), evaluation_runtime(settings), settings.seed)
+    baseline = _open_baseline(settings, model)
+    if settings.dataset:
+        model, baseline = _with_only_robot(model), baseline and _with_only_robot(baseline)
+    contest = (model, baseline, evaluation_runtime(settings), settings.seed)
     if settings.simulator:
         simulator = registry.build("simulator", settings.simulator)
         return ClosedLoop(simulator, *contest, settings.unpack), settings.simulator["plugin"]
     assert settings.dataset
     dataset, sampler = build_dataset(settings.dataset), registry.build("sampler", settings.sampler)
     return OpenLoop(dataset, sampler, *contest, settings.grippers, settings.unpack), dataset.name
+
+
+def _with_only_robot(model: PolicyModel) -> PolicyModel:
+    """A policy acts with its only statistics, whether or not the dataset is their namesake."""
+    option = model.robot_option
+    if not option or len(model.robots) != 1 or getattr(model.options, option):
+        return model
+    return type(model)(model.options.model_copy(update={option: model.robots[0]}))
 
 
 def _open_baseline(settings: EvaluateSettings, model: PolicyModel) -> PolicyModel | None:
@@ -101,6 +112,9 @@ def _open_baseline(settings: EvaluateSettings, model: PolicyModel) -> PolicyMode
             return None
     if settings.baseline is None:
         return None
+    if model.original:
+        with suppress(CalibError):  # Any other checkpoint has its own defaults.
+            return open_original(model, settings.baseline)
     try:
         return open_model({**settings.model, "checkpoint": settings.baseline, "revision": None})
     except CalibError as error:

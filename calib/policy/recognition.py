@@ -29,12 +29,14 @@ def open_model(config: Mapping[str, Any]) -> PolicyModel:
     return model
 
 
-def open_original(model: PolicyModel) -> PolicyModel:
-    """What a compact policy was made from, with the same options, if it is still as it was."""
+def open_original(model: PolicyModel, location: str | None = None) -> PolicyModel:
+    """What a compact policy was made from, with the same options, if it is still as it was.
+    `location` is where to look, if not where it lay then."""
     assert model.checkpoint.compact is not None
     options, provenance = model.checkpoint.compact.model, model.checkpoint.compact.provenance
     made_from = provenance["checkpoint"]
-    where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
+    revision = None if location else made_from["commit"]
+    where = {"checkpoint": location or made_from["location"], "revision": revision}
     base = {"base": model.base.label} if model.base else {}
     original = open_model({**options, **model.options.identity(), **where, **base})
     original.checkpoint.require_same(made_from)

@@ -19,6 +19,7 @@ from calib.plugins.models.openvla.processor import (
     CAMERAS,
     DEFAULT_CHUNK,
     OpenVLAProcessor,
+    chunk_of,
     has_state_statistics,
 )
 from calib.plugins.models.openvla.scaling import Scaling
@@ -47,7 +48,7 @@ class OpenVLAFeed(PolicyFeed):
         self._model, self._conversion = model, CONVERSIONS[self._convention.name]
         self._recent: Recent[Mapping[str, Array]] = Recent(1)
         scalings = self._choose_scalings(self._convert(dataset.example()))
-        usual_chunk = dataset.options.chunk or DEFAULT_CHUNK
+        usual_chunk = dataset.options.chunk or self._trained_chunk()
         processor = OpenVLAProcessor(
             model, scalings["action"], scalings.get("proprio"), usual_chunk
         )
@@ -109,6 +110,13 @@ class OpenVLAFeed(PolicyFeed):
             {"state": converted["proprio"]} if self._model.uses_proprio else {}
         )
         return {**state, "action": converted["action"]}
+
+    def _trained_chunk(self) -> int:
+        """A head's is the one that it acts with, when no dataset is at hand."""
+        model = self._model
+        only = model.robots[0] if len(model.robots) == 1 else None
+        key = self.choices.get("unnorm_key", only) if model.has_head else None
+        return chunk_of(key, model.statistics[key]) if key else DEFAULT_CHUNK
 
     def _proprio(self, moment: Moment) -> Array | None:
         scaling, state = self.processor.proprio, self.state(moment)

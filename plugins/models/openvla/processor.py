@@ -42,6 +42,16 @@ def action_width(statistics: Mapping[str, Any]) -> int:
     return np.array(statistics["action"].get("min"), object).size
 
 
+def chunk_of(key: str, statistics: Mapping[str, Any]) -> int:
+    """Upstream's, for the robot that has these statistics."""
+    name = "aloha" if _is_of_joints(key, statistics) else key.lower()
+    return next((chunk for word, chunk in _CHUNKS.items() if word in name), DEFAULT_CHUNK)
+
+
+def _is_of_joints(key: str, statistics: Mapping[str, Any]) -> bool:
+    return "aloha" in key.lower() or action_width(statistics) == ALOHA_JOINTS
+
+
 def has_state_statistics(statistics: Mapping[str, Any]) -> bool:
     """openvla-7b lists zeros for the state of the datasets that it was trained on."""
     stated = statistics.get("proprio") or {}
@@ -62,14 +72,13 @@ class OpenVLAProcessor(Processor):
 
     @classmethod
     def from_statistics(cls, model: "OpenVLA", key: str) -> Self:
-        stated, name = model.statistics[key], key.lower()
-        of_joints = "aloha" in name or action_width(stated) == ALOHA_JOINTS
+        stated = model.statistics[key]
+        of_joints = _is_of_joints(key, stated)
         proprio = None
         if model.uses_proprio and has_state_statistics(stated):
             proprio = Scaling(stated["proprio"], "proprio", of_joints)
-        chunks = (n for word, n in _CHUNKS.items() if word in ("aloha" if of_joints else name))
         action = Scaling(stated["action"], "action", of_joints)
-        processor = cls(model, action, proprio, next(chunks, DEFAULT_CHUNK))
+        processor = cls(model, action, proprio, chunk_of(key, stated))
         processor.statistics = (
             f"those of {key}, by their {'extremes' if of_joints else 'quantiles'}"
         )
