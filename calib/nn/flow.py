@@ -69,7 +69,7 @@ class FlowNetwork(Network):
             self.mount_linear(name, root + name, float32=True)
 
     def action_rows(self, noisy: Tensor, time: float) -> Tensor:
-        """Embeds noisy actions together with the flow time, as EO-1 and SmolVLA do."""
+        """Embeds noisy actions together with the flow time, as EO-1, SmolVLA and pi0 do."""
         rows = self.action_in_proj(noisy)
         both = torch.cat([rows, self.time(time).to(rows).expand_as(rows)], dim=-1)
         mixed: Tensor = self.action_time_mlp_out(functional.silu(self.action_time_mlp_in(both)))

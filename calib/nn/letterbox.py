@@ -1,4 +1,4 @@
-"""LeRobot's resize with padding, as SmolVLA and pi0.5 use it."""
+"""LeRobot's resize with padding, as SmolVLA, pi0 and pi0.5 use it."""
 
 import torch
 from torch.nn import functional

@@ -80,7 +80,6 @@ class Replay(LanguageModel):
         return self._tokenizer
 
     def layer(self, index: int) -> nn.Module:
-
         layer = deepcopy(self._empty.language.layers[index])
         fill(layer, lambda name: self.tensor(f"layers.{index}.{name}"))
         return layer
