@@ -12,6 +12,7 @@ from calib.files import compact, fingerprints
 from calib.files.arrays import BFLOAT16, StoredArray, index_safetensors
 from calib.files.model_folders import INDEX, WEIGHTS, open_model_folder
 from calib.files.settings import read_settings
+from calib.files.source import Subfolder
 from calib.files.state_dicts import read_state_dict
 
 _WRAPPERS = re.compile(
@@ -176,10 +177,12 @@ class Checkpoint:
                 n for n in self.source.walk(depth=1) if n.endswith((".safetensors", ".pt"))
             )
         files = {name: self._fingerprint(name) for name in sorted(names) if self._is_real(name)}
+        # A commit stands for the weights that were not read, but not for which folder's they are.
+        folder = [self.label] if self.source.commit and isinstance(self.source, Subfolder) else []
         return {
             "location": self.label,
             "commit": self.source.commit,
-            "fingerprint": fingerprints.fingerprint(files),
+            "fingerprint": fingerprints.fingerprint(files, *folder),
             "files": files,
         }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from calib.base import registry
 from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.base.paths import user_path
 from calib.files.checkpoint import Checkpoint
 from calib.files.compact import MANIFEST, read_manifest
@@ -62,7 +63,14 @@ def _with_compact_choices(config: Mapping[str, Any]) -> dict[str, Any]:
     manifest = user_path(usual_folder(str(config.get("checkpoint")))) / MANIFEST
     settled = read_manifest(manifest).model if manifest.is_file() else {}
     settled = settled if settled.get("plugin") == config["plugin"] else {}
-    return {**config, **{k: v for k, v in settled.items() if config.get(k) in (None, "auto")}}
+    chosen = {**config, **{k: v for k, v in settled.items() if config.get(k) in (None, "auto")}}
+    for key, value in settled.items():
+        if value not in (None, "auto") and chosen[key] != value:
+            warn(
+                f"The compact policy was made with model.{key}={value}, and now gets "
+                f"{chosen[key]}. model=auto with no other key runs it as it was made."
+            )
+    return chosen
 
 
 def _recognise(checkpoint: Checkpoint) -> tuple[str, type[PolicyModel]]:

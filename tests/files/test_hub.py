@@ -3,6 +3,7 @@
 import pytest
 
 import calib
+from calib.files.checkpoint import Checkpoint
 from tests.support import checkpoints, datasets
 from tests.support.running import run
 
@@ -85,3 +86,12 @@ def test_a_lerobot_dataset_gives_only_the_files_of_the_plan(hub, tiny_smolvlm, t
 def test_an_unknown_repository_is_explained(hub):
     result = run("dataset=auto", "dataset.path=nobody/nothing", env=hub.env, status=1)
     assert "neither a folder here nor a Hugging Face dataset" in result.stderr
+
+
+def test_two_folders_of_one_repository_have_different_fingerprints(hub_here, tmp_path):
+    for name in ("early", "late"):
+        (tmp_path / "run" / name).mkdir(parents=True)
+        (tmp_path / "run" / name / "config.json").write_text("{}")
+    hub_here.repositories["lab/run"] = tmp_path / "run"
+    early, late = (Checkpoint(f"lab/run/{name}").describe() for name in ("early", "late"))
+    assert early["fingerprint"] != late["fingerprint"]

@@ -109,7 +109,7 @@ def test_a_set_can_be_made_from_it(compact, set_of, tiny):
     assert 0 < np.linalg.norm(rough - exact) < 0.3 * np.linalg.norm(exact)
 
 
-def test_it_carries_the_choices_that_it_was_calibrated_with(copy, libero, tmp_path):
+def test_it_carries_the_choices_that_it_was_calibrated_with(copy, libero, tmp_path, caplog):
     checkpoint = copy("openvla_oft")
     file = checkpoint / "dataset_statistics.json"
     (own,) = json.loads(file.read_text()).values()
@@ -122,6 +122,9 @@ def test_it_carries_the_choices_that_it_was_calibrated_with(copy, libero, tmp_pa
     expected = answer(calib.load_policy(checkpoint, **chosen))
     shutil.rmtree(checkpoint)
     np.testing.assert_allclose(answer(calib.load_policy(folder)), expected, atol=1e-5)
+    assert "was made with" not in caplog.text
+    calib.load_policy(folder, model="openvla_oft")
+    assert "was made with model.num_images=1, and now gets 2" in caplog.text
 
 
 def test_statistics_among_the_weights_are_kept(copy, libero, tmp_path):
