@@ -1,7 +1,9 @@
 """What a release promises to plugins: the paths that they import, and the contracts they fulfil."""
 
 import importlib
+import importlib.util
 import json
+import sys
 from importlib.metadata import EntryPoint
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 import calib
 from calib import registry
 from calib.cli.main import main
+from calib.released import MOVED
 from tests.support.running import ROOT
 
 IMPORTS = json.loads((ROOT / "tests/released/imports.json").read_text())
@@ -49,3 +52,35 @@ def test_a_released_model_is_quantized(samples, llama_cpp, tmp_path):
         errors[method] = json.loads((tmp_path / method / "q_quality.json").read_text())["kl"]
     assert 0 < errors["compensated"] < errors["plain"]
     assert calib.load(samples.path).metadata["hidden_dim"] == 64
+
+
+@pytest.mark.parametrize(
+    "path", ["calib.executors.local", "calib.executors.ray", "calib.plugins.models.common.needs"]
+)
+def test_a_released_module_imports_from_its_package(path, monkeypatch):
+    package, _, name = path.rpartition(".")
+    monkeypatch.delitem(sys.modules, path, raising=False)
+    monkeypatch.delattr(importlib.import_module(package), name, raising=False)
+    found = {}
+    exec(f"from {package} import {name}", found)
+    assert found[name] is importlib.import_module(MOVED[path])
+
+
+def test_every_moved_path_leads_somewhere():
+    assert [old for old, new in MOVED.items() if importlib.util.find_spec(new) is None] == []
+
+
+def test_a_released_decoder_runs_its_layers_through_its_own_method(tiny_smolvlm):
+    from tests.released.model_plugin import Patches, PatchesDecoder
+
+    class Idle(PatchesDecoder):
+        def run_layer(self, layer, index, hidden, sample, cache=None):
+            super().run_layer(layer, index, hidden, sample, cache)
+            return hidden
+
+    model = Patches(Patches.options_class()(checkpoint=str(tiny_smolvlm))).language_model()
+    model.__class__, rows = Idle, torch.rand(12, 64)
+    sample = {"inputs_embeds": rows.numpy(), "attention_allowed": torch.ones(12, 12).bool().numpy()}
+    norm = (model.tensor("norm.weight"), model.config.rms_norm_eps)
+    (found,) = model.predict([sample])
+    torch.testing.assert_close(found.hidden, torch.nn.functional.rms_norm(rows, [64], *norm))

@@ -46,7 +46,7 @@ def _describe(location: str, split: str | None) -> tuple[dict[str, Any], list[tu
 def _describe_input(
     location: str, split: str | None, not_a_set: CalibError
 ) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    from calib.job.datasets import UnknownFormatError, detect_format
+    from calib.contracts.detection import UnknownFormatError, detect_format
 
     is_local = user_path(location).exists()
     if not is_local and location.count("/") != 1:

@@ -7,9 +7,7 @@ from calib.base import registry
 from calib.base.errors import CalibError, shortlist
 from calib.base.notices import log, warn
 from calib.contracts.dataset import Dataset
-from calib.contracts.detection import UnknownFormatError, detect_format
-
-__all__ = ["UnknownFormatError", "build_dataset", "detect_format"]
+from calib.contracts.detection import detect_format
 
 
 def build_dataset(config: Mapping[str, Any]) -> Dataset:

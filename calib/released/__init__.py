@@ -10,9 +10,8 @@ from types import ModuleType
 
 MOVED = {
     "calib.checkpoint": "calib.files.checkpoint",
-    "calib.datasets": "calib.job.datasets",
+    "calib.datasets": "calib.released.datasets",
     "calib.errors": "calib.base.errors",
-    "calib.executors": "calib.job",
     "calib.executors.executor": "calib.job.executor",
     "calib.executors.local": "calib.job.executor",
     "calib.executors.ray": "calib.job.ray",
@@ -21,7 +20,6 @@ MOVED = {
     "calib.limits": "calib.base.limits",
     "calib.notices": "calib.base.notices",
     "calib.options": "calib.base.options",
-    "calib.plugins.models.common": "calib.released",
     "calib.plugins.models.common.decoder": "calib.released.decoder",
     "calib.plugins.models.common.letterbox": "calib.nn.letterbox",
     "calib.plugins.models.common.needs": "calib.policy.needs",
@@ -45,19 +43,24 @@ MOVED = {
     "calib.runtime": "calib.base.runtime",
     "calib.terminal": "calib.base.terminal",
 }
+_PACKAGES = ("calib.executors", "calib.plugins.models.common")
+"""These stay empty packages, since `from PACKAGE import MODULE` goes by the package's own name."""
 
 
 class _Importer:
     """A finder and loader, as `importlib` defines them."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+        if name not in (*MOVED, *_PACKAGES):
+            return None
+        return ModuleSpec(name, self, is_package=name in _PACKAGES)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+        if module.__name__ in MOVED:
+            sys.modules[module.__name__] = import_module(MOVED[module.__name__])
 
 
 def keep_old_paths() -> None:

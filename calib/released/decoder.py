@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from calib.nn.building import without_weights
 from calib.nn.decoder import llama_config
 from calib.nn.network import SIGNAL_ROWS, Network, last_rows
 from calib.policy.replay import Replay
+from calib.policy.weights import fill
 from calib.released.weights import Weights
 
 __all__ = [
@@ -84,10 +86,8 @@ class Decoder(Replay):
             return network
 
         super().__init__(build, files.tokenizer, device, lambda actions, sample: actions)
-        self.weights, self.rotary = (
-            Weights(files.checkpoint, Runtime(device)),
-            self._empty.language.rotary,
-        )
+        self.weights = Weights(files.checkpoint, Runtime(device))
+        self.rotary = self._empty.language.rotary
 
     @abstractmethod
     def read_out(self, passes: Sequence[Pass]) -> list[Prediction]:
@@ -102,18 +102,29 @@ class Decoder(Replay):
 
     @torch.no_grad()
     def run(self, passes: Sequence[Pass]) -> None:
-        sequences = []
+        """Through `layer` and `run_layer`, which a subclass may override."""
+        for index in range(self.config.num_hidden_layers):
+            layer = self.layer(index)
+            for one in passes:
+                one.hidden = self.run_layer(layer, index, one.hidden, one.sample, one.cache)
+        norm = deepcopy(self._empty.language.norm)
+        fill(norm, lambda name: self.tensor(f"norm.{name}"))
         for one in passes:
-            rows = self.network.sequence(
-                one.sample, {**self._embedded(one.sample), "inputs_embeds": one.hidden}
-            )
-            sequences.append(
-                replace(rows, earlier=one.cache.earlier, cache=one.cache.layers)
-                if one.cache
-                else rows
-            )
-        for one, final in zip(passes, self.network.language(sequences), strict=True):
-            one.hidden = final
+            one.hidden = norm(one.hidden)
+
+    @torch.no_grad()
+    def run_layer(
+        self,
+        layer: torch.nn.Module,
+        index: int,
+        hidden: Tensor,
+        sample: Sample,
+        cache: KeyValues | None = None,
+    ) -> Tensor:
+        rows = self._empty.sequence(sample, {**self._embedded(sample), "inputs_embeds": hidden})
+        if cache:
+            rows = replace(rows, earlier=cache.earlier, cache=cache.layers)
+        return torch.as_tensor(layer(hidden, decoder.Batch([rows], self.rotary)))
 
     def in_groups(self, samples: Sequence[Sample], keep_cache: bool) -> Iterator[list[Pass]]:
         for group in self.groups(samples, keep_cache):
