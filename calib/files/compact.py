@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from calib.base.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array, StoredArray
-from calib.files.documents import read_json
-from calib.files.fingerprints import checksum, fingerprint
+from calib.files.sealed import SEAL, file_problem, read_sealed, sealed, validated
 
 MANIFEST = "compact.json"
 BASE = "base/"
@@ -58,19 +57,10 @@ class Manifest(_Record):
         """Of the files that it lists, in bytes."""
         return sum(file.size for file in self.files.values())
 
-    def problem(self, name: str, path: Path) -> str | None:
-        """How a listed file differs from what was written."""
-        expected = self.files[name]
-        if not path.is_file():
-            return f"{path} is missing."
-        if (size := path.stat().st_size) != expected.size:
-            return f"{path} has {size:,} bytes instead of {expected.size:,}."
-        return (
-            None if checksum(path) == expected.xxh3_128 else f"{path} does not match its checksum."
-        )
-
     def require_intact(self, paths: Mapping[str, Path]) -> None:
-        if problems := [p for name, path in paths.items() if (p := self.problem(name, path))]:
+        listed = ((path, self.files[name]) for name, path in paths.items())
+        found = (file_problem(path, file.size, file.xxh3_128) for path, file in listed)
+        if problems := list(filter(None, found)):
             raise DamagedDataError("\n".join([*problems, _FIX]))
 
 
@@ -124,27 +114,17 @@ def find_manifest(path: Path) -> Path | None:
 
 
 def read_manifest(path: Path) -> Manifest:
-    stated = read_json(path)
-    seal = stated.pop("checksum", None)
-    if seal != fingerprint(stated):
-        raise DamagedDataError(
-            f"{path} does not match its own checksum: it was edited or damaged. {_FIX}"
-        )
+    stated = read_sealed(path, _FIX)
+    del stated[SEAL]
     if stated.get("version") != VERSION:
         raise CalibError(
             f"{path} was written by a later calib (version {stated.get('version')}). Upgrade calib."
         )
-    try:
-        return Manifest.model_validate(stated)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}. {_FIX}") from None
+    return validated(Manifest, stated, path, _FIX)
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    stated = manifest.model_dump(mode="json")
-    path.write_text(json.dumps(stated | {"checksum": fingerprint(stated)}, indent=1), "ascii")
+    path.write_text(json.dumps(sealed(manifest.model_dump(mode="json")), indent=1), "ascii")
 
 
 def verify_compact(folder: Path) -> Manifest:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,10 @@ def merge(
     overwrite: bool = False,
 ) -> CalibrationSet:
     first = sources[0]
-    for other in sources[1:]:
-        if found := differences(first, other):
+    for one, other in combinations(sources, 2):  # Two may share a dataset that the first lacks.
+        if found := differences(one, other):
             raise CalibError(
-                f"{first.path / first.name} and {other.path / other.name} cannot be merged:\n"
+                f"{one.path / one.name} and {other.path / other.name} cannot be merged:\n"
                 + "".join(f"  {line}\n" for line in found)
                 + "Make them with the same checkpoint and model options."
             )

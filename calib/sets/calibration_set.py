@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from calib.base import limits, registry
 from calib.base.errors import CalibError, DamagedDataError
+from calib.base.notices import warn
 from calib.contracts.format import Place, Reader
 from calib.contracts.observation import Observation
 from calib.contracts.sample import (
@@ -39,6 +40,7 @@ class CalibrationSet(Rows):
         metadata_path: Path | None,
         attention: Attention | None = None,
     ) -> None:
+        _require_pattern(attention)
         self.place, self.attention = place, attention
         self.record = record
         """`metadata`, typed."""
@@ -162,6 +164,25 @@ class CalibrationSet(Rows):
                 "(OpenVLA-OFT) or attention=causal (plain OpenVLA) where you open it."
             )
 
+    def recorded_blocks(self) -> Array | None:
+        """The first sample's attention pattern, if the files have one."""
+        with self._reading():
+            return self._reader(0).get("attention_blocks")
+
+    def contradicts(self, attention: Attention) -> bool:
+        blocks = self.recorded_blocks()
+        return blocks is not None and bool(
+            (blocks != attention_blocks(attention, len(blocks))).any()
+        )
+
+    def pattern_for_batches(self, attention: Attention | None) -> Attention | None:
+        """The pattern that takes the place of the samples' own; None if theirs stands."""
+        _require_pattern(attention)
+        self.require_replayable(attention)
+        if attention and self.contradicts(attention):
+            warn(f"{self.name} records another pattern, so attention={attention} is ignored.")
+        return attention if self.recorded_blocks() is None else None
+
     @cached_property
     def _reader(self) -> Reader:
         format = registry.build("format", {"plugin": self.record.set.format})
@@ -176,9 +197,8 @@ class CalibrationSet(Rows):
             raise
         except Exception as error:  # The parsers of zip, npy and parquet share no base class.
             # What calib's own readers raise on intact files comes from the metadata.
-            is_ours = registry.find("format", self.record.set.format).__module__.startswith(
-                "calib."
-            )
+            format = registry.find("format", self.record.set.format)
+            is_ours = format.__module__.startswith("calib.")
             if not is_ours and self.metadata_path and not find_damage(self.metadata_path):
                 error.add_note(
                     f"The files of {self.name} are intact, so check its format's reader."
@@ -195,3 +215,8 @@ class CalibrationSet(Rows):
 
     def __repr__(self) -> str:
         return f"<CalibrationSet {self.name}: {len(self)} samples in {self.path}>"
+
+
+def _require_pattern(attention: object) -> None:
+    if attention not in (None, *get_args(Attention)):
+        raise CalibError(f"attention={attention} is not valid. Use causal or bidirectional.")

@@ -31,7 +31,7 @@ class Batcher:
     dtype: torch.dtype | str | None
     device: torch.device | str
     attention: Attention | None
-    """For samples that record none."""
+    """It replaces the samples' own."""
     targets: bool
     rows: bool
 
@@ -50,7 +50,7 @@ class Batcher:
         return batch
 
     def _with_pattern(self, sample: Sample) -> Sample:
-        if "attention_allowed" in sample or self.attention is None:
+        if self.attention is None:
             return sample
         blocks = attention_blocks(self.attention, len(sample["inputs_embeds"]))
         return sample | {"attention_allowed": attention_allowed(blocks)}

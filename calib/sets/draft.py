@@ -84,10 +84,13 @@ class Draft:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _record(self, entry: dict[str, Any]) -> None:
-        line = json.dumps([entry, fingerprint(_JOURNAL_VERSION, self._key, entry)]) + "\n"
+        line = json.dumps([entry, self._seal_of(entry)]) + "\n"
         with self._journal.open("ab") as journal:
             journal.write(line.encode("ascii"))
         self.entries.append(entry)
+
+    def _seal_of(self, entry: Mapping[str, Any]) -> str:
+        return fingerprint(_JOURNAL_VERSION, self._key, entry)
 
     def _is_intact(self, entry: Mapping[str, Any]) -> bool:
         return all(
@@ -103,9 +106,7 @@ class Draft:
         with suppress(OSError, ValueError, TypeError):
             for line in self._journal.read_bytes().splitlines(keepends=True):
                 entry, seal = json.loads(line)
-                if seal != fingerprint(_JOURNAL_VERSION, self._key, entry) or not line.endswith(
-                    b"\n"
-                ):
+                if seal != self._seal_of(entry) or not line.endswith(b"\n"):
                     break
                 lines.append(line)
         return lines

@@ -53,12 +53,12 @@ def frames_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
     return pa.Table.from_pylist(list(rows), pa.schema(_REQUIRED | optional))
 
 
-def count_tasks(episodes: Iterable[tuple[str, str, int]]) -> list[tuple[str, str, int, int]]:
+def count_tasks(episodes: Iterable[tuple[str, str, int | None]]) -> list[tuple[str, str, int, int]]:
     """Dataset, task, episodes and frames, from each sample's dataset, task and episode."""
-    frames: dict[tuple[str, str], list[int]] = defaultdict(list)
+    frames: dict[tuple[str, str], list[int | None]] = defaultdict(list)
     for dataset, task, episode in episodes:
         frames[dataset or "", task or ""].append(episode)
-    return [(*key, len(set(found)), len(found)) for key, found in sorted(frames.items())]
+    return [(*key, len(set(found) - {None}), len(found)) for key, found in sorted(frames.items())]
 
 
 def unknown_frames(dataset: str | None, storage: Mapping[str, Any]) -> pa.Table:

@@ -7,11 +7,18 @@ from calib.base import registry
 from calib.base.errors import CalibError, DamagedDataError, shortlist
 from calib.base.paths import user_path
 from calib.contracts.format import Format, Place
-from calib.contracts.sample import Attention, attention_blocks
+from calib.contracts.sample import Attention
+from calib.files.sealed import size_problem
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.draft import drafts
-from calib.sets.metadata import FRAMES, REPORT, metadata_files, parse_metadata, read_metadata
-from calib.sets.verify import size_problem
+from calib.sets.metadata import (
+    FRAMES,
+    REPORT,
+    RESTORE,
+    metadata_files,
+    parse_metadata,
+    read_metadata,
+)
 
 
 class NotASetError(CalibError):
@@ -19,8 +26,6 @@ class NotASetError(CalibError):
 
 
 def open_set(location: str | PathLike[str], attention: Attention | None = None) -> CalibrationSet:
-    if attention not in (None, "causal", "bidirectional"):
-        raise CalibError(f"attention={attention} is not valid. Use causal or bidirectional.")
     path = existing_path(location)
     if (metadata_path := find_metadata(path)) is None:
         return _adopt(path, attention)
@@ -29,14 +34,9 @@ def open_set(location: str | PathLike[str], attention: Attention | None = None) 
     for name, expected in metadata.files.items():
         problem = size_problem(place.folder / name, expected.size)
         if problem and not name.endswith(REPORT):
-            raise DamagedDataError(f"{problem} Restore the set, or make it again.")
+            raise DamagedDataError(f"{problem} {RESTORE}")
     samples = CalibrationSet(place, metadata, metadata_path, attention)
-    blocks = samples.stored(0).get("attention_blocks") if attention else None
-    if (
-        attention
-        and blocks is not None
-        and (blocks != attention_blocks(attention, len(blocks))).any()
-    ):
+    if attention and samples.contradicts(attention):
         raise CalibError(f"{place.name} records another pattern. Leave out attention={attention}.")
     return samples
 

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from calib.base import limits
-from calib.base.errors import CalibError, DamagedDataError
+from calib.base.errors import CalibError
 from calib.contracts.sample import Content
-from calib.files.documents import read_json, read_text
+from calib.files.documents import read_text
 from calib.files.fingerprints import fingerprint
+from calib.files.sealed import read_sealed, sealed, validated
 
 SCHEMA = 1
 FRAMES = "_frames.parquet"
 REPORT = "_report.html"
+RESTORE = "Restore the set, or make it again."
 FileName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=255)]
 
 
@@ -155,6 +157,8 @@ class Origin:
     dataset: str | None
     model: str | None
     provenance: Provenance
+    num_episodes: int | None = None
+    """For frames that do not record their episodes. Those of others are counted."""
 
 
 def set_id(recipe: str, format_name: str, name: str) -> str:
@@ -163,31 +167,20 @@ def set_id(recipe: str, format_name: str, name: str) -> str:
 
 
 def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:
-    sealed = {**metadata, "checksum": _checksum(metadata)}
     # ASCII, so that readers need not know the encoding. No final newline, so that any cut shows.
-    path.write_text(json.dumps(sealed, indent=2), encoding="ascii")
+    path.write_text(json.dumps(sealed(metadata), indent=2), encoding="ascii")
 
 
 def read_metadata(path: Path) -> Metadata:
-    metadata = read_json(path)
+    metadata = read_sealed(path, RESTORE)
     schema = metadata["set"].get("schema") if isinstance(metadata.get("set"), dict) else None
-    if metadata.get("checksum") != _checksum(metadata):
-        raise DamagedDataError(
-            f"{path} does not match its own checksum: it was edited or damaged. "
-            "Restore it, or make the set again."
-        )
     if schema != SCHEMA:
         raise CalibError(f"{path} was written by a later calib (schema {schema}). Upgrade calib.")
     return parse_metadata(metadata, path)
 
 
 def parse_metadata(metadata: Mapping[str, Any], path: Path) -> Metadata:
-    try:
-        return Metadata.model_validate(metadata)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}.") from None
+    return validated(Metadata, metadata, path, RESTORE)
 
 
 def metadata_files(folder: Path) -> list[Path]:
@@ -204,7 +197,3 @@ def _is_metadata(path: Path) -> bool:
         head = file.read(64)
     text = read_text(path) if b'"format"' in head else ""
     return '"provenance"' in text and '"sequence_length_stats"' in text
-
-
-def _checksum(metadata: Mapping[str, Any]) -> str:
-    return fingerprint({key: value for key, value in metadata.items() if key != "checksum"})

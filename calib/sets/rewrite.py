@@ -11,6 +11,7 @@ from calib.base.notices import log
 from calib.base.terminal import progress
 from calib.contracts.format import Place
 from calib.files.arrays import widened
+from calib.files.fingerprints import fingerprint
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import open_set
 from calib.sets.metadata import REPORT, Origin, Provenance
@@ -36,9 +37,12 @@ def require_sources_intact(sources: Sequence[CalibrationSet]) -> None:
 
 
 def origin_of(source: CalibrationSet) -> Origin:
-    record = source.record
-    made = record.provenance if source.metadata_path else Provenance(recipe=source.fingerprint())
-    return Origin(record.hidden_dim, record.dataset, record.model, made)
+    record, made = source.record, source.record.provenance
+    if source.metadata_path is None:
+        made = Provenance(recipe=source.fingerprint())
+    elif source.attention and source.recorded_blocks() is None:  # The samples gain that pattern.
+        made = made.model_copy(update={"recipe": fingerprint(made.recipe, source.attention)})
+    return Origin(record.hidden_dim, record.dataset, record.model, made, record.num_episodes)
 
 
 def rewrite(

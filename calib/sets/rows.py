@@ -28,7 +28,6 @@ class WholeSet(Protocol):
     """What a selection needs of the `CalibrationSet` that it was made from."""
 
     record: Metadata
-    attention: Attention | None
 
     @property
     def name(self) -> str: ...
@@ -40,7 +39,7 @@ class WholeSet(Protocol):
     def __getitem__(self, index: int, /) -> Sample: ...
     def labels(self, index: int) -> dict[str, Any]: ...
     def pictures(self, index: int, dataset: str | PathLike[str] | None) -> dict[str, Array]: ...
-    def require_replayable(self, attention: Attention | None) -> None: ...
+    def pattern_for_batches(self, attention: Attention | None) -> Attention | None: ...
 
 
 class LabelledSample(dict[str, Array]):
@@ -155,9 +154,8 @@ class Rows(Sequence[Sample]):
         """
         from calib.sets.dataloader import Batcher
 
-        attention = attention or self.source.attention
-        self.source.require_replayable(attention)
-        return Batcher(dtype, device, attention, targets, rows).loader(self, batch_size)
+        pattern = self.source.pattern_for_batches(attention)
+        return Batcher(dtype, device, pattern, targets, rows).loader(self, batch_size)
 
     def __repr__(self) -> str:
         return f"<{len(self)} of the {len(self.source)} samples of {self.source.name}>"

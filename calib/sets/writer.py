@@ -138,11 +138,11 @@ class SetWriter:
 
     def _describe(self, frames: pa.Table, origin: Origin) -> Metadata:
         episodes = zip(frames["dataset"].to_pylist(), frames["episode"].to_pylist(), strict=True)
+        counted = {} if frames["episode"].null_count else {"num_episodes": len(set(episodes))}
         return Metadata(
             format=self.format.label,
             version=self.format.version,
             num_frames=len(frames),
-            num_episodes=len(set(episodes)),
             sequence_length_stats=Lengths.of(frames["seq_len"].to_pylist()),
             set=SetRecord(
                 schema=SCHEMA,
@@ -153,7 +153,7 @@ class SetWriter:
                 storage=None,
             ),
             files={},
-            **vars(origin),
+            **vars(origin) | counted,
         )
 
     def _publish(self) -> None:

@@ -10,8 +10,9 @@ import calib
 from calib import CalibError
 from calib.base import registry
 from calib.cli.commands import run_command
+from calib.job.merge import merge
 from tests.support import checkpoints, datasets
-from tests.support.running import run
+from tests.support.running import ROOT, run
 
 
 @pytest.mark.parametrize("format_name", ["bin", "safetensors", "actquant"])
@@ -157,3 +158,11 @@ def test_a_model_told_from_its_files_gives_the_same_rows(collect):
     )
     assert told.provenance["model"] == named.provenance["model"]
     assert all(np.array_equal(a["targets"], b["targets"]) for a, b in zip(named, told, strict=True))
+
+
+def test_merge_compares_every_pair_of_sets(tmp_path):
+    first, second, third = (calib.load(ROOT / "tests/released/1.0.0/bin") for _ in range(3))
+    first.record.provenance.datasets[0].fingerprint = "of other data"
+    third.record.provenance.datasets[0].orientation = "mirror"
+    with pytest.raises(CalibError, match=r"orientation of .* against mirror"):
+        merge([first, second, third], tmp_path / "out")
