@@ -55,7 +55,10 @@ def run(settings: Settings, tracker: Tracker | None = None) -> Outcome:
                 return Outcome(job, folder, size)
             with writer.opened():
                 if writer.is_up_to_date() or _holds_these_targets(writer, job):
-                    return Outcome(job, folder, size, open_set(writer.path))
+                    samples = open_set(writer.path)
+                    for message in samples.record.provenance.warnings:  # Some came of making it.
+                        warn(message)
+                    return Outcome(job, folder, size, samples)
                 writer.check_target()
                 writer.require_space(size)
                 made = len(job.plan) - writer.draft.done

@@ -12,8 +12,9 @@ import pytest
 import calib
 from calib import CalibError
 from calib.base import limits
-from calib.base.notices import warn
+from calib.base.notices import log, warn
 from calib.contracts.sample import token_rows
+from calib.job.findings import Findings
 from calib.job.job import Job
 from calib.job.planning import Plan
 from calib.job.producer import Producer
@@ -218,3 +219,11 @@ def test_a_flipped_bit_in_a_header_is_refused_or_harmless(suffix, length, tmp_pa
         for key in samples[1]:
             np.testing.assert_array_equal(found[1][key], samples[1][key], strict=True)
     assert refused > 50
+
+
+def test_a_set_that_is_up_to_date_gives_its_warnings_again(collect, monkeypatch):
+    job, logged = ("targets_only=true", "sampler.episodes=1"), []
+    monkeypatch.setattr(Findings, "doubts", lambda self: ["A camera is constant."])
+    monkeypatch.setattr(log, "warning", logged.append)
+    assert collect(*job).provenance["warnings"] == collect(*job).provenance["warnings"]
+    assert logged.count("A camera is constant.") == 2
