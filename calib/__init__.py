@@ -1,4 +1,4 @@
-"""Exact calibration sets for quantizing vision-language-action models.
+"""Calibration sets for robot policies, and quantizing, evaluating and serving those policies.
 
 The functions here import what they need when called, so that importing `calib` costs nothing.
 """
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from calib.contracts.dataset import Dataset
+    from calib.evaluate.results import Evaluation
     from calib.policy.policy import Policy
     from calib.quantize.result import Result
     from calib.sets.calibration_set import CalibrationSet
@@ -88,7 +89,7 @@ def quantize_policy(*overrides: str, **keys: Any) -> Result:
     return run(overrides, keys)
 
 
-def evaluate_policy(*overrides: str, **keys: Any) -> Any:
+def evaluate_policy(*overrides: str, **keys: Any) -> Evaluation[Any, Any]:
     """Measure a policy as `calib evaluate OVERRIDES` does. Keywords are as in `collect`."""
     from calib.cli.evaluate import evaluate_policy as run
 

@@ -11,7 +11,7 @@ defaults:
   - optional pairing: ${model}_${dataset}_${sampler}
   - experiment: null
 
-name: null # the files' stem; null is <model>_<dataset>_<sampler>
+name: null # the files' stem; null is <model>_<dataset>_<sampler>, and any sampler.part
 output_dir: null # where the set goes; null is outputs/<name>-<hash of what determines the bytes>
 seed: 42 # for sampling and for any noise
 content: embeddings # embeddings, or observations: a policy's raw pictures, state and actions
@@ -40,7 +40,7 @@ hydra:
       _target_: calib.cli.comparison.ComparedSweep
   help:
     template: |-
-      calib: exact calibration sets for quantizing vision-language-action models.
+      calib builds calibration sets for robot policies, and quantizes, evaluates and serves those policies.
 
         calib [KEY=VALUE...] [-m]                   build a set; -m sweeps over a,b,c
         calib list                                  describe the options of each group
@@ -49,13 +49,15 @@ hydra:
         calib verify SET                            check a set's or a compact policy's files
         calib convert SET OUT_DIR --format NAME     change the format
         calib merge SET... --output OUT_DIR         join sets
-        calib push SET                              upload to W&B
-        calib pull ENTITY/PROJECT/NAME:ALIAS DIR    download from W&B
+        calib push SET                              upload a set or a compact policy to W&B
+        calib pull ENTITY/PROJECT/NAME:ALIAS DIR    download one from W&B
         calib quantize model.checkpoint=C ...       make a compact policy, with a report
         calib evaluate model.checkpoint=C ...       measure a policy, in a simulator or on a dataset
         calib serve model.checkpoint=C              answer a robot's client
 
-      Example: calib model=openvla dataset=libero_spatial sampler.episodes=20
+      Examples: calib model=openvla dataset=libero_spatial sampler.frames=64
+                calib model=CHECKPOINT_FOLDER dataset=DATA_FOLDER dry_run=true
+      --config-dir DIR adds options of your own, and --version prints calib's version.
       The original script's flags (--vla_path, --dataset_name, ...) work too.
 
       Groups (GROUP=OPTION):

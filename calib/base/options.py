@@ -52,12 +52,16 @@ class Options(BaseModel):
         # A union reports one failure per member, so they are gathered by key.
         reasons: dict[str, list[str]] = {}
         for problem in error.errors():
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+            if not problem["loc"]:  # A rule about several keys.
+                whose = f" of {prefix[:-1]}" if prefix else ""
+                reasons[f"The keys{whose} do not go together:"] = [reason]
+                continue
             key, nested = str(problem["loc"][0]), cls.model_fields.get(str(problem["loc"][0]))
             known = list(cls.model_fields)
             if nested and isinstance(nested.default, Options):
                 known = [f"{key}.{name}" for name in type(nested.default).model_fields]
                 key = ".".join(map(str, problem["loc"][:2]))
-            reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
             if problem["type"] == "extra_forbidden":
                 hint = suggest(prefix + key, (prefix + name for name in known))
                 reasons[f"Unknown key '{prefix}{key}'."] = [hint]

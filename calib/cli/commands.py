@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from calib.sets.calibration_set import CalibrationSet
 
 _SET = "a set's folder, any of its files, or wandb://ENTITY/PROJECT/NAME:ALIAS"
+_OUT = "the folder to write to"
 
 
 def run_command(arguments: Sequence[str]) -> None:
@@ -30,8 +31,9 @@ def run_command(arguments: Sequence[str]) -> None:
         if name in ("convert", "merge", "pull"):
             added.add_argument("--overwrite", action="store_true", help="replace different files")
         if name in ("convert", "merge"):
+            usual = " (default: the first set's)" if name == "merge" else ""
             added.add_argument(
-                "--format", metavar="NAME", required=name == "convert", help="see calib list"
+                "--format", metavar="NAME", required=not usual, help=f"one of calib list{usual}"
             )
             added.add_argument(
                 "--attention",
@@ -40,26 +42,31 @@ def run_command(arguments: Sequence[str]) -> None:
             )
         return added
 
-    command("list", _list).add_argument("--config-dir", type=user_path, help="your own options")
+    command("list", _list).add_argument(
+        "--config-dir", metavar="DIR", type=user_path, help="a folder with options of your own"
+    )
     command("verify", _verify)
     inspect = command("inspect", _inspect)
-    inspect.add_argument(
-        "locations", metavar="SET", nargs="+", help=f"{_SET}; or a dataset, a checkpoint or a sweep"
-    )
+    others = "a dataset, a checkpoint, a compact policy, a sweep's folder or a folder of sets"
+    inspect.add_argument("locations", metavar="SET", nargs="+", help=f"{_SET}; or {others}")
     inspect.add_argument("--html", type=user_path, metavar="FILE", help="write a comparison's page")
     inspect.add_argument("--json", action="store_true", help="print all of it, as JSON")
-    inspect.add_argument("--split", help="of a dataset")
-    command("convert", _convert).add_argument("output", metavar="OUT_DIR", type=user_path)
+    inspect.add_argument("--split", help="of a dataset (default: train, or the only one)")
+    command("convert", _convert).add_argument(
+        "output", metavar="OUT_DIR", type=user_path, help=_OUT
+    )
     merge = command("merge", _merge)
     merge.add_argument("sets", metavar="SET", nargs="+", help=_SET)
-    merge.add_argument("--output", metavar="OUT_DIR", type=user_path, required=True)
+    merge.add_argument("--output", metavar="OUT_DIR", type=user_path, required=True, help=_OUT)
     merge.add_argument("--name", default="merged", help="the files' stem (default: merged)")
     push = command("push", _push)
     push.add_argument("--entity", help="the W&B team or user (default: your own)")
-    push.add_argument("--project", help="(default: $WANDB_PROJECT, or calib)")
+    push.add_argument("--project", help="the W&B project (default: $WANDB_PROJECT, or calib)")
     pull = command("pull", _pull)
-    pull.add_argument("address", metavar="ENTITY/PROJECT/NAME:ALIAS")
-    pull.add_argument("output", metavar="OUT_DIR", type=user_path)
+    pull.add_argument(
+        "address", metavar="ENTITY/PROJECT/NAME:ALIAS", help="ALIAS is latest if left out"
+    )
+    pull.add_argument("output", metavar="OUT_DIR", type=user_path, help=_OUT)
     parsed = parser.parse_args(arguments)
     parsed.action(parsed)
 
@@ -72,12 +79,12 @@ def _load(location: str | Path, attention: "Attention | None" = None) -> "Calibr
 
 def _list(arguments: argparse.Namespace) -> None:
     """List the options of each group, and the plugins behind them."""
-    from calib.cli.composition import check_config_dir, options_of
+    from calib.cli.composition import GROUPS, check_config_dir, options_of
 
     if own := arguments.config_dir:
         check_config_dir(own)
     rows = []
-    for group in (*registry.ALL_GROUPS, "experiment"):
+    for group in GROUPS:
         rows += [(f"{group}={name}", about) for name, about in options_of(group, own).items()]
         rows.append(("", ""))
     groups: tuple[registry.Group, ...] = (*registry.ALL_GROUPS, "target")

@@ -146,10 +146,8 @@ def files_used(
 ) -> Iterator[tuple[str, str]]:
     """The key that each file of a configuration is merged under, and its text, in order."""
     with composing():
-        loader, arguments = (
-            GlobalHydra.instance().config_loader(),
-            [*overrides, *_searching(folder)],
-        )
+        loader = GlobalHydra.instance().config_loader()
+        arguments = [*overrides, *_searching(folder)]
         used = loader.compute_defaults_list(config_name, arguments, RunMode.RUN).defaults
     for default in used:
         for file in (root / f"{default.config_path}.yaml" for root in _roots(folder)):

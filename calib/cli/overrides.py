@@ -16,7 +16,7 @@ from calib.base.paths import user_path
 _TEXT_KEYS = re.compile(
     r"(.*\.)?(path|checkpoint|base|revision|source|text_encoder|instruction|\w+_description"
     r"|output_dir|cache_dir|name|split|set|holdout|gguf|llama_cpp|entity|project"
-    r"|baseline|recipe|prompt|record|assets)"
+    r"|baseline|recipe|prompt|record|assets|base_model|\w+_file)"
 )
 _TEXT_OR_LIST_KEYS = re.compile(r"sampler\.(tasks|exclude_tasks|only_episodes)")
 _INTERPOLATION = re.compile(r"\$\{(\w+[.:].*|seed|name|type|method)\}")

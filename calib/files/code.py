@@ -46,7 +46,9 @@ def _gather(name: str, path: Path, sources: dict[str, str]) -> None:
     if not own and root.name in ("site-packages", "dist-packages"):
         return  # The neighbours of a lone installed module are other people's.
     for imported in _imports(sources[name], package):
-        if imported[: len(own)] == own and imported[:1] != ["calib"][len(own) :]:
+        # A lone module may import any neighbour, which in a checkout includes calib itself.
+        is_own = imported[: len(own)] == own if own else imported[:1] != ["calib"]
+        if is_own:
             place = root.joinpath(*imported[len(own) :])
             for file in (place / "__init__.py", place.with_suffix(".py")):
                 if root in file.parents and file.is_file():

@@ -1,6 +1,5 @@
 """A Hugging Face repository, pinned to one commit and downloaded file by file."""
 
-import logging
 import shlex
 import time
 from contextlib import suppress
@@ -10,11 +9,11 @@ import huggingface_hub
 from huggingface_hub.errors import RevisionNotFoundError
 
 from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.files.cache import recall, remember
 from calib.files.hub_failures import explain, is_out_of_reach, is_unknown_repository, retry_delay
 from calib.files.listing import Kind, Source
 
-log = logging.getLogger(__name__)
 _COMPLETE_LISTING = 50_000  # Past this many files, a repository's summary may leave some out.
 _RETRY_SECONDS = (1, 2, 4)
 _LONGEST_WAIT = 60

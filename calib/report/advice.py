@@ -68,7 +68,7 @@ def _uncovered(survey: Survey) -> Iterator[str]:
             worst = min(survey.dimensions[signal], key=lambda dimension: dimension.coverage)
             poor.append(f"{share:.0%} of the {signal}s (worst: '{worst.name}')")
     if poor:
-        yield (f"Coverage of {survey.name} is poor: {' and '.join(poor)}, under {least:.0%}.")
+        yield f"Coverage of {survey.name} is poor: {' and '.join(poor)}, under {least:.0%}."
 
 
 def _spread_wider(surveys: Sequence[Survey], sampler: Mapping[str, Any], frames: int) -> str:

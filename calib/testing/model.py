@@ -66,10 +66,8 @@ def _check_samples(
     if model.content == "embeddings":
         with subject.promises("`inputs_embeds` has a row of `width` for each of `segments`"):
             for sample in samples:
-                shape, wanted = (
-                    sample["inputs_embeds"].shape,
-                    (sequence_length(sample), model.width),
-                )
+                shape = sample["inputs_embeds"].shape
+                wanted = (sequence_length(sample), model.width)
                 require(shape == wanted, f"its shape is {shape}, not {wanted}")
     return samples
 
@@ -98,10 +96,8 @@ def _check_policy(
     if processor.answer == "actions":
         with subject.promises("`act` and `recorded` give actions [chunk, action_width]"):
             wanted = (processor.chunk, processor.action_width)
-            acted, (recorded, _) = (
-                policy.act_on([observation], [noise])[0],
-                feed.recorded(moments[0]),
-            )
+            acted = policy.act_on([observation], [noise])[0]
+            recorded, _ = feed.recorded(moments[0])
             require(acted.shape == wanted, f"`act` gave {acted.shape}, not {wanted}")
             require(recorded.shape == wanted, f"`recorded` gave {recorded.shape}, not {wanted}")
         with subject.promises("replaying a set's sample gives the actions of `act`"):

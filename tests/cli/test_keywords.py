@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from pydantic import model_validator
 
 import calib
+from calib.base.options import Options
 from calib.cli.composition import compose_request
+from calib.cli.overrides import as_overrides
 
 
 def configured(*overrides, **keys):
@@ -40,3 +43,21 @@ def test_any_text_stays_text(texts):
 def test_a_value_of_another_type_is_refused():
     with pytest.raises(calib.CalibError, match="seed cannot be a set"):
         calib.collect(seed={1})
+
+
+@pytest.mark.parametrize("key", ["model.base_model", "simulator.instructions_file"])
+def test_every_location_needs_no_inner_quotes(key):
+    assert as_overrides([f"{key}=~/lr=1,b"], {}) == [f"{key}='~/lr=1,b'"]
+
+
+def test_a_rule_about_several_keys_is_explained():
+    class Span(Options):
+        low: int
+        high: int
+
+        @model_validator(mode="after")
+        def _ordered(self):
+            raise ValueError("low must not exceed high")
+
+    with pytest.raises(calib.CalibError, match=r"keys of sampler .*: low must not exceed high"):
+        Span.parse({"low": 2, "high": 1}, "sampler")
