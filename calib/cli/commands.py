@@ -33,7 +33,7 @@ def run_command(arguments: Sequence[str]) -> None:
         if name in ("convert", "merge"):
             usual = " (default: the first set's)" if name == "merge" else ""
             added.add_argument(
-                "--format", metavar="NAME", required=not usual, help=f"one of calib list{usual}"
+                "--format", metavar="NAME", required=not usual, help=f"see calib list{usual}"
             )
             added.add_argument(
                 "--attention",

@@ -20,8 +20,9 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
     ]
     ours, theirs = a.record.provenance, b.record.provenance
     known = {dataset.fingerprint: dataset for dataset in ours.datasets}
+    alike = ours.versions and ours.versions.get("calib") == theirs.versions.get("calib")
     for dataset in theirs.datasets:
-        found += _read_differently(known.get(dataset.fingerprint, dataset), dataset)
+        found += _read_differently(known.get(dataset.fingerprint, dataset), dataset, bool(alike))
     one, two = (made.model.checkpoint if made.model else None for made in (ours, theirs))
     if one and two:
         shared = one.files.keys() & two.files.keys()
@@ -35,13 +36,16 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
     return found
 
 
-def _read_differently(one: DatasetRecord, two: DatasetRecord) -> Iterator[str]:
-    """How two sets took the same dataset: its cameras, and the scaling of its signals."""
+def _read_differently(one: DatasetRecord, two: DatasetRecord, one_version: bool) -> Iterator[str]:
+    """How two sets took the same dataset: its cameras, and the scaling of its signals.
+
+    A later calib may record more choices, so between versions only the shared ones count.
+    """
     first, second = (
         {"cameras": d.cameras, "orientation": d.orientation, "convention": d.convention} | d.choices
         for d in (one, two)
     )
-    for key in first | second:
+    for key in first | second if one_version else filter(second.__contains__, first):
         ours, theirs = str(first.get(key)), str(second.get(key))  # As text, the order counts.
         if ours != theirs:
             shown = f"{ours} against {theirs}" if len(ours) < _LONGEST_SHOWN else "other values"

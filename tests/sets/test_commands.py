@@ -11,6 +11,7 @@ from calib import CalibError
 from calib.base import registry
 from calib.cli.commands import run_command
 from calib.job.merge import merge
+from calib.sets.compare import differences
 from tests.support import checkpoints, datasets
 from tests.support.running import ROOT, run
 
@@ -166,3 +167,14 @@ def test_merge_compares_every_pair_of_sets(tmp_path):
     third.record.provenance.datasets[0].orientation = "mirror"
     with pytest.raises(CalibError, match=r"orientation of .* against mirror"):
         merge([first, second, third], tmp_path / "out")
+
+
+def test_a_choice_that_an_earlier_release_did_not_record_is_no_difference():
+    earlier, later = (calib.load(ROOT / "tests/released/1.0.0/bin") for _ in range(2))
+    made = later.record.provenance
+    made.datasets[0].choices["unnorm_key"] = "libero"
+    assert len(differences(earlier, later)) == 1
+    made.versions["calib"] = "1.1.0"
+    assert differences(earlier, later) == differences(later, earlier) == []
+    made.datasets[0].choices["chunk"] = 3
+    assert len(differences(earlier, later)) == 1
