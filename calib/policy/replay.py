@@ -166,10 +166,12 @@ class _Answered(Sequence[Sample]):
             return [self[position] for position in range(len(self))[index]]
         (ids, rows), sample = self._answers[index], self._samples[index]
         joined = np.concatenate([sample["inputs_embeds"], rows])
-        return {
+        answered = {
             "inputs_embeds": joined,
             "attention_allowed": np.tri(len(joined), dtype=bool),
-            "input_ids": np.append(sample["input_ids"], ids),
-            "segments": np.pad(sample["segments"], (0, len(ids))),
             "answer_ids": ids,
         }
+        if {"input_ids", "segments"} <= sample.keys():  # A bare .bin has only rows.
+            answered["input_ids"] = np.append(sample["input_ids"], ids)
+            answered["segments"] = np.pad(sample["segments"], (0, len(ids)))
+        return answered

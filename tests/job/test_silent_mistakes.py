@@ -23,8 +23,8 @@ def test_a_path_without_a_dataset_does_not_inherit_the_demos_convention(libero, 
     job = ["model=openvla", f"model.checkpoint={tiny_openvla}", f"dataset.path={libero}"]
     with pytest.raises(CalibError, match="add dataset=auto"):
         calib.collect(*job, "dataset=demo")
-    (dataset,) = calib.collect(*job, "targets_only=true").provenance["datasets"]
-    assert dataset["plugin"] == "rlds"
+    with pytest.raises(CalibError, match=r"Set dataset\.convention"):
+        calib.collect(*job)
 
 
 def test_sets_that_map_one_datasets_cameras_differently_do_not_go_together(collect):

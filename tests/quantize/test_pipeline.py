@@ -46,11 +46,12 @@ def test_the_report_measures_the_file_itself_with_its_own_token_table(make, sets
         t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors
     }
     table, error, energy, rebuilt = model.tensor("embed_tokens.weight").numpy(), 0, 0, []
+    tokens = {row.tobytes(): token for token, row in enumerate(table) if row.any()}
     for sample, exact in zip(holdout, model.predict(holdout), strict=True):
         rows = sample["inputs_embeds"].copy()
-        ids, places = np.nonzero((table[:, None] == rows).all(axis=2) & rows.any(axis=1))
-        assert len(places) > 5
-        rows[places] = tensors["token_embd.weight"][ids]
+        ids = {n: tokens[row.tobytes()] for n, row in enumerate(rows) if row.tobytes() in tokens}
+        assert len(ids) > 5
+        rows[list(ids)] = tensors["token_embd.weight"][list(ids.values())]
         rebuilt.append(sample | {"inputs_embeds": rows})
         rough = llama.llama_from_gguf(path, rows, sample["attention_allowed"])
         error += np.square(rough[-58:-2] - exact.hidden[-58:-2].numpy()).sum()

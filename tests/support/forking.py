@@ -35,7 +35,7 @@ _WANDB = ("wandb.apis.public", "wandb.sdk.artifacts._models.pagination", "wandb.
 _TRANSFORMERS = "transformers.models.llama.modeling_llama"  # It reads HF_* when imported.
 _READ_LATE = ("CALIB_", "HF_", "HOME", "HYDRA_FULL_ERROR", "PYTEST_", "PYTHONPATH", "WANDB_")
 """Variables that a fork may change. Any other might have been read at start-up or on import."""
-_SET_BY_IMPORTS = ("KMP_", "MUJOCO_GL", "PYOPENGL_", "RAY_CLIENT_MODE", "TORCHINDUCTOR_CACHE_DIR")
+_SET_BY_IMPORTS = ("KMP_", "MUJOCO_GL", "PYGAME_", "PYOPENGL_", "RAY_CLIENT_", "TORCHINDUCTOR_")
 
 _session = {}
 _idle = defaultdict(list)
