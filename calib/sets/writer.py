@@ -138,7 +138,9 @@ class SetWriter:
 
     def _describe(self, frames: pa.Table, origin: Origin) -> Metadata:
         episodes = zip(frames["dataset"].to_pylist(), frames["episode"].to_pylist(), strict=True)
-        counted = {} if frames["episode"].null_count else {"num_episodes": len(set(episodes))}
+        fields: dict[str, Any] = dict(vars(origin))
+        if not frames["episode"].null_count:
+            fields["num_episodes"] = len(set(episodes))
         return Metadata(
             format=self.format.label,
             version=self.format.version,
@@ -153,7 +155,7 @@ class SetWriter:
                 storage=None,
             ),
             files={},
-            **vars(origin) | counted,
+            **fields,
         )
 
     def _publish(self) -> None:

@@ -152,14 +152,13 @@ class _Run:
             with drafting(plan.folder / "plain", keep=False) as draft:
                 plain = None
                 if plan.method != "plain":
-                    plain = CompactWriter(draft, plan.model.tensors, types)
-                    rounding = Rounding(plan.model, types, plain, runtime.device)
+                    writer = CompactWriter(draft, plan.model.tensors, types)
+                    rounding = Rounding(plan.model, types, writer, runtime.device)
                     rounding.round_table()
                     rounding.round_to_nearest()
+                    plain = writer.stored
                 frames, seed = _frames(holdout, plan.sources.config), plan.settings.seed
-                figures = measure_errors(
-                    plan.model, frames, (saved, own), plain and plain.stored, runtime, seed
-                )
+                figures = measure_errors(plan.model, frames, (saved, own), plain, runtime, seed)
         figures |= measure_costs(plan.model, saved, own, runtime)
         where = {"device": runtime.device, "dtype": runtime.dtype}
         return figures | where | {"bytes": _size_of(plan.policy), "measured": key}

@@ -155,9 +155,9 @@ class Plan:
                 with suppress(CalibError):
                     return bool(verify_compact(self.policy))
                 return False
-        if place := next(filter(Path.exists, [*places, self.figures]), None):
+        if taken := next(filter(Path.exists, [*places, self.figures]), None):
             raise CalibError(
-                f"{place} exists and was made from other inputs. Choose another output_dir, "
+                f"{taken} exists and was made from other inputs. Choose another output_dir, "
                 "or replace it with overwrite=true."
             )
         return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from calib.contracts.tensor_index import Part
+from calib.contracts.tensor_index import PARTS, Part
 from calib.nn.blocks import GGML_TYPES, KEPT, TYPES, BlockType, block_type
 from calib.nn.layouts import LAYOUTS
 from calib.nn.network import Network
@@ -130,12 +130,11 @@ def matrices(network: Network, parts: Sequence[Part]) -> dict[str, str]:
 
 
 def _usual_parts(network: Network) -> list[Part]:
-    usual: list[Part] = ["vision", "connector", "language"]
-    rest, head = (
-        sum(math.prod(network.tensors.shape(name)) for name in matrices(network, parts))
-        for parts in (usual, ["head"])
-    )
-    return [*usual, "head"] if head >= _LARGE_HEAD * (head + rest) else usual
+    def weights(*parts: Part) -> int:
+        return sum(math.prod(network.tensors.shape(name)) for name in matrices(network, parts))
+
+    is_large = weights("head") >= _LARGE_HEAD * weights(*PARTS)
+    return [part for part in PARTS if part != "head" or is_large]
 
 
 def _by_nearness(kind: BlockType) -> list[BlockType]:

@@ -121,7 +121,8 @@ class _Watcher:
         squares = torch.zeros(2, output.shape[:-1].numel())
         self._calls += [] if self.is_running_again else [squares]
         note = partial(self._note, squares)
-        return torch.as_tensor(_Watched.apply(output.requires_grad_(), arguments[0].detach(), note))
+        x = arguments[0].detach()
+        return torch.as_tensor(_Watched.apply(output.requires_grad_(), x, note))  # type: ignore[no-untyped-call]
 
     def found(self) -> dict[str, Tensor]:
         effects, energies = torch.cat([torch.zeros(2, 0), *self._calls], dim=1)
