@@ -71,7 +71,9 @@ class PackedLinear(torch.nn.Module):
         # In bfloat16 torch already calls oneDNN. Called directly, it gives no gradients.
         if not self.fast or rows.dtype != torch.float32 or rows.requires_grad:
             return functional.linear(rows, weight, bias)
-        product = times_transposed(rows, weight)
+        # oneDNN lays out its second operand anew at each call, so that is the smaller one.
+        is_few = len(rows) < len(weight)
+        product = times_transposed(weight, rows).T if is_few else times_transposed(rows, weight)
         return product if bias is None else product.add_(bias)
 
     def _expand(self, blocks: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,47 @@
+"""The manual's links, and the README's commands with tiny stand-ins for the user's files."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+
+from calib.cli.main import main
+from tests.support import policies
+from tests.support.running import ROOT
+
+README = (ROOT / "README.md").read_text("utf-8")
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_the_readmes_commands(tmp_path, monkeypatch):
+    """The one that downloads is `test_hub.py`'s, and the server stops when it would listen."""
+    checkpoint = policies.smolvla(tmp_path / "checkpoint", ("top",), 4, 4)
+    (tmp_path / "CHECKPOINT").symlink_to(checkpoint)
+    (tmp_path / "DATASET").symlink_to(ROOT / "examples/policy/dataset")
+    monkeypatch.setattr("calib.serve.server.listening", lambda *_: sys.exit("listening"))
+    shorter = {"evaluate": ["simulator.episodes=1", "simulator.max_steps=4"], "serve": ["port=0"]}
+    shorter["quantize"] = ["sampler.frames=4", "holdout_frames=4", "method=plain"]
+    lines = re.findall(r"^calib (?!model=openvla_oft)(.*)", README, re.M)
+    *jobs, serving = ([*w, *shorter.get(w[0], [])] for w in map(shlex.split, lines))
+    for job in jobs:
+        main(job)
+    (figures,) = tmp_path.glob("outputs/*/*_evaluation.json")
+    assert json.loads(figures.read_text())["baseline"]["episodes"] == 4 and len(jobs) == 5
+    with pytest.raises(SystemExit, match="listening"):
+        main(serving)
+    exec(re.search(r"```python\n(.*?)```", README, re.S)[1], names := {})
+    assert len(names["samples"]) == 64
