@@ -77,6 +77,11 @@ def streamed(network: Network, runtime: Runtime, stored: Stored | None = None) -
     return stream(network, runtime, network.blocks, lambda name: read_tensor(find(name)))
 
 
+def release(network: Network) -> None:
+    """A streamed network refers to itself, so its weights would wait for the garbage collector."""
+    network.to("meta")
+
+
 def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Read) -> Network:
     """Load all but these blocks. Of those, only the one that was called last is in memory."""
     network.device, network.dtype = runtime.device, runtime.torch_dtype

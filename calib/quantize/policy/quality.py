@@ -18,7 +18,7 @@ from calib.files.arrays import Array, StoredArray
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
-from calib.policy.weights import Stored, streamed
+from calib.policy.weights import Stored, release, streamed
 from calib.quantize.policy.frames import Frames
 from calib.quantize.policy.stacks import find_stacks, remembering, replacing
 
@@ -68,10 +68,12 @@ def measure_errors(
                 return _answers(network, on, bar.update, noise_seed)
 
         def error_of(stored: Stored | None, tower: str, noise_seed: int | None = None) -> float:
-            return relative_error(answers(with_weights(stored), tower, frames, noise_seed), exact)
+            rough = answers(network := with_weights(stored), tower, frames, noise_seed)
+            release(network)
+            return relative_error(rough, exact)
 
         exact = answers(whole, "original")
-        del whole  # It still holds its last block.
+        release(whole)
         figures = _breakdown(answers(saved[0].network, "compact", saved[1]), exact, frames)
         figures["error_by_part"] = {
             part: error_of(only(part), "compact" if part == "vision" else "original")

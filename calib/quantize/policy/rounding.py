@@ -13,7 +13,7 @@ from calib.contracts.tensor_index import PARTS
 from calib.nn.kernels import times_transposed
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
-from calib.policy.weights import read_tensor, streamed
+from calib.policy.weights import read_tensor, release, streamed
 from calib.quantize.ggml import InputStatistics, decode, gram_matrix, round_matrix
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.frames import Frames
@@ -77,6 +77,8 @@ class Rounding:
                         original.advance(block)
                     if waiting:
                         rounded.advance(block)
+        for stream in filter(None, (rounded, original)):
+            release(stream.network)
 
     def _waiting(self, network: Network) -> dict[str, list[str]]:
         blocks: dict[str, list[str]] = {}

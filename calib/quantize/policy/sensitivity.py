@@ -29,7 +29,7 @@ from calib.files.cache import written_whole
 from calib.nn.network import Network
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
-from calib.policy.weights import streamed
+from calib.policy.weights import release, streamed
 from calib.quantize.policy.frames import Frames
 
 _SUMS, _MOST_SUMS_A_FRAME = 4096, 32
@@ -84,6 +84,7 @@ def measure_sensitivity(
                 with written_whole(files[number]) as draft:
                     save_file(found, draft)
                 bar.update(len(batch))
+        release(network)
     return Sensitivity(files)
 
 
