@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calib.base import limits
@@ -69,7 +71,7 @@ class Recording(Dataset):
     @parsing("the episode")
     def read_signals(self, episode: Episode) -> Signals:
         with self._open(episode.origin) as file:
-            rows = file.read(["time", "state", "actions"]).to_pydict()
+            rows = _whole(file.read(["time", "state", "actions"]), episode.length)
         states, chunks = rows["state"], rows["actions"]
         return Signals(
             np.arange(episode.length),
@@ -82,8 +84,8 @@ class Recording(Dataset):
     @parsing("the episode")
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
         with self._open(episode.origin) as file:
-            column = file.read_row_groups(list(steps), [IMAGE_PREFIX + camera]).column(0)
-        return [decode_rgb(data) for data in column.to_pylist()]
+            table = file.read_row_groups(list(steps), [column := IMAGE_PREFIX + camera])
+        return [decode_rgb(data) for data in _whole(table, len(steps))[column]]
 
     @parsing("the episode")
     def _header(self, name: str) -> tuple[Header, int]:
@@ -100,6 +102,14 @@ class Recording(Dataset):
 
     def _open(self, name: str) -> pq.ParquetFile:
         return pq.ParquetFile(self.source.path(name), page_checksum_verification=True)
+
+
+def _whole(table: pa.Table, rows: int) -> dict[str, list[Any]]:
+    """No checksum covers a page's header, and pyarrow passes over a page of an unknown kind."""
+    columns: dict[str, list[Any]] = table.to_pydict()
+    if any(len(values) != rows for values in columns.values()):
+        raise DamagedDataError("some of its rows are missing.")
+    return columns
 
 
 def _episode_names(source: Source) -> list[str]:

@@ -4,6 +4,7 @@ import time
 from threading import Event
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import calib
@@ -125,7 +126,9 @@ def test_a_folder_is_added_to_and_another_robots_episodes_are_left_out(tmp_path)
 def test_damage_is_named_or_harmless(tmp_path):
     (file,) = write_recording(tmp_path / "seen", 1).iterdir()
     whole, refused = file.read_bytes(), 0
-    for place in range(0, len(whole), len(whole) // 60):
+    group = pq.read_metadata(file).row_group(1)
+    page_kinds = [group.column(n).data_page_offset + 1 for n in range(group.num_columns)]
+    for place in (*page_kinds, *range(0, len(whole), len(whole) // 60)):
         file.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
         try:
             assert episodes("seen")[0][1] == [0, 1, 2]
