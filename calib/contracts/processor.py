@@ -1,7 +1,7 @@
 """The processor contract: an observation to a network's inputs, and its answer to real units."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar, Literal
 
@@ -125,7 +125,7 @@ class Processor(ABC):
                 raise CalibError(f"This policy sees one frame of {name}. Give only the latest.")
         spare = self.spare_cameras if found else ()
         if absent := ", ".join(c for c in self.cameras if c not in found and c not in spare):
-            if self.needs_every_camera or not found or set(self.needed_cameras) - set(found):
+            if missing_cameras(self, found):
                 raise CalibError(
                     f"There is no image for the camera {absent}. Give the images by the names in "
                     f"policy.cameras: {', '.join(self.cameras)}."
@@ -142,3 +142,10 @@ class Processor(ABC):
             f"This policy has no camera '{name}'; it takes {', '.join(self.cameras)}. "
             + suggest(name, self.cameras)
         )
+
+
+def missing_cameras(processor: Processor, found: Collection[str]) -> list[str]:
+    """Those that it cannot act without. With none found, that is all of them."""
+    needs_all = processor.needs_every_camera or not found
+    needed = processor.cameras if needs_all else processor.needed_cameras
+    return [camera for camera in needed if camera not in found]

@@ -13,7 +13,7 @@ import numpy as np
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.contracts.cameras import find_camera, short_name
 from calib.contracts.observation import Observation
-from calib.contracts.processor import Processor
+from calib.contracts.processor import Processor, missing_cameras
 from calib.contracts.simulator import Environment, Simulator
 from calib.files.arrays import Array
 from calib.files.fingerprints import checksum
@@ -106,9 +106,7 @@ class Protocol:
         for name, camera in (self.simulator.options.cameras or {}).items():
             key = names[_named(name, list(names), "policy")]
             found[key] = _named(camera, offered, "simulator")
-        needs_all = processor.needs_every_camera or not found
-        needed = processor.cameras if needs_all else processor.needed_cameras
-        if missing := [key for key in needed if key not in found]:
+        if missing := missing_cameras(processor, found):
             raise CalibError(
                 f"The policy takes {shortlist(missing)}, and the simulator's cameras are "
                 f"{shortlist(offered, 10)}. Say which is which, as in "

@@ -9,7 +9,7 @@ import numpy as np
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.contracts.cameras import CameraRig, find_camera, short_name
 from calib.contracts.observation import Observation, checked_frames
-from calib.contracts.processor import Processor
+from calib.contracts.processor import Processor, missing_cameras
 from calib.files.arrays import Array
 from calib.serve.settings import ServeSettings
 from calib.serve.wire import Message
@@ -60,15 +60,13 @@ class Layout:
 
     def routes(self, request: Message) -> dict[str, str]:
         """The key that this request has for each camera."""
-        processor, found = self._processor, {}
+        found = {}
         for camera, keys in self._cameras.items():
             if key := next((key for key in keys if _value(request, key) is not None), None):
                 found[camera] = key
-        needs_all = processor.needs_every_camera or not found
-        for camera in self._cameras if needs_all else processor.needed_cameras:
-            if camera not in found:
-                option = f"'cameras={{{short_name(camera)}:KEY}}'"
-                raise _absent(f"image for {camera}", self._cameras[camera], option, request)
+        if missing := missing_cameras(self._processor, found):
+            option = f"'cameras={{{short_name(missing[0])}:KEY}}'"
+            raise _absent(f"image for {missing[0]}", self._cameras[missing[0]], option, request)
         return found
 
     def observation(self, request: Message, routes: Mapping[str, str]) -> Observation:
