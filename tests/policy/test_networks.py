@@ -36,20 +36,17 @@ def test_gradients_reach_every_matrix_and_agree_with_finite_differences(family, 
     assert [n for n, value in matrices.items() if value.grad is None or not value.grad.any()] == []
 
     blocks = [names[end] for names in network.parts.values() for end in (0, -1)]
-    for name in {next(n for n in matrices if n.startswith(f"{block}.")) for block in blocks}:
-        value, slopes = matrices[name], []
-        size = float(value.grad.norm())
-        step = value.grad / size * min(0.002 / size, 0.02)
+    for name in sorted({next(n for n in matrices if n.startswith(f"{b}.")) for b in blocks}):
+        value, slope = matrices[name], float(matrices[name].grad.norm())
         with torch.no_grad():
-            for change in (step, -2 * step):
-                value += change
-                slopes.append(
-                    (differentiable_answer(family, network, batch).double() * weighting).sum()
-                )
-            value += step
-        assert float(slopes[0] - slopes[1]) / float(2 * step.norm()) == pytest.approx(size, 0.02), (
-            name
-        )
+            # The answer moves by a thousandth: far above float32's noise, and still nearly linear.
+            length, own, ends = min(1e-3 * float(answer.norm()) / slope, 0.02), value.clone(), []
+            for sign in (1, -1):
+                value.copy_(own + sign * length * value.grad / slope)
+                moved = differentiable_answer(family, network, batch)
+                ends.append(float((moved.double() * weighting).sum()))
+            value.copy_(own)
+        assert (ends[0] - ends[1]) / (2 * length) == pytest.approx(slope, 0.01), name
 
 
 def test_parameters_have_the_checkpoints_names_and_every_linear_layer_is_in_one_block(family, tiny):
