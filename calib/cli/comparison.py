@@ -13,7 +13,7 @@ from calib.base.notices import log
 from calib.base.paths import user_path
 from calib.base.terminal import print_table
 from calib.cli.sweep import Row, SweepTable, print_rows, saved_rows
-from calib.files.cache import written_whole
+from calib.files.publishing import written_whole
 
 if TYPE_CHECKING:  # At run time they are imported when needed, so that --help is quick.
     from wandb import Run

@@ -16,8 +16,8 @@ from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.terminal import exiting_on_mistakes, print_table, printable
 from calib.cli.composition import typed_overrides
-from calib.files.cache import written_whole
 from calib.files.documents import read_json
+from calib.files.publishing import written_whole
 
 Row = dict[str, Any]
 """What a job reports: JSON values by column, with the place of its output as `result`."""

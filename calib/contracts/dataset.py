@@ -13,8 +13,8 @@ from calib.contracts import checks
 from calib.contracts.cameras import CameraRig, require_camera
 from calib.contracts.conventions import CONVENTIONS, Convention
 from calib.contracts.dataset_options import DatasetOptions, Keys
-from calib.contracts.dataset_reader import DatasetReader, Signal
-from calib.contracts.episodes import Episode, Index, Signals
+from calib.contracts.dataset_reader import DatasetReader
+from calib.contracts.episodes import Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.fingerprints import fingerprint

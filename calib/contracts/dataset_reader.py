@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, TypeVar
 
 from calib.base.errors import CalibError, DamagedEpisodeError
 from calib.base.options import Options, Plugin
 from calib.contracts import checks
 from calib.contracts.damage import blaming, causes
 from calib.contracts.dataset_options import DatasetOptions
-from calib.contracts.episodes import Episode, Index, Signals
+from calib.contracts.episodes import Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Watch, recall, remember
 from calib.files.code import fingerprint_code
@@ -21,7 +21,6 @@ from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.files.source import Source, open_source
 
 T = TypeVar("T")
-Signal = Literal["state", "action"]
 
 
 class DatasetReader(Plugin, ABC):

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from typing import Literal
 
 import numpy as np
 
 from calib.contracts.conventions import Convention
 from calib.files.arrays import Array
+
+Signal = Literal["state", "action"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from calib.base.errors import CalibError, suggest
 from calib.base.notices import warn
 from calib.contracts.cameras import find_camera
 from calib.contracts.conventions import Convention
+from calib.contracts.episodes import Signal
 from calib.contracts.model import Inputs
 from calib.contracts.observation import Observation, checked_frames, checked_task, checked_values
 from calib.contracts.sample import Sample, in_real_units, sequence_length
@@ -19,7 +20,6 @@ from calib.files.arrays import Array
 
 Size = tuple[int, int]
 """Height and width."""
-Signal = Literal["state", "action"]
 
 
 class Processor(ABC):

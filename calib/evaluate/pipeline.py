@@ -19,9 +19,9 @@ from calib.evaluate.open_loop import OpenLoop
 from calib.evaluate.page import render_page
 from calib.evaluate.results import Evaluation, Progress
 from calib.evaluate.settings import EvaluateSettings
-from calib.files.cache import written_whole
 from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint
+from calib.files.publishing import written_whole
 from calib.job.datasets import build_dataset
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model, open_original
@@ -92,11 +92,8 @@ def choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str]
 
 
 def _with_only_robot(model: PolicyModel) -> PolicyModel:
-    """A policy acts with its only statistics, whether or not the dataset is their namesake."""
-    option = model.robot_option
-    if not option or len(model.robots) != 1 or getattr(model.options, option):
-        return model
-    return type(model)(model.options.model_copy(update={option: model.robots[0]}))
+    implied = model.implied_options
+    return type(model)(model.options.model_copy(update=implied)) if implied else model
 
 
 def _open_baseline(settings: EvaluateSettings, model: PolicyModel) -> PolicyModel | None:

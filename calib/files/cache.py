@@ -1,10 +1,9 @@
 """Results that are costly to compute, kept in the user's cache folder or in memory."""
 
 import os
-import uuid
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +14,7 @@ from pydantic_core import to_json
 from calib.base.paths import user_path
 from calib.base.version import __version__
 from calib.files.fingerprints import fingerprint
+from calib.files.publishing import written_whole
 
 T = TypeVar("T")
 
@@ -79,18 +79,6 @@ def remember(kind: str, key: Any, value: Any, stamp: str = "") -> None:
 
 def _entry(kind: str, key: Any) -> Path:
     return cache_folder() / kind / fingerprint(key)
-
-
-@contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
-    """A temporary name that becomes `path` if the block succeeds, and vanishes otherwise."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Recent(Generic[T]):

@@ -1,5 +1,6 @@
 """Gives finished files their final names, so that no reader sees half of a result."""
 
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,18 @@ def locked(path: Path, waiting: str = "") -> Iterator[None]:
         with suppress(OSError):
             path.unlink()  # filelock notices when it has locked a file that is gone.
         lock.release()
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """A temporary name that becomes `path` if the block succeeds, and vanishes otherwise."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def publishing_in(folder: Path) -> AbstractContextManager[None]:

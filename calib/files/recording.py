@@ -15,7 +15,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from calib.files.arrays import Array
-from calib.files.cache import written_whole
+from calib.files.publishing import written_whole
 
 SUFFIX = ".episode.parquet"
 HEADER_KEY = b"calib.recording"

@@ -7,10 +7,10 @@ import numpy as np
 
 from calib.base.errors import CalibError
 from calib.base.notices import warn
-from calib.contracts.episodes import Signals
+from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Feed, Moment
 from calib.contracts.observation import Observation
-from calib.contracts.processor import Processor, Signal
+from calib.contracts.processor import Processor
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 

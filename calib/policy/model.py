@@ -63,6 +63,16 @@ class PolicyModel(Model):
         return ()
 
     @property
+    def only_robot(self) -> str | None:
+        return self.robots[0] if len(self.robots) == 1 else None
+
+    @property
+    def implied_options(self) -> dict[str, str]:
+        """A policy acts with its only statistics, whether or not the dataset is their namesake."""
+        option, only = self.robot_option, self.only_robot
+        return {option: only} if option and only and not getattr(self.options, option) else {}
+
+    @property
     @abstractmethod
     def tensors(self) -> TensorIndex: ...
 

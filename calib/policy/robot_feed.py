@@ -11,9 +11,9 @@ from PIL import Image
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
-from calib.contracts.episodes import Signals
+from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Moment
-from calib.contracts.processor import Signal, Size
+from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.policy.feed import PolicyFeed, chunk_from

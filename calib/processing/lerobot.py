@@ -7,7 +7,7 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.base.notices import warn
-from calib.contracts.processor import Signal
+from calib.contracts.episodes import Signal
 from calib.files.arrays import Array, index_safetensors, widened
 from calib.files.checkpoint import Checkpoint
 from calib.processing.normalization import Normalizer

@@ -8,7 +8,8 @@ import numpy as np
 
 from calib.base import limits
 from calib.base.errors import CalibError
-from calib.contracts.processor import Processor, Signal
+from calib.contracts.episodes import Signal
+from calib.contracts.processor import Processor
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.processing.normalization import Normalizer

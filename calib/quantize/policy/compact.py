@@ -14,9 +14,9 @@ from calib.base.errors import CalibError
 from calib.contracts.tensor_index import TensorIndex
 from calib.files import compact
 from calib.files.arrays import StoredArray, index_safetensors
-from calib.files.cache import written_whole
 from calib.files.documents import read_json
 from calib.files.fingerprints import checksum
+from calib.files.publishing import written_whole
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
 from calib.quantize.policy.recipe import Choices

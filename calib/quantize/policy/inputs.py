@@ -122,9 +122,7 @@ def _pinned(config: Mapping[str, Any]) -> dict[str, Any]:
             "with them too. Leave out model.statistics=dataset."
         )
     model.processor(next(iter(model.robots), None)).require_complete()
-    if model.robot_option and len(model.robots) == 1 and not config.get(model.robot_option):
-        config[model.robot_option] = model.robots[0]
-    return config | {"statistics": "checkpoint"}
+    return config | model.implied_options | {"statistics": "checkpoint"}
 
 
 def _given(location: str) -> CalibrationSet:

@@ -14,10 +14,10 @@ from calib.base.errors import CalibError
 from calib.base.notices import log, recording, warn
 from calib.base.runtime import Runtime, exact_float32, resolve_runtime
 from calib.base.version import __version__
-from calib.files.cache import written_whole
 from calib.files.compact import MANIFEST, read_manifest
 from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint
+from calib.files.publishing import written_whole
 from calib.files.space import explaining_a_full_disk
 from calib.policy.recognition import open_model
 from calib.quantize.drafts import drafting

@@ -7,8 +7,8 @@ from typing import Any
 
 from calib.base.errors import CalibError, suggest
 from calib.contracts.tensor_index import PARTS, Part
-from calib.files.cache import written_whole
 from calib.files.documents import parse_object, read_text
+from calib.files.publishing import written_whole
 from calib.nn.blocks import TYPES
 from calib.nn.network import Network
 from calib.quantize.policy.recipe import Choices, Recipe, Types, matrices

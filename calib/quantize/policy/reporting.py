@@ -8,8 +8,8 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.evaluate.results import Progress
-from calib.files.cache import written_whole
 from calib.files.documents import read_json
+from calib.files.publishing import written_whole
 from calib.quantize.policy import pipeline
 from calib.quantize.policy.page import render_page
 from calib.quantize.policy.success import measure_success, require_playable

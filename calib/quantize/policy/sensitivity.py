@@ -25,7 +25,7 @@ from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.model import Inputs
 from calib.files.arrays import index_safetensors
-from calib.files.cache import written_whole
+from calib.files.publishing import written_whole
 from calib.nn.network import Network
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel

@@ -6,7 +6,7 @@ from typing import Any
 
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.contracts.dataset import Dataset
-from calib.contracts.processor import Signal
+from calib.contracts.episodes import Signal
 from calib.processing.normalization import Normalizer
 from calib.processing.robot import SIGNALS, Robot
 

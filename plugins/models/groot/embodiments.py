@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calib.base.errors import CalibError
-from calib.contracts.processor import Signal
+from calib.contracts.episodes import Signal
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.groot import settings
 from calib.plugins.models.groot.groups import Group, Groups, action_groups, state_groups

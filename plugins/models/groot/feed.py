@@ -7,9 +7,9 @@ import numpy as np
 
 from calib.base.errors import CalibError, shortlist
 from calib.contracts.dataset import Dataset
-from calib.contracts.episodes import Signals
+from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Moment
-from calib.contracts.processor import Signal, Size
+from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.files.documents import read_json

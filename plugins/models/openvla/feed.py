@@ -8,9 +8,8 @@ import numpy as np
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
-from calib.contracts.episodes import Signals
+from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Moment
-from calib.contracts.processor import Signal
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.files.cache import Recent
@@ -114,8 +113,7 @@ class OpenVLAFeed(PolicyFeed):
     def _trained_chunk(self) -> int:
         """A head's is the one that it acts with, when no dataset is at hand."""
         model = self._model
-        only = model.robots[0] if len(model.robots) == 1 else None
-        key = self.choices.get("unnorm_key", only) if model.has_head else None
+        key = self.choices.get("unnorm_key", model.only_robot) if model.has_head else None
         return chunk_of(key, model.statistics[key]) if key else DEFAULT_CHUNK
 
     def _proprio(self, moment: Moment) -> Array | None:

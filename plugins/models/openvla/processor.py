@@ -7,7 +7,8 @@ import numpy as np
 
 from calib.base.errors import CalibError
 from calib.contracts.conventions import Convention
-from calib.contracts.processor import Processor, Signal, Size
+from calib.contracts.episodes import Signal
+from calib.contracts.processor import Processor, Size
 from calib.contracts.sample import Sample, Segment, runs, token_rows
 from calib.files.arrays import Array
 from calib.plugins.models.openvla import pictures

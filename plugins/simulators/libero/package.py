@@ -10,7 +10,8 @@ from types import ModuleType
 
 from calib.base.errors import CalibError, import_extra
 from calib.base.paths import user_path
-from calib.files.cache import cache_folder, written_whole
+from calib.files.cache import cache_folder
+from calib.files.publishing import written_whole
 from calib.plugins.simulators.rendering import import_mujoco
 
 ASSETS_ADVICE = (

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from calib.contracts.processor import Signal
+from calib.contracts.episodes import Signal
 from calib.files.arrays import Array
 from calib.plugins.targets.vla_cpp.architecture import (
     POSITIONS,
