@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,18 +18,22 @@ import numpy as np
 
 import calib
 from calib.files.arrays import Array
+from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
 from calib.quantize.policy.quality import kl_divergence, relative_error
 from calib.sets.calibration_set import CalibrationSet
 
 WORK = Path("outputs/benchmarks/quantizers").absolute()
+_CALIBRATION = ("sampler.part=calibration", "sampler.frames=128", "holdout_frames=0")
 _TOGETHER = 16
 
 
-def make(row: str, job: list[str]) -> Path:
-    """In a process of its own, so that time and memory are the row's alone."""
-    folder, (tool, *keys) = WORK / fingerprint(row, job)[:12], shlex.split(row)
+def make(row: str, job: list[str], work: Path) -> Path:
+    """With a process and a cache of its own, so that time and memory are the row's alone."""
+    folder, (tool, *keys) = work / fingerprint(row, job)[:12], shlex.split(row)
+    job = [*job, f"cache_dir={folder / 'cache'}"]
     if not (folder / "spent.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
         python = os.environ["AUTOROUND_PYTHON"] if tool == "autoround" else sys.executable
         module = "benchmarks.quantizers.making"
         subprocess.run([python, "-m", module, folder, tool, json.dumps([job, keys])], check=True)
@@ -68,16 +73,17 @@ def main() -> None:
     parser.add_argument("--simulator", type=shlex.split, help="keys of calib evaluate")
     asked = parser.parse_args()
     job = [f"model.checkpoint={asked.checkpoint}", *asked.data, "wandb.mode=disabled"]
+    work = WORK / Checkpoint(asked.checkpoint).describe()["fingerprint"][:12]
     holdouts = [
         calib.collect(
             *("model=auto", "dataset=auto", *job, "content=observations", "format=safetensors"),
-            *("sampler.part=holdout", *keys, f"output_dir={WORK / fingerprint(job, keys)[:12]}"),
+            *("sampler.part=holdout", *keys, f"output_dir={work / fingerprint(job, keys)[:12]}"),
         )
         for keys in asked.holdout or [["sampler.frames=64"]]
     ]
-    exact = [answers(asked.checkpoint, samples, WORK) for samples in holdouts]
+    exact = [answers(asked.checkpoint, samples, work) for samples in holdouts]
     for row in asked.rows:
-        folder = make(row, [*job, "sampler.part=calibration", "holdout_frames=0", *asked.keys])
+        folder = make(row, [*job, *_CALIBRATION, *asked.keys], work)
         spent = json.loads((folder / "spent.json").read_text())
         measure = kl_divergence if spent["answer"] == "logits" else relative_error
         rough = (answers(folder / "policy", samples, folder) for samples in holdouts)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from auto_round import AutoRound
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from calib.base.runtime import Runtime
 from calib.policy.weights import fill, read_tensor, streamed
@@ -42,7 +43,7 @@ class _Layer(nn.Module):
 
 
 class _Model(nn.Module):
-    dtype, device = torch.float32, torch.device("cpu")
+    dtype, device, config = torch.float32, torch.device("cpu"), PretrainedConfig(architectures=[])
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()

@@ -60,7 +60,7 @@ def blocks_of(plan: Plan) -> dict[str, list[str]]:
 def make_peer(folder: Path, tool: str, job: list[str], keys: list[str]) -> dict[str, Any]:
     # AutoRound's values are kept in float16, and counted as it would pack them.
     kind = "F16" if tool == "autoround" else keys[0]
-    asked = [*job, f"type={kind}", f"output_dir={folder}", "overwrite=true"]
+    asked = [*job, f"type={kind}", f"output_dir={folder}"]
     plan = Plan(read_settings(compose_request("quantize", asked, {})), Runtime(), in_sweep=False)
     assert isinstance(plan.asked, Recipe) and plan.sources.calibration is not None
     types, samples, choices = plan.asked.types, plan.sources.calibration, plan.choices
@@ -89,7 +89,7 @@ def make_peer(folder: Path, tool: str, job: list[str], keys: list[str]) -> dict[
 
 def main(folder: Path, tool: str, job: list[str], keys: list[str]) -> None:
     if tool == "calib":
-        quality = calib.quantize_policy(*job, *keys, output_dir=folder, overwrite=True).quality
+        quality = calib.quantize_policy(*job, *keys, output_dir=folder).quality
         assert quality is not None
         made = {"bits": quality["bits_per_weight"], "bytes": quality["bytes"]}
     else:

@@ -28,6 +28,22 @@ def test_ready_sets_give_the_same_policy_and_name_their_checkpoint(job, made):
     assert "rounded plainly" in given.files["report"].read_text()
 
 
+def test_a_set_that_names_the_checkpoint_meets_the_same_refusals(made, data):
+    with pytest.raises(CalibError, match=r"Leave out model\.statistics=dataset"):
+        calib.quantize_policy("model.statistics=dataset", set=made.quality["set"]["location"])
+    rounded = ["model=auto", f"model.checkpoint={made.policy}", "content=observations"]
+    samples = calib.collect(*rounded, *data, "sampler.frames=1")
+    with pytest.raises(CalibError, match="is quantized already"):
+        calib.quantize_policy(set=samples.path)
+
+
+def test_an_original_too_large_to_load_leaves_the_compact_policy_timed(made, monkeypatch):
+    monkeypatch.setattr("calib.quantize.policy.quality._LOADED_WHOLE", 0)
+    result = calib.quantize_policy(set=made.quality["set"]["location"], method="plain")
+    seconds = result.quality["latency_seconds"]
+    assert seconds["original"] is None and seconds["compact"] > 0
+
+
 def test_a_holdout_that_was_calibrated_on_is_warned_of(made):
     samples = made.quality["set"]["location"]
     result = calib.quantize_policy(set=samples, holdout=samples, method="plain")

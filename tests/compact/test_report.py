@@ -121,7 +121,7 @@ def test_success_is_what_evaluate_gives_and_outlives_a_rerun(player, course, cap
     assert row in printed and row in page_text(result)
     assert f'href="./{result.files["episodes"].name}"' in result.files["report"].read_text()
 
-    again = calib.quantize_policy(*player, "output_dir=out")
+    again = calib.quantize_policy(*player, "output_dir=out", "holdout_frames=2")
     assert row in page_text(again) and again.files["episodes"].is_file()
     other = calib.quantize_policy(*player, "output_dir=out", "table=F16", "overwrite=true")
     assert other.quality["success"] is None and not list(Path("out").glob("*_evaluation.*"))

@@ -148,6 +148,25 @@ def test_a_killed_run_continues_at_its_block_with_the_same_bytes(
     assert not list(tmp_path.glob("out/.*"))
 
 
+def test_a_run_stopped_inside_a_flows_loop_gives_the_same_bytes(tiny, libero, monkeypatch):
+    job = [f"model.checkpoint={tiny('groot')}", "dataset=libero_spatial", f"dataset.path={libero}"]
+    job += ["sampler.frames=2", "holdout_frames=0", "parts=[head]", "method=compensated"]
+    whole = read_manifest(calib.quantize_policy(*job, "output_dir=whole").policy / MANIFEST)
+    add = CompactWriter.add
+
+    def stopping(self, tensors):
+        add(self, tensors)
+        if any(".model.transformer_blocks.0." in name for name in tensors):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(CompactWriter, "add", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        calib.quantize_policy(*job, "output_dir=out")
+    monkeypatch.setattr(CompactWriter, "add", add)
+    resumed = read_manifest(calib.quantize_policy(*job, "output_dir=out").policy / MANIFEST)
+    assert resumed.files == whole.files
+
+
 @pytest.mark.parametrize("type", ["Q5_1", "Q2_K", "IQ4_NL", "IQ3_S"])
 def test_each_method_improves_on_the_simpler_one(type, tiny, libero, llama_cpp, monkeypatch):
     monkeypatch.setenv("CALIB_LIBGGML", str(next(llama_cpp.parent.glob("lib*/libggml-base.so"))))

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import calib
 from calib import CalibError
@@ -60,12 +61,22 @@ def test_a_size_is_nearly_filled_and_the_smallest_one_is_named(quantize):
     with pytest.raises(CalibError, match="1,000 bytes cannot be met") as refusal:
         quantize("size=1kB")
     least = float(re.search(r"size=([\d.]+)MB", str(refusal.value))[1])
-    assert quantize(f"size={least}MB", "dry_run=true").quality["allocation"] is None
+    planned = quantize(f"size={least}MB", "dry_run=true").quality
+    assert planned["allocation"] is planned["bits_per_weight"] is None
     size = round(1e6 * least + 40_000)
     result = quantize(f"size={size}", "method=plain")
     taken = sum(path.stat().st_size for path in result.policy.rglob("*") if path.is_file())
     assert 0.95 * size <= taken == result.quality["bytes"] <= size
     assert result.quality["table"] != "Q8_0"
+
+
+def test_a_size_spares_a_table_that_also_gives_the_logits(copy, libero):
+    file = copy("smolvlm") / "model.safetensors"
+    job = [f"model.checkpoint={file.parent}", "dataset=libero_spatial", f"dataset.path={libero}"]
+    job += ["size=250kB", "dry_run=true"]
+    assert calib.quantize_policy(*job).quality["table"] is None
+    save_file({k: v.clone() for k, v in load_file(file).items() if k != "lm_head.weight"}, file)
+    assert calib.quantize_policy(*job).quality["table"] == "Q8_0"
 
 
 def test_a_saved_recipe_gives_the_same_bytes_however_it_was_saved_again(allocated, quantize):

@@ -2,7 +2,7 @@
 
 from calib.nn.blocks import KEPT, TYPES, BlockType, block_type, decode
 from calib.quantize.ggml.compensation import ROW_DAMPING, row_sizes
-from calib.quantize.ggml.inputs import InputStatistics, gram_matrix
+from calib.quantize.ggml.inputs import WIDEST, InputStatistics, gram_matrix
 from calib.quantize.ggml.library import encoder_file
 from calib.quantize.ggml.rounding import choose_codes_again, round_matrix
 
@@ -10,6 +10,7 @@ __all__ = [
     "KEPT",
     "ROW_DAMPING",
     "TYPES",
+    "WIDEST",
     "BlockType",
     "InputStatistics",
     "block_type",

@@ -5,6 +5,7 @@ import torch
 from calib.base.errors import CalibError
 from calib.nn.kernels import times_transposed
 
+WIDEST = 20_000  # inputs. A wider matrix's statistics would take more memory than its block.
 _PANEL = 256
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from calib.policy.weights import read_tensor
-from calib.quantize.ggml import ROW_DAMPING, InputStatistics, gram_matrix, row_sizes
+from calib.quantize.ggml import ROW_DAMPING, WIDEST, InputStatistics, gram_matrix, row_sizes
 from calib.quantize.policy.recipe import Choices
 from calib.quantize.policy.sensitivity import Sensitivity, some_columns
 
@@ -26,10 +26,9 @@ def unit_costs(
             gradients = sensitivity.gradients(name)
             sized = gradients * row_sizes(weight.float())
             cost *= float(sized.square().sum() / gradients.square().sum())
-            if method in ("action", "compensated"):
+            if method in ("action", "compensated") and weight.shape[1] <= WIDEST:
                 cost *= share_left(sensitivity.inputs(name), damping)
-            if method == "action":
-                cost *= share_left(some_columns(sized), ROW_DAMPING)
+                cost *= share_left(some_columns(sized), ROW_DAMPING) if method == "action" else 1
         costs[name] = cost
     return costs
 

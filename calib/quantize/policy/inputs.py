@@ -40,7 +40,7 @@ def open_sources(settings: QuantizeSettings, cache: Path) -> Sources:
     sets = [_given(location) if location else None for location in (settings.set, settings.holdout)]
     counts = [len(samples or ()) for samples in sets]
     if sets[0] is not None:
-        config = _completed(config, _recorded(sets[0]))
+        config = _pinned(_completed(config, _recorded(sets[0])))
     sides: list[tuple[int, object, dict[str, Any]]] = [
         (0, settings.set is None, {"part": "calibration"} if wants_holdout else {}),
         (1, wants_holdout, {"part": "holdout", "frames": settings.holdout_frames}),
@@ -142,7 +142,8 @@ def _recorded(samples: CalibrationSet) -> dict[str, Any]:
     assert made is not None and made.checkpoint is not None
     where = {"checkpoint": made.checkpoint.location, "revision": made.checkpoint.commit}
     base = {"base": made.base.location} if made.base and made.options.get("base") else {}
-    return {"plugin": made.plugin, **made.options, **where, **base}
+    options = {key: value for key, value in made.options.items() if key != "statistics"}
+    return {"plugin": made.plugin, **options, **where, **base}
 
 
 def _built(

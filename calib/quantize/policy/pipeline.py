@@ -161,6 +161,8 @@ class _Run:
                 figures = measure_errors(plan.model, frames, (saved, own), plain, runtime, seed)
         figures |= measure_costs(plan.model, saved, own, runtime)
         where = {"device": runtime.device, "dtype": runtime.dtype}
+        if self._earlier.get("dtype") == runtime.dtype:  # Its success owes nothing to a holdout.
+            figures |= {name: self._earlier.get(name) for name in ("success_rate", "success")}
         return figures | where | {"bytes": _size_of(plan.policy), "measured": key}
 
     def _write_target(self, name: str) -> list[str]:

@@ -74,12 +74,14 @@ class Plan:
         settings, sources, choices = self.settings, self.sources, self.choices
         sets = zip((sources.calibration, sources.holdout), sources.counts, strict=True)
         calibration, holdout = (_described(samples, count) for samples, count in sets)
+        bits: float | None
         if recipe:
             table, bits = recipe.types.get(choices.table), choices.bits_per_weight(recipe.types)
         else:
             assert isinstance(self.asked, Budget)
             weights = sum(map(choices.weights, self.asked.sizes))
-            table, bits = self.asked.fixed.get(choices.table), 8 * self.asked.spent / weights
+            table = self.asked.fixed.get(choices.table)
+            bits = 8 * self.asked.spent / weights if table else None  # The table's share is open.
         return {
             "name": self.name,
             "family": self.model.family,
@@ -119,7 +121,9 @@ class Plan:
         if settings.bits:
             return budget_of_bits(choices, settings.bits, table)
         if settings.size:
-            return budget_of_size(choices, settings.size, settings.table, self._besides)
+            # Only a table's lookups have a measured cost, so one that also gives logits is spared.
+            fixed = table if settings.table or choices.table_is_output else None
+            return budget_of_size(choices, settings.size, fixed, self._besides)
         return choices.nearest_to(str(settings.type), table)
 
     def _hashes(self) -> tuple[str, str]:

@@ -87,17 +87,20 @@ def measure_errors(
 
 
 def measure_costs(
-    original: PolicyModel, saved: Policy, frames: Frames | None, runtime: Runtime
+    original: PolicyModel, saved: Policy, frames: Frames, runtime: Runtime
 ) -> dict[str, Any]:
     """The weights' bytes in memory, and the seconds of one call, before and after."""
     network = original.network()
     held = sum(parameter.numel() for parameter in network.parameters()) * runtime.itemsize
-    seconds: dict[str, float | None] = {"original": None, "compact": None}
-    if frames and held <= _LOADED_WHOLE:
-        whole = original.policy(runtime, frames.processors[0])
-        held = whole.nbytes
-        seconds = dict(zip(seconds, _latencies([whole, saved], frames), strict=True))
-    return {"memory_bytes": {"original": held, "compact": saved.nbytes}, "latency_seconds": seconds}
+    timed = {"compact": saved}
+    if held <= _LOADED_WHOLE:
+        timed["original"] = original.policy(runtime, frames.processors[0])
+        held = timed["original"].nbytes
+    seconds = dict(zip(timed, _latencies(list(timed.values()), frames), strict=True))
+    return {
+        "memory_bytes": {"original": held, "compact": saved.nbytes},
+        "latency_seconds": {"original": None} | seconds,
+    }
 
 
 def relative_error(rough: Sequence[Array], exact: Sequence[Array]) -> float:

@@ -46,6 +46,10 @@ class Choices:
         self.matrices, self.table = matrices(network, self.parts), network.tensors.table
         self.read = {self.tensors.stored_name(name) for name, _ in network.named_parameters()}
         """Every tensor that the policy reads."""
+        output = network.paths.get("lm_head")
+        self.table_is_output = self.table == (
+            output and self.tensors.stored_name(f"{output}.weight")
+        )
 
     def refusal(self, name: str, kind: BlockType) -> str | None:
         """Why a tensor cannot have this type."""

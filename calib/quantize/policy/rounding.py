@@ -10,19 +10,19 @@ from torch import Tensor
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.tensor_index import PARTS
+from calib.files.arrays import StoredArray
 from calib.nn.kernels import times_transposed
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.weights import read_tensor, release, streamed
-from calib.quantize.ggml import InputStatistics, decode, gram_matrix, round_matrix
+from calib.quantize.ggml import WIDEST, InputStatistics, decode, gram_matrix, round_matrix
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.frames import Frames
 from calib.quantize.policy.recipe import Types, matrices
 from calib.quantize.policy.sensitivity import Sensitivity
-from calib.quantize.policy.stacks import find_stacks
+from calib.quantize.policy.stacks import Stack, find_stacks
 from calib.quantize.policy.streams import Stream
 
-_WIDEST = 20_000  # inputs. A wider matrix's statistics would take more memory than a block.
 _LEAST_WEIGHT = 0.1  # of a row, where the mean is 1: one projection tells its effect only roughly
 _ROWS_TOGETHER = 2048
 
@@ -67,8 +67,9 @@ class Rounding:
                     break
                 if stack.in_a_loop and waiting.keys().isdisjoint(stack.blocks):
                     continue
-                for stream in filter(None, (rounded, original)):
-                    stream.enter(stack)
+                self._enter(rounded, stack)
+                if original:
+                    original.enter(stack)
                 for block in stack.blocks:
                     if names := waiting.pop(block, None):
                         self.writer.add(dict(blocks.round(block, names)))
@@ -79,6 +80,21 @@ class Rounding:
                         rounded.advance(block)
         for stream in filter(None, (rounded, original)):
             release(stream.network)
+
+    def _enter(self, rounded: Stream, stack: Stack) -> None:
+        """A loop feeds a stack its own outputs. Those are always the unrounded stack's, also if a
+        killed run has rounded some of it."""
+        if not stack.in_a_loop:
+            rounded.enter(stack)
+            return
+        own = tuple(f"{block}." for block in stack.blocks)
+
+        def stored(name: str) -> StoredArray:
+            return (self.model.tensors if name.startswith(own) else self.writer).stored(name)
+
+        before = streamed(self.model.network("calibrate"), Runtime(self.device), stored)
+        rounded.enter(stack, before)
+        release(before)
 
     def _waiting(self, network: Network) -> dict[str, list[str]]:
         blocks: dict[str, list[str]] = {}
@@ -110,7 +126,7 @@ class _Blocks:
             self.original.advance(block, keeping=[group[0] for group in groups])
         for group in groups:
             weights = [self.rounded.layer(name).weight for name in group]
-            if self.damping and weights[0].shape[1] <= _WIDEST:
+            if self.damping and weights[0].shape[1] <= WIDEST:
                 made = self._compensated(block, group, weights, self.damping)
             else:
                 energy = sum(x.square().sum(0) for x, _ in self._inputs(block, group))

@@ -30,11 +30,14 @@ class Stream:
         self._passed: list[Stack] = []
         folder.mkdir(parents=True)
 
-    def enter(self, stack: Stack) -> None:
-        """Record what each block of the stack is called with, and the first one's rows."""
+    def enter(self, stack: Stack, through: Network | None = None) -> None:
+        """Record what each block of the stack is called with, and the first one's rows.
+
+        `through` is run for that in place of the stream's own network.
+        """
         self._stack = stack
         for number, batch in enumerate(self._frames.batches()):
-            calls = self._record(batch, number)
+            calls = self._record(through or self.network, batch, number)
             self._save(self._rows_name, number, [x for x, *_ in calls[stack.blocks[0]]])
             self._save("arguments", number, {b: [c[1:] for c in own] for b, own in calls.items()})
 
@@ -105,7 +108,9 @@ class Stream:
                 hooks.enter_context(self.layer(name).register_forward_pre_hook(partial(note, name)))
             yield seen
 
-    def _record(self, batch: Sequence[Inputs], number: int) -> dict[str, list[Any]]:
+    def _record(
+        self, network: Network, batch: Sequence[Inputs], number: int
+    ) -> dict[str, list[Any]]:
         stack = self._stack
         calls: dict[str, list[Any]] = {block: [] for block in stack.blocks}
 
@@ -125,13 +130,13 @@ class Stream:
             if not stack.in_a_loop and len(calls[stack.blocks[-1]]) == len(calls[stack.blocks[0]]):
                 raise StopRunningError
 
-        last = self.network.get_submodule(stack.blocks[-1])
+        last = network.get_submodule(stack.blocks[-1])
         with (
-            replacing(self.network, stand_ins),
+            replacing(network, stand_ins),
             last.register_forward_hook(stop_when_complete),
             suppress(StopRunningError),
         ):
-            self.network.act(batch)
+            network.act(batch)
         return calls
 
     def _save(self, name: str, number: int, value: object) -> None:

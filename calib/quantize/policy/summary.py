@@ -77,9 +77,8 @@ def cost_table(quality: Quality) -> Table:
     }
     rows = [[k, format_size(a), format_size(b), _ratio(a, b)] for k, (a, b) in pairs.items()]
     before, after = seconds["original"], seconds["compact"]
-    if after:
-        times = [f"{1000 * time:,.1f} ms" if time else "-" for time in (before, after)]
-        rows.append([f"latency ({quality['device']})", *times, _ratio(before, after)])
+    times = [f"{1000 * time:,.1f} ms" if time else "-" for time in (before, after)]
+    rows.append([f"latency ({quality['device']})", *times, _ratio(before, after)])
     return Table(["", "original", "compact", "ratio"], rows)
 
 
