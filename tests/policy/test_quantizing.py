@@ -5,6 +5,7 @@ import pytest
 
 import calib
 from calib.quantize.policy.quality import relative_error
+from tests.support import datasets
 
 
 @pytest.fixture
@@ -33,3 +34,12 @@ def test_every_family_beats_plain_rounding_and_reports_its_true_error(family, qu
     assert quality["relative_action_error"] == pytest.approx(error, rel=1e-3)
     assert 0 < error < 0.8 * quality["yardsticks"]["plain"]
     assert np.isfinite(list(quality["error_by_part"].values())).all()
+
+
+def test_a_loaded_policy_takes_observations_from_cameras_of_other_names(
+    family, tiny, set_of, tmp_path
+):
+    data = datasets.raw_libero(tmp_path / "raw")
+    samples = set_of(tiny(family), "content=observations", "format=safetensors", data=data)
+    first, last = answers(tiny(family), samples)
+    assert not np.array_equal(first, last)

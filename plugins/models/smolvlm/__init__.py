@@ -17,6 +17,8 @@ from calib.processing.text import Vocabulary, read_chat_template
 if TYPE_CHECKING:
     from calib.nn.network import Network
 
+_SLOTS = ("image", "wrist_image", "second_wrist_image")
+
 
 class SmolVLM(PolicyModel):
     types = ("idefics3", "smolvlm")
@@ -45,13 +47,16 @@ class SmolVLM(PolicyModel):
         )
 
     def processor(self, robot: str | None = None) -> SmolVLMProcessor:
-        processor = self._processor(["image", "wrist_image"])
+        processor = self._processor(_SLOTS)
         processor.spare_cameras = processor.cameras
         return processor
 
     def feed(self, dataset: Dataset) -> PolicyFeed:
         feed = SmolVLMFeed(dataset, any_cameras(dataset))
-        feed.processor = self._processor(list(feed.cameras))
+        # Its observations must suit the loaded policy, which knows no dataset's names.
+        slots = [*_SLOTS, *list(feed.cameras)[len(_SLOTS) :]][: len(feed.cameras)]
+        feed.processor = self._processor(slots)
+        feed.processor.aliases = dict(zip(feed.cameras, slots, strict=True))
         return feed
 
     def build(self, use: Use) -> "Network":
