@@ -68,6 +68,14 @@ def test_calibration_and_holdout_never_share_an_episode(
     assert all(parts) and not parts[0] & parts[1]
 
 
+def test_the_split_seed_alone_chooses_the_holdout():
+    def held(seed, split_seed):
+        keys = {"part": "holdout", "split_seed": split_seed, "episodes": -1}
+        return {pick.episode for pick in plan(SAMPLERS[0], pool([(0, 20)] * 40), seed, **keys)}
+
+    assert held(1, 0) == held(2, 0) != held(1, 1)
+
+
 def test_the_holdout_is_a_fifth_of_each_task_with_rare_tasks_pooled():
     episodes = [(0, 20)] * 20 + [(1, 20)] * 10 + [(task, 20) for task in range(2, 12)]
     picks = plan(SAMPLERS[0], pool(episodes), part="holdout", episodes=-1, frames_per_episode=1)

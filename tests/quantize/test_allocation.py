@@ -1,18 +1,21 @@
 """Spending a budget, and telling what a matrix's errors will cost."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
+from calib.files.arrays import index_safetensors
 from calib.nn.blocks import TYPES
 from calib.quantize.ggml import InputStatistics, decode, gram_matrix, round_matrix
 from calib.quantize.policy.allocation import ERRORS, cheapest
-from calib.quantize.policy.costs import share_left
-from calib.quantize.policy.sensitivity import _Sketch
+from calib.quantize.policy.costs import share_left, unit_costs
+from calib.quantize.policy.sensitivity import Sensitivity, _Sketch
 
 KINDS = ["N1", "N2", "N3", "Q4_0", "Q6_K", "Q8_0"]
 
@@ -71,6 +74,24 @@ def test_what_compensation_leaves_on_new_inputs_is_foreseen(rank):
         for how in ({}, {"inputs": InputStatistics(gram_matrix(seen), 0.01)})
     )
     assert share_left(seen, 0.01) == pytest.approx(float(compensated / plain), rel=0.4)
+
+
+def test_a_cost_is_what_noise_as_large_as_the_weights_adds_to_the_answer(tmp_path):
+    """Each row of input is a frame of its own, whose answer is `gradient @ weight @ x`."""
+    torch.manual_seed(0)
+    x, gradient = torch.randn(8, 32) * torch.arange(1, 9)[:, None], torch.randn(8, 1).repeat(1, 4)
+    weight = torch.randn(4, 32) * torch.tensor([[0.1], [1], [2], [3]])
+    found = {"matrix": weight, "table": torch.full((5, 4), 2.0), "gradients/matrix": gradient}
+    found |= {f"effects/{name}": gradient.square().sum(1) for name in ("matrix", "table")}
+    found |= {"energies/matrix": x.square().sum(1), "energies/table": torch.ones(8)}
+    save_file(found, file := tmp_path / "found.safetensors")
+    tensors = SimpleNamespace(stored=index_safetensors(file).get)
+    choices = SimpleNamespace(matrices=["matrix"], table="table", tensors=tensors)
+    costs = unit_costs(choices, Sensitivity([file]), "plain", 0.02)
+    noise = torch.randn(20_000, 4, 32) * weight.square().mean(1, keepdim=True).sqrt()
+    added = torch.einsum("fo,noi,fi->nf", gradient, noise, x).square().sum(1).mean()
+    assert costs["matrix"] == pytest.approx(float(added), rel=0.03)
+    assert costs["table"] == pytest.approx(4 * float(gradient.square().sum()))
 
 
 def test_a_sketch_keeps_the_products_of_all_rows():
