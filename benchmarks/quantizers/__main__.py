@@ -1,8 +1,8 @@
-"""Prints a line for each ROW: its bytes, error, success, processor minutes and memory.
+"""Prints a line for each ROW: its bytes, error, processor minutes, memory and success.
 
 A ROW is `calib KEY=VALUE…`, `nearest TYPE`, `imatrix TYPE` or `autoround BITS GROUP [STEPS]`.
 ggml's encoder must be at hand (docs/types.md), and AUTOROUND_PYTHON must name an interpreter that
-has auto-round and calib. Rows that were made before are only judged.
+has auto-round and calib. Rows that were made before are only judged. It ends with a plot of all.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
 from calib.quantize.policy.quality import kl_divergence, relative_error
+from calib.quantize.sweep_plot import plot_sweep
 from calib.sets.calibration_set import CalibrationSet
 
 WORK = Path("outputs/benchmarks/quantizers").absolute()
@@ -52,7 +54,7 @@ def answers(checkpoint: object, samples: CalibrationSet, cache: Path) -> list[Ar
     return list(np.load(file))
 
 
-def success(folder: Path, original: str, simulator: list[str]) -> str:
+def success(folder: Path, original: str, simulator: list[str]) -> dict[str, Any]:
     evaluation = calib.evaluate_policy(
         *(*simulator, "unpack=true", "overwrite=true", "wandb.mode=disabled"),
         model={"checkpoint": folder / "policy"},
@@ -60,7 +62,22 @@ def success(folder: Path, original: str, simulator: list[str]) -> str:
         output_dir=folder,
     )
     figures = evaluation.document()
-    return json.dumps({key: figures[key] for key in ("success_rate", "interval", "comparison")})
+    return {
+        "success_rate": figures["success_rate"],
+        "success_interval": figures["interval"],
+        "original_success_rate": figures["baseline"]["success_rate"],
+        "change": figures["comparison"]["summary"],
+    }
+
+
+def line(row: str, figures: dict[str, Any], errors: list[float]) -> str:
+    cells = [row, f"{figures['bits']:.2f} bits", f"{figures['bytes'] / 1e6:.1f} MB"]
+    cells += [f"{error:.4f}" for error in errors]
+    cells += [f"{figures['seconds'] / 60:.1f} min", f"{figures['peak_bytes'] / 1e9:.1f} GB"]
+    if "change" in figures:
+        low, high = figures["success_interval"]
+        cells += [f"{figures['success_rate']:.1%} ({low:.0%} to {high:.0%})", figures["change"]]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -82,16 +99,18 @@ def main() -> None:
         for keys in asked.holdout or [["sampler.frames=64"]]
     ]
     exact = [answers(asked.checkpoint, samples, work) for samples in holdouts]
+    plotted = []
     for row in asked.rows:
         folder = make(row, [*job, *_CALIBRATION, *asked.keys], work)
-        spent = json.loads((folder / "spent.json").read_text())
-        measure = kl_divergence if spent["answer"] == "logits" else relative_error
+        figures = json.loads((folder / "spent.json").read_text())
+        measure = kl_divergence if figures["answer"] == "logits" else relative_error
         rough = (answers(folder / "policy", samples, folder) for samples in holdouts)
-        cells = [row, f"{spent['bits']:.2f} bits", f"{spent['bytes'] / 1e6:.1f} MB"]
-        cells += [f"{measure(*pair):.4f}" for pair in zip(rough, exact, strict=True)]
-        cells += [f"{spent['seconds'] / 60:.1f} min", f"{spent['peak_bytes'] / 1e9:.1f} GB"]
-        cells += [success(folder, asked.checkpoint, asked.simulator)] if asked.simulator else []
-        print(f"| {' | '.join(cells)} |", flush=True)
+        errors = [measure(*pair) for pair in zip(rough, exact, strict=True)]
+        figures |= success(folder, asked.checkpoint, asked.simulator) if asked.simulator else {}
+        print(line(row, figures, errors), flush=True)
+        figures |= {"overrides": row.split()[0], "type": None, "bits_per_weight": figures["bits"]}
+        plotted.append(figures | {"relative_action_error": errors[0]})
+    plot_sweep(plotted, work / "size_against_error.png")
 
 
 if __name__ == "__main__":
