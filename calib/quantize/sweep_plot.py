@@ -33,11 +33,21 @@ def plot_sweep(rows: Sequence[Row], path: Path) -> bool:
     figure = Figure((max(6, 4.6 * len(measures)), 4), layout="constrained")
     panels = figure.subplots(1, len(measures), squeeze=False)[0]
     for axes, measure in zip(panels, measures, strict=True):
-        _draw(axes, [row for row in rows if row.get(measure) is not None], measure)
+        measured = [row for row in rows if row.get(measure) is not None]
+        _draw(axes, measured, measure)
+        if measure != "success_rate" or len(measures) == 1:  # Rates lie too close for names.
+            _name_points(axes, measured, measure)
     with rc_context({"text.parse_math": False}):  # The labels are the user's words.
         panels[-1].legend(fontsize=8)
     figure.savefig(path, dpi=130)
     return True
+
+
+def _name_points(axes: "Axes", rows: Sequence[Row], measure: str) -> None:
+    for row in rows:
+        text = row["type"] or f"{row['bits_per_weight']:.1f} bits"
+        point = row["bytes"] / 10**6, row[measure]
+        axes.annotate(text, point, (4, 4), textcoords="offset points", fontsize=8)
 
 
 def _draw(axes: "Axes", rows: Sequence[Row], measure: str) -> None:
@@ -48,10 +58,8 @@ def _draw(axes: "Axes", rows: Sequence[Row], measure: str) -> None:
     for label, own in sorted(lines.items()):
         sizes, values = [row["bytes"] / 10**6 for row in own], [row[measure] for row in own]
         (line,) = axes.plot(sizes, values, "o-", label=label if len(label) < 50 else label[-49:])
-        for row, size, value in zip(own, sizes, values, strict=True):
-            text = row["type"] or f"{row['bits_per_weight']:.1f} bits"
-            axes.annotate(text, (size, value), (4, 4), textcoords="offset points", fontsize=8)
-            if measure == "success_rate":
+        if measure == "success_rate":
+            for row, size in zip(own, sizes, strict=True):
                 axes.vlines(size, *row["success_interval"], color=line.get_color(), alpha=0.4)
     if measure == "success_rate":
         for n, rate in enumerate(sorted({row["original_success_rate"] for row in rows} - {None})):
