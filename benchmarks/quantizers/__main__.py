@@ -23,6 +23,7 @@ from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
 from calib.quantize.policy.quality import kl_divergence, relative_error
 from calib.quantize.sweep_plot import plot_sweep
+from calib.quantize.tracking import sweep_figures
 from calib.sets.calibration_set import CalibrationSet
 
 WORK = Path("outputs/benchmarks/quantizers").absolute()
@@ -61,22 +62,17 @@ def success(folder: Path, original: str, simulator: list[str]) -> dict[str, Any]
         baseline=original,
         output_dir=folder,
     )
-    figures = evaluation.document()
-    return {
-        "success_rate": figures["success_rate"],
-        "success_interval": figures["interval"],
-        "original_success_rate": figures["baseline"]["success_rate"],
-        "change": figures["comparison"]["summary"],
-    }
+    return evaluation.document()
 
 
 def line(row: str, figures: dict[str, Any], errors: list[float]) -> str:
     cells = [row, f"{figures['bits']:.2f} bits", f"{figures['bytes'] / 1e6:.1f} MB"]
     cells += [f"{error:.4f}" for error in errors]
     cells += [f"{figures['seconds'] / 60:.1f} min", f"{figures['peak_bytes'] / 1e9:.1f} GB"]
-    if "change" in figures:
-        low, high = figures["success_interval"]
-        cells += [f"{figures['success_rate']:.1%} ({low:.0%} to {high:.0%})", figures["change"]]
+    if played := figures.get("success"):
+        low, high = played["interval"]
+        cells += [f"{played['success_rate']:.1%} ({low:.0%} to {high:.0%})"]
+        cells += [played["comparison"]["summary"]]
     return f"| {' | '.join(cells)} |"
 
 
@@ -104,12 +100,14 @@ def main() -> None:
         folder = make(row, [*job, *_CALIBRATION, *asked.keys], work)
         figures = json.loads((folder / "spent.json").read_text())
         measure = kl_divergence if figures["answer"] == "logits" else relative_error
-        rough = (answers(folder / "policy", samples, folder) for samples in holdouts)
-        errors = [measure(*pair) for pair in zip(rough, exact, strict=True)]
-        figures |= success(folder, asked.checkpoint, asked.simulator) if asked.simulator else {}
-        print(line(row, figures, errors), flush=True)
-        figures |= {"overrides": row.split()[0], "type": None, "bits_per_weight": figures["bits"]}
-        plotted.append(figures | {"relative_action_error": errors[0]})
+        rough = [answers(folder / "policy", samples, folder) for samples in holdouts]
+        if asked.simulator:
+            figures["success"] = success(folder, asked.checkpoint, asked.simulator)
+            figures["success_rate"] = figures["success"]["success_rate"]
+        print(line(row, figures, list(map(measure, rough, exact))), flush=True)
+        figures["bits_per_weight"] = figures["bits"]
+        figures["relative_action_error"] = relative_error(rough[0], exact[0])
+        plotted.append(sweep_figures(figures) | {"overrides": row.split()[0]})
     plot_sweep(plotted, work / "size_against_error.png")
 
 
