@@ -1,4 +1,4 @@
-"""LeRobot's modes, against values worked out by hand."""
+"""LeRobot's modes, against values that follow from their formulas."""
 
 import numpy as np
 import pytest
