@@ -22,6 +22,8 @@ from calib.files.fingerprints import fingerprint
 __all__ = ["Dataset", "DatasetOptions", "Episode", "Index", "Keys", "Signal", "Signals"]
 
 _FLIPPED_AXES = {"stored": (), "flip_vertical": (1,), "mirror": (2,), "rotate_180": (1, 2)}
+_SIGNAL_BYTES = 2**23  # A job asks for an episode several times: to choose, check and use it.
+_OBJECT_BYTES = 2**14  # A generous guess at what Python adds to an episode's arrays.
 
 
 class Dataset(DatasetReader):
@@ -29,7 +31,8 @@ class Dataset(DatasetReader):
 
     def __init__(self, options: DatasetOptions) -> None:
         super().__init__(options)
-        self._recent_signals: Recent[Signals] = Recent(2)
+        self._recent_signals: Recent[Signals] = Recent(_SIGNAL_BYTES, _held_bytes)
+        self._recent_trajectory: Recent[Signals] = Recent(1)
         self._recent_sizes: Recent[tuple[int, ...]] = Recent(8)
 
     @property
@@ -83,6 +86,9 @@ class Dataset(DatasetReader):
 
     def trajectory(self, episode: int) -> Signals:
         """A row per step in use, all finite: what samplers and models work from."""
+        return self._recent_trajectory.get(episode, lambda: self._trajectory(episode))
+
+    def _trajectory(self, episode: int) -> Signals:
         signals, listed = self.signals(episode), self.episodes[episode]
         with self.reading(listed.origin):
             checks.check_finite(signals)
@@ -154,3 +160,9 @@ class Dataset(DatasetReader):
     def every_split(self) -> Sequence["Dataset"]:
         """Datasets that together hold each episode once, whichever split is in use."""
         return [self]
+
+
+def _held_bytes(signals: Signals) -> int:
+    """A view holds the whole array that it is of."""
+    owners = (a.base if isinstance(a.base, np.ndarray) else a for a in signals.arrays().values())
+    return _OBJECT_BYTES + sum(a.nbytes for a in owners) + sum(map(len, signals.task))

@@ -4,8 +4,9 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import platformdirs
 from pydantic import TypeAdapter
@@ -17,6 +18,7 @@ from calib.files.fingerprints import fingerprint
 from calib.files.publishing import written_whole
 
 T = TypeVar("T")
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def cache_folder() -> Path:
@@ -66,7 +68,7 @@ def recall(kind: str, key: Any, shape: type[T], stamp: str = "") -> T | None:
     with suppress(OSError, ValueError):  # A damaged entry counts as a missing one.
         seal, body = _entry(kind, key).read_bytes().split(b"\n", 1)
         if seal.decode() == fingerprint(__version__, stamp, body):
-            return TypeAdapter(shape).validate_json(body)
+            return cast(T, _adapter(shape).validate_json(body))
     return None
 
 
@@ -82,18 +84,26 @@ def _entry(kind: str, key: Any) -> Path:
 
 
 class Recent(Generic[T]):
-    """The last few values used, such as open files. A pickled copy starts empty."""
+    """The last few values used, such as open files. A pickled copy starts empty.
 
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: OrderedDict[Hashable, T] = OrderedDict()
+    With `weigh`, `size` bounds their total weight, and the very last is kept whatever it weighs.
+    """
+
+    def __init__(self, size: int, weigh: Callable[[T], int] | None = None) -> None:
+        self._size, self._weigh, self._weight = size, weigh, 0
+        self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        value = self._values.pop(key) if key in self._values else build()
-        self._values[key] = value
-        if len(self._values) > self._size:
-            self._values.popitem(last=False)
+        if key in self._values:
+            self._values.move_to_end(key)
+            return self._values[key][0]
+        value = build()
+        weight = self._weigh(value) if self._weigh else 1
+        self._values[key] = value, weight
+        self._weight += weight
+        while self._weight > self._size and len(self._values) > 1:
+            self._weight -= self._values.popitem(last=False)[1][1]
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self._size,)
+        return Recent, (self._size, self._weigh)

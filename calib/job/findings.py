@@ -13,6 +13,7 @@ from calib.files.fingerprints import fingerprint
 from calib.report.set_report import Thumbnails
 
 _CLIPPED_SHARE = 0.1  # Quantile scaling clips 2% by design.
+_KINDS = {segment.value: segment.name.lower() for segment in Segment}
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Findings:
 
 def rows_by_kind(sample: Sample) -> dict[str, int]:
     counts = np.bincount(sample["segments"]).tolist() if "segments" in sample else []
-    return {Segment(kind).name.lower(): rows for kind, rows in enumerate(counts) if rows}
+    return {_KINDS[kind]: rows for kind, rows in enumerate(counts) if rows}
 
 
 def _is_flat(image: Array) -> bool:

@@ -4,6 +4,7 @@ import io
 import json
 import math
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from calib.base.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array, StoredArray, widened
 
 HEADER_BYTES = 128  # Reserved, since the shape is known only at the end.
+_BUFFER_BYTES = 2**21  # Each small write would take the interpreter from the thread that prepares.
 
 
 def append_column(path: Path, arrays: Sequence[Array]) -> list[Path]:
     """Returns the files that grew. NumPy has no bfloat16, so that is stored as float32."""
     arrays = [a.astype(a.dtype.newbyteorder("<"), copy=False) for a in map(widened, arrays)]
-    with path.open("ab") as file:
+    with path.open("ab", buffering=_BUFFER_BYTES) as file:
         file.write(bytes(max(0, HEADER_BYTES - file.tell())))
         for array in arrays:
             file.write(array.tobytes())
@@ -29,7 +31,8 @@ def append_column(path: Path, arrays: Sequence[Array]) -> list[Path]:
 def log_shapes(path: Path, arrays: Sequence[Array]) -> Path:
     """Note the type and shape of what a file gained, in a scratch file that is returned."""
     with _log(path).open("a", encoding="ascii") as log:
-        log.writelines(json.dumps([array.dtype.str, *array.shape]) + "\n" for array in arrays)
+        for (dtype, shape), run in groupby(arrays, lambda array: (array.dtype, array.shape)):
+            log.write(f"{json.dumps([dtype.str, *shape])}\n" * len(list(run)))
     return _log(path)
 
 

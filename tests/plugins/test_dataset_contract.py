@@ -221,3 +221,10 @@ def test_a_folder_whose_name_is_not_utf8(tmp_path):
     root = datasets.lerobot(tmp_path / "arm", datasets.episodes(1))
     with pytest.raises(CalibError, match=r"is not valid UTF-8\. Rename it"):
         calib.open_dataset(root.rename(tmp_path / os.fsdecode(b"caf\xe9")), on_error="skip")
+
+
+def test_an_episode_is_read_once_however_often_a_job_returns_to_it(reader):
+    read = []
+    dataset = reader(state=lambda number: read.append(number) or number)
+    assert [dataset.trajectory(n).state[0, 0] for n in (0, 1, 2, 0, 1, 2)] == [0, 1, 2, 0, 1, 2]
+    assert read == [0, 1, 2]

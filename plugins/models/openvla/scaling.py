@@ -35,29 +35,30 @@ class Scaling:
                 "Mend it, or use the dataset's statistics with model.statistics=dataset."
             )
         self.scaled = np.array(mask, bool)
+        # Each rounding is where the original's is, which makes the tokens equal.
+        span = self.high - self.low + 1e-8
+        self._low, self._span = self.low.astype(np.float32), span.astype(np.float32)
+        self._units = np.where(self.scaled, [span / 2, span / 2 + self.low], [[1], [0]])
 
     def __call__(self, values: Array) -> Array:
         """As in training, which zeroes the columns that never change."""
         return np.where(self.constant, np.float32(0), self.as_deployed(values))
 
     def as_deployed(self, values: Array) -> Array:
-        # Each rounding is where the original's is, which makes the tokens equal.
-        span = (self.high - self.low + 1e-8).astype(np.float32)
-        inside = np.clip(2 * (values - self.low.astype(np.float32)) / span - 1, -1, 1)
+        inside = (2 * (values - self._low) / self._span - 1).clip(-1, 1)
         return np.where(self.scaled, inside, values)
 
     @property
     def units(self) -> Array:
         """[2, width]: a real value is the normalised one times the first row, plus the second."""
-        half = 0.5 * (self.high - self.low + 1e-8)
-        return np.where(self.scaled, [half, half + self.low], [[1], [0]])
+        return self._units.copy()
 
     def recorded(self) -> dict[str, Any]:
         return {"low": self.low.tolist(), "high": self.high.tolist(), "mask": self.scaled.tolist()}
 
 
 def encode(actions: Array) -> Array:
-    return np.asarray(_VOCABULARY - np.digitize(actions.clip(-1, 1), _EDGES), np.int64)
+    return np.asarray(_VOCABULARY - _EDGES.searchsorted(actions.clip(-1, 1), "right"), np.int64)
 
 
 def decode(ids: Array) -> Array:
