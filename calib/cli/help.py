@@ -55,10 +55,18 @@ def _lines(
     config: Mapping[str, Any], comments: Mapping[str, str], group: str = ""
 ) -> Iterator[str]:
     """As YAML, with a line for each key of the command and of its groups."""
-    for key, value in sorted(config.items(), key=lambda item: item[0] != "plugin"):
+    for key, value in sorted(config.items(), key=lambda item: _rank(item[0], group)):
         is_group = not group and isinstance(value, dict) and bool(value)
         flow = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=2**30)
         entry = f"{'  ' if group else ''}{key}:{'' if is_group else ' ' + flow.strip()[1:-1]}"
         said = comments.get(f"{group}.{key}".lstrip("."))
         line = f"{entry:{_COLUMN}} # {said}" if said else entry
         yield from ("", line, *_lines(value, comments, key)) if is_group else (line,)
+
+
+def _rank(key: str, group: str) -> int:
+    """A group opens with its plugin. The groups follow the command's own keys, the model first."""
+    if group:
+        return key != "plugin"
+    last = (*GROUPS, "wandb")
+    return last.index(key) if key in last else -1

@@ -47,3 +47,8 @@ def test_comments_are_inherited_and_a_hash_in_a_value_is_none(tmp_path):
     shown = help_text("config", ["dataset=mine"], tmp_path)
     assert re.search(r"path: 'a # b' +# a folder", shown) and re.search(r"5 +# of our arm", shown)
     assert unexplained("config", ["dataset=mine"], tmp_path) == ["  extra: [1, 2]"]
+
+
+def test_the_groups_come_in_the_order_in_which_a_user_chooses_them():
+    groups = re.findall(r"(?m)^(\w+): +#", keys_in(help_text("config", [], None)))
+    assert groups == ["model", "dataset", "sampler", "format", "executor", "wandb"]
