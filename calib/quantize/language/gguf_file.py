@@ -1,11 +1,13 @@
 """A GGUF file's tensors: where they lie, and what values they stand for."""
 
 import math
+import struct
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -15,7 +17,6 @@ from calib.base.errors import CalibError, DamagedDataError
 from calib.base.paths import user_path
 from calib.contracts.language_model import LanguageModel
 from calib.files.arrays import Array, StoredArray
-from calib.files.cache import cached, file_stamp
 from calib.nn.blocks import KEPT
 from calib.quantize.language.names import HEAD, TABLE, gguf_names, matrix_names, reorder
 
@@ -94,24 +95,34 @@ class GgufFile:
         return 8 * sum(e.nbytes for e in entries) / sum(math.prod(e.shape) for e in entries)
 
 
+class _LayoutReader(gguf.GGUFReader):
+    """Passes over the metadata's lists, as the library takes seconds to read a vocabulary."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == gguf.GGUFValueType.ARRAY and self.byte_order == "I":
+            kind, count = struct.unpack_from("=IQ", self.data.data, orig_offs)
+            end = start = orig_offs + 12
+            if kind == gguf.GGUFValueType.STRING:
+                for _ in range(count):
+                    end += 8 + struct.unpack_from("=Q", self.data.data, end)[0]
+            elif kind in self.gguf_scalar_to_np:
+                end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+            if end > start:
+                return end - orig_offs, [self.data[orig_offs:end]], [], []
+        return super()._get_field_parts(orig_offs, raw_type)
+
+
 def open_gguf(path: Path) -> GgufFile:
-    """The reader takes seconds to get past a vocabulary, so what it finds is cached."""
-
-    def read() -> GgufFile:
-        try:
-            reader = gguf.GGUFReader(path)
-            architecture = str(reader.fields["general.architecture"].contents())
-        except (ValueError, LookupError, OverflowError):
-            raise DamagedDataError(f"{path} is not a whole GGUF file. Make it again.") from None
-        tensors = {
-            t.name: Entry(
-                t.tensor_type.name, tuple(t.shape.tolist()[::-1]), t.data_offset, t.n_bytes
-            )
-            for t in reader.tensors
-        }
-        return GgufFile(path, architecture, tensors)
-
-    return cached("gguf", str(path), GgufFile, read, file_stamp([path]))
+    try:
+        reader = _LayoutReader(path)
+        architecture = str(reader.fields["general.architecture"].contents())
+    except (ValueError, LookupError, OverflowError, struct.error):
+        raise DamagedDataError(f"{path} is not a whole GGUF file. Make it again.") from None
+    tensors = {
+        t.name: Entry(t.tensor_type.name, tuple(t.shape.tolist()[::-1]), t.data_offset, t.n_bytes)
+        for t in reader.tensors
+    }
+    return GgufFile(path, architecture, tensors)
 
 
 def open_given_gguf(location: str, model: LanguageModel) -> GgufFile:
