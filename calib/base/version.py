@@ -1,3 +1,3 @@
 """calib's version, where the lowest layer can read it."""
 
-__version__ = "1.1.0"
+__version__ = "1.1.1"

@@ -42,7 +42,8 @@ class StoredArray:
         self.check()
         if not self.nbytes:
             return np.empty(self.shape, self.dtype)
-        data = np.memmap(self.path, np.uint8, "r", self.offset, (self.nbytes,))
+        with self.path.open("rb", buffering=0) as file:  # Given a path, NumPy would resolve it.
+            data = np.memmap(file, np.uint8, "r", self.offset, (self.nbytes,))
         return np.asarray(data).view(self.dtype).reshape(self.shape)
 
     def read(self) -> Array:

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 _CHOOSES_CODE = re.compile(r"^_|model_type|architectures|auto_map|implementation|kernel")
+_INITIALISERS = ("torch.nn.init", "transformers.initialization")  # The second patches the first.
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +35,6 @@ class _NoInitialValues(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__module__", None) == "torch.nn.init" and kwargs["tensor"].is_meta:
+        if getattr(func, "__module__", None) in _INITIALISERS and kwargs["tensor"].is_meta:
             return kwargs["tensor"]
         return func(*args, **kwargs)

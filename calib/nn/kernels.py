@@ -115,8 +115,10 @@ def gelu_of(linear: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """Unmasked attention over [batch, heads, rows, size]."""
-    if q.requires_grad or q.dtype != torch.bfloat16 or not has_onednn(q.device.type, q.dtype):
+    if q.requires_grad or q.dtype != torch.bfloat16 or not q.is_cpu:
         return functional.scaled_dot_product_attention(q, k, v)
+    if not has_onednn("cpu", q.dtype):  # As in WideningLinear.
+        return functional.scaled_dot_product_attention(q.float(), k.float(), v.float()).to(q.dtype)
     # For a few hundred rows, two plain products beat the fused kernel, if they stay in the cache.
     unused, scale = q.new_empty(()), q.shape[-1] ** -0.5
     result = q.new_empty(q.transpose(1, 2).shape)  # Row by row, so that joining the heads is free.

@@ -38,18 +38,21 @@ def center_crop(picture: Array) -> Array:
     step = (start + share - start) * _F(SIDE - 1) / _F(SIDE - 1)
     points = start * _F(SIDE - 1) + np.arange(SIDE, dtype=_F) * step
     low, high = np.floor(points).astype(int), np.ceil(points).astype(int)
-    weight = (points - np.floor(points))[:, None]
+    weight = (points - np.floor(points))[:, None, None]
     values = picture.astype(_F) * _F(1 / 255)
-    values = values[:, low] + (values[:, high] - values[:, low]) * weight
-    values = values[low] + (values[high] - values[low]) * weight[:, None]
+    for _ in ("across", "down"):
+        values = np.ascontiguousarray(values.transpose(1, 0, 2))
+        values = values[low] + (values[high] - values[low]) * weight
     return np.asarray((values.clip(0, 1) * _F(255.5)).astype(np.uint8))
 
 
 def _resample(values: Array) -> Array:
     """Along the first axis, tap by tap: a matrix product would round as its library pleases."""
     result = np.zeros((SIDE, *values.shape[1:]), _F)
+    tap = np.empty_like(result)
     for sources, weights in zip(*_taps(len(values)), strict=True):
-        result += values[sources] * weights[:, None, None]
+        values.take(sources, axis=0, out=tap, mode="clip")  # The default mode would copy.
+        result += np.multiply(tap, weights[:, None, None], out=tap)
     return result
 
 
