@@ -1,22 +1,27 @@
-"""Prints the rows of docs/performance.md: `python -m benchmarks [PART…]`. Linux only."""
+"""Prints the rows of docs/performance.md. Linux only."""
 
+import argparse
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from benchmarks import baseline, fixtures
-from benchmarks.processes import command_seconds, watch
+from benchmarks.processes import Measured, command_seconds, watch
 from calib.base.runtime import resolve_runtime
 from calib.contracts.sample import token_rows
+from calib.files.fingerprints import fingerprint
 from calib.sets.rewrite import convert
 from calib.sets.verify import require_intact
 from tests.support.sets import bfloat16, write_set
+
+OPTIONS = argparse.Namespace()
 
 
 def row(work: str, measured: str, target: str = "") -> None:
@@ -32,59 +37,70 @@ def job(data: Path, output: Path, *overrides: str) -> list[str]:
     return ["model=openvla", "dataset=libero_spatial", *places, "overwrite=true", *overrides]
 
 
+def frames(scratch: Path, count: int, *overrides: str) -> list[str]:
+    return job(fixtures.libero(), scratch, "sampler=uniform", f"sampler.frames={count}", *overrides)
+
+
+def in_turn(measure: Callable[[str], Measured], runs: int) -> list[list[Measured]]:
+    """The runs of this code, then of the release that it is held against. The first only warms."""
+    pythons = [sys.executable, *filter(None, [OPTIONS.against])]
+    rounds = [[measure(python) for python in pythons] for _ in range(1 + runs)]
+    return [list(own) for own in zip(*rounds[1:], strict=True)]
+
+
+def beside(own: float, *other: float) -> str:
+    return f"{own:.1f} s" + "".join(f": {own / time:.2f} of {time:.1f} s" for time in other)
+
+
 def embedding(scratch: Path) -> None:
     runtime = resolve_runtime("auto", "auto", "auto")
-
-    def run(frames: int, *overrides: str) -> list[str]:
-        return job(
-            fixtures.libero(), scratch, "sampler=uniform", f"sampler.frames={frames}", *overrides
-        )
-
-    watch(*run(1))  # Fills the file cache and the index.
-    first = median(watch(*run(2)).first_frame_seconds or 0 for _ in range(3))
-    few = watch(*run(20))
-    many = watch(*run(200), baseline=baseline.plain_frame(fixtures.openvla(), runtime))
+    few = watch(*frames(scratch, 20))
+    many = watch(
+        *frames(scratch, OPTIONS.frames), baseline=baseline.plain_frame(fixtures.openvla(), runtime)
+    )
     plain = many.baseline_seconds
-    assert many.frame_seconds and plain and first
+    assert many.frame_seconds and plain
     rate, best = (
         baseline.FRAME_GFLOP / many.frame_seconds,
         baseline.matrix_gflops(runtime.torch_dtype),
     )
-    row(f"Baseline, {runtime.dtype} on {runtime.device}", f"{plain:.2f} s a frame")
+    row(f"The plain towers, {runtime.dtype} on {runtime.device}", f"{plain:.2f} s a frame")
     row(
         "Whole pipeline",
         f"{many.frame_seconds:.2f} s a frame: {plain / many.frame_seconds:.2f}×",
         "1.35×",
     )
     row("Against the machine's matrix rate", f"{rate:.0f} of {best:.0f} GFLOP/s")
-    row("Start to first embedded frame", f"{first:.1f} s", "8 s")
     peaks = f"{few.peak_bytes / 1e9:.2f} GB, {many.peak_bytes / 1e9:.2f} GB"
     row(
-        "Peak memory at 20 and 200 frames",
+        f"Peak memory at 20 and {OPTIONS.frames} frames",
         f"{peaks}: {many.peak_bytes / few.peak_bytes - 1:+.0%}",
-        "3 GB, +10%",
+        "3 GB in bfloat16, +10%",
     )
 
 
-def float32(scratch: Path) -> None:
-    plain = baseline.plain_frame(fixtures.openvla(), resolve_runtime("auto", "float32", 1))
-    options = ["sampler=uniform", "sampler.frames=21", "dtype=float32"]
-    run = watch(*job(fixtures.libero(), scratch, *options), baseline=plain)
-    assert run.frame_seconds and run.baseline_seconds
-    ratio = run.baseline_seconds / run.frame_seconds
-    row(
-        "Whole pipeline in float32", f"{run.frame_seconds:.2f} s a frame: {ratio:.2f}× its baseline"
-    )
+def start(scratch: Path) -> None:
+    def run(python: str) -> Measured:
+        own = scratch / fingerprint(python)
+        return watch(*frames(own, 1), python=python, CALIB_CACHE=str(own / "cache"))
+
+    times = [median(one.first_frame_seconds or 0 for one in runs) for runs in in_turn(run, 5)]
+    row("Start to first embedded frame", beside(*times), "8 s")
 
 
 def targets(scratch: Path) -> None:
     options = ["targets_only=true", "model.statistics=dataset", "sampler.frames_per_episode=-1"]
+
+    def run(episodes: int, python: str) -> Measured:
+        own = Path(tempfile.mkdtemp(dir=scratch))
+        arguments = job(fixtures.libero(), own / "set", *options, f"sampler.episodes={episodes}")
+        return watch(*arguments, python=python, CALIB_CACHE=str(own / "cache"))
+
     for episodes in (10, 40):
-        arguments = job(fixtures.libero(), scratch, *options, f"sampler.episodes={episodes}")
-        runs = [watch(*arguments, CALIB_CACHE=str(scratch / f"{episodes}-{n}")) for n in range(5)]
-        run = sorted(runs, key=lambda run: run.seconds)[2]
-        assert not run.imported_torch
-        measured = f"{run.seconds:.1f} s, {run.peak_bytes / 1e6:.0f} MB"
+        sides = in_turn(partial(run, episodes), 9)
+        assert not any(one.imported_torch for one in sides[0])
+        times = beside(*(median(one.seconds for one in runs) for runs in sides))
+        measured = f"{times}; {max(one.peak_bytes for one in sides[0]) / 1e6:.0f} MB"
         row(f"`targets_only`, {episodes} of 40 × 120 steps, cold index", measured, "3.5 s, 400 MB")
 
 
@@ -164,12 +180,17 @@ def layer(scratch: Path) -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (embedding, float32, targets, indexing, files, commands, layer)
+    part.__name__: part for part in (embedding, start, targets, indexing, files, commands, layer)
 }
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--frames", type=int, default=200, help="of the longer run")
+    parser.add_argument("--against", metavar="PYTHON", help="one with another release of calib")
+    parser.parse_args(namespace=OPTIONS)
     fixtures.WORK.mkdir(parents=True, exist_ok=True)
     print("| Work | Measured | Target |\n|---|---|---|")
-    for name in sys.argv[1:] or PARTS:
+    for name in OPTIONS.parts or PARTS:
         with tempfile.TemporaryDirectory(dir=fixtures.WORK) as folder:
             PARTS[name](Path(folder))

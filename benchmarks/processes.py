@@ -17,7 +17,7 @@ _BATCHES_BETWEEN_PAUSES = 5
 _WATCHED = """
 import atexit, pathlib, re, sys
 from calib.cli.main import main
-from calib.job.producer import Producer
+from calib.job.production import Producer  # The name that every release has.
 embed = Producer._embed_batch
 def watched(self, batch):
     result = embed(self, batch)
@@ -43,14 +43,17 @@ class Measured:
 
 
 def watch(
-    *arguments: object, baseline: Callable[[], object] | None = None, **environment: str
+    *arguments: object,
+    baseline: Callable[[], object] | None = None,
+    python: str = sys.executable,
+    **environment: str,
 ) -> Measured:
     """Every few batches the process is paused to time `baseline`, so both meet the same load."""
     facts: dict[str, int] = {}
     batches: list[tuple[float, int]] = []
     pauses: list[float] = []
     started = time.perf_counter()
-    with _running("-c", _WATCHED, *arguments, **environment) as process:
+    with _running(python, "-P", "-c", _WATCHED, *arguments, **environment) as process:
         for key, _, value in (line.partition(" ") for line in process.stdout or ()):
             if key in ("peak", "torch"):
                 facts[key] = int(value)
@@ -80,7 +83,7 @@ def command_seconds(*arguments: object) -> float:
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        with _running("-m", "calib", *arguments) as process:
+        with _running(sys.executable, "-m", "calib", *arguments) as process:
             process.communicate()
         times.append(time.perf_counter() - started)
     return sorted(times)[2]
@@ -100,7 +103,7 @@ def _paused_for(work: Callable[[], object], process: subprocess.Popen[str]) -> f
 def _running(*arguments: object, **environment: str) -> Iterator[subprocess.Popen[str]]:
     # Bytecode is cached, as it is for an installed package.
     env = os.environ | {"WANDB_MODE": "disabled", "PYTHONDONTWRITEBYTECODE": ""} | environment
-    command = [sys.executable, *map(str, arguments)]
+    command = list(map(str, arguments))
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(
             command, env=env, stdout=subprocess.PIPE, stderr=log, text=True
