@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 INSTALL := $(PIP) install --quiet --constraint constraints.txt
+# Or glibc gives each freed array back to the system, and every new one costs page faults.
+KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 
 .PHONY: demo demo-policy test lint bench llama
 
@@ -17,7 +19,7 @@ outputs/toy/model.safetensors: | $(VENV)/.installed-metaworld
 	$(BIN)/python examples/policy/make_checkpoint.py $(@D)
 
 test: $(VENV)/.installed-dev ## A process of one thread for each core
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 \
+	OMP_NUM_THREADS=1 $(KEEP_MEMORY) $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 \
 		--dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev

@@ -41,6 +41,7 @@ def pytest_configure(config):
         CALIB_CACHE=str(home / "cache"),
         HF_HUB_DISABLE_TELEMETRY="1",
         SVT_LOG="0",
+        THP_MEM_ALLOC_ENABLE="1",
         WANDB_MODE="disabled",
         WANDB_BASE_URL="http://127.0.0.1:9",
         WANDB_ERROR_REPORTING="false",

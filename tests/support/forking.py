@@ -24,15 +24,24 @@ TIMEOUT = 600
 _LIBRARIES = (
     "calib.cli.build",
     "calib.cli.commands",
+    "calib.job.figures",
     "calib.job.runner",
     "calib.plugins.datasets.lerobot",
     "calib.plugins.datasets.rlds",
     "calib.plugins.models.openvla.network",
+    "calib.policy.weights",
+    "rich.table",
     "tensorflow_datasets.core.proto",
 )
 _WANDB = ("wandb.apis.public", "wandb.sdk.artifacts._models.pagination", "wandb.cli.cli")
 """They go first: their import searches every module that is loaded."""
-_TRANSFORMERS = "transformers.models.llama.modeling_llama"  # It reads HF_* when imported.
+_TRANSFORMERS = (
+    "transformers.models.llama.modeling_llama",
+    "calib.plugins.models.smolvla.network",
+    "calib.quantize.language.pipeline",
+    "calib.quantize.policy.reporting",
+)
+"""They read HF_* when imported."""
 _READ_LATE = ("CALIB_", "HF_", "HOME", "HYDRA_FULL_ERROR", "PYTEST_", "PYTHONPATH", "WANDB_")
 """Variables that a fork may change. Any other might have been read at start-up or on import."""
 _SET_BY_IMPORTS = ("KMP_", "MUJOCO_GL", "PYGAME_", "PYOPENGL_", "RAY_CLIENT_", "TORCHINDUCTOR_")
@@ -58,7 +67,7 @@ def _changed(env):
 def run_forked(arguments, env, cwd, limits):
     """As `subprocess.run([sys.executable, *arguments])`, for a script, `-c` or `-m`."""
     same_hub = not any(name.startswith("HF_") for name in _changed(env))
-    libraries = (*_WANDB, *_LIBRARIES, _TRANSFORMERS) if same_hub else _LIBRARIES
+    libraries = (*_WANDB, *_LIBRARIES, *_TRANSFORMERS) if same_hub else _LIBRARIES
     server = _idle[libraries].pop() if _idle[libraries] else _start(libraries)
     with tempfile.TemporaryDirectory() as folder:
         streams = [os.devnull, f"{folder}/stdout", f"{folder}/stderr"]
@@ -97,9 +106,10 @@ def _serve():
     gc.disable()
     for library in sys.argv[1:]:
         import_module(library)
-    assert ("huggingface_hub.constants" in sys.modules) == (_TRANSFORMERS in sys.argv)
+    assert ("huggingface_hub.constants" in sys.modules) == (_TRANSFORMERS[0] in sys.argv)
     runpy.run_path(str(Path(__file__).with_name("composing.py")))["remember_own_files"]()
     import_module("calib.cli.composition").compose("config", [])
+    _do_what_every_job_would()
     gc.freeze()  # Or each fork would copy all these pages to collect its garbage.
     gc.enable()
     for line in sys.stdin:
@@ -108,6 +118,17 @@ def _serve():
         print(child, flush=True)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
     _exit(0)
+
+
+def _do_what_every_job_would():
+    from calib.base import registry
+    from calib.files.code import fingerprint_code
+    from calib.report.pages import _environment
+
+    for group, name in (("model", "openvla"), ("dataset", "rlds"), ("sampler", "stratified")):
+        fingerprint_code(registry.find(group, name))
+    for name in _environment().list_templates():
+        _environment().get_template(name)
 
 
 def _status_of(request):
