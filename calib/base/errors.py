@@ -2,8 +2,11 @@
 
 import difflib
 import importlib
+import shlex
 from collections.abc import Iterable
 from types import ModuleType
+
+from calib.base.version import DISTRIBUTION
 
 
 class CalibError(Exception):
@@ -49,6 +52,14 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise CalibError(
-            f"{purpose} needs the '{extra}' extra ({error}). "
-            f"In a clone of calib, run: pip install '.[{extra}]'"
+            f"{purpose} needs the '{extra}' extra ({error}). Run: {install_command(extra)}"
         ) from error
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's own packages, so that it works however calib was installed."""
+    from importlib.metadata import distributions
+
+    listed = (r for found in distributions(name=DISTRIBUTION) for r in found.requires or ())
+    wanted = dict.fromkeys(r.partition(";")[0] for r in listed if r.endswith(f'extra == "{extra}"'))
+    return shlex.join(["pip", "install", *(wanted or [f".[{extra}]"])])

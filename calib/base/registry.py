@@ -11,12 +11,12 @@ from calib.base.errors import CalibError, suggest
 
 if TYPE_CHECKING:
     from calib.base.options import Options
+from calib.base.version import DISTRIBUTION
 
 Group = Literal["model", "dataset", "sampler", "format", "executor", "simulator", "target"]
 GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
 """The groups that build a set."""
 ALL_GROUPS: tuple[Group, ...] = (*GROUPS, "simulator")
-_DISTRIBUTION = "vla-calib"
 
 
 @cache
@@ -26,7 +26,7 @@ def _entries() -> list[EntryPoint]:
     groups = sorted(group for group in installed.groups if group.startswith("calib."))
     found = [entry for group in groups for entry in installed.select(group=group)]
     if checkout:  # What was recorded of calib when it was installed may be out of date.
-        found = [entry for entry in found if not entry.dist or entry.dist.name != _DISTRIBUTION]
+        found = [entry for entry in found if not entry.dist or entry.dist.name != DISTRIBUTION]
     return [*checkout, *found]
 
 
@@ -34,7 +34,7 @@ def _checkout_entries() -> list[EntryPoint]:
     """In a checkout that was never installed, only pyproject.toml lists the built-in plugins."""
     path = Path(__file__).parents[2] / "pyproject.toml"
     project = tomllib.loads(path.read_text("utf-8")).get("project", {}) if path.is_file() else {}
-    if project.get("name") != _DISTRIBUTION:
+    if project.get("name") != DISTRIBUTION:
         return []
     return [
         EntryPoint(name, target, group)

@@ -23,7 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calib.base import registry
-from calib.base.errors import CalibError, first_line, shortlist, suggest
+from calib.base.errors import CalibError, first_line, install_command, shortlist, suggest
 from calib.base.terminal import show_log
 from calib.cli.overrides import as_overrides, as_text, exists, values_of
 
@@ -192,7 +192,7 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
                 f"For another location, write {top}=auto {LOCATIONS[top]}=PATH."
             ) from None
         if group == "hydra/launcher":
-            hint = "In a clone of calib, run: pip install '.[launchers]'"
+            hint = f"Run: {install_command('launchers')}"
         else:
             hint = suggest(option, error.options or ())
         raise CalibError(f"There is no {group or 'config'} '{option}'. {hint}") from None

@@ -3,13 +3,16 @@
 import re
 import shlex
 import sys
+import tomllib
 
 import hydra
 import pytest
+from packaging.requirements import Requirement
 
 import calib
 from calib import CalibError
 from calib.base import registry
+from calib.base.errors import install_command
 from calib.base.terminal import printable
 from calib.cli.composition import compose_request, options_of
 from calib.cli.request import read_settings
@@ -201,8 +204,19 @@ def test_a_third_party_package_adds_plugins_and_configs(libero, tmp_path):
 
 def test_a_missing_extra_is_named(collect, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(CalibError, match=re.escape("pip install '.[ray]'")):
+    with pytest.raises(CalibError, match=re.escape("Run: pip install 'ray>=2.50'")):
         collect("executor=ray")
+
+
+def test_an_extra_is_installed_by_its_own_packages_and_never_by_calibs_name():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for extra in extras.keys() - {"dev"}:
+        named = shlex.split(install_command(extra))[2:]
+        assert list(map(Requirement, named)) == [
+            Requirement(r.split(";")[0]) for r in extras[extra]
+        ]
 
 
 def test_printed_text_is_inert_and_holds_no_secret(monkeypatch):

@@ -10,16 +10,12 @@ from typing import Any
 import gguf
 import torch
 
-from calib.base.errors import CalibError, first_line
+from calib.base.errors import CalibError, first_line, install_command
 from calib.base.paths import user_path
 from calib.nn.blocks import TYPES
 from calib.nn.codebooks import DECODERS
 
 VARIABLE = "CALIB_LIBGGML"
-_FIX = (
-    "In a clone of calib, run: pip install '.[ggml]'. Or set "
-    f"{VARIABLE} to the libggml-base file of a llama.cpp. Q2_K and Q3_K need neither."
-)
 
 
 def encoder_file(type: str) -> Path | None:
@@ -28,7 +24,7 @@ def encoder_file(type: str) -> Path | None:
         return None
     file = _library_file()
     if file is None:
-        raise CalibError(f"{type} needs ggml's own encoder. {_FIX}")
+        raise CalibError(f"{type} needs ggml's own encoder. {_fix()}")
     _encoder(file)
     return file
 
@@ -46,6 +42,13 @@ def encode(values: torch.Tensor, type: str, importance: torch.Tensor | None) -> 
     return packed.to(values.device)
 
 
+def _fix() -> str:
+    return (
+        f"Run `{install_command('ggml')}`, or set {VARIABLE} to the libggml-base file of a "
+        "llama.cpp. Q2_K and Q3_K need neither."
+    )
+
+
 def _library_file() -> Path | None:
     if named := os.environ.get(VARIABLE):
         return user_path(named)
@@ -60,7 +63,7 @@ def _encoder(file: Path) -> Any:
     try:
         function = ctypes.CDLL(str(file)).ggml_quantize_chunk
     except (OSError, AttributeError) as error:
-        raise CalibError(f"{file} is not a usable libggml: {first_line(error)} {_FIX}") from None
+        raise CalibError(f"{file} is not a usable libggml: {first_line(error)} {_fix()}") from None
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     function.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
     function.restype = ctypes.c_size_t
