@@ -9,7 +9,9 @@ import pytest
 
 from calib.cli.main import main
 from tests.support import policies
-from tests.support.running import ROOT
+from tests.support.hub import serving
+from tests.support.running import ROOT, contents, run
+from tests.support.wandb_server import WandB
 
 README = (ROOT / "README.md").read_text("utf-8")
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
@@ -35,13 +37,21 @@ def test_the_readmes_commands(tmp_path, monkeypatch):
     monkeypatch.setattr("calib.serve.server.listening", lambda *_: sys.exit("listening"))
     shorter = {"evaluate": ["simulator.episodes=1", "simulator.max_steps=4"], "serve": ["port=0"]}
     shorter["quantize"] = ["sampler.frames=4", "holdout_frames=4", "method=plain"]
-    lines = re.findall(r"^calib (?!model=openvla_oft)(.*)", README, re.M)
-    *jobs, serving = ([*w, *shorter.get(w[0], [])] for w in map(shlex.split, lines))
-    for job in jobs:
-        main(job)
+    lines = re.findall(
+        r"^calib (?!model=openvla_oft)([^#\n]*)", README.replace("TEAM", "lab"), re.M
+    )
+    *jobs, serve = ([*w, *shorter.get(w[0], [])] for w in map(shlex.split, lines))
+    with serving(WandB, artifacts=[], blobs={}, refuses_uploads=False) as server:
+        logged_in = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "0" * 40, "WANDB_MODE": None}
+        for job in jobs:
+            if "my_set" in str(job):  # W&B's client reads its variables once in a process.
+                run(*job, env=logged_in)
+            else:
+                main(job)
+    assert contents("copy") == contents("my_set")
     (figures,) = tmp_path.glob("outputs/*/*_evaluation.json")
-    assert json.loads(figures.read_text())["baseline"]["episodes"] == 4 and len(jobs) == 5
+    assert json.loads(figures.read_text())["baseline"]["episodes"] == 4 and len(jobs) == 6
     with pytest.raises(SystemExit, match="listening"):
-        main(serving)
+        main(serve)
     exec(re.search(r"```python\n(.*?)```", README, re.S)[1], names := {})
     assert len(names["samples"]) == 64
