@@ -37,9 +37,7 @@ def test_the_readmes_commands(tmp_path, monkeypatch):
     monkeypatch.setattr("calib.serve.server.listening", lambda *_: sys.exit("listening"))
     shorter = {"evaluate": ["simulator.episodes=1", "simulator.max_steps=4"], "serve": ["port=0"]}
     shorter["quantize"] = ["sampler.frames=4", "holdout_frames=4", "method=plain"]
-    lines = re.findall(
-        r"^calib (?!model=openvla_oft)([^#\n]*)", README.replace("TEAM", "lab"), re.M
-    )
+    lines = re.findall(r"(?m)^calib (?!model=openvla_oft)([^#\n]*)", README.replace("TEAM", "lab"))
     *jobs, serve = ([*w, *shorter.get(w[0], [])] for w in map(shlex.split, lines))
     with serving(WandB, artifacts=[], blobs={}, refuses_uploads=False) as server:
         logged_in = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "0" * 40, "WANDB_MODE": None}

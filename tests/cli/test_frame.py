@@ -209,14 +209,11 @@ def test_a_missing_extra_is_named(collect, monkeypatch):
 
 
 def test_an_extra_is_installed_by_its_own_packages_and_never_by_calibs_name():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
     for extra in extras.keys() - {"dev"}:
-        named = shlex.split(install_command(extra))[2:]
-        assert list(map(Requirement, named)) == [
-            Requirement(r.split(";")[0]) for r in extras[extra]
-        ]
+        listed = [Requirement(line.split(";")[0]) for line in extras[extra]]
+        assert list(map(Requirement, shlex.split(install_command(extra))[2:])) == listed
 
 
 def test_printed_text_is_inert_and_holds_no_secret(monkeypatch):
