@@ -99,8 +99,9 @@ class Recent(Generic[T]):
             return self._values[key][0]
         value = build()
         weight = self._weigh(value) if self._weigh else 1
+        _, replaced = self._values.get(key, (None, 0))  # `build` may have asked for the key too.
         self._values[key] = value, weight
-        self._weight += weight
+        self._weight += weight - replaced
         while self._weight > self._size and len(self._values) > 1:
             self._weight -= self._values.popitem(last=False)[1][1]
         return value
