@@ -1,5 +1,6 @@
 """Frames of a video file by number, decoding as few others as the keyframes allow."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Video:
         self.path = path
         try:
             self._file = av.open(f"file:{path}", options=_OPEN_OPTIONS, metadata_errors="ignore")
+            weakref.finalize(self, self._file.close)  # Its own cycles would keep it open for long.
             self._stream = self._file.streams.video[0]
             require_image_size(self._stream.height, self._stream.width)
             self._ticks, self._keyframes = map(np.asarray, self._timeline())

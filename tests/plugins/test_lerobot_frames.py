@@ -1,6 +1,8 @@
 """Which frame a step shows, when videos and rows do not simply match."""
 
+import gc
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -145,6 +147,18 @@ def test_a_large_video_is_listed_from_its_index_or_the_cache(codec, tmp_path, mo
             shown = list(map(datasets.step_shown, video.read(range(count)[::-1])))
             assert len(video) == count and shown == (STEPS * 3)[:count][::-1]
             assert (video._even_frames() is None) == (codec == "uneven")
+
+
+def test_a_video_that_is_dropped_closes_its_file_at_once(tmp_path):
+    datasets.video(tmp_path / "a.mp4", FRAMES[:12])
+    before = len(list(Path("/dev/fd").iterdir()))
+    gc.disable()
+    try:
+        for _ in range(20):
+            videos.Video(tmp_path / "a.mp4").read([3])
+        assert len(list(Path("/dev/fd").iterdir())) <= before
+    finally:
+        gc.enable()
 
 
 def test_a_video_cut_without_encoding_has_only_the_frames_that_it_shows(tmp_path):
