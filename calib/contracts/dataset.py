@@ -71,8 +71,9 @@ class Dataset(DatasetReader):
         return self.convention
 
     def signals(self, episode: int) -> Signals:
-        """A row per stored step."""
-        return self._recent_signals.get(episode, lambda: self._signals(self.episodes[episode]))
+        """A row per stored step. Like `trajectory`, it gives arrays that are the caller's own."""
+        kept = self._recent_signals.get(episode, lambda: self._signals(self.episodes[episode]))
+        return kept.copy()
 
     def _signals(self, episode: Episode) -> Signals:
         signals = self._read(episode, episode.origin, self.read_signals)
@@ -86,7 +87,7 @@ class Dataset(DatasetReader):
 
     def trajectory(self, episode: int) -> Signals:
         """A row per step in use, all finite: what samplers and models work from."""
-        return self._recent_trajectory.get(episode, lambda: self._trajectory(episode))
+        return self._recent_trajectory.get(episode, lambda: self._trajectory(episode)).copy()
 
     def _trajectory(self, episode: int) -> Signals:
         signals, listed = self.signals(episode), self.episodes[episode]

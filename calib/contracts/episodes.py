@@ -80,6 +80,10 @@ class Signals:
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
+    def copy(self) -> "Signals":
+        arrays = {name: value.copy() for name, value in self.arrays().items()}
+        return Signals(task=list(self.task), **arrays)
+
     def select(self, rows: Sequence[int]) -> "Signals":
         arrays = {name: value[list(rows)] for name, value in self.arrays().items()}
         return Signals(task=[self.task[row] for row in rows], **arrays)

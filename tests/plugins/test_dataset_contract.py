@@ -228,3 +228,12 @@ def test_an_episode_is_read_once_however_often_a_job_returns_to_it(reader):
     dataset = reader(state=lambda number: read.append(number) or number)
     assert [dataset.trajectory(n).state[0, 0] for n in (0, 1, 2, 0, 1, 2)] == [0, 1, 2, 0, 1, 2]
     assert read == [0, 1, 2]
+
+
+@pytest.mark.parametrize("method", ["signals", "trajectory"])
+def test_what_a_caller_does_to_signals_reaches_no_other_caller(method, reader):
+    dataset = reader(state=lambda number: 1.0)
+    signals = getattr(dataset, method)(0)
+    signals.state[:], signals.task[0] = 7, "changed"
+    for again in (dataset.trajectory(0), dataset.signals(0)):
+        assert again.state.tolist() == [[1], [1]] and again.task == ["wave"] * 2
