@@ -23,3 +23,7 @@ prompt_style: null # pi0, pi0.5: auto, current, lerobot_0_4
 robot_description: null # RynnValue: such as "a Franka single-arm robot"
 camera_description: null # RynnValue: such as "the main camera"
 attention: null # RynnValue: auto, isolated, causal
+history: null # RynnValue, in a set: frames, when a pick has one step
+mismatch_rate: null # RynnValue, in a set: the share of training samples with another instruction
+flow_time: null # EO-1, in a set: the action rows' share of noise, 0 to 1
+pad_tail: null # OpenVLA, in a set: true also uses an episode's last steps

@@ -3,11 +3,13 @@
 import shlex
 
 import pytest
+from omegaconf import OmegaConf
 
 import calib
 from calib.cli.locations import with_readers
 from calib.cli.main import main
 from tests.support import datasets
+from tests.support.running import ROOT
 
 
 def test_a_model_and_a_dataset_are_told_from_their_locations(tiny_openvla, tmp_path):
@@ -45,6 +47,14 @@ def test_an_option_that_was_chosen_stays(given, meant, tmp_path):
 def test_a_smolvlm_checkpoint_alone_is_still_the_default_model(tiny_smolvlm):
     given = [f"model.checkpoint={tiny_smolvlm}"]
     assert with_readers("config", given, None) == given
+
+
+@pytest.mark.parametrize(
+    "family", ["openvla", "smolvla", "pi0", "pi05", "groot", "eo1", "rynnvalue"]
+)
+def test_a_familys_keys_need_not_its_name(family):
+    own, auto = (OmegaConf.load(ROOT / f"conf/model/{name}.yaml") for name in (family, "auto"))
+    assert set(own) - set(auto) <= {"defaults", "sizes"}  # The latter is calib's own record.
 
 
 def test_a_key_without_its_group_is_pointed_to_it():
