@@ -53,7 +53,10 @@ def watch(
     batches: list[tuple[float, int]] = []
     pauses: list[float] = []
     started = time.perf_counter()
-    with _running(python, "-P", "-c", _WATCHED, *arguments, **environment) as process:
+    outside = (
+        [] if python == sys.executable else ["-P"]
+    )  # Another release must not import this one.
+    with _running(python, *outside, "-c", _WATCHED, *arguments, **environment) as process:
         for key, _, value in (line.partition(" ") for line in process.stdout or ()):
             if key in ("peak", "torch"):
                 facts[key] = int(value)
