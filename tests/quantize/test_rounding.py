@@ -214,7 +214,7 @@ def test_what_cannot_be_rounded_is_refused(monkeypatch):
         (ones * 1e6, "Q4_0", "too large for Q4_0"),
         (ones * 1e6, "F16", "too large for F16"),
         (ones, "q4_k", "Did you mean 'Q4_K'"),
-        (ones, "IQ2_XS", r"needs ggml's own encoder.*\[ggml\].*CALIB_LIBGGML"),
+        (ones, "IQ2_XS", r"needs ggml's own encoder.*install xllamacpp.*CALIB_LIBGGML"),
     ]:
         with pytest.raises(CalibError, match=message):
             round_matrix(weight, type)
