@@ -187,7 +187,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--frames", type=int, default=200, help="of the longer run")
-    parser.add_argument("--against", metavar="PYTHON", help="one with another release of calib")
+    parser.add_argument(
+        "--against", metavar="PYTHON", help="with the same packages, and another calib"
+    )
     parser.parse_args(namespace=OPTIONS)
     fixtures.WORK.mkdir(parents=True, exist_ok=True)
     print("| Work | Measured | Target |\n|---|---|---|")
