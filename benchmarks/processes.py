@@ -53,9 +53,8 @@ def watch(
     batches: list[tuple[float, int]] = []
     pauses: list[float] = []
     started = time.perf_counter()
-    outside = (
-        [] if python == sys.executable else ["-P"]
-    )  # Another release must not import this one.
+    # Another release must not import this one from the working folder.
+    outside = [] if python == sys.executable else ["-P"]
     with _running(python, *outside, "-c", _WATCHED, *arguments, **environment) as process:
         for key, _, value in (line.partition(" ") for line in process.stdout or ()):
             if key in ("peak", "torch"):
