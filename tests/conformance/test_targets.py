@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from calib.contracts.observation import Observation
 from tests.conformance.reference import POLICY, REFERENCE, assert_close, read
 from tests.support.running import ROOT
-from tests.support.targets import in_vla_cpp, needs_vla_cpp, read_gguf, write
+from tests.support.targets import in_vla_cpp, needs_vla_cpp, read_gguf, show_difference, write
 
 CAMERA, FLOATS = "observation.images.top", {"F32", "BF16"}
 
@@ -52,16 +52,21 @@ def test_the_header_is_one_that_vla_cpp_ran(for_vla_cpp):
 def test_vla_cpp_gives_lerobots_actions_from_unrounded_weights(trained_policy, goldens, tmp_path):
     """As closely as with the file of its own converter."""
     written, (*seen, expected) = write("vla_cpp", trained_policy, tmp_path, types={}), goldens
-    assert_close(in_vla_cpp(written.file, written.compact.processor(), *seen), expected, 0.016)
+    found = in_vla_cpp(written.file, written.compact.processor(), *seen)
+    show_difference("vla.cpp against the original", found, expected)
+    assert_close(found, expected, 0.016)
 
 
 @needs_vla_cpp
 def test_vla_cpp_gives_the_compact_policys_actions(for_vla_cpp, goldens):
     """As closely as its own packed and expanded weights agree. ggml's rounding of activations
     makes the largest single difference vary by a third between builds, so the mean is judged."""
-    policy, seen = for_vla_cpp.policy(), goldens[:2]
-    difference = in_vla_cpp(for_vla_cpp.file, policy.processor, *seen) - policy.act_on(*seen)
-    assert np.sqrt(np.mean(difference**2)) < 0.038
+    policy, (*seen, original) = for_vla_cpp.policy(), goldens
+    found, expected = in_vla_cpp(for_vla_cpp.file, policy.processor, *seen), policy.act_on(*seen)
+    show_difference("vla.cpp against the compact policy", found, expected)
+    show_difference("vla.cpp against the original", found, original)
+    show_difference("The compact policy against the original", expected, original)
+    assert np.sqrt(np.mean((found - expected) ** 2)) < 0.038
 
 
 @pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="LEROBOT_PYTHON is not set")
@@ -75,5 +80,6 @@ def test_lerobot_gives_the_compact_policys_actions(trained_policy, goldens, tmp_
     np.savez("given.npz", noise=noise, **given)
     script = [os.environ["LEROBOT_PYTHON"], ROOT / "tests/targets/in_lerobot.py"]
     subprocess.run([*script, written.folder, "given.npz", "actions.npy"], check=True)
-    expected = written.policy().act_on(observations, noise)
-    assert_close(np.load("actions.npy"), expected, 1e-3)
+    found, expected = np.load("actions.npy"), written.policy().act_on(observations, noise)
+    show_difference("LeRobot against the compact policy", found, expected)
+    assert_close(found, expected, 1e-3)

@@ -117,6 +117,14 @@ def in_vla_cpp(file, processor, observations, noises):
     return np.array(chunks)[..., : processor.action_width]
 
 
+def show_difference(what, found, expected):
+    """A figure of docs/targets.md, which pytest prints with -rP."""
+    difference = np.abs(np.asarray(found) - expected)
+    share = np.linalg.norm(difference) / np.linalg.norm(expected)
+    rms = np.sqrt(np.mean(difference**2))
+    print(f"{what}: {rms:.2g} rms, at most {difference.max():.2g}, {share:.2%}")
+
+
 def square_observations(processor, side, count=3):
     random = np.random.default_rng(0)
     return [

@@ -5,7 +5,13 @@ import pytest
 
 from calib.base.runtime import Runtime
 from tests.support.observations import noise_for
-from tests.support.targets import in_vla_cpp, needs_vla_cpp, square_observations, write
+from tests.support.targets import (
+    in_vla_cpp,
+    needs_vla_cpp,
+    show_difference,
+    square_observations,
+    write,
+)
 from tests.targets import runnable
 
 pytestmark = needs_vla_cpp
@@ -31,10 +37,12 @@ def test_it_gives_the_compact_policys_actions(name, side, mode, config, tmp_path
     observations = square_observations(policy.processor, side)
     seen = observations, [noise_for(policy, seed) for seed in range(len(observations))]
     expected = np.array(policy.act_on(*seen))
-    rounding = np.linalg.norm(written.original.policy(Runtime()).act_on(*seen) - expected)
-    difference = np.linalg.norm(in_vla_cpp(written.file, policy.processor, *seen) - expected)
+    original = written.original.policy(Runtime()).act_on(*seen)
+    found = in_vla_cpp(written.file, policy.processor, *seen)
+    show_difference("vla.cpp against the compact policy", found, expected)
+    show_difference("The original against the compact policy", original, expected)
     # ggml rounds activations to 8 bits, which is 16 times finer than these weights.
-    assert difference < rounding / 4
+    assert np.linalg.norm(found - expected) < np.linalg.norm(original - expected) / 4
 
 
 @pytest.mark.parametrize(("name", "side"), [("pi0", 224), ("gr00t_n1_7", 64)])
@@ -48,5 +56,7 @@ def test_float_weights_give_the_originals_actions(name, side, tmp_path):
         policy.network.projector.register_forward_hook(lambda _, __, y: y / y.shape[-1] ** 0.5)
         answers.append(policy.act_on(*seen))
     found = in_vla_cpp(written.file, policy.processor, *seen)
+    for what, answer in zip(("the original", "it with scaled rows"), answers, strict=False):
+        show_difference(f"vla.cpp against {what}", found, answer)
     errors = sorted(np.linalg.norm(found - one) / np.linalg.norm(one) for one in answers)
     assert errors[0] < 0.02 and all(errors[0] < other / 4 for other in errors[1:])
