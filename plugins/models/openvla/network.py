@@ -16,6 +16,7 @@ from calib.contracts.tensor_index import Use
 from calib.files.arrays import Array
 from calib.nn.decoder import Decoder, Rows, llama_config
 from calib.nn.flow import waves
+from calib.nn.lanes import in_lanes
 from calib.nn.network import SIGNAL_ROWS, Embedded, Network, by_sample, last_rows
 from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR
 from calib.plugins.models.openvla.film import FILM
@@ -63,7 +64,9 @@ class OpenVLANetwork(Network):
 
     def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
         pictures = np.stack([picture for inputs in batch for picture in inputs.pictures])
-        images = self.image_rows(pictures, *([self._tasks(batch)] if self._model.uses_film else []))
+        seen = [self.on_device(pictures), *([self._tasks(batch)] if self._model.uses_film else [])]
+        # For other uses the blocks may be streamed or watched, which takes one caller at a time.
+        images = in_lanes(self.image_rows, *seen) if self.use == "embed" else self.image_rows(*seen)
         embedded: list[Embedded] = []
         for sample, own in by_sample(images, batch):
             others = {Segment.IMAGE: own}
@@ -73,9 +76,9 @@ class OpenVLANetwork(Network):
             embedded.append({"inputs_embeds": self.assemble(sample, others)})
         return embedded
 
-    def image_rows(self, pictures: Array, *tasks: Tensor) -> Tensor:
+    def image_rows(self, pictures: Tensor, *tasks: Tensor) -> Tensor:
         """uint8 [images, 224, 224, 3] to [images, 256, width]."""
-        pixels = self.on_device(pictures).permute(0, 3, 1, 2) / 255
+        pixels = pictures.permute(0, 3, 1, 2) / 255
         scales = (
             self.on_device(v)[..., None, None]
             for v in (self._model.pixel_mean, self._model.pixel_std)
