@@ -1,5 +1,6 @@
 """Images that are embedded side by side, each on its share of the cores."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,8 @@ from tests.support.observations import observe
 
 
 @pytest.fixture(autouse=True)
-def threads_restored():
+def four_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1, 2, 3}, raising=False)
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
@@ -27,20 +29,21 @@ def threads_here_and_in_a_new_thread():
 
 
 @pytest.mark.parametrize(
-    ("items", "threads", "lanes"), [(2, 2, 2), (2, 4, 2), (6, 4, 2), (3, 2, 1), (2, 1, 1)]
+    ("items", "threads", "lanes"),
+    [(2, 2, 2), (2, 4, 2), (6, 4, 2), (3, 2, 1), (2, 1, 1), pytest.param(2, 6, 1, id="pinned")],
 )
 def test_lanes_run_at_once_on_equal_shares_and_keep_the_order(items, threads, lanes):
     together, shares = threading.Barrier(lanes, timeout=60), []
 
     def add(a, b):
         together.wait()
-        shares.append((len(a), torch.get_num_threads(), torch.is_grad_enabled()))
+        shares.append((len(a), *threads_here_and_in_a_new_thread(), torch.is_grad_enabled()))
         return a + b
 
     torch.set_num_threads(threads)
     numbers = torch.arange(items)
     assert torch.equal(in_lanes(add, numbers, 10 * numbers), 11 * numbers)
-    assert shares == [(items // lanes, threads // lanes, False)] * lanes
+    assert shares == [(items // lanes, threads // lanes, threads, False)] * lanes
     assert threads_here_and_in_a_new_thread() == (threads, threads)
 
 
@@ -51,13 +54,22 @@ def test_a_lanes_error_is_the_callers():
     assert threads_here_and_in_a_new_thread() == (2, 2)
 
 
-def test_each_sample_keeps_its_own_pictures_and_task(tiny):
+def test_a_sets_samples_take_lanes_and_keep_their_own_pictures_and_task(tiny, monkeypatch):
     checkpoint = tiny("openvla_oft_film")
     policy = calib.load_policy(checkpoint, device="cpu", dtype="float32")
     seen = [observe(policy, seed, task=task) for seed, task in enumerate(("push", "go on"))]
     batch = [policy.processor.inputs(observation) for observation in seen]
     embed = open_model({"plugin": "auto", "checkpoint": str(checkpoint)}).embedder(Runtime())
-    torch.set_num_threads(4)
+    network, sizes = type(policy.network), []
+    image_rows = network.image_rows
+
+    def watched(self, pictures, tasks):
+        sizes.append((self.use, len(pictures)))
+        return image_rows(self, pictures, tasks)
+
+    monkeypatch.setattr(network, "image_rows", watched)
+    torch.set_num_threads(2)
     with torch.inference_mode():
         for ours, plain in zip(embed(batch), policy.network.embed(batch), strict=True):
             np.testing.assert_allclose(ours["inputs_embeds"], plain["inputs_embeds"], atol=1e-5)
+    assert sizes == [("embed", 2)] * 2 + [("act", 4)]
