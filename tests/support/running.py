@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -74,13 +75,14 @@ def edit_json(path, **changes):
 
 
 def offline_runs(folder):
-    """The records of each offline W&B run below a folder, by their type."""
+    """The records of each offline W&B run below a folder, by their type, earliest run first."""
     runs = []
-    for file in sorted(Path(folder).rglob("offline-run-*/*.wandb")):
+    for file in Path(folder).rglob("offline-run-*/*.wandb"):
         inspect = succeed("-m", "wandb", "leet", "inspect", "--json", file)
         records = {}
         for line in inspect.stdout.splitlines():
             record = json.loads(line)
             records.setdefault(record["type"], []).append(record.get(record["type"]))
         runs.append(records)
-    return runs
+    # A folder's name has only the second, in which several runs may start, and then a random id.
+    return sorted(runs, key=lambda records: datetime.fromisoformat(records["run"][0]["start_time"]))
