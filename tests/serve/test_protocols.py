@@ -4,7 +4,7 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from threading import Event
 
 import numpy as np
@@ -140,8 +140,12 @@ def test_clients_are_limited_and_a_place_is_freed(protocol):
             connect().ask()
         assert get(connect.port, "/healthz")[0] == 200 and first.ask()[0, 0] == 7
         first.close()
-        time.sleep(0.3)
-        assert connect().ask()[0, 0] == 7
+        answer, deadline = None, time.monotonic() + 10  # Before the server would give up by itself.
+        while answer is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+            with suppress(InvalidStatus, RefusedError):  # Until the server notices the parting.
+                answer = connect().ask()
+        assert answer[0, 0] == 7
 
 
 def test_silent_connections_are_limited_and_do_not_hold_up_the_end(protocol, monkeypatch):
