@@ -1,6 +1,7 @@
 """Meta-World and the trained policy, against what LeRobot saw and achieved."""
 
 from contextlib import closing
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import calib
 from calib.base import registry
 from calib.cli.composition import compose_request
 from calib.plugins.models.smolvla import network
+from calib.plugins.simulators.rendering import Renderer
 from tests.conformance.reference import REFERENCE, assert_close, read
 
 FIRST_FRAMES = REFERENCE / "policy/first_frames"
@@ -52,6 +54,9 @@ def test_it_seldom_succeeds_with_a_blank_image(trained_policy, monkeypatch):
                 known[key] = compute(self, image[None])
         return torch.cat([known[key] for key in keys])
 
+    # The policy must see none of the pictures, so any that differ will do, and these cost nothing.
+    pictures = (np.full((128, 128, 3), level, np.uint8) for level in cycle(range(256)))
+    monkeypatch.setattr(Renderer, "paint", lambda *_: next(pictures))
     monkeypatch.setattr(network, "smol_image_rows", once_for_each_image)
     assert successes(trained_policy, "simulator.blank_images=true") < 10
     assert len(known) == 1
