@@ -80,7 +80,7 @@ def in_empty_folder(environment_restored, tmp_path, monkeypatch):
 def tiny_openvla(tmp_path_factory):
     from tests.support import checkpoints  # Here, so that xdist's controller does not need torch.
 
-    return checkpoints.openvla(tmp_path_factory.mktemp("models") / "openvla", depths=(2, 1))
+    return checkpoints.openvla(tmp_path_factory.mktemp("models") / "openvla", depth=2)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ def sets(tmp_path_factory, libero):
     folder = tmp_path_factory.mktemp("wide")
     job = [
         "model=openvla",
-        f"model.checkpoint={checkpoints.openvla(folder / 'model', width=256, depths=(2, 1))}",
+        f"model.checkpoint={checkpoints.openvla(folder / 'model', width=256, depth=2)}",
     ]
     job += [
         "dataset=libero_spatial",

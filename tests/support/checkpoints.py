@@ -52,8 +52,8 @@ def save(tensors, path):
     save_file({name: value.bfloat16().contiguous() for name, value in tensors.items()}, path)
 
 
-def openvla(path, width=32, seed=0, oft=True, depths=(3, 3)):
-    """Shard 1 has all that embedding needs, as in openvla-7b. A tower's last block is not run."""
+def openvla(path, width=32, seed=0, oft=True, depth=3):
+    """Shard 1 has all that embedding needs, as in openvla-7b."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(seed)
@@ -64,8 +64,8 @@ def openvla(path, width=32, seed=0, oft=True, depths=(3, 3)):
     rest = {f"language_model.{name}": value for name, value in llama.items()}
     table = "language_model.model.embed_tokens.weight"
     first = (
-        _tower("featurizer", True, depths[0])
-        | _tower("fused_featurizer", False, depths[1])
+        _tower("featurizer", True, depth)
+        | _tower("fused_featurizer", False, depth)
         | {table: rest.pop(table)}
     )
     for number, (outputs, inputs) in enumerate([(48, 64), (width, 48), (width, width)], start=1):
