@@ -2,9 +2,7 @@
 
 import atexit
 import gc
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
@@ -30,8 +28,6 @@ def _start_and_end_quickly() -> None:
     """These belong to the whole process, so `calib.collect` leaves them to its caller."""
     gc.set_threshold(20_000)  # Most new objects are imports', and are never garbage.
     atexit.register(gc.freeze)
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():  # Elsewhere torch would warn.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Weights load in fewer page faults.
 
 
 def collect_set(overrides: Sequence[str], keys: Mapping[str, Any]) -> "CalibrationSet":
