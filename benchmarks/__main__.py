@@ -37,8 +37,9 @@ def job(data: Path, output: Path, *overrides: str) -> list[str]:
     return ["model=openvla", "dataset=libero_spatial", *places, "overwrite=true", *overrides]
 
 
-def frames(scratch: Path, count: int, *overrides: str) -> list[str]:
-    return job(fixtures.libero(), scratch, "sampler=uniform", f"sampler.frames={count}", *overrides)
+def frames(scratch: Path, count: int) -> list[str]:
+    overrides = ["sampler=uniform", f"sampler.frames={count}", f"dtype={OPTIONS.dtype}"]
+    return job(fixtures.libero(), scratch, *overrides)
 
 
 def in_turn(measure: Callable[[str], Measured], runs: int) -> list[list[Measured]]:
@@ -53,7 +54,7 @@ def beside(own: float, *other: float) -> str:
 
 
 def embedding(scratch: Path) -> None:
-    runtime = resolve_runtime("auto", "auto", "auto")
+    runtime = resolve_runtime("auto", OPTIONS.dtype, "auto")
     few = watch(*frames(scratch, 20))
     many = watch(
         *frames(scratch, OPTIONS.frames), baseline=baseline.plain_frame(fixtures.openvla(), runtime)
@@ -187,6 +188,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--frames", type=int, default=200, help="of the longer run")
+    parser.add_argument("--dtype", default="auto", help="in which frames are embedded")
     parser.add_argument(
         "--against", metavar="PYTHON", help="with the same packages, and another calib"
     )
