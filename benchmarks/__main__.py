@@ -71,7 +71,7 @@ def embedding(scratch: Path) -> None:
         f"{many.frame_seconds:.2f} s a frame: {plain / many.frame_seconds:.2f}×",
         "1.35×",
     )
-    row("Against the machine's matrix rate", f"{rate:.0f} of {best:.0f} GFLOP/s")
+    row("Against torch's plain matrix rate", f"{rate:.0f} of {best:.0f} GFLOP/s")
     peaks = f"{few.peak_bytes / 1e9:.2f} GB, {many.peak_bytes / 1e9:.2f} GB"
     row(
         f"Peak memory at 20 and {OPTIONS.frames} frames",
