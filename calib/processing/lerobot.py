@@ -38,7 +38,7 @@ class LeRobotFiles:
         pipelines = (checkpoint.json(name)["steps"] for name in filter(checkpoint.has, _PIPELINES))
         steps = [step for pipeline in pipelines for step in pipeline]
         self._steps = {str(step.get("registry_name") or step.get("class")): step for step in steps}
-        for option in (*refused, "use_peft"):
+        for option in refused:
             if config.get(option):
                 raise CalibError(
                     f"{checkpoint.label} sets {option}={config[option]}, which is not supported. "

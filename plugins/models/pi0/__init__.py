@@ -97,7 +97,6 @@ class Pi0(PolicyModel):
             language=f"{vlm}language_model",
             lm_head=f"{self.paligemma}lm_head.weight",
             parts={f"{vlm}vision_tower.": "vision", f"{vlm}multi_modal_projector.": "connector"},
-            head_is_table=True,
         )
 
     def processor(self, robot: str | None = None) -> Pi0Processor:
