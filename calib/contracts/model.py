@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
+from pydantic import field_validator
 
 from calib.base.errors import CalibError
 from calib.base.notices import warn
@@ -111,9 +112,21 @@ class Feed(ABC):
         return None
 
 
-class ModelOptions(Options):
+class PolicyOptions(Options):
+    """What every policy takes, whether or not it needs to be given a checkpoint."""
+
     locations = frozenset({"checkpoint", "revision", "base"})
 
+    absent_cameras: list[str] | None = None
+    """The cameras that the policy is to run without."""
+
+    @field_validator("absent_cameras", mode="before")
+    @classmethod
+    def _one_camera_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+
+class ModelOptions(PolicyOptions):
     checkpoint: str
     revision: str | None = None
 

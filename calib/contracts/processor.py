@@ -10,7 +10,7 @@ import numpy as np
 from calib.base import limits
 from calib.base.errors import CalibError, suggest
 from calib.base.notices import warn
-from calib.contracts.cameras import find_camera
+from calib.contracts.cameras import find_camera, short_name
 from calib.contracts.conventions import Convention
 from calib.contracts.episodes import Signal
 from calib.contracts.model import Inputs
@@ -34,10 +34,14 @@ class Processor(ABC):
     """In the order in which the network sees them."""
     aliases: Mapping[str, str] = {}
     """Other names for them, such as those of the network's slots."""
-    needed_cameras: Sequence[str] = ()
-    """Those that it is known to have been trained with."""
     spare_cameras: Sequence[str] = ()
-    """Those that it is known not to have been trained with."""
+    """Those that it was not trained with, as its files show. They may be left out."""
+    absent_cameras: Sequence[str] = ()
+    """Those that the user said it is to run without. `leave_out` sets them."""
+    frame_sizes: Mapping[str, Size] = {}
+    """Those that its checkpoint states for the training data."""
+    centres_frames: bool = False
+    """True for a policy that itself pads a frame to a square, with black bars on both sides."""
     state_width: int | None = None
     """None for a policy that reads no state."""
     action_width: int = 0
@@ -69,9 +73,53 @@ class Processor(ABC):
         """A frame after any cropping and resizing that is done without torch."""
         return frame
 
+    @property
+    def present_cameras(self) -> list[str]:
+        return [camera for camera in self.cameras if camera not in self.absent_cameras]
+
+    def leave_out(self, names: Collection[str]) -> None:
+        """Run without the cameras that `model.absent_cameras` names."""
+        fault = "model.absent_cameras is not valid: this policy has no camera"
+        absent = {self._camera(name, fault) for name in names}
+        if absent and self.needs_every_camera:
+            raise CalibError(
+                f"This policy has no way to run without a camera: it needs "
+                f"{', '.join(self.cameras)}. Leave out model.absent_cameras."
+            )
+        if absent == set(self.cameras):
+            raise CalibError("model.absent_cameras names every camera. Keep at least one.")
+        self.absent_cameras = [camera for camera in self.cameras if camera in absent]
+
+    def frames(self, images: Mapping[str, Array]) -> dict[str, Array]:
+        """The [T, H, W, 3] of each camera that the network is to see, in its order."""
+        if not isinstance(images, Mapping):
+            raise CalibError(f"Give the images by name: images={{{self.cameras[0]!r}: image}}.")
+        found: dict[str, Array] = {}
+        for name, image in images.items():
+            camera = self._camera(str(name), "This policy has no camera")
+            if camera in found:
+                raise CalibError(f"Two of the images are for the camera {camera}. Give one.")
+            if image is not None:
+                found[camera] = checked_frames(image, name)
+                if len(found[camera]) > 1 and not self.takes_history:
+                    raise CalibError(f"This policy sees one frame of {name}. Give only the latest.")
+        found = self._without_placeholders(found)
+        if surplus := [camera for camera in self.absent_cameras if camera in found]:
+            raise CalibError(
+                f"There is an image for {surplus[0]}, which model.absent_cameras names. Leave the "
+                "image out, or load the policy with absent_cameras=[]."
+            )
+        if missing := missing_cameras(self, found):
+            raise CalibError(
+                f"There is no image for the camera {', '.join(missing)}. Give the images by the "
+                f"names in policy.cameras: {', '.join(self.present_cameras)}."
+                + absence_advice(self, missing)
+            )
+        return {camera: found[camera] for camera in self.cameras if camera in found}
+
     def inputs(self, observation: Observation, noise: Array | None = None) -> Inputs:
         """Refuses whatever the network would take without complaint and answer wrongly."""
-        views = self._views(observation.images)
+        views = self.in_order(self.frames(observation.images))
         state = None
         if self.state_width is not None:
             state = checked_values(observation.state, (self.state_width,), "state")
@@ -111,41 +159,39 @@ class Processor(ABC):
     def _warned(self) -> set[str]:
         return set()
 
-    def _views(self, images: Mapping[str, Array]) -> list[tuple[str, Array]]:
-        """Each frame with its camera, in the network's order."""
-        if not isinstance(images, Mapping):
-            raise CalibError(f"Give the images by name: images={{{self.cameras[0]!r}: image}}.")
-        found: dict[str, Array] = {}
-        for name, image in images.items():
-            camera = self._camera(str(name))
-            if camera in found:
-                raise CalibError(f"Two of the images are for the camera {camera}. Give one.")
-            found[camera] = checked_frames(image, name)
-            if len(found[camera]) > 1 and not self.takes_history:
-                raise CalibError(f"This policy sees one frame of {name}. Give only the latest.")
-        spare = self.spare_cameras if found else ()
-        if absent := ", ".join(c for c in self.cameras if c not in found and c not in spare):
-            if missing_cameras(self, found):
-                raise CalibError(
-                    f"There is no image for the camera {absent}. Give the images by the names in "
-                    f"policy.cameras: {', '.join(self.cameras)}."
-                )
-            self.warn(f"There is no image for {absent}, so the policy runs without it.")
-        return self.in_order({camera: found[camera] for camera in self.cameras if camera in found})
+    def _without_placeholders(self, found: Mapping[str, Array]) -> dict[str, Array]:
+        """openpi's users send zeros for a camera that their robot lacks. For a camera that the
+        policy needs, the training data may have had the same, so that is only warned of."""
+        black = [camera for camera, frames in found.items() if not frames.any()]
+        unneeded = [*self.absent_cameras, *(self.spare_cameras if len(black) < len(found) else ())]
+        if len(black) < len(found) and (needed := [c for c in black if c not in unneeded]):
+            self.warn(
+                f"The image of {', '.join(needed)} is all zeros, and the policy takes it for a "
+                "black scene. Check the camera." + absence_advice(self, needed)
+            )
+        return {c: frames for c, frames in found.items() if c not in black or c not in unneeded}
 
-    def _camera(self, name: str) -> str:
+    def _camera(self, name: str, fault: str) -> str:
+        """The camera that has this name or alias. `fault` begins the refusal of any other."""
         if camera := find_camera(name, self.cameras):
             return camera
         if alias := find_camera(name, list(self.aliases)):
             return self.aliases[alias]
         raise CalibError(
-            f"This policy has no camera '{name}'; it takes {', '.join(self.cameras)}. "
-            + suggest(name, self.cameras)
+            f"{fault} '{name}'; it takes {', '.join(self.cameras)}. " + suggest(name, self.cameras)
         )
 
 
 def missing_cameras(processor: Processor, found: Collection[str]) -> list[str]:
-    """Those that it cannot act without. With none found, that is all of them."""
-    needs_all = processor.needs_every_camera or not found
-    needed = processor.cameras if needs_all else processor.needed_cameras
-    return [camera for camera in needed if camera not in found]
+    """Those that it may not act without. With none found, that is all of them."""
+    spare = processor.spare_cameras if found else ()
+    return [c for c in processor.present_cameras if c not in found and c not in spare]
+
+
+def absence_advice(processor: Processor, missing: Collection[str]) -> str:
+    """A sentence on how to run without these cameras, to follow another. Empty if it cannot."""
+    absent = [c for c in processor.cameras if c in missing or c in processor.absent_cameras]
+    if processor.needs_every_camera or len(absent) == len(processor.cameras):
+        return ""
+    names = ",".join(map(short_name, absent))
+    return f" If the policy is meant to run without it, say so: 'model.absent_cameras=[{names}]'."

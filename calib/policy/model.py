@@ -73,12 +73,23 @@ class PolicyModel(Model):
         return {option: only} if option and only and not getattr(self.options, option) else {}
 
     @property
+    def absent_cameras(self) -> Sequence[str]:
+        """As the user named them."""
+        return getattr(self.options, "absent_cameras", None) or ()
+
+    @property
     @abstractmethod
     def tensors(self) -> TensorIndex: ...
 
     @abstractmethod
     def processor(self, robot: str | None = None) -> Processor:
         """With the checkpoint's own statistics. `robot` outranks what the options choose."""
+
+    def deployed_processor(self, robot: str | None = None) -> Processor:
+        """The processor to act with: it runs without the cameras that the user named as absent."""
+        processor = self.processor(robot)
+        processor.leave_out(self.absent_cameras)
+        return processor
 
     @abstractmethod
     def feed(self, dataset: Dataset) -> PolicyFeed: ...
@@ -115,7 +126,7 @@ class PolicyModel(Model):
     ) -> "Policy":
         """With `fast=False` its network gives gradients. `unpack` expands a compact policy's
         matrices once, which takes the original's memory and gives its speed."""
-        processor = processor or self.processor()
+        processor = processor or self.deployed_processor()
         processor.require_complete()  # Before any download.
 
         from calib.policy.policy import Policy

@@ -22,7 +22,7 @@ class Policy:
     @property
     def cameras(self) -> list[str]:
         """The names that `act` takes."""
-        return list(self.processor.cameras)
+        return self.processor.present_cameras
 
     @property
     def nbytes(self) -> int:

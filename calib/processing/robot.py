@@ -1,6 +1,6 @@
 """The robot that a flow-matching policy was trained for, and what the processors of such share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,10 @@ class Robot:
     """From the training data's keys to the model's."""
     relative: Sequence[bool] = ()
     """For each action column, whether it is measured from the state's."""
+    image_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Of the cameras, where the checkpoint states them."""
+    filmed: Collection[str] = ()
+    """The cameras that the checkpoint has statistics of, which are those of its training data."""
 
     def width(self, signal: Signal) -> int:
         return sum(self.keys[signal].values())
@@ -40,6 +44,16 @@ class Robot:
         renamed = {key: old for old, key in self.renames.items()}
         fed = (key for key in self.cameras if key in renamed or key not in self.renames)
         return {key: renamed.get(key, key) for key in fed}
+
+    @property
+    def untrained_cameras(self) -> list[str]:
+        """The slots that a fine-tune lists only because its base model had them."""
+        names = self.camera_names
+        renamed = [key for key, name in names.items() if key != name]
+        if filmed := [key for key, name in names.items() if {key, name} & set(self.filmed)]:
+            return [name for key, name in names.items() if key not in (*filmed, *renamed)]
+        # A renaming fills the slots from the first on, so those after its last are left over.
+        return list(names.values())[list(names).index(renamed[-1]) + 1 :] if renamed else []
 
 
 class RobotProcessor(Processor):
@@ -53,11 +67,13 @@ class RobotProcessor(Processor):
         self.cameras = list(names.values())
         self.aliases = {old: names[key] for old, key in robot.renames.items() if key in names}
         self.aliases |= names
-        renamed = [slot for slot, (key, name) in enumerate(names.items()) if key != name]
-        if renamed and not self.needs_every_camera:
-            # The slots after those that a fine-tune renames are left over from its base model.
-            self.needed_cameras = [self.cameras[slot] for slot in renamed]
-            self.spare_cameras = self.cameras[renamed[-1] + 1 :]
+        # The channels come first in a stated shape, or last.
+        sides = {key: [n for n in shape if n > 4] for key, shape in robot.image_shapes.items()}
+        self.frame_sizes = {
+            names[key]: (own[0], own[1]) for key, own in sides.items() if key in names and own[1:]
+        }
+        if not self.needs_every_camera:
+            self.spare_cameras = robot.untrained_cameras
         self.state_width, self.action_width = robot.width("state"), robot.width("action")
         self.noise_shape = (chunk, padded_widths[1])
         self.statistics = ", ".join(

@@ -56,7 +56,7 @@ def serve(
 def prepared(settings: ServeSettings) -> Iterator[Service]:
     """Loaded and warm. Whatever can fail without weights fails before they are read."""
     model = open_model(settings.model)
-    processor = model.processor()
+    processor = model.deployed_processor()
     expected = Layout(processor, settings).describe()
     _check_answer(processor, settings)
     is_open_x = _has_open_x_gripper(processor)

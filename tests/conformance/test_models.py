@@ -110,7 +110,9 @@ def test_prefix_policies(plugin, name, format_name, tmp_path):
         set_step(checkpoint, "relative_actions_processor", enabled=True)
     paths = {"checkpoint": str(checkpoint), "base": str(MODELS / plugin / "backbone")}
     model = registry.build("model", {"plugin": plugin, **paths})
-    assert_close(acted(calib.load_policy(**paths), case), golden["actions"], EMBEDDINGS)
+    absent = [camera for camera in model.processor().cameras if camera not in case["images"]]
+    policy = calib.load_policy(**paths, absent_cameras=absent)
+    assert_close(acted(policy, case), golden["actions"], EMBEDDINGS)
     prepared = prepared_for(model.processor(), case)
     sample, prediction = stored(model, prepared, case, format_name, tmp_path)
     real = golden["pad_mask"].astype(bool)

@@ -100,19 +100,6 @@ def test_a_checkpoints_renaming_comes_first(name, names, tiny, copy):
         act(policy, **{second: B})
 
 
-def test_only_a_slot_that_is_known_to_be_unused_is_left_empty_in_silence(copy, caplog):
-    checkpoint = copy("smolvla")
-    policies.set_cameras(checkpoint, "camera1", "camera2", "camera3")
-    policy = calib.load_policy(checkpoint)
-    expected, _ = (act(policy, camera1=A, camera2=B) for _ in range(2))
-    assert caplog.text.count("no image for observation.images.camera3") == 1
-    caplog.clear()
-    policies.rename_cameras(checkpoint, top="camera1", wrist="camera2")
-    policy = calib.load_policy(checkpoint)
-    assert np.array_equal(act(policy, wrist=B, top=A), expected)
-    assert np.array_equal(act(policy, camera1=A, wrist=B), expected) and not caplog.text
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
