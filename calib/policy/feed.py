@@ -27,6 +27,11 @@ class PolicyFeed(Feed):
         """Raw, with its columns as the policy takes them."""
         return None
 
+    def names(self, signal: Signal) -> list[str]:
+        """A name for each column of a signal, in the order in which the policy gets them."""
+        names = self.dataset.names(signal)
+        return [names[n] for n in self.choices.get(f"{signal}_columns", range(len(names)))]
+
     def noise(self, moment: Moment) -> Array | None:
         """For a policy that takes some. It depends on the seed and the pick alone."""
         shape = self.processor.noise_shape

@@ -72,6 +72,13 @@ class DatasetRecord(_Record):
     left_out: dict[str, Any] = {}
     episodes: dict[str, EpisodeRecord]
 
+    def fed_names(self, signal: str) -> list[str]:
+        """The names of a signal's columns, in the order in which the samples hold them."""
+        names = self.names.get(signal, [])
+        order = self.choices.get(f"{signal}_columns", range(len(names)))
+        # Earlier releases recorded the names of other keys than GR00T's columns were taken from.
+        return [names[column] for column in order] if max(order, default=0) < len(names) else []
+
 
 class Coverage(_Record):
     """How much a set has of the episodes that its sampler could take."""
@@ -147,6 +154,16 @@ class Metadata(_Record):
     def size(self) -> int:
         """Of the files, in bytes."""
         return sum(file.size for file in self.files.values())
+
+    @property
+    def artifact_name(self) -> str:
+        """A name that calib made up from the inputs fits every checkpoint of a family, so in W&B
+        it gets the checkpoint's fingerprint. A name that was chosen or is a preset's stays."""
+        made = self.provenance
+        checkpoint = made.model.checkpoint if made.model else None
+        if checkpoint is None or made.config.get("name", self.set.name) is not None:
+            return self.set.name
+        return f"{self.set.name[:119]}-{checkpoint.fingerprint[:8]}"
 
 
 @dataclass(frozen=True)

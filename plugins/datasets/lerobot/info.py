@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.cameras import is_named_as_depth
+from calib.contracts.column_names import flat_names
 from calib.files.documents import read_json
 from calib.files.source import Source
 
@@ -39,15 +40,8 @@ class Feature(BaseModel, defer_build=True):
         return math.prod(self.sizes)
 
     def column_names(self) -> list[str]:
-        """They are stored as a list, as lists in a list or a dictionary, or with their places."""
-        names = self.names
-        if isinstance(names, dict):
-            places = all(isinstance(place, int) for place in names.values())
-            names = sorted(names, key=names.__getitem__) if places else list(names.values())
-        groups = names if isinstance(names, list) else []
-        flat = [n for group in groups for n in (group if isinstance(group, list) else [group])]
-        is_text = all(isinstance(name, str) and name.isprintable() for name in flat)
-        return flat if is_text and len(flat) == self.width else []
+        names = flat_names(self.names)
+        return names if len(names) == self.width else []
 
     def is_depth(self, key: str) -> bool:
         """By the flag, then the channels, and last by the name."""
