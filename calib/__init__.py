@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from calib.base.errors import CalibError
+from calib.base.exhaustion import explaining_exhaustion
 from calib.base.version import __version__ as __version__
 from calib.released import keep_old_paths
 
@@ -33,6 +34,7 @@ __all__ = [
 keep_old_paths()
 
 
+@explaining_exhaustion()
 def load(
     path: str | PathLike[str], attention: Literal["causal", "bidirectional"] | None = None
 ) -> CalibrationSet:
@@ -45,6 +47,7 @@ def load(
     return load_set(path, attention)
 
 
+@explaining_exhaustion()
 def open_dataset(path: str | PathLike[str], split: str | None = None, **options: Any) -> Dataset:
     """Open a dataset of any known format. Keywords are the `dataset.*` keys."""
     from calib.job.datasets import build_dataset
@@ -52,6 +55,7 @@ def open_dataset(path: str | PathLike[str], split: str | None = None, **options:
     return build_dataset({"plugin": "auto", "path": str(path), "split": split, **options})
 
 
+@explaining_exhaustion()
 def collect(*overrides: str, **keys: Any) -> CalibrationSet:
     """Build a set as `python -m calib OVERRIDES` does, and return it loaded.
 
@@ -62,6 +66,7 @@ def collect(*overrides: str, **keys: Any) -> CalibrationSet:
     return collect_set(overrides, keys)
 
 
+@explaining_exhaustion()
 def load_policy(
     checkpoint: str | PathLike[str],
     *,
@@ -82,6 +87,7 @@ def load_policy(
     )
 
 
+@explaining_exhaustion()
 def quantize_policy(*overrides: str, **keys: Any) -> Result:
     """Make a compact policy as `calib quantize OVERRIDES` does. Keywords are as in `collect`."""
     from calib.cli.quantize import quantize_policy as run
@@ -89,6 +95,7 @@ def quantize_policy(*overrides: str, **keys: Any) -> Result:
     return run(overrides, keys)
 
 
+@explaining_exhaustion()
 def evaluate_policy(*overrides: str, **keys: Any) -> Evaluation[Any, Any]:
     """Measure a policy as `calib evaluate OVERRIDES` does. Keywords are as in `collect`."""
     from calib.cli.evaluate import evaluate_policy as run

@@ -55,16 +55,17 @@ def resolve_device(device: str) -> str:
         if reason := _why_unusable(device):
             raise CalibError(f"device={device} cannot be used: {reason}. Try device=auto.")
         return device
-    if not torch.cuda.is_available():
+    gpus = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    if (gpu := next((name for name, is_there in gpus.items() if is_there()), None)) is None:
         return "cpu"
-    if reason := _why_unusable("cuda"):
+    if reason := _why_unusable(gpu):
         log.warning(
             "The CPU is used, because the GPU cannot be: %s. Free its memory or install a build "
             "of torch that supports it; device=cpu silences this.",
             reason,
         )
         return "cpu"
-    return "cuda"
+    return gpu
 
 
 def _why_unusable(device: str) -> str | None:

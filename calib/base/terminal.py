@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
+from calib.base.exhaustion import explaining_exhaustion
 from calib.base.notices import log
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ def show_log() -> None:
 def exiting_on_mistakes() -> Iterator[None]:
     """Turn a user's mistake into one message and an exit status."""
     try:
-        yield
+        with explaining_exhaustion():
+            yield
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         sys.exit(141)
     except (FileExistsError, NotADirectoryError) as error:

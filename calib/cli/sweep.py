@@ -13,6 +13,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from calib.base.errors import CalibError
+from calib.base.exhaustion import explaining_exhaustion
 from calib.base.notices import log
 from calib.base.terminal import exiting_on_mistakes, print_table, printable
 from calib.cli.composition import typed_overrides
@@ -29,7 +30,8 @@ def keep_row(work: Callable[[], Row], launch: HydraConf) -> None:
     """Do a job, and leave its result or its failure in a file: it may be on another machine."""
     row: Row = {"job": launch.job.num, "overrides": typed_overrides(launch)}
     try:
-        row |= {"status": "ok", **work()}
+        with explaining_exhaustion():
+            row |= {"status": "ok", **work()}
     except Exception as error:
         expected = isinstance(error, CalibError | OSError)
         log.error("job %s: %s", launch.job.num, error, exc_info=not expected)

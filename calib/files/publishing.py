@@ -8,6 +8,7 @@ from pathlib import Path
 import filelock
 
 from calib.base.errors import CalibError, shortlist
+from calib.base.exhaustion import explaining_a_full_disk
 from calib.base.notices import log
 
 
@@ -32,13 +33,30 @@ def locked(path: Path, waiting: str = "") -> Iterator[None]:
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """A temporary name that becomes `path` if the block succeeds, and vanishes otherwise."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    with explaining_a_full_disk(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def holding(folder: Path, lock: str, waiting: str = "") -> Iterator[None]:
+    """Keep other runs from a folder's result: check what is there inside this, never before it.
+
+    The folder is made, and goes again if nothing is left in it.
+    """
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        yield draft
-        draft.replace(path)
+        with explaining_a_full_disk(folder), locked(folder / lock, waiting):
+            yield
     finally:
-        draft.unlink(missing_ok=True)
+        for path in created:
+            with suppress(OSError):  # Only empty folders go.
+                path.rmdir()
 
 
 def publishing_in(folder: Path) -> AbstractContextManager[None]:

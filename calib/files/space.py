@@ -1,10 +1,8 @@
-"""Room on the disk: checked before long work, and explained if it runs out all the same."""
+"""Room on the disk, checked before long work."""
 
-import errno
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from calib.base.errors import CalibError
@@ -24,16 +22,3 @@ def require_space(needs: Iterable[tuple[Path, float]], what: str, fix: str) -> N
                 f"{what} needs about {format_size(needed)}, and {folder} has "
                 f"{format_size(free)} free. {fix}"
             )
-
-
-@contextmanager
-def explaining_a_full_disk(where: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise CalibError(
-            f"There is no more room in {where} ({error.strerror}). "
-            "Free some space, then run the same command to continue."
-        ) from None

@@ -14,8 +14,8 @@ from calib.base.errors import CalibError
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Content, Sample
 from calib.files.fingerprints import checksum, fingerprint
-from calib.files.publishing import locked, publish, publishing_in, require_free
-from calib.files.space import explaining_a_full_disk, require_space
+from calib.files.publishing import holding, publish, publishing_in, require_free
+from calib.files.space import require_space
 from calib.sets.draft import Draft, drafts
 from calib.sets.metadata import (
     FRAMES,
@@ -87,23 +87,16 @@ class SetWriter:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold the output against other runs. A failure with nothing to resume leaves no trace."""
-        folder = self.place.folder
-        created = [path for path in (folder, *folder.parents) if not path.exists()]
         lock, waiting = f".{self.place.name}.lock", "Waiting for another run that writes this set."
-        try:
-            with explaining_a_full_disk(folder), locked(folder / lock, waiting):
-                try:
-                    self.draft.reopen()
-                    if self.draft.is_sealed:
-                        self._publish()
-                    yield
-                finally:
-                    if not self.draft.entries:
-                        self.draft.discard()
-        finally:
-            for path in created:
-                with suppress(OSError):  # Only empty folders go.
-                    path.rmdir()
+        with holding(self.place.folder, lock, waiting):
+            try:
+                self.draft.reopen()
+                if self.draft.is_sealed:
+                    self._publish()
+                yield
+            finally:
+                if not self.draft.entries:
+                    self.draft.discard()
 
     def append(
         self,

@@ -34,7 +34,7 @@ class InputStatistics:
         if not gram.sum(0).isfinite().all():
             raise CalibError("A matrix's inputs overflow or are NaN. Check the data and weights.")
         self.gram, self.damping = gram.float(), damping
-        self.ridge = damping * float(self.gram.diagonal().double().mean()) or 1.0
+        self.ridge = damping * float(self.gram.diagonal().cpu().double().mean()) or 1.0
         self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._feedback: dict[tuple[int, int], list[torch.Tensor]] = {}
 

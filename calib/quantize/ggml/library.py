@@ -55,7 +55,8 @@ def _library_file() -> Path | None:
     package = find_spec("xllamacpp")  # Its extension module exports ggml's functions.
     if package is None or package.origin is None:
         return None
-    return min(Path(package.origin).parent.glob("xllamacpp*.so"), default=None)
+    files = Path(package.origin).parent.glob("xllamacpp*")
+    return min((file for file in files if file.suffix in (".so", ".pyd")), default=None)
 
 
 @cache

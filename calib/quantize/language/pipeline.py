@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 from calib.base.errors import CalibError
+from calib.base.exhaustion import explaining_a_full_disk, explaining_a_full_memory
 from calib.base.notices import log, recording, warn
 from calib.base.paths import user_path
 from calib.base.runtime import exact_float32, resolve_device
 from calib.files.cache import cache_folder
 from calib.files.documents import read_json
 from calib.files.fingerprints import checksum, fingerprint
-from calib.files.space import explaining_a_full_disk, require_space
+from calib.files.space import require_space
 from calib.nn.blocks import KEPT
 from calib.nn.layouts import LAYOUTS
 from calib.quantize.drafts import drafting
@@ -24,7 +25,6 @@ from calib.quantize.language.llama_cpp import LlamaQuantize, fallbacks
 from calib.quantize.language.page import render_quality
 from calib.quantize.language.sizes import activation_bytes, gguf_bytes
 from calib.quantize.language.summary import summarize
-from calib.quantize.memory import explaining_a_full_memory
 from calib.quantize.result import Result
 from calib.quantize.settings import EXPORT, QuantizeSettings
 
@@ -32,7 +32,7 @@ from calib.quantize.settings import EXPORT, QuantizeSettings
 def quantize(settings: QuantizeSettings, in_sweep: bool = False) -> Result:
     settings = settings.for_embeddings()
     device = resolve_device(settings.device)
-    with recording() as warnings, exact_float32(), explaining_a_full_memory(device):
+    with recording() as warnings, exact_float32(), explaining_a_full_memory():
         pipeline = _Pipeline(settings, device, in_sweep)
         with explaining_a_full_disk(f"{pipeline.folder} or {pipeline.cache}"):
             return pipeline.run(warnings)

@@ -84,7 +84,7 @@ def _compare(exact: Prediction, rough: Prediction) -> dict[str, torch.Tensor]:
         "energy": _read(exact)[rows].square().sum(dim=1),
     }
     if exact.logits is not None and rough.logits is not None:
-        p, q = exact.logits.double().log_softmax(dim=1), rough.logits.double().log_softmax(dim=1)
+        p, q = (one.cpu().double().log_softmax(dim=1) for one in (exact.logits, rough.logits))
         found["kl"] = (p.exp() * (p - q)).sum(dim=1)
     for name in ("actions", "values"):
         if getattr(exact, name) is not None:

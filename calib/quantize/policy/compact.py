@@ -72,7 +72,7 @@ class CompactWriter:
         for names in self._in_files(sorted(set(read) - self._arrays.keys())):
             self.add({name: to_torch(original.stored(name).read()) for name in names})
         for name, source in files.items():
-            (self.folder / name).parent.mkdir(exist_ok=True)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, self.folder / name)
         checksums = self._checksums | {name: checksum(self.folder / name) for name in files}
         checkpoint = original.checkpoint

@@ -11,6 +11,7 @@ from typing import Any
 
 from calib.base import registry
 from calib.base.errors import CalibError
+from calib.base.exhaustion import explaining_a_full_disk, explaining_a_full_memory
 from calib.base.notices import log, recording, warn
 from calib.base.runtime import Runtime, exact_float32, resolve_runtime
 from calib.base.version import __version__
@@ -18,10 +19,8 @@ from calib.files.compact import MANIFEST, read_manifest
 from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint
 from calib.files.publishing import written_whole
-from calib.files.space import explaining_a_full_disk
 from calib.policy.recognition import open_model
 from calib.quantize.drafts import drafting
-from calib.quantize.memory import explaining_a_full_memory
 from calib.quantize.policy.allocation import allocate
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.costs import unit_costs
@@ -40,7 +39,7 @@ from calib.sets.calibration_set import CalibrationSet
 
 def quantize(settings: QuantizeSettings, command: str = "", in_sweep: bool = False) -> Result:
     runtime = resolve_runtime(settings.device, settings.dtype, "auto")
-    with recording() as warnings, exact_float32(), explaining_a_full_memory(runtime.device):
+    with recording() as warnings, exact_float32(), explaining_a_full_memory():
         plan = Plan(settings, runtime, in_sweep)
         if settings.dry_run:
             recipe = plan.asked if isinstance(plan.asked, Recipe) else None
