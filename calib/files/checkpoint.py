@@ -1,7 +1,8 @@
 """A checkpoint as data: its JSON files and its tensors, each fetched and read only on request."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from calib.base.errors import CalibError, shortlist
 from calib.base.notices import warn
 from calib.files import compact, fingerprints
 from calib.files.arrays import BFLOAT16, StoredArray, index_safetensors
+from calib.files.checksums import checksum_of_samples, remembered_checksum
 from calib.files.model_folders import INDEX, WEIGHTS, open_model_folder
 from calib.files.settings import read_settings
 from calib.files.source import Subfolder
@@ -170,60 +172,50 @@ class Checkpoint:
         return plain
 
     def describe(self) -> dict[str, Any]:
-        """Fingerprints of the files used so far and, in a folder, of all its weight files."""
-        names = set(self._used)
-        if self.source.commit is None:
-            names.update(
-                n for n in self.source.walk(depth=1) if n.endswith((".safetensors", ".pt"))
-            )
-        files = {name: self._fingerprint(name) for name in sorted(names) if self._is_real(name)}
+        """Checksums of the files used so far and, in a folder, of all that may hold its weights."""
+        names = {*(() if self.source.commit else self._candidates()), *self._used}
+        files = {name: remembered_checksum(self.source.path(name)) for name in sorted(names)}
         # A commit stands for the weights that were not read, but not for which folder's they are.
-        folder = [self.label] if self.source.commit and isinstance(self.source, Subfolder) else []
+        folder = self.label if isinstance(self.source, Subfolder) else None
+        unread = [self.source.commit, folder] if self.source.commit else []
         return {
             "location": self.label,
             "commit": self.source.commit,
-            "fingerprint": fingerprints.fingerprint(files, *folder),
+            "fingerprint": fingerprints.fingerprint(files, *unread),
             "files": files,
         }
 
     def require_same(self, described: Mapping[str, Any]) -> None:
         """Refuse a checkpoint whose files are not the ones that `describe` saw."""
-        changed = [
-            name
-            for name, expected in described["files"].items()
-            if not self.source.has(name) or self._fingerprint(name) != expected
-        ]
-        if changed:
+        seen, source = described["files"], self.source
+        paths = {name: source.path(name) for name in seen if source.has(name)}
+        unequal = [name for name, path in paths.items() if remembered_checksum(path) != seen[name]]
+        sampled = [name for name in unequal if checksum_of_samples(paths[name]) == seen[name]]
+        if changed := sorted({*(seen.keys() - paths.keys()), *unequal} - set(sampled)):
             raise CalibError(
                 f"{self.label} is not the checkpoint that the set was made from "
                 f"({described['location']}): they differ in {shortlist(changed)}. "
                 "Give the original as checkpoint=PATH, or make the set again."
             )
-        weights = {name for name in self.source.walk(depth=1) if name.endswith(".safetensors")}
-        unseen = sorted(weights - described["files"].keys())
-        if unseen and self.source.commit != described["commit"]:
+        if source.commit and source.commit == described["commit"]:
+            return
+        if sampled:
+            warn(
+                f"An earlier calib recorded only samples of {shortlist(sampled)}. They match, but "
+                "a change between them would not show. Make the set or policy again to be sure."
+            )
+        weights = {name for name in source.walk(depth=1) if name.endswith(".safetensors")}
+        if unseen := sorted(weights - seen.keys()):
             warn(f"The set was made without {shortlist(unseen)}, so those could not be compared.")
 
-    def _is_real(self, name: str) -> bool:
-        """False for a shard that a partial clone holds only as a pointer or a stub."""
-        try:
-            self._shard_or_none(name)
-        except CalibError:
-            return False
-        return True
-
-    def _shard_or_none(self, name: str) -> dict[str, StoredArray] | None:
-        path = self.source.path(name)
-        return index_safetensors(path) if name.endswith(".safetensors") else None
-
-    def _fingerprint(self, name: str) -> str:
-        path = self.source.path(name)
-        size = path.stat().st_size
-        if size <= fingerprints.WHOLE_BYTES:
-            return fingerprints.checksum(path)
-        if not (shard := self._shard_or_none(name)):
-            return fingerprints.sampled_checksum(path, fingerprints.spread(0, size, 256))
-        spans = [(0, min(array.offset for array in shard.values()))]
-        for array in shard.values():
-            spans += fingerprints.spread(array.offset, array.nbytes, 3)
-        return fingerprints.sampled_checksum(path, spans)
+    def _candidates(self) -> Iterator[str]:
+        """The files that weights may be read from. A plugin may read some in its own way."""
+        names = {n for n in self.source.walk(depth=1) if n.endswith((".safetensors", ".pt"))}
+        if self.has(INDEX):
+            names.update(self.json(INDEX)["weight_map"].values(), [INDEX])
+        for name in names:
+            with suppress(CalibError):  # A partial clone holds some shards as pointers or stubs.
+                path = self.source.path(name)
+                if name.endswith(".safetensors"):
+                    index_safetensors(path)
+                yield name

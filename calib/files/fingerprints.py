@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 WHOLE_BYTES = 2**28
-"""Up to this much is hashed whole; of more, only samples are, so that a fingerprint is quick."""
+"""`fingerprint_files` hashes up to this much whole. Of more, it hashes only samples."""
 _SAMPLE_BYTES = 4096
 _SAMPLES_PER_FILE = 8
 
@@ -48,6 +48,8 @@ def spread(start: int, length: int, count: int = _SAMPLES_PER_FILE) -> list[tupl
 
 
 def fingerprint_files(paths: Sequence[Path]) -> str:
+    """Tells a dataset from others quickly, whatever its size. It can miss an edit, so a result
+    that is reused must also be keyed by `fingerprint_contents` of the files that it came from."""
     sizes = [path.stat().st_size for path in paths]
     if sum(sizes) <= WHOLE_BYTES:
         return fingerprint([checksum(path) for path in paths])
