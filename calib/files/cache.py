@@ -74,7 +74,13 @@ def recall(kind: str, key: Any, shape: type[T], stamp: str = "") -> T | None:
 
 def remember(kind: str, key: Any, value: Any, stamp: str = "") -> None:
     # A cache that cannot be written costs time, and nothing else.
-    with suppress(OSError, ValueError), written_whole(_entry(kind, key)) as draft:
+    with suppress(OSError, ValueError):
+        store(kind, key, value, stamp)
+
+
+def store(kind: str, key: Any, value: Any, stamp: str = "") -> None:
+    """Like `remember`, for a caller that must know if the entry could not be written."""
+    with written_whole(_entry(kind, key)) as draft:
         body = to_json(value)
         draft.write_bytes(fingerprint(__version__, stamp, body).encode() + b"\n" + body)
 

@@ -12,7 +12,7 @@ from calib.base.errors import CalibError, shortlist, suggest
 from calib.base.notices import log, warn
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import ModelOptions
+from calib.contracts.model import PolicyOptions
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR, Schedule
@@ -46,15 +46,13 @@ _OFT_MODULES = {
 _Count = Annotated[int, Field(ge=1, le=limits.CHUNK)]
 
 
-class OpenVLAOptions(Options):
-    locations = ModelOptions.locations
-
+class OpenVLAOptions(PolicyOptions):
     checkpoint: str | None = "openvla/openvla-7b"
     revision: str | None = None
     layout: Literal["oft", "autoregressive"] = "oft"
     num_images: Annotated[int, Field(ge=1, le=3)] = 2
     chunk: _Count | None = None
-    center_crop: bool = False
+    center_crop: bool | Literal["auto"] = "auto"
     jpeg: bool | Literal["auto"] = "auto"
     pad_tail: bool = False
     proprio: bool | Literal["auto"] = "auto"
@@ -100,6 +98,8 @@ class OpenVLA(PolicyModel):
         self.statistics = _statistics(checkpoint)
         self.state_width: int | None = None
         """Of the latest processor, which the network's projector must take."""
+        if options.center_crop == "auto":
+            self.options = options.model_copy(update={"center_crop": self._was_trained_on_crops})
 
     @classmethod
     def defaults_for(cls, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,6 +188,13 @@ class OpenVLA(PolicyModel):
 
         self._require_matching_head()
         return (DiffusionNetwork if self.schedule else OpenVLANetwork)(self, use)
+
+    @property
+    def _was_trained_on_crops(self) -> bool:
+        """Upstream fine-tunes plain OpenVLA for LIBERO on random crops, and plays it on the
+        central one. For other robots its scripts do not crop, and no file records the choice."""
+        is_for_libero = bool(self.robots) and all("libero" in key.lower() for key in self.robots)
+        return is_for_libero and not self.is_oft and not self._modules
 
     def _is_variant(self, name: str, module: str) -> bool:
         """The files decide. An option can only insist, as the other way would be wrong."""

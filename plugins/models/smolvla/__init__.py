@@ -7,7 +7,7 @@ from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import ModelOptions
+from calib.contracts.model import PolicyOptions
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.smolvla.processor import SmolVLAProcessor
@@ -32,9 +32,7 @@ _DEFAULTS = {
 }
 
 
-class SmolVLAOptions(Options):
-    locations = ModelOptions.locations
-
+class SmolVLAOptions(PolicyOptions):
     checkpoint: str | None = None
     revision: str | None = None
     base: str | None = None
