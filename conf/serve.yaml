@@ -23,7 +23,7 @@ record: null # a folder for what the robot saw, which calib quantize takes as da
 idle_seconds: 10 # a longer wait for a client's next request ends its recorded episode
 
 seed: 0 # of the policy's noise
-device: auto # such as cpu or cuda:1; auto is CUDA if it works, else the CPU
+device: auto # such as cpu or cuda:1; auto is a GPU that works (CUDA, then Apple's MPS), else the CPU
 dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
 unpack: false # true expands a compact policy's matrices once, for the original's speed and memory
 name: null # of the W&B run; null is server

@@ -13,13 +13,12 @@ from calib.base.notices import warn
 from calib.contracts.cameras import find_camera, short_name
 from calib.contracts.conventions import Convention
 from calib.contracts.episodes import Signal
+from calib.contracts.framing import Size as Size
+from calib.contracts.framing import framing_doubt
 from calib.contracts.model import Inputs
 from calib.contracts.observation import Observation, checked_frames, checked_task, checked_values
 from calib.contracts.sample import Sample, in_real_units, sequence_length
 from calib.files.arrays import Array
-
-Size = tuple[int, int]
-"""Height and width."""
 
 
 class Processor(ABC):
@@ -119,7 +118,11 @@ class Processor(ABC):
 
     def inputs(self, observation: Observation, noise: Array | None = None) -> Inputs:
         """Refuses whatever the network would take without complaint and answer wrongly."""
-        views = self.in_order(self.frames(observation.images))
+        frames = self.frames(observation.images)
+        for camera, history in frames.items():
+            if doubt := framing_doubt(history, self.frame_sizes.get(camera), self.centres_frames):
+                self.warn(f"The image of {camera} {doubt}")
+        views = self.in_order(frames)
         state = None
         if self.state_width is not None:
             state = checked_values(observation.state, (self.state_width,), "state")
@@ -144,6 +147,10 @@ class Processor(ABC):
     def with_actions(self, sample: Sample, actions: Array) -> Sample:
         """For a policy whose actions enter its language model: the sample, with these in it."""
         return sample
+
+    def action_bounds(self) -> Array | None:
+        """[2, width]: the least and the greatest of each action in training, if that is known."""
+        return None
 
     def commands(self, actions: Array, convention: Convention) -> Array:
         """Actions as a robot of this convention takes them. Most policies learnt them that way."""

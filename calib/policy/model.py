@@ -73,6 +73,13 @@ class PolicyModel(Model):
         return {option: only} if option and only and not getattr(self.options, option) else {}
 
     @property
+    def actions_per_chunk(self) -> int | None:
+        """How many of a chunk's actions its own runtime executes, if the checkpoint says."""
+        config = self.checkpoint.json("config.json") if self.checkpoint.has("config.json") else {}
+        stated = config.get("n_action_steps")
+        return stated if isinstance(stated, int) and stated > 0 else None
+
+    @property
     def absent_cameras(self) -> Sequence[str]:
         """As the user named them."""
         return getattr(self.options, "absent_cameras", None) or ()
@@ -129,12 +136,14 @@ class PolicyModel(Model):
         processor = processor or self.deployed_processor()
         processor.require_complete()  # Before any download.
 
+        from calib.policy.memory import loading
         from calib.policy.policy import Policy
         from calib.policy.weights import check_weights, load
 
         network = self.network("act")
         check_weights(network)
-        return Policy(processor, load(network, runtime, fast=fast, unpack=unpack))
+        with loading(network, runtime, unpack):
+            return Policy(processor, load(network, runtime, fast=fast, unpack=unpack))
 
     def fetch_weights(self) -> None:
         from calib.policy.weights import check_weights
@@ -143,11 +152,13 @@ class PolicyModel(Model):
 
     def embedder(self, runtime: Runtime) -> Embedder:
         from calib.nn.tensors import to_numpy
+        from calib.policy.memory import loading
         from calib.policy.weights import leave_table_in_file, load
 
         network = self.network("embed")
         leave_table_in_file(network)
-        load(network, runtime)
+        with loading(network, runtime):
+            load(network, runtime)
 
         def embed(batch: Sequence[Inputs]) -> list[Sample]:
             return [{k: to_numpy(v) for k, v in one.items()} for one in network.embed(batch)]

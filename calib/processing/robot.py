@@ -34,6 +34,8 @@ class Robot:
     """Of the cameras, where the checkpoint states them."""
     filmed: Collection[str] = ()
     """The cameras that the checkpoint has statistics of, which are those of its training data."""
+    names: Mapping[Signal, Sequence[str]] = field(default_factory=dict)
+    """What the checkpoint calls each column of a signal, if it says."""
 
     def width(self, signal: Signal) -> int:
         return sum(self.keys[signal].values())
@@ -99,6 +101,13 @@ class RobotProcessor(Processor):
     def misfit(self, signal: Signal, values: Array) -> str | None:
         statistics = self.robot.normalizers[signal].statistics
         return misfit(values, statistics, whole_motion=signal == "state")
+
+    def action_bounds(self) -> Array | None:
+        stated = self._output.statistics
+        for ends in (("min", "max"), ("q01", "q99")):
+            if all(np.shape(stated.get(end)) == (self.action_width,) for end in ends):
+                return np.array([stated[end] for end in ends], np.float32)
+        return None
 
     def scaled(self, state: Array | None) -> Sample:
         """`state`, normalised, and the `action_units` of an answer to it."""
