@@ -2,6 +2,7 @@
 
 import json
 import math
+import posixpath
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,8 +97,9 @@ _STEP = _object(
     _all("registry_name class state_file", _or_null(_TEXT)),
     config=_object(
         _all("rename_map norm_map", _or_null(_each(_TEXT))),
-        _all("exclude_joints action_names", _or_null(_TEXTS)),
+        _all("exclude_joints action_names normalize_observation_keys", _or_null(_TEXTS)),
         enabled=_FLAG,
+        include_state_in_prompt=_FLAG,
         eps=_NUMBER,
         max_length=_or_null(_SIZE),
         tokenizer_name=_or_null(_TEXT),
@@ -129,6 +131,7 @@ _FILES = {
     "config.json": _CONFIG,
     "dataset_statistics.json": _OPEN_X,
     "model.safetensors.index.json": _object(weight_map=_each(_TEXT)),
+    "norm_stats.json": _object(norm_stats=_STATISTICS),
     "open_clip_config.json": _object(model_cfg=_object(text_cfg=_CLIP)),
     "processor_config.json": _object(_REPEATS, use_meta=_FLAG, robot_config=_or_null(_ROBOTS)),
     **_all("policy_preprocessor.json policy_postprocessor.json", _object(steps=_list(_STEP))),
@@ -172,5 +175,6 @@ def read_settings(path: Path, name: str, label: str) -> dict[str, Any]:
         settings.origin = origin
         return settings
 
-    settings: _Settings = checked(read_json(path), _FILES.get(name, _ANYTHING), ())
+    kind = _FILES.get(posixpath.basename(name), _ANYTHING)
+    settings: _Settings = checked(read_json(path), kind, ())
     return settings

@@ -9,12 +9,17 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.base.paths import user_path
 from calib.files.listing import Kind, Source
 
 __all__ = ["Folder", "Kind", "Source", "Subfolder", "open_source"]
 
-_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)(?:@(\S+))?", re.ASCII)
+_HUB_ID = re.compile(
+    r"(?P<repository>(?P<owner>[A-Za-z0-9][\w.-]*)/[\w.-]+)"
+    r"(?:/(?P<folder>\w[\w.-]*(?:/\w[\w.-]*)*)/?)?(?:@(?P<revision>\S+))?",
+    re.ASCII,
+)
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://(.*)", re.ASCII)
 _HUB_URL = re.compile(
     r"(?:hf://|https?://(?:huggingface|hf)\.co/)(?:datasets/|models/)?([\w.-]+/[\w.-]+)"
@@ -68,6 +73,9 @@ class Subfolder(Source):
         self._whole, self._start = whole, f"{folder}/"
         self.label, self.commit = f"{whole.label}/{folder}", whole.commit
 
+    def at_tag(self, tag: str) -> Source:
+        return Subfolder(self._whole.at_tag(tag), self._start.rstrip("/"))
+
     def walk(self, under: str = "", depth: int = 8) -> list[str]:
         names = self._whole.walk((self._start + under).rstrip("/"), depth)
         return [name.removeprefix(self._start) for name in names]
@@ -83,20 +91,14 @@ class Subfolder(Source):
 
 
 def open_source(location: str, revision: str | None, kind: Kind, key: str) -> Source:
-    """A local path if it exists, else `owner/name[@revision]`. Errors name the setting `key`."""
+    """A local path if it exists, else `owner/name[/folder][@revision]`. Errors name `key`."""
     path = Path(os.path.normpath(user_path(location)))
     if location and path.exists():
         return Folder(path)
-    if hub_id := _HUB_ID.fullmatch(location):
-        from calib.files.hub import open_repository
-
-        repo_id, pinned = hub_id.groups()
-        if pinned and revision and pinned != revision:
-            raise CalibError(
-                f"{key}={location} names one revision, and {key.partition('.')[0]}.revision="
-                f"{revision} another. Give only one."
-            )
-        return open_repository(repo_id, pinned or revision, kind, key)
+    hub_id = _HUB_ID.fullmatch(location)
+    # A long path that starts in a folder here is a mistyped one, and the hub need not hear of it.
+    if hub_id and not (hub_id["folder"] and user_path(hub_id["owner"]).exists()):
+        return _open_id(hub_id, revision, kind, key)
     if url := _URL.fullmatch(location):
         raise CalibError(
             f"{key}={location} is a URL, and calib reads only folders and Hugging Face ids. "
@@ -105,6 +107,35 @@ def open_source(location: str, revision: str | None, kind: Kind, key: str) -> So
     raise CalibError(
         f"{key}={location} does not exist. Give a folder, or a Hugging Face id such as owner/name."
     )
+
+
+def _open_id(hub_id: re.Match[str], revision: str | None, kind: Kind, key: str) -> Source:
+    from calib.files.hub import open_repository
+
+    repo_id, folder, pinned = hub_id.group("repository", "folder", "revision")
+    if pinned and revision and pinned != revision:
+        raise CalibError(
+            f"{key}={hub_id[0]} names one revision, and {key.partition('.')[0]}.revision="
+            f"{revision} another. Give only one."
+        )
+    revision = pinned or revision
+    if kind == "dataset" and not revision and (own := _lerobot_copy(repo_id, folder or "")):
+        log.info("Using %s, as LeRobot does. For the hub's copy, add @main to the id.", own)
+        return Folder(own)
+    repository = open_repository(repo_id, revision, kind, key)
+    if folder and not repository.walk(folder):
+        raise CalibError(f"{repo_id} has no folder {folder}. Correct {key}.")
+    return Subfolder(repository, folder) if folder else repository
+
+
+def _lerobot_copy(repo_id: str, folder: str) -> Path | None:
+    """Where LeRobot records and edits a dataset, and looks for it before it asks the hub."""
+    from huggingface_hub.constants import HF_HOME
+
+    root = user_path(os.environ.get("HF_LEROBOT_HOME") or f"{HF_HOME}/lerobot") / repo_id
+    is_old_download = (root / ".cache/huggingface/download").exists()  # LeRobot passes these over.
+    is_dataset = (root / folder / "meta/info.json").is_file()
+    return root / folder if is_dataset and not is_old_download else None
 
 
 def _instead_of(url: re.Match[str], key: str) -> str:

@@ -12,14 +12,14 @@ from calib.files.arrays import Array, index_safetensors, widened
 from calib.files.checkpoint import Checkpoint
 from calib.processing.normalization import Normalizer
 from calib.processing.robot import Robot
-from calib.processing.text import Vocabulary
+from calib.processing.text import Vocabulary, own_vocabulary
 
 DEFAULTS = {"chunk_size": 50, "max_state_dim": 32, "max_action_dim": 32}
 _PIPELINES = ("policy_preprocessor.json", "policy_postprocessor.json")
 _RELATIVE_STEPS = ("relative_actions_processor", "delta_actions_processor")  # The second: 0.5.1
 _KNOWN_STEPS = re.compile(
     r"(rename_observations|to_batch|device|(un)?normalizer|tokenizer|\w+_new_line"
-    r"|(relative|delta|absolute)_actions)_processor"
+    r"|(relative|delta|absolute)_actions|render_(runtime|training)_messages)_processor"
 )
 
 
@@ -59,6 +59,24 @@ class LeRobotFiles:
     @property
     def cameras(self) -> list[str]:
         return [key for key in self._features("input", "VISUAL") if "empty_camera" not in key]
+
+    @property
+    def image_shapes(self) -> dict[str, list[int]]:
+        return {key: self.config["input_features"][key]["shape"] for key in self.cameras}
+
+    @property
+    def filmed(self) -> list[str]:
+        """Training saves the statistics of every camera of its dataset, renamed or not."""
+        keys = (*self.cameras, *self.renames)
+        return [key for key in keys if self.statistics("normalizer_processor", key)]
+
+    @property
+    def column_names(self) -> dict[Signal, list[str]]:
+        """LeRobot saves the action's names, and its rollout orders the state by them too."""
+        stated = self.config.get("action_feature_names")
+        stated = stated or (self.relative_step or {}).get("action_names") or ()
+        names = [str(name) for name in stated]
+        return {"state": names, "action": names}
 
     @property
     def renames(self) -> Mapping[str, str]:
@@ -101,12 +119,12 @@ class LeRobotFiles:
         }
 
     def robot(self) -> Robot:
-        state, action = self._features("input", "STATE"), self._features("output", "ACTION")
-        state = {key: state[key] for key in state if key == "observation.state" or len(state) == 1}
+        state = _in_use(self._features("input", "STATE"), "observation.state")
+        action = _in_use(self._features("output", "ACTION"), "action")
         if len(state) != 1 or len(action) != 1:
             raise CalibError(
-                f"{self.checkpoint.label} should list one STATE and one ACTION feature in its "
-                "config.json. Use a checkpoint that was trained on a robot's data."
+                f"{self.checkpoint.label} should list the features observation.state and action "
+                "in its config.json. Use a checkpoint that was trained on a robot's data."
             )
         (state_key,), (action_key,) = state, action
         for_state = self._normalizer("normalizer_processor", state_key, "state")
@@ -124,12 +142,13 @@ class LeRobotFiles:
             unnormalizer,
             self.renames,
             self._relative(width),
+            image_shapes=self.image_shapes,
+            filmed=self.filmed,
+            names=self.column_names,
         )
 
     def own_vocabulary(self) -> Vocabulary | None:
-        """Only newer checkpoints bring their tokenizer."""
-        folders = (f for f in ("tokenizer/", "") if self.checkpoint.has(f"{f}tokenizer.json"))
-        return next((Vocabulary(self.checkpoint, folder) for folder in folders), None)
+        return own_vocabulary(self.checkpoint)
 
     def _features(self, side: str, kind: str) -> dict[str, int]:
         features = (self.config.get(f"{side}_features") or {}).items()
@@ -188,4 +207,12 @@ class LeRobotFiles:
         if is_old and any((values == math.inf).all() for values in statistics.values()):
             statistics = {}  # LeRobot 0.3 filled those that it had not been given with infinity.
         mode, eps = modes.get(signal.upper(), "IDENTITY"), settings.get("eps", 1e-8)
+        chosen = settings.get("normalize_observation_keys")
+        if signal == "state" and chosen is not None and key not in chosen:
+            mode = "IDENTITY"
         return Normalizer(mode, statistics, eps, always_add_eps=is_old, signal=signal)
+
+
+def _in_use(features: Mapping[str, int], usual: str) -> Mapping[str, int]:
+    """LeRobot lists every column of the training data, and a policy reads one of each kind."""
+    return {usual: features[usual]} if usual in features else features

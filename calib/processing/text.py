@@ -57,6 +57,12 @@ class Vocabulary:
         return np.repeat(ids, repeats)
 
 
+def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
+    """Only newer checkpoints bring their tokenizer."""
+    folders = (f for f in ("tokenizer/", "") if checkpoint.has(f"{f}tokenizer.json"))
+    return next((Vocabulary(checkpoint, folder) for folder in folders), None)
+
+
 def read_chat_template(checkpoint: Checkpoint, default: str | None = None) -> str:
     if checkpoint.has("chat_template.jinja"):
         return read_text(checkpoint.path("chat_template.jinja"))

@@ -2,6 +2,7 @@
 plugin: auto
 checkpoint: null # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
+absent_cameras: null # those that the policy is to run without, such as [camera3]
 # The rest belong to some families only. Left null, each has its family's default.
 base: null # the backbone's config and tokenizer, if not those that the checkpoint names
 statistics: null # auto, checkpoint, dataset: whose statistics scale the state and actions
@@ -20,6 +21,8 @@ robot: null # EO-1: which of its robots, when it has several
 embodiment: null # GR00T: which of its robots, when it has several
 base_model: null # GR00T: for a LeRobot checkpoint's sizes, if not its base_model_path
 prompt_style: null # pi0, pi0.5: auto, current, lerobot_0_4
+openpi_config: null # openpi's checkpoints: the name of the training config, such as pi05_libero
+openpi: null # openpi's checkpoints: your own config's values, such as {action_horizon:20}
 robot_description: null # RynnValue: such as "a Franka single-arm robot"
 camera_description: null # RynnValue: such as "the main camera"
 attention: null # RynnValue: auto, isolated, causal

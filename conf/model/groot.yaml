@@ -6,3 +6,4 @@ embodiment: null # which of the checkpoint's robots, such as libero_sim; null is
 base: null # the backbone's config and tokenizer; null is the gated model that the checkpoint names
 base_model: null # for a LeRobot checkpoint's sizes; null is its base_model_path
 sizes: null # those sizes, as a set or a compact policy records them
+absent_cameras: null # those that the policy is to run without, such as [camera3]

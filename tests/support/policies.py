@@ -10,6 +10,7 @@ from tests.support.running import edit_json
 
 CAMERAS = ("image", "wrist_image")
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+_OPENPI_STATISTICS = ("mean", "std", "q01", "q99")
 QWEN_TOKENS = [
     *("<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|video_pad|>", "<|vla|>"),
     *(f"<|{a}_{b}|>" for a in ("vision", "action", "state") for b in ("start", "pad", "end")),
@@ -161,6 +162,33 @@ def pi0(path, cameras=CAMERAS, state=8, action=7, **config):
     for name in ("action_in_proj", "action_out_proj", *inputs):
         tensors |= linear(name, 32, 32)
     save(_named("model.", tensors), path / "model.safetensors")
+    return path
+
+
+def as_openpi(path, state=8, action=7, asset="me/my_arm", trained_as=None, padded=False):
+    """Turns a tiny pi0 or pi0.5 into what openpi's conversion leaves or, given a training config
+    as a dictionary, into what its trainer does."""
+    for file in [*path.glob("p*.*"), path / "config.json"]:
+        file.unlink()
+    weights = load_file(path / "model.safetensors")
+    save(
+        {n.removeprefix("model."): v.clone() for n, v in weights.items()},
+        path / "model.safetensors",
+    )
+    stated = {
+        key: {
+            n: statistics(width)[n].tolist() + [0] * padded * (32 - width)
+            for n in _OPENPI_STATISTICS
+        }
+        for key, width in (("state", state), ("actions", action))
+    }
+    write(path, {f"assets/{asset}/norm_stats.json": {"norm_stats": stated}})
+    if trained_as is None:
+        sizes = {"action_dim": 32, "action_horizon": 10, "paligemma_variant": "gemma_2b"}
+        write(path, {"config.json": sizes})
+    else:
+        torch.save({"global_step": 1, "config": trained_as}, path / "metadata.pt")
+        torch.save({"state": {}, "param_groups": []}, path / "optimizer.pt")
     return path
 
 

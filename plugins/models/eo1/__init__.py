@@ -65,7 +65,8 @@ class EO1(PolicyModel):
         self.base = (
             None if self.is_native else self.checkpoint.base(options.base, config["vlm_base"])
         )
-        texts, backbone = self.base or self.checkpoint, config.get("vlm_config") or config
+        texts = self.base or self.checkpoint
+        backbone = config.get("vlm_config") or texts.json("config.json")
         self.text_config = backbone.get("text_config") or backbone
         self.vision_config = backbone["vision_config"]
         self.vocabulary = Vocabulary(texts, added=[] if self.is_native else ADDED_BY_LEROBOT)
@@ -73,12 +74,16 @@ class EO1(PolicyModel):
         self.images = self.videos = ImageSettings.read(texts.json("preprocessor_config.json"))
         if texts.has(_VIDEO_SETTINGS):
             self.videos = ImageSettings.read(texts.json(_VIDEO_SETTINGS))
+        self.has_recipe = False
+        """Whether LeRobot rendered its training messages by a recipe."""
         if self.is_native:
             settings = self.checkpoint.json("processor_config.json").get("robot_config") or {}
             self.chunk = settings.get("action_chunk_size") or config["action_chunk_size"]
             state_width = settings.get("max_state_dim") or config["max_action_dim"]
         else:
-            self._only_robot = LeRobotFiles(self.checkpoint, config, own_steps=_OWN_STEPS).robot()
+            files = LeRobotFiles(self.checkpoint, config, own_steps=_OWN_STEPS)
+            self._only_robot = files.robot()
+            self.has_recipe = bool(files.step("render_training_messages_processor").get("recipe"))
             settings, self.chunk, state_width = {}, config["chunk_size"], config["max_state_dim"]
             limits = {f"{end}_pixels": config.get(f"image_{end}_pixels") for end in ("min", "max")}
             self.images = replace(self.images, **{k: v for k, v in limits.items() if v})

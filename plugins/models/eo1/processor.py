@@ -40,9 +40,14 @@ class EO1Processor(RobotProcessor):
         """At inference the sequence ends with the action rows: nothing after them is computed."""
         model, training = self.model, self.model.options.layout == "training"
         grids = [model.images.grid(*size) for size in sizes]
-        content = [*[{"type": "image"}] * len(sizes), _text(f"{_STATE}{task}<|vla|>")]
-        system = _PHYSICAL_SYSTEM if training or not model.is_native else None
-        ids, segments = self._encode(self._chat(system, content) + _ACTIONS, images=grids, chunks=1)
+        images = [{"type": "image"}] * len(sizes)
+        if training and model.has_recipe:
+            # LeRobot gives a frame without language annotations its task twice, and no system turn.
+            chat = self._chat(None, [*images, _text(_STATE + task)], [_text(f"{task}<|vla|>")])
+        else:
+            system = _PHYSICAL_SYSTEM if training or not model.is_native else None
+            chat = self._chat(system, [*images, _text(f"{_STATE}{task}<|vla|>")])
+        ids, segments = self._encode(chat + _ACTIONS, images=grids, chunks=1)
         actions = np.flatnonzero(segments == Segment.ACTION)
         end = len(ids) if training else actions[-1] + 1
         sample = token_rows(ids[:end], segments[:end], "causal")
@@ -67,14 +72,15 @@ class EO1Processor(RobotProcessor):
             "video_grid_thw": np.array(grids, np.int64),
         }
 
-    def _chat(self, system: str | None, content: list[dict[str, str]]) -> str:
+    def _chat(self, system: str | None, *contents: list[dict[str, str]]) -> str:
         """With no system text, the checkpoint's template supplies its own."""
         template = self.model.template
         system = system or (None if "system" in template else _PLAIN_SYSTEM)
         turns: list[dict[str, Any]] = (
             [{"role": "system", "content": [_text(system)]}] if system else []
         )
-        return render_chat(template, [*turns, {"role": "user", "content": content}], answer=True)
+        turns += [{"role": "user", "content": content} for content in contents]
+        return render_chat(template, turns, answer=True)
 
     def _encode(
         self, text: str, images: Grids = (), videos: Grids = (), chunks: int = 0

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from calib.base.errors import CalibError, shortlist, suggest
+from calib.contracts.column_names import flat_names
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signal
 from calib.processing.normalization import Normalizer
@@ -48,11 +49,16 @@ class Robots:
             }
             for signal in SIGNALS
         }
+        features = settings["features"][name]
+        names = {
+            signal: [n for key in keys[signal] for n in flat_names(features[key].get("names"))]
+            for signal in SIGNALS
+        }
         normalizers = {s: self._normalizer(name, list(keys[s]), s) for s in SIGNALS}
         for signal, normalizer in normalizers.items():
             if normalizer.width not in (None, sum(keys[signal].values())):
                 keys[signal] = {signal: normalizer.width or 0}  # The statistics are what runs.
-        return Robot(settings["select_video_keys"][name], keys, normalizers)
+        return Robot(settings["select_video_keys"][name], keys, normalizers, names=names)
 
     def unknown_robot(self, cameras: Sequence[str]) -> Robot:
         """With no statistics, so that a dataset gives its own, and its widths."""

@@ -1,6 +1,5 @@
 """pi0: PaliGemma reads images and a prompt, and an action expert reads its keys and values."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -11,14 +10,19 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
+from calib.files import openpi
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
+from calib.files.documents import read_json
+from calib.plugins.models.pi0.openpi_configs import OpenpiSettings
+from calib.plugins.models.pi0.openpi_files import OpenpiFiles
+from calib.plugins.models.pi0.openpi_processor import AlohaProcessor, OpenpiProcessor
 from calib.plugins.models.pi0.processor import Pi0Processor
 from calib.policy.model import PolicyModel
 from calib.policy.robot_feed import RobotFeed, StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
 from calib.processing.robot import Robot
-from calib.processing.text import Vocabulary
+from calib.processing.text import Vocabulary, own_vocabulary
 
 if TYPE_CHECKING:
     from calib.nn.network import Network
@@ -30,7 +34,10 @@ _DEFAULTS = {
     "num_inference_steps": 10,
     **DEFAULTS,
 }
-_REFUSED = ("use_visual_memory", "use_proprioceptive_memory", "rtc_training_max_delay")
+_REFUSED = ("use_visual_memory", "use_proprioceptive_memory")
+_TRAINING_CONFIG = "train_config.json"
+_TRAINER_KEYS = {"dataset", "policy", "steps", "use_policy_training_preset"}
+"""A file without these was not written by LeRobot's trainer, and dates nothing."""
 _WIDTHS = {"gemma_2b": 2048, "gemma_300m": 1024}
 
 
@@ -38,6 +45,8 @@ class Pi0Options(ModelOptions):
     base: str | None = None
     statistics: StatisticsSource = "auto"
     prompt_style: Literal["auto", "current", "lerobot_0_4"] = "auto"
+    openpi_config: str | None = None
+    openpi: OpenpiSettings | None = None
 
 
 class Pi0(PolicyModel):
@@ -47,27 +56,23 @@ class Pi0(PolicyModel):
     own_steps: ClassVar[Sequence[str]] = ()
 
     def __init__(self, options: Pi0Options) -> None:
-        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
-        defaults = _DEFAULTS | {"tokenizer_max_length": self.prompt_length}
-        self.config = self.checkpoint.config(self.family, *self.types, defaults=defaults)
-        if "proj_width" in self.config:
-            raise CalibError(
-                f"{self.checkpoint.label} is of LeRobot 0.3's pi0, which has other tensors and "
-                "pads images otherwise. Use one that LeRobot 0.4 or later saved."
-            )
-        self.files = LeRobotFiles(
-            self.checkpoint, self.config, own_steps=self.own_steps, refused=_REFUSED
-        )
-        if options.prompt_style == "auto":
-            options = options.model_copy(update={"prompt_style": self._style_of_training()})
         super().__init__(options)
-        self.robot = self.files.robot()
-        vocabulary = self.files.own_vocabulary()
-        if vocabulary is None:
-            named = self.files.step("tokenizer_processor").get("tokenizer_name") or _TOKENIZER
-            self.base = self.checkpoint.base(options.base, named)
-            vocabulary = Vocabulary(self.base)
-        self.vocabulary = vocabulary
+        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        self.is_openpi = openpi.is_pytorch(self.checkpoint)
+        self._robot: Robot | CalibError = (
+            self._read_openpi() if self.is_openpi else self._read_lerobot()
+        )
+
+    @property
+    def robot(self) -> Robot:
+        """An openpi checkpoint that needs keys can still be inspected, so its refusal waits."""
+        if isinstance(self._robot, CalibError):
+            raise self._robot
+        return self._robot
+
+    @property
+    def variant(self) -> str | None:
+        return "openpi" if self.is_openpi else None
 
     @property
     def is_of_lerobot_0_4(self) -> bool:
@@ -103,7 +108,13 @@ class Pi0(PolicyModel):
         return self._processor(self.robot)
 
     def feed(self, dataset: Dataset) -> RobotFeed:
-        feed = Pi0Feed(dataset, self.robot, self._processor, self.options.statistics)
+        robot, statistics = self.robot, self.options.statistics
+        if self.is_openpi and statistics == "dataset":
+            raise CalibError(
+                "An openpi checkpoint's statistics describe the data after its training config's "
+                "transforms, so the dataset's do not replace them. Leave out model.statistics."
+            )
+        feed = Pi0Feed(dataset, robot, self._processor, statistics)
         feed.layout["prompt_style"] = self.options.prompt_style
         return feed
 
@@ -113,16 +124,94 @@ class Pi0(PolicyModel):
         return Pi0Network(self, use)
 
     def _processor(self, robot: Robot) -> Pi0Processor:
+        if (settings := self.options.openpi) is None:
+            return self._lerobot_processor(robot)
+        kind = AlohaProcessor if settings.adapt_to_pi else OpenpiProcessor
+        return kind(robot, self, spells_state=bool(settings.discrete_state_input))
+
+    def _lerobot_processor(self, robot: Robot) -> Pi0Processor:
         return Pi0Processor(robot, self)
 
+    def _read_lerobot(self) -> Robot:
+        checkpoint, options = self.checkpoint, self.options
+        defaults = _DEFAULTS | {"tokenizer_max_length": self.prompt_length}
+        self.config = checkpoint.config(self.family, *self.types, defaults=defaults)
+        if "proj_width" in self.config:
+            raise CalibError(
+                f"{checkpoint.label} is of LeRobot 0.3's pi0, which has other tensors and "
+                "pads images otherwise. Use one that LeRobot 0.4 or later saved."
+            )
+        if options.openpi_config or options.openpi:
+            raise CalibError(
+                f"{checkpoint.label} is LeRobot's, and its own files say how it is run. "
+                "Leave out model.openpi_config and model.openpi."
+            )
+        self.files = LeRobotFiles(
+            checkpoint, self.config, own_steps=self.own_steps, refused=_REFUSED
+        )
+        self.config["tokenizer_max_length"] = self.files.prompt_length
+        if options.prompt_style == "auto":
+            self.options = options.model_copy(update={"prompt_style": self._style_of_training()})
+        robot = self.files.robot()
+        self._read_vocabulary(self.files.step("tokenizer_processor").get("tokenizer_name"))
+        return robot
+
+    def _read_openpi(self) -> Robot | CalibError:
+        checkpoint, options = self.checkpoint, self.options
+        if options.prompt_style != "auto":
+            raise CalibError(
+                f"{checkpoint.label} is in openpi's layout, and gets openpi's prompt. "
+                "Leave out model.prompt_style."
+            )
+        if openpi.has_weights_at_hand(checkpoint) and (
+            (found := openpi.family(checkpoint, None)) not in self.types
+        ):
+            raise CalibError(
+                f"{checkpoint.label} is openpi's {found}, which model={self.family} does not read. "
+                f"Use model={found}."
+            )
+        files = OpenpiFiles(checkpoint, "pi05" in self.types, self.prompt_length)
+        self.config = files.sizes
+        try:
+            settings, robot = files.settle(
+                options.openpi_config, options.openpi or OpenpiSettings()
+            )
+        except CalibError as refusal:
+            return refusal
+        # Sets and compact policies record the options, and so need none of this to be found again.
+        self.options = options.model_copy(update={"openpi": settings})
+        self.config["chunk_size"] = settings.action_horizon
+        self.config["tokenizer_max_length"] = settings.max_token_len
+        self._read_vocabulary(None)
+        return robot
+
+    def _read_vocabulary(self, named: str | None) -> None:
+        vocabulary = own_vocabulary(self.checkpoint)
+        if vocabulary is None:
+            self.base = self.checkpoint.base(self.options.base, named or _TOKENIZER)
+            vocabulary = Vocabulary(self.base)
+        self.vocabulary = vocabulary
+
     def _style_of_training(self) -> str:
-        """No file records LeRobot's version, but a step for relative actions rules out 0.4."""
-        is_named_so = re.search(r"[_-]v04\d", self.checkpoint.label)
-        if not is_named_so or self.files.relative_step is not None:
+        """No file names LeRobot's version. But its trainer saves all of its settings, and
+        `cudnn_deterministic` came with 0.5.0, the release that changed these inputs."""
+        source = self.checkpoint.source  # The options keep the answer, so the file is not counted.
+        if not source.has(_TRAINING_CONFIG):
+            if "use_relative_actions" not in self.config:  # Every version from 0.5.1 on saves it.
+                log.info(
+                    "%s has no %s, so it gets the inputs that LeRobot gives it today. If LeRobot "
+                    "0.4 trained it, set model.prompt_style=lerobot_0_4.",
+                    self.checkpoint.label,
+                    _TRAINING_CONFIG,
+                )
+            return "current"
+        settings = read_json(source.path(_TRAINING_CONFIG))
+        if "cudnn_deterministic" in settings or not settings.keys() >= _TRAINER_KEYS:
             return "current"
         log.info(
-            "By its name %s was trained with LeRobot 0.4, so it gets that version's inputs. "
+            "By its %s, %s was trained with LeRobot 0.4, so it gets that version's inputs. "
             "For what a later LeRobot feeds it, set model.prompt_style=current.",
+            _TRAINING_CONFIG,
             self.checkpoint.label,
         )
         return "lerobot_0_4"

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from calib.contracts.tensor_index import Use
 from calib.plugins.models.pi0 import Pi0
-from calib.plugins.models.pi05.processor import Pi05Processor
+from calib.plugins.models.pi05.processor import STATE_STEP, Pi05Processor
 from calib.processing.robot import Robot
 
 if TYPE_CHECKING:
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 class Pi05(Pi0):
     types = ("pi05",)
     prompt_length = 200
-    own_steps = ("pi05_prepare_state_tokenizer_processor_step",)
+    own_steps = (STATE_STEP,)
 
     def build(self, use: Use) -> "Network":
         from calib.plugins.models.pi05.network import Pi05Network
 
         return Pi05Network(self, use)
 
-    def _processor(self, robot: Robot) -> Pi05Processor:
+    def _lerobot_processor(self, robot: Robot) -> Pi05Processor:
         return Pi05Processor(robot, self)

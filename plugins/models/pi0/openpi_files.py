@@ -1,0 +1,205 @@
+"""Settles how an openpi checkpoint is run, from its files, its training config and the keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import isqrt
+from typing import Any
+
+import numpy as np
+
+from calib.base.errors import CalibError, DamagedDataError, shortlist, suggest
+from calib.base.notices import log, warn
+from calib.contracts.episodes import Signal
+from calib.files import openpi
+from calib.files.arrays import Array
+from calib.files.checkpoint import Checkpoint
+from calib.plugins.models.pi0.openpi_configs import (
+    ALOHA_WIDTH,
+    CONFIGS,
+    OpenpiSettings,
+    recorded_settings,
+)
+from calib.plugins.models.pi0.processor import PATCH
+from calib.processing.normalization import Normalizer
+from calib.processing.ranges import sound_statistics
+from calib.processing.robot import SIGNALS, Robot
+
+_EPS = 1e-6
+_RESTORE = "Restore its norm_stats.json."
+_EXAMPLES = {
+    "cameras": "[base,left_wrist]",
+    "delta_actions": "[6,-1]",
+    "action_horizon": "50",
+    "discrete_state_input": "true",
+    "adapt_to_pi": "false",
+}
+"""The settings that have no default, each with a value to show its form."""
+
+
+@dataclass(frozen=True)
+class OpenpiNormalizer(Normalizer):
+    """It adds its epsilon both ways, and works in float64, which decides the state's bins."""
+
+    def __call__(self, values: Array) -> Array:
+        first, second = self._exact_pair
+        if self.mode == "MEAN_STD":
+            return np.asarray((values - first) / (second + _EPS))
+        return np.asarray((values - first) / (second - first + _EPS) * 2 - 1)
+
+    def units(self, width: int) -> Array:
+        first, second = self._exact_pair
+        if self.mode == "MEAN_STD":
+            return np.array([second + _EPS, first])
+        half = (second - first + _EPS) / 2
+        return np.array([half, first + half])
+
+    @cached_property
+    def _exact_pair(self) -> list[Array]:
+        return sound_statistics(self.statistics, self.needs, self.signal)
+
+
+class OpenpiFiles:
+    def __init__(self, checkpoint: Checkpoint, is_pi05: bool, prompt_length: int) -> None:
+        self._checkpoint, self._is_pi05 = checkpoint, is_pi05
+        self._defaults = {"max_token_len": prompt_length, "use_quantile_norm": is_pi05}
+        self._recorded = openpi.recorded(checkpoint)
+        self._layout = f"{checkpoint.label} is in openpi's layout"
+        variants = (
+            self._recorded.get(f"{part}_variant") for part in ("paligemma", "action_expert")
+        )
+        if checkpoint.has("config.json") and any("lora" in str(variant) for variant in variants):
+            warn(
+                f"{checkpoint.label} was converted from a LoRA fine-tune, and openpi's script "
+                "drops the adapters. Unless you merged them first, it lacks what they learnt."
+            )
+
+    @cached_property
+    def sizes(self) -> dict[str, Any]:
+        """Under LeRobot's names. openpi's code fixes all but the padded width."""
+        checkpoint, side = self._checkpoint, 224
+        width = self._recorded.get("action_dim", 32)
+        if openpi.has_weights_at_hand(checkpoint):
+            for name in checkpoint.weight_map:
+                if name.endswith("action_in_proj.weight"):
+                    width = checkpoint.tensor(name).shape[-1]
+                elif name.endswith("embeddings.position_embedding.weight"):
+                    side = PATCH * isqrt(checkpoint.tensor(name).shape[0])
+        if type(width) is not int:
+            raise DamagedDataError(f"{self._layout}, and its action_dim is no number. Restore it.")
+        return {
+            "image_resolution": [side, side],
+            "max_state_dim": width,
+            "max_action_dim": width,
+            "num_inference_steps": 10,
+            "paligemma_variant": self._recorded.get("paligemma_variant", "gemma_2b"),
+        }
+
+    def settle(self, name: str | None, keys: OpenpiSettings) -> tuple[OpenpiSettings, Robot]:
+        """Every setting, and the robot that they describe. `name` is that of a training config."""
+        given = keys.model_dump(exclude_none=True)
+        config = self._config(name, given)
+        found = self._defaults | config | given
+        found["asset_id"] = self._asset(given.get("asset_id"), config.get("asset_id"))
+        normalizers = {}
+        for signal in SIGNALS:
+            key = f"{signal}_width"
+            normalizers[signal] = self._normalizer(signal, found, is_given=key in given)
+            found[key] = normalizers[signal].width
+        fits_aloha = found["state_width"] == found["action_width"] == ALOHA_WIDTH
+        if not fits_aloha and found.setdefault("adapt_to_pi", False):
+            raise CalibError(
+                f"{self._layout}, and adapt_to_pi needs ALOHA's {ALOHA_WIDTH} state and action "
+                f"values, where it has {found['state_width']} and {found['action_width']}. "
+                "Correct model.openpi_config or model.openpi."
+            )
+        if not self._is_pi05:
+            found["discrete_state_input"] = False  # openpi passes it on for pi0.5 alone.
+        self._require_settled(found)
+        settings = OpenpiSettings.parse(found, "model.openpi")
+        if settings != keys:
+            told = ", ".join(f"{key}={value}" for key, value in settings)
+            log.info("%s, and is run with %s.", self._layout, told)
+        return settings, self._robot(found, normalizers)
+
+    def _config(self, name: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings of the named or the recorded training config, and those in the files."""
+        own = str(self._recorded.get("name", ""))
+        if name is not None and name not in CONFIGS:
+            raise CalibError(
+                f"model.openpi_config={name} is none of openpi's configs of pi0 and pi0.5. "
+                f"{suggest(name, CONFIGS)} Describe a config of your own with model.openpi "
+                "instead (docs/checkpoints.md)."
+            )
+        stock = dict(CONFIGS.get(name or own, {}))
+        recorded = recorded_settings(self._recorded, is_stock=own in CONFIGS)
+        if stock.pop("pi05", self._is_pi05) != self._is_pi05:
+            raise CalibError(
+                f"{self._layout} and is run as {'pi0.5' if self._is_pi05 else 'pi0'}, which the "
+                f"config {name or own} is not. Correct model.openpi_config."
+            )
+        for key in sorted(recorded.keys() & stock.keys() - given.keys()):
+            if name not in (None, own) and recorded[key] != stock[key]:
+                raise CalibError(
+                    f"{self._layout} and records {key}={recorded[key]}, where the config {name} "
+                    f"has {stock[key]}. Correct model.openpi_config, or choose with "
+                    f"'model.openpi={{{key}:VALUE}}'."
+                )
+        return stock | recorded
+
+    def _asset(self, given: str | None, usual: str | None) -> str:
+        files = openpi.statistics_files(self._checkpoint)
+        if not files:
+            raise CalibError(
+                f"{self._layout}, but has no assets/ASSET_ID/norm_stats.json, so its actions would "
+                "mean nothing. Copy the folder assets of the JAX checkpoint or the training run "
+                "into it; openpi's conversion often leaves that out."
+            )
+        chosen = given or (next(iter(files)) if len(files) == 1 else usual)
+        if chosen is None or chosen not in files:
+            raise CalibError(
+                f"{self._layout}, and has statistics for {shortlist(files, 30)}. Name its training "
+                "config with model.openpi_config, or choose with 'model.openpi={asset_id:NAME}'."
+            )
+        return chosen
+
+    def _normalizer(self, signal: Signal, found: Mapping[str, Any], is_given: bool) -> Normalizer:
+        """openpi used to pad before it took statistics, so those may end in columns of zeros."""
+        file = openpi.statistics_files(self._checkpoint)[found["asset_id"]]
+        stated = self._checkpoint.json(file)["norm_stats"][
+            "actions" if signal == "action" else signal
+        ]
+        mode = "QUANTILES" if found["use_quantile_norm"] else "MEAN_STD"
+        names = ("mean", "std", *(("q01", "q99") if mode == "QUANTILES" else ()))
+        arrays = sound_statistics(stated, names, signal, _RESTORE)
+        stored = used = len(arrays[0])
+        if stored == self.sizes["max_action_dim"]:
+            used = len(np.trim_zeros(np.abs(arrays[0]) + arrays[1], "b"))
+        width = found.get(f"{signal}_width", used)
+        if not 0 < width <= stored or (width < used and not is_given):
+            raise CalibError(
+                f"{self._layout}, and has statistics for {used} {signal} values, where {width} "
+                f"are expected. Correct model.openpi_config, or give the right number with "
+                f"'model.openpi={{{signal}_width:N}}'."
+            )
+        statistics = {name: values[:width] for name, values in zip(names, arrays, strict=True)}
+        return OpenpiNormalizer(mode, statistics, _EPS, signal=signal)
+
+    def _require_settled(self, found: Mapping[str, Any]) -> None:
+        if missing := [key for key in _EXAMPLES if key not in found]:
+            example = "pi05_libero" if self._is_pi05 else "pi0_droid"
+            keys = ",".join(f"{key}:{_EXAMPLES[key]}" for key in missing)
+            raise CalibError(
+                f"{self._layout}, whose files do not say how it was trained. If it was with one of "
+                f"openpi's own configs, name that, as in model.openpi_config={example}. Otherwise "
+                f"give your config's values in the form 'model.openpi={{{keys}}}' "
+                "(docs/checkpoints.md)."
+            )
+
+    def _robot(self, found: Mapping[str, Any], normalizers: Mapping[Signal, Normalizer]) -> Robot:
+        cameras, runs = found["cameras"], found["delta_actions"]
+        if len(set(cameras)) < len(cameras):
+            raise CalibError("model.openpi names a camera twice. Give each slot its own name.")
+        relative = [run > 0 for run in runs for _ in range(min(abs(run), found["action_width"]))]
+        widths = {signal: {str(signal): found[f"{signal}_width"]} for signal in SIGNALS}
+        return Robot(cameras, widths, normalizers, relative=relative)
