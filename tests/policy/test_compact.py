@@ -123,7 +123,9 @@ def test_it_carries_the_choices_that_it_was_calibrated_with(copy, libero, tmp_pa
     shutil.rmtree(checkpoint)
     np.testing.assert_allclose(answer(calib.load_policy(folder)), expected, atol=1e-5)
     assert "was made with" not in caplog.text
-    calib.load_policy(folder, model="openvla_oft")
+    with pytest.raises(CalibError, match=r"num_images=1, and now gets 2\. Use model=auto"):
+        calib.load_policy(folder, model="openvla_oft")
+    assert len(calib.load_policy(folder, num_images=2).cameras) == 2
     assert "was made with model.num_images=1, and now gets 2" in caplog.text
 
 

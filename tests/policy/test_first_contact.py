@@ -70,6 +70,7 @@ def test_pi05_gets_the_prompt_that_it_was_trained_on(publish, hub_here, tiny, mo
     folder = publish("pi05", name)
     policies.set_cameras(folder, "image", "image2", "empty_camera_0")
     policies.set_step(folder, "tokenizer_processor", tokenizer_name=PALIGEMMA, max_length=200)
+    policies.write(folder, {"train_config.json": policies.TRAINED_BY_0_4})
     (folder / "tokenizer.json").unlink()
     hub_here.repositories[PALIGEMMA] = tiny("pi05")
     samples, cameras, warnings = contact("pi05")

@@ -11,6 +11,8 @@ from tests.support.running import edit_json
 CAMERAS = ("image", "wrist_image")
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 _OPENPI_STATISTICS = ("mean", "std", "q01", "q99")
+TRAINED_BY_0_4 = {"dataset": {}, "policy": {}, "steps": 100, "use_policy_training_preset": True}
+"""A train_config.json without the settings that later versions added."""
 QWEN_TOKENS = [
     *("<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|video_pad|>", "<|vla|>"),
     *(f"<|{a}_{b}|>" for a in ("vision", "action", "state") for b in ("start", "pad", "end")),
