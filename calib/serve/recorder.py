@@ -4,7 +4,8 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -18,7 +19,7 @@ from calib.contracts.observation import Observation
 from calib.files.arrays import Array
 from calib.files.recording import EpisodeWriter, Header
 
-_MOST_STEPS = 2000  # of an episode: its index is held in memory, and a kill loses it whole
+_MOST_STEPS = 2000  # of an episode, since the index of its file is held in memory
 _MOST_UNWRITTEN = 64
 
 
@@ -42,6 +43,8 @@ class Recorder:
         self._deadlines: dict[str, float] = {}
         self._news: SimpleQueue[tuple[float, Callable[[], object]] | None] = SimpleQueue()
         self._room = BoundedSemaphore(_MOST_UNWRITTEN)
+        # Copying a long episode takes seconds, for which new steps cannot wait.
+        self._finisher = ThreadPoolExecutor(1, "finisher")
         self._thread = Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
@@ -58,7 +61,7 @@ class Recorder:
         if self._room.acquire(blocking=False):
             self._tell(self._write, client, time.time(), observation, actions)
         else:
-            self._tell(self._lose, 1, "Requests come faster than they can be written.")
+            self._tell(self._lose, "Requests come faster than they can be written.")
 
     def end(self, client: str) -> None:
         self._tell(self._finish, client)
@@ -66,6 +69,7 @@ class Recorder:
     def close(self) -> None:
         self._news.put(None)
         self._thread.join()
+        self._finisher.shutdown()
 
     def _tell(self, action: Callable[..., object], *arguments: object) -> None:
         self._news.put((time.monotonic(), partial(action, *arguments)))
@@ -100,29 +104,30 @@ class Recorder:
                 self._episodes[client] = EpisodeWriter(self.folder, header, when)
             self._episodes[client].add(when, frames, state, actions)
         except Exception as error:  # Such as a full disk. The robot matters more.
-            if episode := self._episodes.pop(client, None):
-                with suppress(Exception):
-                    episode.abandon(error)
-            self._lose(1 + (episode.steps if episode else 0), first_line(error))
+            self._publish(client)
+            self._lose(first_line(error))
         finally:
             self._room.release()
 
     def _finish(self, client: str) -> None:
         self._deadlines.pop(client, None)
-        if client in self._episodes:
-            self._publish(client)
+        self._publish(client)
 
     def _publish(self, client: str) -> None:
-        episode = self._episodes.pop(client)
-        try:
-            episode.finish()
-        except Exception as error:
-            self._lose(episode.steps, first_line(error))
-        else:
+        episode = self._episodes.pop(client, None)
+        if episode and episode.steps:
             self.figures["episodes"] += 1
             self.figures["steps"] += episode.steps
+            self._finisher.submit(_finish_file, episode)
 
-    def _lose(self, steps: int, reason: str) -> None:
+    def _lose(self, reason: str) -> None:
         if not self.figures["unrecorded"]:
             log.warning("Some requests are answered, and not recorded. %s", reason)
-        self.figures["unrecorded"] += steps
+        self.figures["unrecorded"] += 1
+
+
+def _finish_file(episode: EpisodeWriter) -> None:
+    try:
+        episode.finish()
+    except Exception as error:
+        log.debug("%s stays a journal, which is read as well. %s", episode.path, first_line(error))

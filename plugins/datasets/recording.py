@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError, shortlist
@@ -16,7 +14,14 @@ from calib.contracts.damage import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signals
 from calib.files.arrays import Array
-from calib.files.recording import HEADER_KEY, IMAGE_PREFIX, SUFFIX, Header
+from calib.files.recording import (
+    IMAGE_PREFIX,
+    SUFFIX,
+    Header,
+    episode_names,
+    read_header,
+    read_steps,
+)
 from calib.files.source import Source
 from calib.plugins.datasets.columns import require_keys
 from calib.plugins.datasets.images import decode_rgb
@@ -34,7 +39,7 @@ class Recording(Dataset):
 
     def __init__(self, options: DatasetOptions) -> None:
         super().__init__(options)
-        self._names = _episode_names(self.source)
+        self._names = episode_names(self.source.walk(depth=1))
         if not self._names:
             raise CalibError(f"{self.source.label} holds no *{SUFFIX}. Correct dataset.path.")
         self.split = self.choose_split(["train"])
@@ -43,13 +48,13 @@ class Recording(Dataset):
 
     @staticmethod
     def recognises(source: Source) -> bool:
-        return bool(_episode_names(source))
+        return bool(episode_names(source.walk(depth=1)))
 
     def files(self) -> list[Path]:
-        return [self.source.path(name) for name in self._names]
+        return [self._path(name) for name in self._names]
 
     def episode_files(self, episode: Episode) -> list[Path]:
-        return [self.source.path(episode.origin)]
+        return [self._path(episode.origin)]
 
     def scan(self) -> Index:
         index, robots = Index(notes=[_STEPS]), {}
@@ -70,8 +75,7 @@ class Recording(Dataset):
 
     @parsing("the episode")
     def read_signals(self, episode: Episode) -> Signals:
-        with self._open(episode.origin) as file:
-            rows = _whole(file.read(["time", "state", "actions"]), episode.length)
+        rows = self._columns_at(episode, range(episode.length), ["time", "state", "actions"])
         states, chunks = rows["state"], rows["actions"]
         return Signals(
             np.arange(episode.length),
@@ -83,34 +87,28 @@ class Recording(Dataset):
 
     @parsing("the episode")
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
-        with self._open(episode.origin) as file:
-            table = file.read_row_groups(list(steps), [column := IMAGE_PREFIX + camera])
-        return [decode_rgb(data) for data in _whole(table, len(steps))[column]]
+        column = IMAGE_PREFIX + camera
+        return [decode_rgb(data) for data in self._columns_at(episode, steps, [column])[column]]
 
     @parsing("the episode")
     def _header(self, name: str) -> tuple[Header, int]:
-        with self._open(name) as file:
-            stored = file.metadata
-        header = Header.model_validate_json(stored.metadata[HEADER_KEY])
-        limits.require_within(stored.num_rows, limits.EPISODE_STEPS, "The number of steps")
-        if stored.num_rows != stored.num_row_groups or header.convention not in (
-            None,
-            *CONVENTIONS,
-        ):
+        header, steps = read_header(self._path(name))
+        limits.require_within(steps, limits.EPISODE_STEPS, "The number of steps")
+        if header.convention not in (None, *CONVENTIONS):
             raise DamagedDataError("it is not laid out as `calib serve` writes it.")
-        return header, stored.num_rows
+        return header, steps
 
-    def _open(self, name: str) -> pq.ParquetFile:
-        return pq.ParquetFile(self.source.path(name), page_checksum_verification=True)
+    def _columns_at(
+        self, episode: Episode, steps: Sequence[int], columns: Sequence[str]
+    ) -> dict[str, list[Any]]:
+        table = read_steps(self._path(episode.origin), steps, columns)
+        found: dict[str, list[Any]] = table.to_pydict()
+        # No checksum covers a page's header, and pyarrow passes over a page of an unknown kind.
+        if any(len(values) != len(steps) for values in found.values()):
+            raise DamagedDataError("some of its rows are missing.")
+        return found
 
-
-def _whole(table: pa.Table, rows: int) -> dict[str, list[Any]]:
-    """No checksum covers a page's header, and pyarrow passes over a page of an unknown kind."""
-    columns: dict[str, list[Any]] = table.to_pydict()
-    if any(len(values) != rows for values in columns.values()):
-        raise DamagedDataError("some of its rows are missing.")
-    return columns
-
-
-def _episode_names(source: Source) -> list[str]:
-    return [name for name in source.walk(depth=1) if name.endswith(SUFFIX)]
+    def _path(self, name: str) -> Path:
+        """A server that still runs may have finished a journal since the folder was listed."""
+        finished = name.rpartition(".")[0] + ".parquet"
+        return self.source.path(finished if self.source.has(finished) else name)

@@ -8,9 +8,12 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 
+import calib
+from calib import CalibError
 from calib.cli.main import main
 from calib.policy.policy import Policy
 from calib.serve.door import Door
@@ -31,9 +34,15 @@ def _open(door, open_door=Door.open):
     Thread(target=_drive, args=[door.getsockname()[1]], daemon=False).start()
 
 
+def _recorded():
+    with suppress(CalibError):  # Until the first step is written.
+        return calib.open_dataset("seen").episodes
+    return []
+
+
 def _act_on(policy, observations, noises, act_on=Policy.act_on):
     if next(iter(observations[0].images.values())).max() == 11:
-        while len(list(Path("seen").glob("*.parquet"))) < 2:
+        while sum(episode.length for episode in _recorded()) < 11:
             time.sleep(0.01)
         os.kill(os.getpid(), int(SIGNAL))
         time.sleep(0.3)

@@ -1,6 +1,8 @@
 """Where episodes end, and what a recording holds."""
 
+import resource
 import time
+from contextlib import contextmanager
 from threading import Event
 
 import numpy as np
@@ -10,10 +12,10 @@ import pytest
 import calib
 from calib import CalibError
 from calib.base.notices import recording
-from calib.files.recording import EpisodeWriter
+from calib.files.recording import EpisodeWriter, Header
 from calib.serve.recorder import Recorder
 from tests.serve.recordings import seen, write_recording
-from tests.serve.robots import Echo, RefusedError, request, serving
+from tests.serve.robots import Echo, RefusedError, image, request, serving
 
 
 def episodes(folder):
@@ -90,22 +92,72 @@ def test_a_slow_disk_costs_steps_and_never_time(tmp_path, monkeypatch):
     assert recorder.figures == {"episodes": 1, "steps": 64, "unrecorded": 6}
 
 
-@pytest.mark.parametrize(("failing", "lost"), [("calib.files.recording._png", 1), ("os.fsync", 3)])
-def test_a_full_disk_leaves_no_broken_file(failing, lost, tmp_path, monkeypatch):
-    def fail_once(*_):
-        monkeypatch.undo()
-        raise OSError(28, "No space left on device")
+@contextmanager
+def full_disk():
+    """No file can hold a step, and the system refuses the write as it does on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
+
+def until_recorded(folder, steps):
+    deadline = time.monotonic() + 60
+    while not list(folder.glob("*.episode.*")) or len(episodes(folder)[-1][1]) < steps:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_full_disk_keeps_the_steps_that_were_written(protocol, tmp_path, caplog):
     recorder = Recorder(tmp_path / "seen", 60, "a checkpoint")
-    monkeypatch.setattr(failing, fail_once)
-    for level in range(6):
-        recorder.add("robot", seen(level, "ab"[level // 3]), None)
-    recorder.close()
-    found = episodes(tmp_path / "seen")
-    assert [level for _, levels in found for level in levels] == list(range(lost, 6))
-    assert recorder.figures["unrecorded"] == lost and len(list(tmp_path.glob("seen/*"))) == len(
-        found
-    )
+    with serving(protocol, recorder=recorder) as connect:
+        robot = connect()
+        for level in range(3):
+            robot.ask(level)
+        until_recorded(recorder.folder, 3)
+        with full_disk():
+            assert [robot.ask(level)[0, 0] for level in (3, 4)] == [3, 4]
+            recorder.close()
+    assert episodes("seen") == [("wave", [0, 1, 2])] and caplog.text.count("not recorded") == 1
+    assert recorder.figures == {"episodes": 1, "steps": 3, "unrecorded": 2}
+    assert [path.suffix for path in recorder.folder.iterdir()] == [".journal"]
+
+
+def test_recording_goes_on_after_a_step_that_failed(tmp_path, monkeypatch):
+    def add(episode, time, frames, *signals, add=EpisodeWriter.add):
+        if frames["top"].max() == 2:
+            raise OSError(28, "No space left on device")
+        add(episode, time, frames, *signals)
+
+    monkeypatch.setattr(EpisodeWriter, "add", add)
+    assert episodes(write_recording(tmp_path / "seen")) == [
+        ("wave", [0, 1]),
+        ("wave", [10, 11, 12]),
+    ]
+    assert [path.suffix for path in tmp_path.glob("seen/*")] == [".parquet"] * 2
+
+
+def test_a_journal_is_read_up_to_its_last_whole_step_and_only_once(tmp_path):
+    header = Header(task="wave", cameras={"top": (8, 8)}, state_width=None, checkpoint="a")
+    writer = EpisodeWriter(tmp_path / "seen", header, 0)
+    for level in range(3):
+        writer.add(level, {"top": image(level)}, None, None)
+    whole = writer.path.read_bytes()
+    for kept in (len(whole) - 1, len(whole) * 2 // 3 + 4):
+        writer.path.write_bytes(whole[:kept])
+        assert episodes("seen") == [("wave", [0, 1])]
+    writer.path.write_bytes(b"\x01" + whole)
+    with pytest.raises(CalibError, match="damaged"):
+        episodes("seen")
+    writer.path.write_bytes(whole)
+    opened_early = calib.open_dataset("seen")
+    assert len(opened_early.episodes) == 1
+    writer.finish()
+    assert opened_early.images(0, [2], "top").max() == 2
+    writer.path.write_bytes(whole)  # As after a kill between the two.
+    assert episodes("seen") == [("wave", [0, 1, 2])]
 
 
 def test_a_file_in_the_way(tmp_path):
