@@ -21,6 +21,7 @@ import numpy as np
 from websockets.sync.client import connect
 
 from calib.base.terminal import print_table
+from calib.contracts.processor import Processor
 from calib.serve.door import Door
 from calib.serve.recorder import Recorder
 from calib.serve.server import listening
@@ -32,10 +33,16 @@ CLIENTS, REQUESTS, TIMED = 8, 10_000, 300
 _ROBOT_SECONDS = 0.05  # between the requests that are recorded
 
 
+class _Processor(Processor):
+    cameras = ("image", "wrist_image")
+    state_width, action_width, chunk, noise_shape = 8, 7, 10, (10, 32)
+
+    def rows(self, *_: Any) -> Any:
+        return {}
+
+
 def _run_server(protocol: str, record: str | None, parent: Connection) -> None:
-    processor = SimpleNamespace(cameras=["image", "wrist_image"], answer="actions", aliases={})
-    vars(processor).update(state_width=8, action_width=7, chunk=10, noise_shape=(10, 32))
-    vars(processor).update(needs_every_camera=True, spare_cameras=())
+    processor = _Processor()
     policy: Any = SimpleNamespace(processor=processor, act_on=lambda *_: [np.ones((10, 7), "f4")])
     settings = ServeSettings.parse({"protocol": protocol, "port": 0})
     recorder = Recorder(Path(record), 10, "none") if record else None

@@ -5,9 +5,11 @@ defaults:
   - model: auto
 
 protocol: openpi # openpi (WebSocket), or openvla for the HTTP clients of OpenVLA and OFT
-host: 127.0.0.1 # this machine only; 0.0.0.0 is every interface
+host: 127.0.0.1 # this machine only; 0.0.0.0 is every interface, and needs a key
 port: 8000 # 0 takes any that is free
 api_key: null # that clients must send; null is $CALIB_API_KEY, or none
+allow_keyless: false # true listens beyond this machine without a key, for anyone who can reach it
+allowed_hosts: null # other names by which clients reach a server that has no key, such as a proxy's
 max_clients: 32 # connected at once
 max_message_mb: 32 # the size of one request
 
@@ -15,8 +17,9 @@ cameras: null # {policy's camera: request's key}; null goes by name, then role
 state: null # the request's key for the state, or several to join; null is the usual ones
 prompt_key: null # the request's key for the instruction; null is the protocol's
 prompt: null # the instruction for requests that have none
+keep_bars: false # true leaves the black bars of openpi's clients on, for a policy trained with them
 actions_per_chunk: null # how many actions a reply has; null is all
-convention: null # such as libero: converts the gripper of a policy that learnt Open-X's
+convention: null # the robot's gripper values, such as libero; as_trained converts nothing
 metadata: null # added to openpi's greeting, such as ALOHA's {reset_pose: [six angles]}
 
 record: null # a folder for what the robot saw, which calib quantize takes as dataset.path

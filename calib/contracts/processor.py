@@ -28,6 +28,8 @@ class Processor(ABC):
     needs_every_camera: bool = True
     """False for a policy that has a rule for an absent one."""
     takes_history: bool = False
+    frame_offsets: Sequence[int] = (0,)
+    """The steps from now whose frames it sees, if it was trained on fixed ones."""
 
     cameras: Sequence[str]
     """In the order in which the network sees them."""

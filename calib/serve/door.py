@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import os
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from http import HTTPStatus
 from threading import Lock
@@ -11,6 +12,7 @@ from typing import Any
 
 from calib.base.errors import CalibError, first_line
 from calib.serve.settings import ServeSettings
+from calib.serve.web_pages import sign_of_a_page
 
 Refusal = tuple[HTTPStatus, str]
 HEALTH_PATH, HEALTHY = "/healthz", "OK\n"
@@ -31,6 +33,13 @@ class Door(socket.socket):
             super().__init__(family)
         except (OSError, UnicodeError) as error:
             raise self._cannot_listen(error) from None
+        self._is_local = ipaddress.ip_address(address[0]).is_loopback
+        if not (self._is_local or api_key or settings.allow_keyless):
+            self.close()
+            raise CalibError(
+                f"host={settings.host} would let anyone who can reach this machine use the policy. "
+                "Set a key in CALIB_API_KEY, or accept that with allow_keyless=true."
+            )
         try:
             if os.name == "posix":  # Or a restart would wait a minute for the port.
                 self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -43,10 +52,6 @@ class Door(socket.socket):
     def address(self) -> str:
         host, port, *_ = self.getsockname()
         return f"[{host}]:{port}" if self.family == socket.AF_INET6 else f"{host}:{port}"
-
-    @property
-    def is_unguarded(self) -> bool:
-        return not (self._key or ipaddress.ip_address(self.getsockname()[0]).is_loopback)
 
     def open(self) -> None:
         try:
@@ -65,9 +70,17 @@ class Door(socket.socket):
                 _hang_up(connection)
         return connection, address
 
-    def admit(self, connection: socket.socket, authorization: str) -> Refusal | None:
+    def admit(
+        self, connection: socket.socket, headers: Iterable[tuple[str, str]]
+    ) -> Refusal | None:
         """A connection that is let in keeps its place until it is closed."""
-        if self._key and not _holds_key(authorization, self._key):
+        sent: dict[str, str] = {}
+        for name, value in headers:  # One that comes twice is joined, and so matches nothing.
+            sent[name.lower()] = f"{sent.get(name.lower(), '')} {value}".strip()
+        guards = {"has_key": bool(self._key), "is_local": self._is_local}
+        if sign := sign_of_a_page(sent.get("origin"), sent.get("host"), self._settings, **guards):
+            return HTTPStatus.FORBIDDEN, sign
+        if self._key and not _holds_key(sent.get("authorization", ""), self._key):
             return (
                 HTTPStatus.UNAUTHORIZED,
                 "The key is missing or wrong. Send the header `Authorization: Api-Key KEY`.",

@@ -1,17 +1,17 @@
 """Finds a policy's images, state and prompt among the keys of a request."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.contracts.cameras import CameraRig, find_camera, short_name
-from calib.contracts.observation import Observation, checked_frames
-from calib.contracts.processor import Processor, missing_cameras
+from calib.contracts.framing import without_bars
+from calib.contracts.observation import Observation
+from calib.contracts.processor import Processor, absence_advice, missing_cameras
 from calib.files.arrays import Array
 from calib.serve.settings import ServeSettings
+from calib.serve.values import has_key, image_at, is_empty, keys_of, text_at, value_at, vector_at
 from calib.serve.wire import Message
 
 _IMAGE_KEYS = {
@@ -31,11 +31,12 @@ _STATE_KEYS = {
         ("observation/state",),
         ("observation/joint_position", "observation/gripper_position"),
         ("state",),
+        ("observation.state",),  # LeRobot
     ),
-    "openvla": (("state",),),
+    "openvla": (("state",), ("observation.state",)),
 }
 _PROMPT_KEYS = {"openpi": "prompt", "openvla": "instruction"}
-_OWN_NAME_PREFIXES = {"openpi": ("observation/", "images/"), "openvla": ("",)}
+_OWN_NAME_PREFIXES = {"openpi": ("observation/", "images/", "image/"), "openvla": ("",)}
 
 
 class Layout:
@@ -43,64 +44,77 @@ class Layout:
 
     def __init__(self, processor: Processor, settings: ServeSettings) -> None:
         self._processor, self._default_prompt = processor, settings.prompt
-        self._cameras = _camera_keys(processor, settings)
+        self._mapped = _mapped_keys(processor, settings)
+        self._cameras = _camera_keys(processor, settings.protocol, self._mapped)
+        self._removes_bars = settings.protocol == "openpi" and not (
+            settings.keep_bars or processor.centres_frames
+        )
         self._state = [settings.state] if settings.state else _STATE_KEYS[settings.protocol]
         self._prompt = settings.prompt_key or _PROMPT_KEYS[settings.protocol]
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Each input, its form, and its keys."""
-        rows = [
-            (short_name(camera), "uint8 image", " | ".join(keys))
-            for camera, keys in self._cameras.items()
-        ]
+        form = "uint8 image" + (", less any black bars" if self._removes_bars else "")
+        rows = [(short_name(name), form, " | ".join(keys)) for name, keys in self._cameras.items()]
+        rows += [(short_name(camera), "absent", "") for camera in self._processor.absent_cameras]
         if width := self._processor.state_width:
             rows.append(("state", f"{width} numbers", " | ".join(map(" + ".join, self._state))))
         default = f', or else "{self._default_prompt}"' if self._default_prompt else ""
         return [*rows, ("prompt", "text", self._prompt + default)]
 
     def routes(self, request: Message) -> dict[str, str]:
-        """The key that this request has for each camera."""
+        """The key that this request has for each camera.
+
+        The first key that is there decides, even if it is empty: another view must not stand in
+        for a camera that has dropped out.
+        """
         found = {}
         for camera, keys in self._cameras.items():
-            if key := next((key for key in keys if _value(request, key) is not None), None):
+            key = next((key for key in keys if has_key(request, key)), None)
+            if key and not is_empty(value_at(request, key)) and not _is_masked(request, key):
                 found[camera] = key
-        if missing := missing_cameras(self._processor, found):
+        missing = [camera for camera in self._mapped if camera not in found]
+        if missing := missing or missing_cameras(self._processor, found):
             option = f"'cameras={{{short_name(missing[0])}:KEY}}'"
-            raise _absent(f"image for {missing[0]}", self._cameras[missing[0]], option, request)
+            message = _lacks(f"image for {missing[0]}", self._cameras[missing[0]], option, request)
+            raise CalibError(message + absence_advice(self._processor, missing[:1]))
         return found
 
     def observation(self, request: Message, routes: Mapping[str, str]) -> Observation:
-        images = {camera: _frames(_value(request, key), key) for camera, key in routes.items()}
-        state = self._state_in(request) if self._processor.state_width else None
+        """It holds only what the policy is to see, since it is also what gets recorded."""
+        processor = self._processor
+        images = processor.frames(
+            {camera: image_at(request, key) for camera, key in routes.items()}
+        )
+        for camera in images if self._removes_bars else ():
+            images[camera] = without_bars(images[camera], processor.frame_sizes.get(camera))
+        state = self._state_in(request) if processor.state_width else None
         return Observation(images, state, self._prompt_in(request))
 
     def _state_in(self, request: Message) -> Array:
         for keys in self._state:
-            if all(_value(request, key) is not None for key in keys):
-                return np.concatenate([_vector(_value(request, key), key) for key in keys])
-        raise _absent("state", map(" + ".join, self._state), "'state=[KEY,…]'", request)
+            if all(value_at(request, key) is not None for key in keys):
+                return np.concatenate([vector_at(request, key) for key in keys])
+        raise CalibError(_lacks("state", map(" + ".join, self._state), "'state=[KEY,…]'", request))
 
     def _prompt_in(self, request: Message) -> str:
-        prompt = _value(request, self._prompt)
-        if isinstance(prompt, bytes):
-            try:
-                prompt = prompt.decode()
-            except UnicodeDecodeError:
-                raise CalibError(f"'{self._prompt}' is not UTF-8. Send it as text.") from None
-        if not isinstance(prompt, str | None):
-            raise CalibError(f"'{self._prompt}' is of type {type(prompt).__name__}. Send text.")
-        if prompt and prompt.strip():
+        if (prompt := text_at(request, self._prompt)).strip():
             return prompt
-        # A default would hide that the robot's own words are being ignored.
-        usual = {*_PROMPT_KEYS.values(), "task"} - {self._prompt}
-        if self._default_prompt and not usual & request.keys():
+        if self._default_prompt and not self._has_other_instruction(request):
             return self._default_prompt
         options = "prompt_key=KEY" + ("" if self._default_prompt else " or prompt=TEXT")
-        raise _absent("prompt", [self._prompt], options, request)
+        raise CalibError(_lacks("prompt", [self._prompt], options, request))
+
+    def _has_other_instruction(self, request: Message) -> bool:
+        """A default would hide that the robot's own words are being ignored."""
+        usual = (key for key in (*_PROMPT_KEYS.values(), "task") if key != self._prompt)
+        texts = (
+            text_at(request, key) for key in usual if isinstance(request.get(key), str | bytes)
+        )
+        return any(text.strip() not in ("", self._default_prompt) for text in texts)
 
 
-def _camera_keys(processor: Processor, settings: ServeSettings) -> dict[str, list[str]]:
-    """As mapped; else by name, then by role, as a dataset's cameras are. Never by order."""
+def _mapped_keys(processor: Processor, settings: ServeSettings) -> dict[str, str]:
     names = {**processor.aliases, **{camera: camera for camera in processor.cameras}}
     mapped = {}
     for name, key in (settings.cameras or {}).items():
@@ -109,70 +123,47 @@ def _camera_keys(processor: Processor, settings: ServeSettings) -> dict[str, lis
                 f"cameras names '{name}', but the policy has no such camera. "
                 + suggest(name, map(short_name, processor.cameras))
             )
-        mapped[names[known]] = [key]
+        if names[known] in processor.absent_cameras:
+            raise CalibError(f"Both cameras and model.absent_cameras name '{name}'. Keep one.")
+        mapped[names[known]] = key
+    return mapped
+
+
+def _camera_keys(
+    processor: Processor, protocol: str, mapped: Mapping[str, str]
+) -> dict[str, list[str]]:
+    """As mapped; else by name, then by role, as a dataset's cameras are. Never by order.
+
+    An absent camera keeps its role, so that its view does not pass to another.
+    """
     claims = [
         (prefix + short_name(camera), camera)
         for camera in processor.cameras
-        for prefix in _OWN_NAME_PREFIXES[settings.protocol]
+        for prefix in _OWN_NAME_PREFIXES[protocol]
     ]
     claims += [(camera, camera) for camera in processor.cameras]
     trained = [camera for camera in processor.cameras if camera not in processor.spare_cameras]
-    layouts = _IMAGE_KEYS[settings.protocol]
-    for layout in layouts:
+    for layout in _IMAGE_KEYS[protocol]:
         keys = {key.replace("/", "."): key for key in layout}
         assigned = CameraRig(list(keys)).assign(trained, {})
         claims += [(keys[name], camera) for camera, name in assigned.items()]
-    if len(trained) == 1:
-        claims += [(layout[0], trained[0]) for layout in layouts]
-    owners = {key: "" for (key,) in mapped.values()}
+    owners = dict.fromkeys(mapped.values(), "")
     for key, camera in claims:
         owners.setdefault(key, camera)
     return {
-        camera: mapped.get(camera) or [key for key, owner in owners.items() if owner == camera]
-        for camera in processor.cameras
+        camera: [mapped[camera]] if camera in mapped else [k for k in owners if owners[k] == camera]
+        for camera in processor.present_cameras
     }
 
 
-def _value(request: Message, key: str) -> Any:
-    """A slash is part of a key, or else steps into a nested map."""
-
-    def step(node: Any, part: str) -> Any:
-        return node.get(part) if isinstance(node, dict) else None
-
-    return request[key] if key in request else reduce(step, key.split("/"), request)
+def _is_masked(request: Message, key: str) -> bool:
+    """In openpi's own layout, `image_mask/NAME` is false where `image/NAME` only holds a place."""
+    name = f"image_mask/{key.rpartition('/')[2]}"
+    return value_at(request, name) is not None and not vector_at(request, name).all()
 
 
-def _frames(image: object, key: str) -> Array:
-    """Like openpi's server, it takes channels first, and floats from 0 to 1."""
-    if not isinstance(image, np.ndarray):
-        raise CalibError(f"'{key}' is of type {type(image).__name__}. Send a NumPy array.")
-    pixels: Array = image
-    if pixels.ndim == 3 and pixels.shape[0] == 3 != pixels.shape[2]:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.dtype.kind == "f" and pixels.size and 0 <= pixels.min() <= pixels.max() <= 1:
-        pixels = np.rint(pixels * np.float32(255)).astype(np.uint8)
-    return np.ascontiguousarray(checked_frames(pixels, f"'{key}'"))
-
-
-def _vector(value: object, key: str) -> Array:
-    if isinstance(value, np.ndarray) and value.ndim <= 1:
-        return np.atleast_1d(value)
-    items = value if isinstance(value, list) else [value]
-    if not all(isinstance(n, float) or (isinstance(n, int) and abs(n) < 2**64) for n in items):
-        raise CalibError(f"'{key}' is not a row of numbers. Send one, with no batch axis.")
-    return np.array(items, np.float64)
-
-
-def _absent(what: str, keys: Iterable[str], option: str, request: Message) -> CalibError:
-    return CalibError(
-        f"The request has no {what}; its keys are: {shortlist(_keys_of(request), 12) or 'none'}. "
+def _lacks(what: str, keys: Iterable[str], option: str, request: Message) -> str:
+    return (
+        f"The request has no {what}; its keys are: {shortlist(keys_of(request), 12) or 'none'}. "
         f"Send it as {' or '.join(keys) or 'another key'}, or start the server with {option}."
     )
-
-
-def _keys_of(request: Message) -> Sequence[str]:
-    return [
-        repr(f"{key!s:.60}/{inner!s:.60}" if inner else key[:60])
-        for key, value in request.items()
-        for inner in (value if isinstance(value, dict) and value else [""])
-    ]

@@ -22,8 +22,7 @@ def openpi_server(service: Service, door: Door) -> Server:
     def greet(connection: ServerConnection, request: Request) -> Response | None:
         if request.path.partition("?")[0] == HEALTH_PATH:
             return connection.respond(HTTPStatus.OK, HEALTHY)
-        authorization = " ".join(request.headers.get_all("Authorization"))
-        if refusal := door.admit(connection.socket, authorization):
+        if refusal := door.admit(connection.socket, request.headers.raw_items()):
             return connection.respond(refusal[0], service.refuse(CalibError(refusal[1])) + "\n")
         return None
 
@@ -62,7 +61,7 @@ def _reply(
 ) -> bytes | str:
     """An error is text. Upstream then closes; its client never reconnects, so this does not."""
     try:
-        answer = service.answer(from_msgpack(message), client)
+        answer = service.answer(from_msgpack(message, service.settings.most_values), client)
     except Exception as error:
         return service.refuse(error)
     return to_msgpack(

@@ -70,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _refusal(self) -> Refusal | None:
         service, door = self.server.service, self.server.door
-        if refusal := door.admit(self.connection, self.headers.get("Authorization", "")):
+        if refusal := door.admit(self.connection, self.headers.items()):
             return refusal
         if self.path.partition("?")[0].rstrip("/") != "/act":
             return _ELSEWHERE
@@ -82,11 +82,11 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def _reply(self, body: bytes) -> str:
-        request = from_json(body)
-        if is_wrapped := request.keys() == {"encoded"} and isinstance(request["encoded"], str):
-            request = from_json(request["encoded"].encode())
-        client = replace(self.server.anyone, name=self.client_address[0])
         service = self.server.service
+        request = from_json(body, most := service.settings.most_values)
+        if is_wrapped := request.keys() == {"encoded"} and isinstance(request["encoded"], str):
+            request = from_json(request["encoded"].encode(), most)
+        client = replace(self.server.anyone, name=self.client_address[0])
         values = service.answer(request, client).values.astype(np.float64)
         if service.policy.processor.answer != "actions":
             reply = to_json(values)

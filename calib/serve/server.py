@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from threading import Thread, Timer
 from typing import Any
-
-import numpy as np
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.paths import user_path
 from calib.base.runtime import resolve_runtime
 from calib.base.terminal import print_table
-from calib.contracts.conventions import CONVENTIONS
+from calib.contracts.grippers import (
+    has_open_x_gripper,
+    may_have_converted_gripper,
+    require_fitting_gripper,
+)
 from calib.contracts.processor import Processor
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model
@@ -22,7 +25,7 @@ from calib.serve.openpi import openpi_server
 from calib.serve.openvla import OpenVlaServer
 from calib.serve.recorder import Recorder
 from calib.serve.service import Service
-from calib.serve.settings import ServeSettings
+from calib.serve.settings import AS_TRAINED, ServeSettings
 
 _REPORT_SECONDS = 30
 _PARTING_SECONDS = 3
@@ -35,12 +38,6 @@ def serve(
     with ExitStack() as stack:
         door = stack.enter_context(Door(settings, api_key))
         service = stack.enter_context(prepared(settings))
-        if door.is_unguarded:
-            log.warning(
-                "host=%s lets anyone who can reach this machine use the policy. "
-                "Set a key in CALIB_API_KEY.",
-                settings.host,
-            )
         with listening(service, door) as accepting, suppress(KeyboardInterrupt):
             scheme, path = ("ws", "") if settings.protocol == "openpi" else ("http", "/act")
             guard = ", with a key" if api_key else ""
@@ -59,22 +56,21 @@ def prepared(settings: ServeSettings) -> Iterator[Service]:
     processor = model.deployed_processor()
     expected = Layout(processor, settings).describe()
     _check_answer(processor, settings)
-    is_open_x = _has_open_x_gripper(processor)
-    if is_open_x and settings.protocol == "openpi" and not settings.convention:
-        log.warning(
-            "This policy's gripper runs from 0 to 1, where 1 is open, and openpi's clients pass "
-            "it on as it is. Name the robot's own, as in convention=libero; openx keeps this one."
-        )
+    _check_gripper(processor, settings)
     with ExitStack() as stack:
         recorder = None
         if settings.record:
-            about = model.checkpoint.label, "openx" if is_open_x else None
+            about = model.checkpoint.label, "openx" if has_open_x_gripper(processor) else None
             recorder = Recorder(user_path(settings.record), settings.idle_seconds, *about)
             stack.callback(recorder.close)
         runtime = resolve_runtime(settings.device, settings.dtype, 1)
         stand_in = model.policy(runtime, unpack=settings.unpack)
         policy = type(stand_in)(processor, stand_in.network)
-        service = Service(policy, settings, recorder, _robot(model))
+
+        from calib.policy.memory import running  # It imports torch, which no refusal waits for.
+
+        explaining = partial(running, runtime, settings.unpack)
+        service = Service(policy, settings, recorder, _robot(model), explaining)
         speed = f"{service.warm_up(stand_in):.0f} ms a request on {runtime.device}, {runtime.dtype}"
         print_table(("Input", "Form", "Under the first of these keys"), expected)
         rows = [("Policy:", model.checkpoint.label), ("Reply:", _reply(processor, settings))]
@@ -117,12 +113,22 @@ def _check_answer(processor: Processor, settings: ServeSettings) -> None:
         )
 
 
-def _has_open_x_gripper(processor: Processor) -> bool:
-    """Such a policy is known by having to convert its commands for LIBERO."""
-    if processor.answer != "actions":
-        return False
-    ones = np.ones((1, processor.action_width), np.float32)
-    return bool(processor.commands(ones, CONVENTIONS["libero"])[0, -1] != 1)
+def _check_gripper(processor: Processor, settings: ServeSettings) -> None:
+    """OpenVLA's own clients expect a gripper from 0 to 1. openpi's pass on whatever they get."""
+    unconverted = (
+        f"If the robot takes the policy's values as they are, set convention={AS_TRAINED}."
+    )
+    if convention := settings.robots_convention:
+        require_fitting_gripper(processor, convention, unconverted)
+    is_unsettled = settings.protocol == "openpi" and settings.convention is None
+    if is_unsettled and may_have_converted_gripper(processor):
+        fix = "Name the robot's own values, as in convention=libero. "
+        raise CalibError(
+            "This policy's gripper runs from 0 to 1, and openpi's clients pass that on as it is, "
+            "while a robot such as LIBERO's takes -1 to open and +1 to close. "
+            + (fix if has_open_x_gripper(processor) else "")
+            + unconverted
+        )
 
 
 def _robot(model: PolicyModel) -> str | None:
@@ -133,6 +139,6 @@ def _robot(model: PolicyModel) -> str | None:
 def _reply(processor: Processor, settings: ServeSettings) -> str:
     if processor.answer != "actions":
         return processor.answer
-    chunk, convention = settings.actions_per_chunk or processor.chunk, settings.convention
-    units = f"for a {convention} robot" if convention else "in the units of the training data"
+    chunk, convention = settings.actions_per_chunk or processor.chunk, settings.robots_convention
+    units = f"for a {convention.name} robot" if convention else "in the units of the training data"
     return f"actions [{chunk}, {processor.action_width}], {units}"

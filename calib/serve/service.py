@@ -3,9 +3,9 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import median
@@ -18,12 +18,12 @@ from calib.base.errors import CalibError, first_line
 from calib.base.notices import log, recording
 from calib.base.terminal import printable
 from calib.contracts.cameras import short_name
-from calib.contracts.conventions import CONVENTIONS
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
 from calib.files.arrays import Array
 from calib.serve.layouts import Layout
 from calib.serve.settings import ServeSettings
+from calib.serve.values import text_at, value_at
 from calib.serve.wire import Message
 
 if TYPE_CHECKING:
@@ -56,11 +56,13 @@ class Service:
         settings: ServeSettings,
         recorder: "Recorder | None" = None,
         robot: str | None = None,
+        running: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """`robot` names the statistics in use, if the checkpoint has them by name."""
+        """`robot` names the statistics in use, if the checkpoint has them by name. The policy
+        computes inside `running`, which may explain its failures."""
         self.policy, self.settings = policy, settings
         self.layout = Layout(policy.processor, settings)
-        self._recorder, self._robot = recorder, robot
+        self._recorder, self._robot, self._running = recorder, robot, running
         self._worker = ThreadPoolExecutor(1, "policy")
         self._changed, self._in_hand = Condition(), 0
         self._counts = Counter(requests=0, refused=0)
@@ -72,12 +74,13 @@ class Service:
         """Milliseconds of a warm call. A processor gives each warning once, and the robot's
         must not be spent on these made-up inputs, so `stand_in` has a processor of its own."""
         processor = stand_in.processor
-        images = dict.fromkeys(processor.cameras, np.full(_WARM_UP_IMAGE, 128, np.uint8))
+        frames = np.full((len(processor.frame_offsets), *_WARM_UP_IMAGE), 128, np.uint8)
+        images = dict.fromkeys(processor.present_cameras, frames)
         observation = Observation(images, np.zeros(processor.state_width or 0), "Warm up")
 
         def act() -> float:
             with recording(quiet=True):
-                return _timed(stand_in, observation, None).infer_ms
+                return self._timed(stand_in, observation, None).infer_ms
 
         return [self._worker.submit(act).result() for _ in range(2)][-1]
 
@@ -88,7 +91,7 @@ class Service:
         processor = self.policy.processor
         return {
             "answer": processor.answer,
-            "cameras": list(processor.cameras),
+            "cameras": processor.present_cameras,
             "state_width": processor.state_width,
             "action_width": processor.action_width,
             "chunk": self.settings.actions_per_chunk or processor.chunk,
@@ -109,14 +112,14 @@ class Service:
                 self._changed.notify_all()
 
     def answer(self, request: Message, client: Client) -> Answer:
-        self._require_own_statistics(request.get("unnorm_key"))
+        self._require_own_statistics(request)
         routes = self.layout.routes(request)
         observation = self.layout.observation(request, routes)
-        noise = _noise(request.get("noise"), self.policy.processor, client)
+        noise = _noise(request, self.policy.processor, client)
         recorder = self._recorder
         with recorder.waiting(client.name) if recorder else nullcontext():
             try:
-                computing = self._worker.submit(_timed, self.policy, observation, noise)
+                computing = self._worker.submit(self._timed, self.policy, observation, noise)
             except RuntimeError:
                 raise CalibError("The server is stopping. Ask again when it is back.") from None
             answer = computing.result()
@@ -124,7 +127,8 @@ class Service:
             if recorder:
                 is_chunk = self.policy.processor.answer == "actions"
                 recorder.add(client.name, observation, answer.values if is_chunk else None)
-        pairs = ", ".join(f"{short_name(camera)} <- {key}" for camera, key in routes.items())
+        used = ((camera, routes[camera]) for camera in observation.images)
+        pairs = ", ".join(f"{short_name(camera)} <- {key}" for camera, key in used)
         self._log_once(logging.INFO, f"Answering with {pairs}.")
         with self._changed:
             self._counts["requests"] += 1
@@ -167,17 +171,21 @@ class Service:
     def _commands(self, values: Array) -> Array:
         settings, processor = self.settings, self.policy.processor
         values = values[: settings.actions_per_chunk]
-        if settings.convention:
-            values = processor.commands(values, CONVENTIONS[settings.convention])
+        if convention := settings.robots_convention:
+            values = processor.commands(values, convention)
         if not np.isfinite(values).all():
             raise CalibError("The policy's answer is NaN or infinite, so it was not sent.")
         return values
 
-    def _require_own_statistics(self, asked: object) -> None:
-        if self._robot is None or asked is None:
+    def _timed(self, policy: "Policy", observation: Observation, noise: Array | None) -> Answer:
+        start = time.perf_counter()
+        with self._running():
+            (values,) = policy.act_on([observation], [noise])
+        return Answer(values, 1000 * (time.perf_counter() - start))
+
+    def _require_own_statistics(self, request: Message) -> None:
+        if self._robot is None or not (asked := text_at(request, "unnorm_key")):
             return
-        if not isinstance(asked, str):
-            raise CalibError("'unnorm_key' is not text. Send a name, or leave it out.")
         names = {name.lower().removesuffix("_no_noops") for name in (asked, self._robot)}
         if len(names) > 1:
             raise CalibError(
@@ -186,14 +194,9 @@ class Service:
             )
 
 
-def _noise(given: object, processor: Processor, client: Client) -> Array | None:
-    if not isinstance(given, np.ndarray | None):
+def _noise(request: Message, processor: Processor, client: Client) -> Array | None:
+    if not (shape := processor.noise_shape):
+        return None
+    if not isinstance(given := value_at(request, "noise"), np.ndarray | None):
         raise CalibError("'noise' is not a NumPy array. Send one, or leave it out.")
-    shape = processor.noise_shape
-    return client.random.standard_normal(shape, np.float32) if shape and given is None else given
-
-
-def _timed(policy: "Policy", observation: Observation, noise: Array | None) -> Answer:
-    start = time.perf_counter()
-    (values,) = policy.act_on([observation], [noise])
-    return Answer(values, 1000 * (time.perf_counter() - start))
+    return client.random.standard_normal(shape, np.float32) if given is None else given

@@ -8,10 +8,12 @@ from calib.base import limits
 from calib.base.errors import suggest
 from calib.base.options import Name, Options
 from calib.base.runtime import DType
-from calib.contracts.conventions import CONVENTIONS
+from calib.contracts.conventions import CONVENTIONS, Convention
 from calib.tracking.options import TrackingOptions
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=limits.INSTRUCTION)]
+AS_TRAINED = "as_trained"
+"""The `convention` of a robot that takes the policy's gripper values as they are."""
 
 
 class ServeSettings(Options):
@@ -19,12 +21,15 @@ class ServeSettings(Options):
     protocol: Literal["openpi", "openvla"] = "openpi"
     host: Text = "127.0.0.1"
     port: Annotated[int, Field(ge=0, lt=2**16)] = 8000
+    allow_keyless: bool = False
+    allowed_hosts: list[Text] | None = None
     max_clients: Annotated[int, Field(gt=0, le=512)] = 32
     max_message_mb: Annotated[float, Field(ge=0.001, le=2000)] = 32
     cameras: dict[str, Text] | None = None
     state: Annotated[list[Text], Field(min_length=1)] | None = None
     prompt_key: Text | None = None
     prompt: Text | None = None
+    keep_bars: bool = False
     actions_per_chunk: PositiveInt | None = None
     convention: str | None = None
     metadata: dict[str, JsonValue] | None = None
@@ -41,7 +46,17 @@ class ServeSettings(Options):
     def max_message_bytes(self) -> int:
         return round(self.max_message_mb * 1e6)
 
-    @field_validator("state", mode="before")
+    @property
+    def most_values(self) -> int:
+        """Outside arrays. Each takes about 64 bytes once decoded, however few it came in."""
+        return max(1000, self.max_message_bytes // 64)
+
+    @property
+    def robots_convention(self) -> Convention | None:
+        """The one that actions are converted to, if any."""
+        return CONVENTIONS.get(self.convention or AS_TRAINED)
+
+    @field_validator("state", "allowed_hosts", mode="before")
     @classmethod
     def _one_key_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
@@ -49,6 +64,6 @@ class ServeSettings(Options):
     @field_validator("convention")
     @classmethod
     def _known_convention(cls, name: str | None) -> str | None:
-        if name is not None and name not in CONVENTIONS:
-            raise ValueError(suggest(name, CONVENTIONS))
+        if name is not None and name not in (known := (*CONVENTIONS, AS_TRAINED)):
+            raise ValueError(suggest(name, known))
         return name

@@ -1,9 +1,15 @@
-"""Messages as bytes: openpi's msgpack, and the JSON of `json-numpy`. Arrays hold numbers only."""
+"""Messages as bytes: openpi's msgpack, and the JSON of `json-numpy`.
+
+Arrays hold numbers, or one text. Any other becomes an `Unreadable`, which fails a request only if
+its key is used.
+"""
 
 import codecs
 import json
 import math
+import re
 from collections.abc import Sized
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgpack
@@ -17,23 +23,31 @@ from calib.files.arrays import Array
 Message = dict[Any, Any]
 Container = TypeVar("Container", bound=Sized)
 
-_MOST_VALUES = 2**14  # outside arrays. Decoded, a value takes up to 60 times its bytes.
+_MOST_VALUES = 2**14
 _MOST_AXES = 8
 _NUMERIC = {
     dtype.newbyteorder(order).str: dtype.newbyteorder(order)
     for dtype in map(np.dtype, "?bhiqBHIQefd")
     for order in ("<", ">")
 }
+_TEXT = re.compile(r"(<U|>U|\|S)([0-9]{1,9})")
+_ENCODINGS = {"<U": "utf-32-le", ">U": "utf-32-be"}
 
 
-def from_msgpack(data: bytes | str) -> Message:
+@dataclass(frozen=True)
+class Unreadable:
+    reason: str
+    """It follows the name of the key."""
+
+
+def from_msgpack(data: bytes | str, most_values: int = _MOST_VALUES) -> Message:
     if isinstance(data, str):
         raise CalibError("The request is text. Send a binary message of msgpack.")
     values = 0
 
     def counted(container: Container) -> Container:
         nonlocal values
-        _require_few(values := values + len(container))
+        _require_few(values := values + len(container), most_values)
         return container
 
     try:
@@ -41,10 +55,11 @@ def from_msgpack(data: bytes | str) -> Message:
             data,
             list_hook=counted,
             object_hook=lambda fields: _openpi_value(counted(fields)),
-            max_array_len=_MOST_VALUES,
-            max_map_len=_MOST_VALUES,
+            max_array_len=most_values,
+            max_map_len=most_values,
+            strict_map_key=False,
         )
-    except (ValueError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise CalibError(
             f"The request cannot be read as msgpack: {first_line(error):.100} "
             "Pack it with openpi_client.msgpack_numpy."
@@ -56,10 +71,10 @@ def to_msgpack(message: Message) -> bytes:
     return bytes(msgpack.packb(message, default=_openpi_fields))
 
 
-def from_json(data: bytes) -> Message:
+def from_json(data: bytes, most_values: int = _MOST_VALUES) -> Message:
     """The standard library's JSON and base64 would take 3 ms for two small images."""
     codes = np.frombuffer(data, np.uint8)
-    _require_few(sum(int(np.count_nonzero(codes == mark)) for mark in b",[{"))
+    _require_few(sum(int(np.count_nonzero(codes == mark)) for mark in b",[{"), most_values)
     try:
         request = _json_value(pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8)))
     except ValueError as error:
@@ -78,14 +93,11 @@ def _openpi_value(fields: Message) -> Any:
     if b"__ndarray__" in fields:
         return _array(fields.get(b"data"), fields.get(b"dtype"), fields.get(b"shape"))
     if b"__npgeneric__" in fields:
-        _numeric(fields.get(b"dtype"))
-        if not isinstance(value := fields.get(b"data"), int | float):
-            raise CalibError("A scalar of the request holds no number. Send only numbers.")
-        return value
+        return fields.get(b"data")
     if b"nd" in fields:
-        raise CalibError(
-            "An array of the request is in the format of the msgpack-numpy package, which is "
-            "not openpi's. Pack it with openpi_client.msgpack_numpy."
+        return Unreadable(
+            "is in the format of the msgpack-numpy package, which is not openpi's. "
+            "Pack it with openpi_client.msgpack_numpy."
         )
     return fields
 
@@ -104,10 +116,11 @@ def _json_value(node: object) -> Any:
         return node
     if "__numpy__" not in node:
         return {key: _json_value(value) for key, value in node.items()}
-    text = node["__numpy__"]
-    data = pybase64.b64decode(text, validate=True) if isinstance(text, str) else None
-    array = _array(data, node.get("dtype"), node.get("shape"))
-    return array if array.ndim else array.item()
+    try:
+        data = pybase64.b64decode(node["__numpy__"], validate=True)
+    except (ValueError, TypeError):
+        return Unreadable("has data that is not base64. Encode it with json_numpy.")
+    return _array(data, node.get("dtype"), node.get("shape"))
 
 
 def _json_fields(value: Array) -> Message:
@@ -115,35 +128,47 @@ def _json_fields(value: Array) -> Message:
     return {"__numpy__": text, "dtype": value.dtype.str, "shape": value.shape}
 
 
-def _numeric(name: object) -> np.dtype[Any]:
-    if not isinstance(name, str) or name not in _NUMERIC:
-        raise CalibError(
-            f"An array of the request has the dtype {name!r:.40}. Send only booleans, integers "
-            "and floats, named as `array.dtype.str` does, such as '|u1' or '<f4'."
+def _array(data: object, name: object, shape: object) -> Any:
+    """One without axes becomes a plain number, and one of a single text becomes that text."""
+    text = _TEXT.fullmatch(name) if isinstance(name, str) else None
+    if not (text or (isinstance(name, str) and name in _NUMERIC)):
+        return Unreadable(
+            f"has the dtype {name!r:.40}. Send only booleans, integers, floats and text, named as "
+            "`array.dtype.str` does, such as '|u1' or '<f4'."
         )
-    return _NUMERIC[name]
-
-
-def _array(data: object, name: object, shape: object) -> Array:
-    dtype = _numeric(name)
+    itemsize = int(text[2]) * (4 if "U" in text[1] else 1) if text else _NUMERIC[str(name)].itemsize
     if not (
         isinstance(data, bytes)
         and isinstance(shape, list)
         and len(shape) <= _MOST_AXES
         and all(type(size) is int and 0 <= size < 2**31 for size in shape)
-        and len(data) == math.prod(shape) * dtype.itemsize
+        and math.prod(filter(None, shape)) < 2**31
+        and len(data) == math.prod(shape) * itemsize
     ):
-        raise CalibError(
-            f"The data of an array of the request does not fit its dtype {name} and its shape "
-            f"{shape!r:.60}. Send all of its bytes, in C order."
+        return Unreadable(
+            f"has data that does not fit its dtype {name} and its shape {shape!r:.60}. "
+            "Send all of its bytes, in C order."
         )
-    return np.frombuffer(data, dtype).reshape(shape)
+    if text:
+        return _text(data, _ENCODINGS.get(text[1], "utf-8"), math.prod(shape))
+    array = np.frombuffer(data, _NUMERIC[str(name)]).reshape(shape)
+    return array if array.ndim else array.item()
 
 
-def _require_few(values: int) -> None:
-    if values >= _MOST_VALUES:
+def _text(data: bytes, encoding: str, count: int) -> str | Unreadable:
+    if count != 1:
+        return Unreadable(f"holds {count} texts. Send one.")
+    try:
+        return data.decode(encoding).rstrip("\0")  # NumPy pads a text with zeros.
+    except UnicodeDecodeError:
+        return Unreadable(f"is not {encoding.upper()}. Send it as text.")
+
+
+def _require_few(values: int, most: int) -> None:
+    if values >= most:
         raise CalibError(
-            f"The request has over {_MOST_VALUES:,} separate values. Send images as NumPy arrays."
+            f"The request has over {most:,} separate values. Send images as NumPy arrays, or "
+            "raise max_message_mb."
         )
 
 

@@ -8,7 +8,7 @@ from websockets.sync.client import connect
 
 from calib.contracts.processor import Processor
 from calib.serve.door import Door
-from calib.serve.server import listening
+from calib.serve.server import listening, prepared
 from calib.serve.service import Service
 from calib.serve.settings import ServeSettings
 from calib.serve.wire import from_json, from_msgpack, to_json, to_msgpack
@@ -127,3 +127,12 @@ def listening_for_robots(service, key=None):
 def serving(protocol, policy=None, key=None, recorder=None, **keys):
     settings = ServeSettings.parse({"protocol": protocol, "port": 0, **keys})
     return listening_for_robots(Service(policy or Echo(), settings, recorder), key)
+
+
+@contextmanager
+def robot_of(checkpoint, model=None, **keys):
+    """A client of a real policy, which is loaded as `calib serve` loads it."""
+    model = {"plugin": "auto", "checkpoint": str(checkpoint), **(model or {})}
+    settings = ServeSettings.parse({"model": model, "port": 0, "dtype": "float32", **keys})
+    with prepared(settings) as service, listening_for_robots(service) as connect:
+        yield connect()

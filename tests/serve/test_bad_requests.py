@@ -83,7 +83,7 @@ def test_any_field_of_an_array(robot, field, value):
     survives(robot, with_array(robot.protocol, **{field: value}))
 
 
-@pytest.mark.parametrize("dtype", ["|O", "O", "object", "|V8", "<U2", "<c8", "f4,f4", "<M8[s]"])
+@pytest.mark.parametrize("dtype", ["|O", "O", "object", "|V8", "<c8", "f4,f4", "<M8[s]"])
 def test_only_numbers_are_decoded(robot, dtype):
     assert survives(robot, with_array(robot.protocol)) is None
     assert "Send only booleans, integers" in survives(
@@ -102,11 +102,11 @@ def test_a_pickle_is_never_opened(robot, tmp_path):
     assert not (tmp_path / "opened").exists()
 
 
-@pytest.mark.parametrize("nested", [[[]] * 20_000, [[[]] * 200] * 200])
-def test_a_message_cannot_grow_much_as_it_is_decoded(robot, nested):
-    assert "exceeds" in (said := survives(robot, encoded(robot.protocol, {"a": nested}))) or (
-        "separate values" in said
-    )
+@pytest.mark.parametrize("nested", [[[]] * 20_000, [[[]] * 200] * 200], ids=range(2))
+def test_a_message_cannot_grow_much_as_it_is_decoded(protocol, nested):
+    with serving(protocol, max_message_mb=1) as connect:
+        said = survives(connect(), encoded(protocol, {"a": nested}))
+    assert "exceeds" in said or "separate values" in said
 
 
 def test_deep_nesting(robot):
@@ -124,6 +124,8 @@ def test_deep_nesting(robot):
         ({"state": (3e38, 3e38)}, "answer is NaN or infinite"),
         ({"prompt": " "}, "no prompt"),
         ({"prompt": 5}, "Send text"),
+        ({"prompt": np.array(["a", "b"])}, "holds 2 texts"),
+        ({"prompt": np.array(b"\xff")}, "is not UTF-8"),
         ({"prompt": "a" * 20_000}, "the limit is"),
     ],
 )

@@ -66,9 +66,56 @@ def test_sides_and_own_names_outrank_order():
     assert list(levels(observe(own, cameras)).values()) == [5, 4]
 
 
-def test_a_lone_wrist_camera_prefers_a_wrist_view():
+def test_no_other_view_stands_in_for_one_that_has_dropped_out():
     assert levels(observe(LIBERO, ("wrist",))) == {"wrist": 2}
-    assert levels(observe(LIBERO | {"observation/wrist_image": None}, ("wrist",))) == {"wrist": 1}
+    for request in (LIBERO | {"observation/wrist_image": None}, LIBERO | {"images/wrist": b""}):
+        with pytest.raises(CalibError, match="no image for wrist"):
+            observe(request, ("wrist",))
+
+
+def test_an_absent_camera_keeps_its_role():
+    absent = {"needs_every_camera": False, "absent_cameras": ("camera1",)}
+    assert levels(observe(LIBERO, ("camera1", "camera2"), absent)) == {"camera2": 2}
+    with pytest.raises(CalibError, match="Keep one"):
+        observe(LIBERO, ("camera1", "camera2"), absent, cameras={"camera1": "a"})
+
+
+def test_zeros_and_masks_only_hold_a_place():
+    cameras, request = ("base", "right"), {"state": np.zeros(8), "prompt": "pick"}
+    zeros = request | {"image": {"base": image(1), "right": image(0)}}
+    masked = request | {"image": {"base": image(1), "right": image(9)}}
+    masked["image_mask"] = {"base": True, "right": False}
+    spare = {"needs_every_camera": False, "spare_cameras": ("right",)}
+    assert [levels(observe(asked, cameras, spare)) for asked in (zeros, masked)] == [
+        {"base": 1}
+    ] * 2
+    with pytest.raises(CalibError, match="no image for right"):
+        observe(masked, cameras)
+    with pytest.raises(CalibError, match="no image for right"):
+        observe(zeros, cameras, spare, cameras={"right": "sensors/hand"})
+
+
+@pytest.mark.parametrize(
+    ("bars", "processor", "keys", "is_cut"),
+    [
+        ([(7, 8), (0, 0)], {}, {}, True),
+        ([(0, 0), (7, 8)], {"frame_sizes": {"top": (640, 480)}}, {}, True),
+        ([(7, 8), (0, 0)], {"frame_sizes": {"top": (40, 40)}}, {}, False),
+        ([(7, 8), (0, 0)], {"centres_frames": True}, {}, False),
+        ([(7, 8), (0, 0)], {}, {"keep_bars": True}, False),
+        ([(15, 0), (0, 0)], {}, {}, False),  # A black sky.
+    ],
+)
+def test_the_bars_of_openpis_clients_are_removed(bars, processor, keys, is_cut):
+    frame = image(5, 40)[sum(bars[0]) :, sum(bars[1]) :]
+    padded = np.pad(frame, [*bars, (0, 0)])
+    seen = observe(LIBERO | {"observation/image": padded}, ("top",), processor, **keys)
+    assert np.array_equal(seen.images["top"][0], frame if is_cut else padded)
+
+
+def test_lerobots_own_keys():
+    request = {"observation.images.top": image(4), "observation.state": np.arange(8), "prompt": "a"}
+    assert observe(request, ("observation.images.top",)).state.tolist() == list(range(8))
 
 
 def test_slots_that_were_never_trained_stay_empty():

@@ -162,7 +162,7 @@ def test_silent_connections_are_limited_and_do_not_hold_up_the_end(protocol, mon
 def test_the_door_is_shut_until_it_opens_and_a_taken_port_is_explained():
     with Door(ServeSettings(port=0), None) as door:
         port = door.getsockname()[1]
-        assert door.address == f"127.0.0.1:{port}" and not door.is_unguarded
+        assert door.address == f"127.0.0.1:{port}"
         with pytest.raises(ConnectionRefusedError):
             get(port, "/healthz")
         door.open()
@@ -172,7 +172,33 @@ def test_the_door_is_shut_until_it_opens_and_a_taken_port_is_explained():
         Door(ServeSettings(host="127..0.1"), None)
 
 
-@pytest.mark.parametrize("key", [None, "secret"])
-def test_every_interface_without_a_key_is_unguarded(key):
-    with Door(ServeSettings(host="0.0.0.0", port=0), key) as door:  # It never listens.
-        assert door.is_unguarded == (key is None)
+@pytest.mark.parametrize(
+    "prompt",
+    [np.array("wave"), np.array(["wave"], ">U9"), np.array(b"wave"), np.str_("wave")],
+    ids=range(4),
+)
+def test_text_and_numbers_may_come_in_numpys_types(protocol, prompt):
+    asked = request(protocol, prompt=prompt)
+    asked[list(asked)[1]] = [np.array(1, np.int16), np.float32(2)]
+    with serving(protocol) as connect:
+        assert connect().infer(asked)[0, :3].tolist() == [7, 3, 4]
+
+
+def test_a_key_that_is_not_used_cannot_fail_a_request(protocol):
+    unused = {
+        "names": np.array(["elbow", "wrist"]),
+        "stamp": np.array("2020-01-01", "M8[s]"),
+        "spectrum": np.zeros(2, "c8"),
+        "by_number": {1: np.nan},
+        "depth": [[0.5] * 320] * 240,
+        "broken": {"__numpy__": "?", "dtype": "<f4", "shape": [1]},
+        "task": 3,
+        "noise": "none",
+        "unnorm_key": 5,
+    }
+    if protocol == "openpi":
+        unused |= {"foreign": {b"nd": True}, "day": np.timedelta64(1, "ns"), 5: b"\xff"}
+    policy = Fixed()
+    policy.processor.noise_shape = None
+    with serving(protocol, policy, prompt="wave") as connect:
+        assert np.array_equal(connect().infer(request(protocol, prompt=None) | unused), ACTIONS)
