@@ -4,22 +4,31 @@ import ast
 import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
-from importlib.util import decode_source
+from importlib import import_module
+from importlib.metadata import packages_distributions, version
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 from types import CodeType
 
+from calib.files.checksums import remembered_checksum
 from calib.files.fingerprints import fingerprint
 
 _OWN_PLUGINS = "calib.plugins"
+_INSTALLED = {"site-packages", "dist-packages"}
+_SETTINGS = {".json", ".yaml", ".yml", ".toml"}
+_ARRAYS = {".npy", ".npz", ".pt", ".safetensors"}
+_distributions = cache(packages_distributions)
 
 
 @cache
 def fingerprint_code(plugin: type) -> str:
-    """A hash of the modules of a class and its bases, and of what they import from their package.
+    """A hash of the modules of a class and its bases, and of what those import.
 
-    calib's core and other libraries are left out: their versions stand for them. It depends on
-    no path and no line ending. A class with no file, as in a notebook, counts by its bytecode.
+    Installed libraries count by their versions. calib's core, and the libraries of its own
+    plugins, are left out, because calib's version stands for them. The hash depends on no path
+    and no line ending. A class with no file, as in a notebook, counts by its bytecode.
     """
     sources: dict[str, str] = {}
     for base in plugin.__mro__:
@@ -32,7 +41,7 @@ def fingerprint_code(plugin: type) -> str:
             _gather(name, path, sources)
         else:
             sources[base.__qualname__] = fingerprint(list(_members(base)))
-    return fingerprint(plugin.__qualname__, sorted(sources.values()))
+    return fingerprint(plugin.__qualname__, sources)
 
 
 def _gather(name: str, path: Path, sources: dict[str, str]) -> None:
@@ -40,24 +49,60 @@ def _gather(name: str, path: Path, sources: dict[str, str]) -> None:
     if name in sources:
         return
     sources[name] = decode_source(path.read_bytes())
-    package = name.split(".") if path.stem == "__init__" else name.split(".")[:-1]
-    own = _OWN_PLUGINS.split(".") if name.startswith(_OWN_PLUGINS) else package[:1]
-    root = path.parents[len(package) - len(own)]
-    if not own and root.name in ("site-packages", "dist-packages"):
-        return  # The neighbours of a lone installed module are other people's.
-    for imported in _imports(sources[name], package):
-        # A lone module may import any neighbour, which in a checkout includes calib itself.
-        is_own = imported[: len(own)] == own if own else imported[:1] != ["calib"]
-        if is_own:
-            place = root.joinpath(*imported[len(own) :])
-            for file in (place / "__init__.py", place.with_suffix(".py")):
-                if root in file.parents and file.is_file():
-                    _gather(".".join(imported), file, sources)
+    tree, parts = ast.parse(sources[name]), name.split(".")
+    package = parts if path.stem == "__init__" else parts[:-1]
+    root = path.parents[len(package)]
+    is_built_in = name.startswith(_OWN_PLUGINS)
+    if name != "__main__":  # The files that a script names are often its results.
+        sources.update(_named_files(name, path.parent, tree))
+    for imported in filter(None, (parts, *_imports(tree, package))):
+        top = imported[0]
+        if imported[:2] == _OWN_PLUGINS.split("."):
+            _gather_under(_built_in_folder(), imported, 2, sources)
+        elif is_built_in or top in sys.stdlib_module_names or top in ("calib", "__main__"):
+            continue
+        elif top == parts[0]:
+            _gather_under(root, imported, 0, sources)
+        elif _INSTALLED.isdisjoint((home := _home(top) or root).parts):
+            _gather_under(home, imported, 0, sources)
+        else:
+            sources[f"{top}=="] = " ".join(sorted(map(version, _distributions().get(top, ()))))
 
 
-def _imports(source: str, package: list[str]) -> Iterator[list[str]]:
+def _gather_under(folder: Path, dotted: list[str], skipped: int, sources: dict[str, str]) -> None:
+    """Importing a module also runs the `__init__.py` of each package that it lies in."""
+    for end in range(skipped + 1, len(dotted) + 1):
+        place = folder.joinpath(*dotted[skipped:end])
+        for file in filter(Path.is_file, (place / "__init__.py", place.with_suffix(".py"))):
+            _gather(".".join(dotted[:end]), file, sources)
+
+
+def _built_in_folder() -> Path:
+    return Path(next(iter(import_module(_OWN_PLUGINS).__path__)))
+
+
+def _home(top: str) -> Path | None:
+    """The folder that a top-level module or package lies in. Nothing is imported to find it."""
+    with suppress(ValueError):  # A module that was made by hand has no spec.
+        if spec := find_spec(top):
+            places = [*(spec.submodule_search_locations or ()), spec.origin]
+            return Path(places[0]).parent if places[0] else None
+    return None
+
+
+def _named_files(module: str, folder: Path, tree: ast.AST) -> Iterator[tuple[str, str]]:
+    """The settings and arrays that lie beside a module, and whose names are in its text."""
+    texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    for file in filter(Path.is_file, (file for file in folder.iterdir() if file.name in texts)):
+        if file.suffix in _SETTINGS:
+            yield f"{module}/{file.name}", file.read_text("utf-8", "replace")
+        elif file.suffix in _ARRAYS:
+            yield f"{module}/{file.name}", remembered_checksum(file)
+
+
+def _imports(tree: ast.AST, package: list[str]) -> Iterator[list[str]]:
     """Each dotted name that may be a module."""
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
