@@ -23,6 +23,8 @@ def run_evaluate(arguments: Sequence[str]) -> None:
 
 
 def evaluate_policy(overrides: Sequence[str], keys: Mapping[str, Any]) -> "Evaluation[Any, Any]":
+    # No file lists the keys of baseline_options, so Hydra must be told to add them.
+    keys = {f"++{key}" if key == "baseline_options" else key: value for key, value in keys.items()}
     return _evaluate(compose_request("evaluate", overrides, keys))
 
 
@@ -80,8 +82,11 @@ def _print_summary(evaluation: "Evaluation[Any, Any]") -> None:
     for table in (*shown, tables.cost_table(evaluation)):
         print_table(*table)
         print()
+    for line in tables.openings(evaluation):
+        print(printable(line))
+    print()
     if evaluation.comparison:
-        print(evaluation.comparison.summary, end="\n\n")
+        print(printable(evaluation.comparison.summary), end="\n\n")
     peak = evaluation.process_peak_bytes
     memory = [("Memory:", f"{format_size(peak)} at most, for the whole process")] if peak else []
     files = [(f"{kind.capitalize()}:", path) for kind, path in evaluation.files.items()]

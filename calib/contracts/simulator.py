@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -16,10 +16,12 @@ class SimulatorOptions(Options):
     episodes: Annotated[int, Field(gt=0, le=100_000)] = 10
     first_seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
     max_steps: PositiveInt = 160
-    actions_per_chunk: PositiveInt | None = None
+    actions_per_chunk: PositiveInt | Literal["checkpoint"] | None = None
     instructions: dict[str, str] | None = None
     cameras: dict[str, str] | None = None
     blank_images: bool = False
+    model_options: dict[str, Any] | None = None
+    """Each goes to a policy that has this option, unless the user sets it under `model.`."""
 
     @field_validator("tasks", mode="before")
     @classmethod
@@ -59,6 +61,8 @@ class Simulator(Plugin, ABC):
     action_width: int
     convention: Convention | None = None
     """What its gripper commands mean, if policies are trained on other values than it takes."""
+    gripper_advice: ClassVar[str] = "Use a policy that was trained for this robot."
+    """What to do about a policy whose gripper values do not fit that convention."""
     packages: ClassVar[Sequence[str]] = ()
     """The installed distributions whose versions can change how an episode ends."""
 

@@ -7,17 +7,17 @@ from dataclasses import astuple
 from typing import Any
 
 from calib.base.errors import CalibError
-from calib.base.notices import log, warn
+from calib.base.notices import log
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.simulator import Simulator
-from calib.evaluate.contender import Contender
+from calib.evaluate.contender import Contender, check_contest
+from calib.evaluate.kept import Kept
+from calib.evaluate.opening import about_the_baseline
 from calib.evaluate.protocol import Protocol, Start, list_starts
 from calib.evaluate.results import ClosedEvaluation, Evaluation, Measured, Progress, Screening
 from calib.evaluate.rollout import Rollout, play
 from calib.evaluate.success import Outcome, Success, compare_success, count_success
-from calib.files.cache import recall, remember
-from calib.files.fingerprints import fingerprint
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 
@@ -37,19 +37,21 @@ class ClosedLoop:
         unpack: bool = False,
     ) -> None:
         self._starts = list_starts(simulator)
-        models = filter(None, (model, baseline))
-        self.contenders = [Contender(m, m.processor(), runtime, unpack) for m in models]
-        self._players = [_Player(simulator, contender, seed) for contender in self.contenders]
+        self._players = [_Player(simulator, model, runtime, seed, unpack)]
+        if baseline:
+            with about_the_baseline(baseline.checkpoint.label):
+                self._players.append(_Player(simulator, baseline, runtime, seed, unpack))
+        self.contenders = [player.contender for player in self._players]
         ours, theirs = self._players[0].protocol, self._players[-1].protocol
         if ours.actions_per_chunk != theirs.actions_per_chunk:
             fewer = min(ours.actions_per_chunk, theirs.actions_per_chunk)
             raise CalibError(
-                f"The policy predicts {ours.processor.chunk} actions at a time and the baseline "
-                f"{theirs.processor.chunk}, and how many are executed can outweigh any other "
-                f"difference. Set simulator.actions_per_chunk={fewer}."
+                f"The policy executes {ours.actions_per_chunk} actions of a chunk and the baseline "
+                f"{theirs.actions_per_chunk}, which can outweigh any other difference. "
+                f"Set simulator.actions_per_chunk={fewer}."
             )
         if ours.processor.noise_shape != theirs.processor.noise_shape:
-            warn("The baseline takes noise of another shape, so the two share only their seeds.")
+            log.info("The baseline's noise has another shape, so the two share only their seeds.")
         self.protocol: dict[str, Any] = {
             "instructions": {start.task: start.instruction for start in self._starts},
             "episodes": simulator.options.episodes,
@@ -61,6 +63,7 @@ class ClosedLoop:
         self, margin: float = 0.05, reuse: bool = True, report: Progress = lambda figures: None
     ) -> ClosedEvaluation:
         """The baseline plays first, and only one of the two is in memory at a time."""
+        check_contest(self.contenders)
         ours, *others = self._players
         theirs = others[0].measure("baseline", self._starts, reuse, report) if others else None
         measured = ours.measure("policy", self._starts, reuse, report)
@@ -95,37 +98,43 @@ class ClosedLoop:
 
 
 class _Player:
-    """One policy's episodes, each kept in the cache under everything that decided it."""
+    """One policy's episodes."""
 
-    def __init__(self, simulator: Simulator, contender: Contender, seed: int) -> None:
-        self.contender = contender
-        self.protocol = Protocol(simulator, self.contender.processor, seed)
-        self._conditions = fingerprint(self.contender.identity, self.protocol.describe())
+    _kept: Kept
 
-    def _key(self, start: Start) -> tuple[object, ...]:
-        return self._conditions, *astuple(start)
+    def __init__(
+        self, simulator: Simulator, model: PolicyModel, runtime: Runtime, seed: int, unpack: bool
+    ) -> None:
+        self.contender = Contender(model, model.deployed_processor(), runtime, unpack)
+        self.protocol = Protocol(simulator, self.contender.processor, seed, model.actions_per_chunk)
 
     def film(self, start: Start) -> str | None:
-        return recall("films", self._key(start), str)
+        return self._kept.get("films", astuple(start), str)
 
     def measure(
         self, role: str, starts: Sequence[Start], reuse: bool, report: Progress
     ) -> Measured[Success]:
-        kept = ((start, recall("episodes", self._key(start), Outcome)) for start in starts if reuse)
+        protocol, contender = self.protocol, self.contender
+        with contender.loaded() as policy:
+            with closing(protocol.simulator.open(starts[0].task)) as environment:
+                first = Rollout(protocol, starts[0], environment)
+                example = first.observe()
+            cost = contender.cost(policy, example, first.noise())
+            self._kept = Kept(policy, (contender.identity, protocol.describe()), example)
+            outcomes = self._played_before(role, starts) if reuse else {}
+            self._play_the_rest(policy, role, starts, outcomes, report)
+        score = count_success([outcomes[start] for start in starts])
+        return Measured(contender.describe(), cost, score)
+
+    def _played_before(self, role: str, starts: Sequence[Start]) -> dict[Start, Outcome]:
+        kept = ((start, self._kept.get("episodes", astuple(start), Outcome)) for start in starts)
         outcomes = {start: outcome for start, outcome in kept if outcome}
         if outcomes:
             log.info(
                 "%d of the %s's %d episodes were played before (reuse=false plays them again).",
                 *(len(outcomes), role, len(starts)),
             )
-        protocol = self.protocol
-        with self.contender.loaded() as policy:
-            with closing(protocol.simulator.open(starts[0].task)) as environment:
-                first = Rollout(protocol, starts[0], environment)
-                cost = self.contender.cost(policy, first.observe(), first.noise())
-            self._play_the_rest(policy, role, starts, outcomes, report)
-        score = count_success([outcomes[start] for start in starts])
-        return Measured(self.contender.describe(), cost, score)
+        return outcomes
 
     def _play_the_rest(
         self,
@@ -142,8 +151,8 @@ class _Player:
             closing(play(policy, self.protocol, left, self.contender.runtime.batch_size)) as ended,
         ):
             for rollout, outcome in ended:
-                remember("films", self._key(rollout.start), rollout.film.encoded())
-                remember("episodes", self._key(rollout.start), outcome)
+                self._kept.put("episodes", astuple(rollout.start), outcome)
+                self._kept.put("films", astuple(rollout.start), rollout.film.encoded())
                 outcomes[rollout.start] = outcome
                 successes += outcome.success
                 bar.set_postfix_str(f"{successes} succeeded", refresh=False)

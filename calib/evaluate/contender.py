@@ -1,7 +1,7 @@
 """A policy under test: what exactly it is, and what it costs to run."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from calib.base.errors import CalibError
+from calib.base.notices import warn
 from calib.base.runtime import Runtime
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
 from calib.files.arrays import Array
-from calib.files.cache import cached, file_stamp
-from calib.files.checkpoint import Checkpoint
-from calib.files.fingerprints import checksum, fingerprint
+from calib.files.code import fingerprint_code
+from calib.files.fingerprints import fingerprint
+from calib.policy.memory import require_memory, running
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 
@@ -44,10 +45,15 @@ class Contender:
         self.model, self.runtime, self.processor = model, runtime, processor
         self.location = model.checkpoint.label
         self.unpack = unpack and model.checkpoint.compact is not None
+        # Building the network reads the last of the small files, which the fingerprint must cover.
+        self._network = model.network()
+        checkpoints = filter(None, (model.checkpoint, model.base))
         self.identity: dict[str, Any] = {
             "model": model.family,
+            "plugin": f"{type(model).__module__}:{type(model).__qualname__}",
+            "code": fingerprint_code(type(model)),
             "options": model.options.identity(),
-            "fingerprint": fingerprint([_contents(c) for c in (model.checkpoint, model.base) if c]),
+            "fingerprint": fingerprint([c.describe()["fingerprint"] for c in checkpoints]),
             "device": runtime.device,
             "dtype": runtime.dtype,
             "unpacked": self.unpack,
@@ -59,15 +65,13 @@ class Contender:
         commit = self.model.checkpoint.source.commit
         return {"checkpoint": self.location, "commit": commit, **self.identity}
 
+    def require_room(self) -> None:
+        require_memory(self._network, self.runtime, self.unpack)
+
     @contextmanager
     def loaded(self) -> Iterator[Policy]:
-        try:
+        with running(self.runtime, self.unpack, self.runtime.batch_size):
             yield self.model.policy(self.runtime, self.processor, unpack=self.unpack)
-        except torch.OutOfMemoryError:
-            raise CalibError(
-                f"The device ran out of memory with batch_size={self.runtime.batch_size}. "
-                "Lower it, or set dtype=bfloat16. What is finished is kept."
-            ) from None
 
     def cost(self, policy: Policy, observation: Observation, noise: Array | None) -> Cost:
         device = torch.device(self.runtime.device)
@@ -83,14 +87,13 @@ class Contender:
         return Cost(1000 * median(seconds), policy.nbytes, peak)
 
 
-def _contents(checkpoint: Checkpoint) -> str:
-    """Of every byte: a checkpoint's own fingerprint only samples large files."""
-    if commit := checkpoint.source.commit:
-        return f"{checkpoint.label}@{commit}"  # A repository may hold several, in folders.
-    names = checkpoint.describe()["files"]
-    paths = [checkpoint.source.path(name) for name in names]
-
-    def read() -> str:
-        return fingerprint(dict(zip(names, map(checksum, paths), strict=True)))
-
-    return cached("checkpoints", list(map(str, paths)), str, read, file_stamp(paths))
+def check_contest(contenders: Sequence[Contender]) -> None:
+    """Run before either plays, since the policy's turn may come only hours after the baseline's."""
+    for contender in contenders:
+        contender.require_room()
+    if len(contenders) > 1 and contenders[0].identity == contenders[1].identity:
+        warn(
+            "The policy and its baseline have the same weights, plugin and options, so the policy "
+            "is compared with itself. Give another baseline, or open it another way with "
+            "baseline_model or baseline_options."
+        )

@@ -13,15 +13,23 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import Moment
 from calib.contracts.observation import Observation
 from calib.contracts.sampler import Sampler
-from calib.evaluate.contender import Contender
-from calib.evaluate.deviation import Chunks, Deviation, compare_deviation, measure_deviation
+from calib.evaluate.contender import Contender, check_contest
+from calib.evaluate.deviation import Chunks, Deviation, measure_deviation
+from calib.evaluate.deviation_change import compare_deviation
+from calib.evaluate.dimensions import dimension_names, gripper_columns
+from calib.evaluate.kept import Kept
+from calib.evaluate.opening import about_the_baseline
 from calib.evaluate.results import Evaluation, Measured, OpenEvaluation, Progress
+from calib.evaluate.unseen import UnseenEpisodes
 from calib.files.arrays import Array
-from calib.files.cache import recall, remember
+from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
 from calib.job.planning import Plan
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
+
+Question = tuple[Observation, Array | None]
+"""An observation, and the noise to answer it with."""
 
 
 class OpenLoop:
@@ -37,13 +45,17 @@ class OpenLoop:
         seed: int = 0,
         grippers: Sequence[int] | None = None,
         unpack: bool = False,
+        include_calibration: bool = False,
     ) -> None:
         if dataset.example().action is None:
             raise CalibError(
                 f"{dataset.name} has no recorded actions to compare with. Name them with "
                 "dataset.action=KEY, or use a simulator."
             )
-        self._predictors = [_Predictor(dataset, m, runtime, unpack) for m in (model, baseline) if m]
+        self._predictors = [_Predictor(dataset, model, runtime, unpack)]
+        if baseline:
+            with about_the_baseline(baseline.checkpoint.label):
+                self._predictors.append(_Predictor(dataset, baseline, runtime, unpack))
         self.contenders = [predictor.contender for predictor in self._predictors]
         feed = self._predictors[0].feed
         shapes = [(p.feed.processor.chunk, p.feed.processor.action_width) for p in self._predictors]
@@ -54,8 +66,10 @@ class OpenLoop:
                     *shapes[0], *shapes[1]
                 )
             )
-        self._plan = Plan([feed], sampler, seed)
-        self._names = _dimension_names(dataset, feed.processor.action_width)
+        calibrated = [] if include_calibration else [c.model.checkpoint for c in self.contenders]
+        unseen = UnseenEpisodes(sampler, feed.dataset, calibrated)
+        self._plan = Plan([feed], unseen, seed)
+        self._names = dimension_names(feed.names("action"), feed.processor.action_width)
         self._grippers = _grippers(self._names, feed.grippers, grippers)
         self.protocol: dict[str, Any] = {
             "dataset": dataset.name,
@@ -63,6 +77,8 @@ class OpenLoop:
             "dataset_options": dataset.options.identity(),
             "sampler": type(sampler).__name__,
             "sampler_options": sampler.options.identity(),
+            "code": fingerprint([fingerprint_code(type(plugin)) for plugin in (dataset, sampler)]),
+            "calibration_episodes": "included" if include_calibration else unseen.outcome,
             "cameras": feed.cameras,
             "choices": feed.choices,
             "chunk": feed.processor.chunk,
@@ -74,6 +90,7 @@ class OpenLoop:
     def run(
         self, margin: float = 0.05, reuse: bool = True, report: Progress = lambda figures: None
     ) -> OpenEvaluation:
+        check_contest(self.contenders)
         ours, *others = self._predictors
         theirs = self._measure("baseline", others[0], reuse, report) if others else None
         measured, chunks = self._measure("policy", ours, reuse, report)
@@ -98,10 +115,12 @@ class OpenLoop:
             contender.loaded() as policy,
             progress(role.capitalize(), len(plan), "frame") as bar,
         ):
-            cost = contender.cost(policy, *predictor.question(plan.moment(plan[0])))
+            example, noise = predictor.question(plan.moment(plan[0]))
+            cost = contender.cost(policy, example, noise)
+            kept = Kept(policy, predictor.conditions, example)
             for first in range(0, len(plan), size):
                 moments = [plan.moment(item) for item in plan[first : first + size]]
-                predicted += predictor.answers(policy, moments, reuse)
+                predicted += _answers(policy, list(map(predictor.question, moments)), kept, reuse)
                 recorded += map(feed.recorded, moments)
                 bar.update(len(moments))
                 report({f"progress/{role}_frames": len(predicted)})
@@ -120,7 +139,7 @@ class OpenLoop:
 
 
 class _Predictor:
-    """One policy's chunks, each kept in the cache under everything that decided it."""
+    """One policy's view of the dataset."""
 
     def __init__(
         self, dataset: Dataset, model: PolicyModel, runtime: Runtime, unpack: bool
@@ -128,39 +147,34 @@ class _Predictor:
         self.feed = model.feed(dataset)
         self.contender = Contender(model, self.feed.processor, runtime, unpack)
         data = (dataset.name, dataset.index.fingerprint, dataset.options.identity())
-        self._conditions = fingerprint(self.contender.identity, data, self.feed.choices)
+        self.conditions = (self.contender.identity, data, self.feed.choices)
 
-    def question(self, moment: Moment) -> tuple[Observation, Array | None]:
+    def question(self, moment: Moment) -> Question:
         return self.feed.observation(moment), self.feed.noise(moment)
 
-    def answers(self, policy: Policy, moments: Sequence[Moment], reuse: bool) -> list[Array]:
-        questions = [self.question(moment) for moment in moments]
-        keys = [self._key(*question) for question in questions]
-        chunks = [recall("chunks", key, list[list[float]]) if reuse else None for key in keys]
-        if new := [index for index, chunk in enumerate(chunks) if chunk is None]:
-            fresh = policy.act_on([questions[i][0] for i in new], [questions[i][1] for i in new])
-            for index, chunk in zip(new, fresh, strict=True):
-                chunks[index] = chunk.tolist()
-                remember("chunks", keys[index], chunks[index])
-        return [np.array(chunk, np.float32) for chunk in chunks]
 
-    def _key(self, observation: Observation, noise: Array | None) -> str:
-        arrays = (*observation.images.values(), observation.state, noise)
-        contents = [array.tobytes() for array in arrays if array is not None]
-        return fingerprint(self._conditions, list(observation.images), observation.task, contents)
+def _answers(policy: Policy, questions: Sequence[Question], kept: Kept, reuse: bool) -> list[Array]:
+    keys = [_key(*question) for question in questions]
+    chunks = [kept.get("chunks", key, list[list[float]]) if reuse else None for key in keys]
+    if new := [index for index, chunk in enumerate(chunks) if chunk is None]:
+        fresh = policy.act_on([questions[i][0] for i in new], [questions[i][1] for i in new])
+        for index, chunk in zip(new, fresh, strict=True):
+            chunks[index] = chunk.tolist()
+            kept.put("chunks", keys[index], chunks[index])
+    return [np.array(chunk, np.float32) for chunk in chunks]
 
 
-def _dimension_names(dataset: Dataset, width: int) -> list[str]:
-    names = list(dataset.names("action"))
-    return names if len(names) == width else [f"action {column}" for column in range(width)]
+def _key(observation: Observation, noise: Array | None) -> str:
+    """It covers what the policy is given, whatever files and code that came from."""
+    arrays = (*observation.images.values(), observation.state, noise)
+    contents = [(array.shape, array.tobytes()) for array in arrays if array is not None]
+    return fingerprint(list(observation.images), observation.task, contents)
 
 
 def _grippers(
     names: Sequence[str], known: Sequence[int], chosen: Sequence[int] | None
 ) -> list[int]:
-    """The user's word, else the convention's, else the names'."""
-    named = [column for column, name in enumerate(names) if "gripper" in name.lower()]
-    columns = sorted(set((known or named) if chosen is None else chosen))
+    columns = gripper_columns(names, known) if chosen is None else sorted(set(chosen))
     if not set(columns) < set(range(len(names))):
         raise CalibError(
             f"The actions have dimensions 0 to {len(names) - 1}, and the grippers are taken to be "

@@ -1,25 +1,25 @@
 """How a policy is put to a simulator: which episodes, which cameras, how many actions at a time."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.contracts.cameras import find_camera, short_name
+from calib.contracts.grippers import require_fitting_gripper
 from calib.contracts.observation import Observation
-from calib.contracts.processor import Processor, missing_cameras
+from calib.contracts.processor import Processor, absence_advice, missing_cameras
 from calib.contracts.simulator import Environment, Simulator
 from calib.files.arrays import Array
-from calib.files.fingerprints import checksum
+from calib.files.code import fingerprint_code
 
 _GREY = 128
-_CHOOSING_EPISODES = ("tasks", "instructions", "episodes", "first_seed")
+_RECORDED_ELSEWHERE = ("tasks", "instructions", "episodes", "first_seed", "model_options")
+"""The options that an episode's `Start` or the policy's identity stands for."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,17 @@ def _named(name: str, cameras: Sequence[str], owner: str) -> str:
 class Protocol:
     """Building one checks that the policy fits the simulator. It loads no weights."""
 
-    def __init__(self, simulator: Simulator, processor: Processor, seed: int) -> None:
+    def __init__(
+        self, simulator: Simulator, processor: Processor, seed: int, stated: int | None
+    ) -> None:
+        """`stated` is how many actions of a chunk the checkpoint says to execute."""
         self.simulator, self.processor, self.seed = simulator, processor, seed
         self.cameras = self._match_cameras()
         """The simulator's camera for each of the policy's."""
-        self.actions_per_chunk = simulator.options.actions_per_chunk or processor.chunk
+        asked = simulator.options.actions_per_chunk
+        if asked == "checkpoint":
+            asked = stated and min(stated, processor.chunk)
+        self.actions_per_chunk = asked or processor.chunk
         if self.actions_per_chunk > processor.chunk:
             raise CalibError(
                 f"simulator.actions_per_chunk={self.actions_per_chunk}, but the policy predicts "
@@ -95,6 +101,8 @@ class Protocol:
                     f"The policy's {what} has {takes} values, and the simulator's has {has}. "
                     "Use a policy that was trained for this robot, or another simulator."
                 )
+        if simulator.convention:
+            require_fitting_gripper(processor, simulator.convention, simulator.gripper_advice)
 
     def _match_cameras(self) -> dict[str, str]:
         processor, offered = self.processor, self.simulator.cameras
@@ -105,14 +113,19 @@ class Protocol:
         }
         for name, camera in (self.simulator.options.cameras or {}).items():
             key = names[_named(name, list(names), "policy")]
+            if key in processor.absent_cameras:
+                raise CalibError(
+                    f"Both simulator.cameras and model.absent_cameras name '{name}'. Keep one."
+                )
             found[key] = _named(camera, offered, "simulator")
         if missing := missing_cameras(processor, found):
             raise CalibError(
                 f"The policy takes {shortlist(missing)}, and the simulator's cameras are "
                 f"{shortlist(offered, 10)}. Say which is which, as in "
                 f"'simulator.cameras={{{short_name(missing[0])}:{offered[0]}}}'."
+                + absence_advice(processor, missing)
             )
-        return {key: found[key] for key in processor.cameras if key in found}
+        return {key: found[key] for key in processor.present_cameras if key in found}
 
     def look(self, environment: Environment) -> dict[str, Array]:
         """The picture of each of the simulator's cameras that is in use."""
@@ -140,8 +153,8 @@ class Protocol:
         options = simulator.options.identity()
         return {
             "simulator": f"{plugin.__module__}:{plugin.__qualname__}",
-            "source": checksum(Path(inspect.getfile(plugin))),
-            **{key: value for key, value in options.items() if key not in _CHOOSING_EPISODES},
+            "source": fingerprint_code(plugin),
+            **{key: value for key, value in options.items() if key not in _RECORDED_ELSEWHERE},
             "cameras": self.cameras,
             "actions_per_chunk": self.actions_per_chunk,
             "convention": simulator.convention and simulator.convention.name,

@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 from pydantic import TypeAdapter
 
 from calib.evaluate.contender import Cost
-from calib.evaluate.deviation import Deviation, DeviationChange
+from calib.evaluate.deviation import Deviation
+from calib.evaluate.deviation_change import DeviationChange
 from calib.evaluate.success import Outcome, Success, SuccessChange
 
 Score = TypeVar("Score", Success, Deviation)

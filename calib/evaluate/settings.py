@@ -17,8 +17,11 @@ class EvaluateSettings(Options):
     dataset: dict[str, Any] | None = None
     sampler: dict[str, Any] = Field(default_factory=lambda: {"plugin": "stratified"})
     baseline: str | None = "auto"
+    baseline_model: str = "auto"
+    baseline_options: dict[str, Any] | None = None
     margin: Annotated[float, Field(gt=0, lt=1)] = 0.05
     grippers: list[NonNegativeInt] | None = None
+    include_calibration: bool = False
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
     device: str = "auto"
     dtype: DType | Literal["auto"] = "auto"

@@ -8,7 +8,7 @@ from statistics import NormalDist
 from typing import Literal
 
 Interval = tuple[float, float]
-Verdict = Literal["worse", "better", "no_worse", "too_few_episodes"]
+Verdict = Literal["worse", "better", "no_worse", "different", "too_few_episodes"]
 
 _Z = NormalDist().inv_cdf(0.975)
 _BISECTIONS = 50

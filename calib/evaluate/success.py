@@ -1,10 +1,13 @@
 """From the outcomes of episodes to success rates, and to a verdict against a baseline."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from calib.base.errors import shortlist
 from calib.evaluate.statistics import Interval, Pairs, Verdict, wilson_interval
+
+_FEWEST_TO_DOUBT = 3  # Lost episodes of one task. Rounding alone can lose one or two.
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class SuccessChange:
     gained: int
     episodes_needed: int | None
     tasks: dict[str, Pairs]
+    causes: list[str] = field(default_factory=list)
+    """The tasks that decided the verdict, if the rate over all of them did not."""
 
 
 def count_success(outcomes: Sequence[Outcome]) -> Success:
@@ -53,7 +58,8 @@ def compare_success(policy: Success, baseline: Success, margin: float) -> Succes
     pairs = _pair(policy.outcomes, baseline.outcomes)
     theirs = _by_task(baseline.outcomes)
     tasks = {task: _pair(ours, theirs[task]) for task, ours in _by_task(policy.outcomes).items()}
-    verdict, needed = pairs.verdict(margin), None
+    verdict, causes = _judge(pairs, tasks, margin)
+    needed = None
     if not (policy.successes or baseline.successes):
         verdict = "too_few_episodes"
         summary = (
@@ -61,20 +67,42 @@ def compare_success(policy: Success, baseline: Success, margin: float) -> Succes
             "baseline was trained for these cameras, tasks and instructions."
         )
     else:
-        needed = pairs.episodes_needed(margin) if verdict == "too_few_episodes" else None
-        summary = _in_words(pairs, verdict, margin)
+        if verdict == "too_few_episodes" and not causes:
+            needed = pairs.episodes_needed(margin)
+        summary = _in_words(pairs, verdict, {task: tasks[task] for task in causes}, margin)
         summary += f" At these rates, about {needed:,} episodes would tell." if needed else ""
     figures = (pairs.difference, pairs.interval, pairs.p_value, margin, pairs.lost, pairs.gained)
-    return SuccessChange(verdict, summary, *figures, needed, tasks)
+    return SuccessChange(verdict, summary, *figures, needed, tasks, causes)
 
 
-def _in_words(pairs: Pairs, verdict: Verdict, margin: float) -> str:
+def _judge(pairs: Pairs, tasks: Mapping[str, Pairs], margin: float) -> tuple[Verdict, list[str]]:
+    """Gains elsewhere can hide a task that is broken, so each task is judged as well."""
+    verdict = pairs.verdict(margin)
+    if verdict == "worse":
+        return verdict, []
+    fallen = {task: own for task, own in tasks.items() if own.difference < -margin}
+    # Of many tasks, one will look bad by chance. Bonferroni's correction allows for that.
+    if worse := [task for task, own in fallen.items() if own.p_value * len(tasks) < 0.05]:
+        return "worse", worse
+    doubts = [
+        task
+        for task, own in fallen.items()
+        if own.p_value < 0.05 or (own.difference <= -0.5 and own.lost >= _FEWEST_TO_DOUBT)
+    ]
+    return "too_few_episodes" if doubts else verdict, doubts
+
+
+def _in_words(pairs: Pairs, verdict: Verdict, causes: Mapping[str, Pairs], margin: float) -> str:
     opening = {
         "worse": "Worse than the baseline",
         "better": "Better than the baseline",
         "no_worse": f"No more than {100 * margin:g} points worse than the baseline",
         "too_few_episodes": "Too few episodes to tell",
     }[verdict]
+    if causes:
+        counts = (f"{task} ({own.lost} lost of {own.episodes})" for task, own in causes.items())
+        joint = " in" if verdict == "worse" else ", and it may be worse in"
+        opening += f"{joint} {shortlist(counts, 3)}. Over all tasks"
     low, high = pairs.interval
     return (
         f"{opening}: {pairs.lost} lost and {pairs.gained} gained of {pairs.episodes}, a change of "

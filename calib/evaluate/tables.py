@@ -1,5 +1,6 @@
 """An evaluation in rows and columns, for the terminal and the page alike."""
 
+import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,11 @@ from calib.base.terminal import format_size
 from calib.evaluate.deviation import Distance
 from calib.evaluate.results import ClosedEvaluation, Evaluation, OpenEvaluation
 from calib.evaluate.success import Rate
+
+_CALIBRATION_EPISODES = {
+    "left out": " The episodes that were used for calibration are left out.",
+    "included": " Episodes that were used for calibration are not left out.",
+}
 
 
 class Table(NamedTuple):
@@ -88,6 +94,23 @@ def cost_table(evaluation: Evaluation[Any, Any]) -> Table:
     return Table(header, rows)
 
 
+def openings(evaluation: Evaluation[Any, Any]) -> list[str]:
+    """How each was opened: its plugin, and the options in which the two differ."""
+    sides = {"policy": evaluation.policy, "baseline": evaluation.baseline}
+    opened = {role: side.policy for role, side in sides.items() if side}
+    every = [policy["options"] for policy in opened.values()]
+    lines = []
+    for role, policy in opened.items():
+        own = ", ".join(
+            f"{key}={json.dumps(value)}"
+            for key, value in policy["options"].items()
+            if value is not None and any(options.get(key) != value for options in every)
+        )
+        plugin = f"{policy['model']} ({policy['plugin']})"
+        lines.append(f"The {role} was opened as {plugin}{f', with {own}' if own else ''}.")
+    return lines
+
+
 def conditions(evaluation: Evaluation[Any, Any]) -> str:
     """What was measured, in a sentence or two."""
     protocol = evaluation.protocol
@@ -95,6 +118,7 @@ def conditions(evaluation: Evaluation[Any, Any]) -> str:
         return (
             f"Mean absolute error against the actions recorded in {protocol['dataset']}, over "
             f"chunks of {protocol['chunk']}, in the policy's units. An error is no success rate."
+            + _CALIBRATION_EPISODES.get(protocol["calibration_episodes"], "")
         )
     first, count = protocol["first_seed"], protocol["episodes"]
     seeds = f"Seed {first}" if count == 1 else f"Seeds {first} to {first + count - 1}"

@@ -12,10 +12,13 @@ suite_steps: # each suite's limit
   libero_goal: 300
   libero_10: 520
   libero_90: 400
-actions_per_chunk: null # how many are executed before the policy looks again; null is all
+actions_per_chunk: null # how many are executed at a time; null is all; checkpoint is n_action_steps
 instructions: null # {task: text}; null is LIBERO's own words
 cameras: null # {policy's camera: image or wrist_image}, where their names differ
 blank_images: false # a control: the policy sees only grey
+model_options: # for a model that has these keys, unless you set them under model.
+  center_crop: true
+  jpeg: true
 gripper: auto # auto is as the policy's family has it; openx is for any that gives 0 to 1, with 1 open
 
 initial_states: true # false starts from a random reset, and not from the benchmark's states

@@ -1,9 +1,10 @@
-# LIBERO as LeRobot plays it. Set actions_per_chunk to the checkpoint's n_action_steps.
+# LIBERO as LeRobot plays it.
 defaults:
   - libero
   - _self_
 
 episodes: 10
+actions_per_chunk: checkpoint
 suite_steps:
   libero_spatial: 280
 scene_seed: 1000

@@ -3,7 +3,9 @@ defaults:
   - metaworld
   - _self_
 
+first_seed: 1000
 max_steps: 500
+actions_per_chunk: checkpoint
 instructions:
   button-press-topdown-v3: Press a button from the top
   drawer-open-v3: Open a drawer

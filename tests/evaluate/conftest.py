@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support import policies
+from tests.support import datasets, policies
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +25,11 @@ def tiny(tmp_path_factory):
         return path
 
     return make
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return datasets.lerobot(tmp_path_factory.mktemp("data"), datasets.episodes(), image_mode="RGB")
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import numpy as np
 
 from calib.contracts.simulator import Environment, Simulator, SimulatorOptions
 
+ROBOT = {"cameras": ("image", "wrist_image"), "state": 8, "action": 7}
+"""The keys of `tiny` for a policy that fits the test datasets."""
 SHADES = {"wrist": 200, "top": 40}
 
 

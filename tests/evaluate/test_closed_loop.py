@@ -18,13 +18,14 @@ from calib.evaluate.page import render_page
 from calib.policy.recognition import open_model
 from tests.evaluate.course import SHADES, Course, CourseOptions, Lane
 from tests.support import policies
+from tests.support.targets import model_at
 
 
 def evaluate(checkpoint, baseline=None, *, batch_size=4, seed=0, dtype="float32", run=None, **keys):
     """The evaluation, and the actions of each episode that was really played."""
+    options = keys.pop("model", {})
     course = Course(CourseOptions.parse(keys))
-    paths = (checkpoint, baseline)
-    models = [path and open_model({"plugin": "auto", "checkpoint": str(path)}) for path in paths]
+    models = [path and model_at(path, **options) for path in (checkpoint, baseline)]
     loop = ClosedLoop(course, *models, Runtime("cpu", dtype, batch_size), seed)
     try:
         evaluation = loop.run(**run or {})

@@ -1,21 +1,19 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import calib
 from calib import CalibError
 from calib.policy.policy import Policy
+from tests.evaluate.course import ROBOT
 from tests.support import datasets
 
 EPISODES = datasets.episodes()
-ROBOT = {"cameras": ("image", "wrist_image"), "state": 8, "action": 7}
 EVERYTHING = ("sampler.episodes=-1", "sampler.frames_per_episode=-1")
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return datasets.lerobot(tmp_path_factory.mktemp("data"), EPISODES, image_mode="RGB")
 
 
 def evaluate(checkpoint, data, *overrides, **keys):
@@ -77,3 +75,13 @@ def test_mistakes_are_named(tiny, data):
         evaluate(tiny(**ROBOT), data, grippers=[7])
     with pytest.raises(CalibError, match="4 actions of 7 values and the baseline 3 of 7"):
         evaluate(tiny(**ROBOT), data, baseline=tiny(**ROBOT, chunk=3))
+
+
+@pytest.mark.parametrize("grippers", [[6], None])
+def test_a_broken_gripper_is_worse_whether_or_not_it_is_named(tiny, data, grippers):
+    broken = shutil.copytree(tiny(**ROBOT), Path("broken"))
+    weights = load_file(broken / "model.safetensors")
+    weights["model.action_out_proj.bias"][6] += 20
+    save_file(weights, broken / "model.safetensors")
+    job = (broken, data, "sampler.frames_per_episode=1")
+    assert evaluate(*job, baseline=tiny(**ROBOT), grippers=grippers).comparison.verdict == "worse"

@@ -34,7 +34,7 @@ def config(preset, *overrides):
     [
         ("libero", [], (220, 50, None, 0, 256)),
         ("libero_openpi", ["suite=libero_10"], (520, 50, 5, 7, 256)),
-        ("libero_lerobot", [], (280, 10, None, 1000, 360)),
+        ("libero_lerobot", [], (280, 10, "checkpoint", 1000, 360)),
         ("libero_groot", ["suite=libero_goal"], (720, 20, 8, 0, 256)),
         ("libero", ["max_steps=9"], (9, 50, None, 0, 256)),
     ],

@@ -6,8 +6,7 @@ from pathlib import Path
 from calib.base.errors import CalibError
 from calib.contracts.conventions import CONVENTIONS
 from calib.contracts.simulator import Environment, Simulator
-from calib.files.code import fingerprint_code
-from calib.files.fingerprints import fingerprint_files
+from calib.files.checksums import fingerprint_contents
 from calib.files.source import Folder
 from calib.plugins.simulators.libero.options import LiberoOptions
 from calib.plugins.simulators.libero.package import find_assets, import_libero
@@ -22,6 +21,7 @@ class Libero(Simulator):
     cameras = tuple(CAMERAS)
     state_width, action_width = 8, 7
     packages = ("hf-libero", "robosuite", "mujoco")
+    gripper_advice = "If its gripper runs from 0 to 1 with 1 open, add simulator.gripper=openx."
 
     def __init__(self, options: LiberoOptions) -> None:
         super().__init__(options)
@@ -42,11 +42,7 @@ class Libero(Simulator):
 
     def describe(self) -> dict[str, str]:
         files = [self._assets / name for name in Folder(self._assets).walk()]
-        return {
-            "renderer": backend(),
-            "assets": fingerprint_files(files),
-            "source": fingerprint_code(type(self)),
-        }
+        return {"renderer": backend(), "assets": fingerprint_contents(files)}
 
     def open(self, task: str) -> Environment:
         import torch

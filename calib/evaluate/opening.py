@@ -1,0 +1,145 @@
+"""Opens the policy under test, and its baseline without what was changed in that policy."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from calib.base import registry
+from calib.base.errors import CalibError
+from calib.base.notices import log, recording
+from calib.evaluate.origins import keys_given, provenance_of
+from calib.evaluate.settings import EvaluateSettings
+from calib.files.checkpoint import Checkpoint
+from calib.policy.model import PolicyModel
+from calib.policy.recognition import open_model, resolve_model
+
+_OPEN = (None, "auto")
+_WHICH = ("plugin", "checkpoint", "revision")
+
+
+def open_policies(
+    settings: EvaluateSettings, usual: Mapping[str, Any]
+) -> tuple[PolicyModel, PolicyModel | None]:
+    """`usual` holds the options that a simulator's upstream gives to the models that have them."""
+    model = _open(settings.model, usual)
+    if settings.baseline == "auto":
+        baseline = _original(settings, model, usual) if model.original else None
+    else:
+        baseline = _named_baseline(settings, model, usual) if settings.baseline else None
+    if baseline is None and (settings.baseline_model != "auto" or settings.baseline_options):
+        raise CalibError(
+            "baseline_model and baseline_options say how to open a baseline, and there is none. "
+            "Add baseline=PATH."
+        )
+    if settings.dataset:
+        return _with_only_robot(model), baseline and _with_only_robot(baseline)
+    return model, baseline
+
+
+def _open(config: Mapping[str, Any], usual: Mapping[str, Any]) -> PolicyModel:
+    """A usual option yields to a key that was set, now or when a compact policy was made."""
+    model = open_model(config)
+    made_with = keys_given(provenance_of(model.checkpoint))
+    unset = {
+        key: value
+        for key, value in usual.items()
+        if getattr(model.options, key, value) != value
+        and config.get(key) in _OPEN
+        and f"model.{key}" not in made_with
+    }
+    return open_model({**config, **unset}) if unset else model
+
+
+def _with_only_robot(model: PolicyModel) -> PolicyModel:
+    implied = model.implied_options
+    return type(model)(model.options.model_copy(update=implied)) if implied else model
+
+
+def _original(
+    settings: EvaluateSettings, model: PolicyModel, usual: Mapping[str, Any]
+) -> PolicyModel | None:
+    made_from = provenance_of(model.checkpoint)["checkpoint"]
+    try:
+        original = Checkpoint(made_from["location"], made_from["commit"])
+        original.require_same(made_from)
+    except CalibError:
+        log.info(
+            "The original, %s, is not at hand or has changed. To compare, add baseline=PATH.",
+            model.original,
+        )
+        return None
+    where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
+    return _baseline(settings, where, model, _all_options(model), usual)
+
+
+def _named_baseline(
+    settings: EvaluateSettings, model: PolicyModel, usual: Mapping[str, Any]
+) -> PolicyModel:
+    where = {"checkpoint": settings.baseline}
+    if model.original and _is_original(str(settings.baseline), model):
+        return _baseline(settings, where, model, _all_options(model), usual)
+    shared = _chosen_options(settings.model, model)
+    baseline = _baseline(settings, where, model, shared, usual)
+    if type(baseline) is not type(model) or baseline.checkpoint.label != model.checkpoint.label:
+        return baseline
+    # The options are all that sets the two apart, so they are what the user wants to judge.
+    needed = {*model.options.locations, model.robot_option, "absent_cameras"}
+    return _baseline(settings, where, model, {k: shared[k] for k in needed & shared.keys()}, usual)
+
+
+def _is_original(location: str, model: PolicyModel) -> bool:
+    try:
+        Checkpoint(location).require_same(provenance_of(model.checkpoint)["checkpoint"])
+    except CalibError:
+        return False
+    return True
+
+
+def _all_options(model: PolicyModel) -> dict[str, Any]:
+    """A compact policy holds the small files of its base, so its original can read them there."""
+    return model.options.identity() | ({"base": model.base.label} if model.base else {})
+
+
+def _chosen_options(config: Mapping[str, Any], model: PolicyModel) -> dict[str, Any]:
+    """The `model.*` keys that say more than the policy's files do, such as which robot it is."""
+    chosen = {k: v for k, v in config.items() if v is not None and k not in _WHICH}
+    if config["plugin"] == "auto":
+        return chosen
+    defaults = {key: field.default for key, field in type(model.options).model_fields.items()}
+    defaults |= model.defaults_for(model.checkpoint, {})
+    return {key: value for key, value in chosen.items() if value != defaults.get(key)}
+
+
+def _baseline(
+    settings: EvaluateSettings,
+    where: Mapping[str, Any],
+    model: PolicyModel,
+    shared: Mapping[str, Any],
+    usual: Mapping[str, Any],
+) -> PolicyModel:
+    """Its files choose its plugin. Of `shared`, it takes the options that it has in common with
+    the policy, which leaves out those that the policy's own plugin adds."""
+    own = {"plugin": settings.baseline_model, **where, **(settings.baseline_options or {})}
+    with about_the_baseline(where["checkpoint"], "cannot be opened"):
+        with recording(quiet=True):  # It is not yet known which of the options apply to it.
+            family = registry.find("model", resolve_model({**shared, **own})["plugin"])
+        is_kin = isinstance(model, family) or issubclass(family, type(model))
+        known = family.options_class().model_fields if is_kin else {}
+        config = {key: value for key, value in shared.items() if key in known} | own
+        if own["plugin"] != "auto" and issubclass(family, PolicyModel):
+            checkpoint = Checkpoint(config["checkpoint"], config.get("revision"))
+            implied = {} if checkpoint.compact else family.defaults_for(checkpoint, config)
+            config = implied | config
+        return _open(config, usual)
+
+
+@contextmanager
+def about_the_baseline(location: str, fault: str = "does not fit") -> Iterator[None]:
+    """A refusal may advise a `model.` key, which is the policy's, so this adds the baseline's."""
+    try:
+        yield
+    except CalibError as error:
+        raise CalibError(
+            f"baseline={location} {fault}. {error}\nThe baseline's own keys are "
+            "baseline_model=PLUGIN and 'baseline_options={KEY:VALUE}'."
+        ) from error
