@@ -10,7 +10,7 @@ layout: null # OpenVLA: oft, autoregressive; EO-1 and RynnValue: inference, trai
 unnorm_key: null # OpenVLA: which of its statistics, when it has several
 num_images: null # OpenVLA: cameras, 1 to 3; the default is 2 for OFT and 3 on ALOHA, else 1
 chunk: null # OpenVLA: actions per answer; for OFT 8, or 25 on ALOHA and 5 on Bridge
-center_crop: null # OpenVLA: the middle 90% of each image; OFT's default is true
+center_crop: null # OpenVLA: the middle 90% of each image; by default for OFT and LIBERO fine-tunes
 jpeg: null # OpenVLA: auto, true, false: compress a frame before resizing it
 film: null # OFT: auto, true, false: refuse a checkpoint that is otherwise
 diffusion: null # OFT: auto, true, false: refuse a checkpoint that is otherwise

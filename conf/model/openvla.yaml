@@ -5,7 +5,7 @@ revision: null # a branch, tag or commit on the hub; null is the latest
 layout: oft # oft: zeroed action rows that see each other; autoregressive: real tokens, causal
 num_images: 2 # cameras, 1 to 3: the main one, then the wrists
 chunk: null # actions per sample; null is the preset's, the head's or 8; 1 if autoregressive
-center_crop: false # true keeps the middle 90% of each image's area
+center_crop: auto # true keeps the middle 90% of each image's area; auto does for LIBERO fine-tunes
 jpeg: auto # true, false: compress a frame before resizing it; auto is true with FiLM or diffusion
 pad_tail: false # true also uses an episode's last steps, by padding their chunks
 proprio: auto # true, false: a row for the state; auto is true if the checkpoint has a projector

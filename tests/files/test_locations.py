@@ -163,3 +163,36 @@ def test_a_tilde_before_no_users_name_is_part_of_the_folders(tmp_path):
         calib.open_dataset("~data/x")
     datasets.rlds(tmp_path / "~data/x")
     assert len(calib.open_dataset("~data/x").episodes) == 6
+
+
+def test_a_dataset_is_looked_for_where_lerobot_keeps_it(hub_here, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "home"))
+    own = datasets.lerobot(tmp_path / "home/me/arm", datasets.episodes(2))
+    assert len(calib.open_dataset("me/arm").index.episodes) == 2
+    hub_here.repositories["me/arm"] = datasets.lerobot(tmp_path / "pushed", datasets.episodes(3))
+    counts = [len(calib.open_dataset(name).index.episodes) for name in ("me/arm", "me/arm@main")]
+    assert counts == [2, 3]
+    (own / ".cache/huggingface/download").mkdir(parents=True)
+    assert len(calib.open_dataset("me/arm").index.episodes) == 3
+
+
+def test_a_dataset_may_be_a_folder_of_a_repository(hub_here, tmp_path):
+    for folder, count in (("left", 2), ("more/right", 3)):
+        datasets.lerobot(tmp_path / "pushed" / folder, datasets.episodes(count))
+    hub_here.repositories["me/arms"] = tmp_path / "pushed"
+    found = [calib.open_dataset(f"me/arms/{folder}") for folder in ("left", "more/right")]
+    assert [(d.name, len(d.index.episodes)) for d in found] == [("left", 2), ("right", 3)]
+    with pytest.raises(CalibError, match="me/arms has no folder middle"):
+        calib.open_dataset("me/arms/middle")
+
+
+def test_the_steps_that_lerobot_pushes_are_found(hub_here, tmp_path):
+    root = hub_here.repositories["me/run"] = tmp_path / "pushed"
+    for step in ("001000", "002000"):
+        for name in ("config.json", "model.safetensors"):
+            datasets.write(root / f"checkpoints/{step}/pretrained_model/{name}", step)
+    for folder in ("checkpoints/002000", "checkpoints/002000/pretrained_model"):
+        assert "002000" in Checkpoint(f"me/run/{folder}").path("config.json").read_text()
+    for location in ("me/run", str(root)):
+        with pytest.raises(CalibError, match=r"several models: checkpoints/001000/pretrained_mo"):
+            Checkpoint(location)

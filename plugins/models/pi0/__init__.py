@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from pydantic import field_validator
+
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.contracts.dataset import Dataset
@@ -47,6 +49,11 @@ class Pi0Options(ModelOptions):
     prompt_style: Literal["auto", "current", "lerobot_0_4"] = "auto"
     openpi_config: str | None = None
     openpi: OpenpiSettings | None = None
+
+    @field_validator("openpi", mode="before")
+    @classmethod
+    def _explained_by_its_own_keys(cls, value: object) -> object:
+        return OpenpiSettings.parse(value, "model.openpi") if isinstance(value, dict) else value
 
 
 class Pi0(PolicyModel):
