@@ -24,8 +24,12 @@ _WITHOUT_LANGUAGE_MODEL = {
 }
 
 
+class NotACheckpointError(CalibError):
+    """Nothing at a location describes a model."""
+
+
 class UnknownModelError(CalibError):
-    """No model recognises what is at a location."""
+    """A checkpoint is of a kind that no model reads."""
 
 
 def open_model(config: Mapping[str, Any]) -> PolicyModel:
@@ -128,6 +132,11 @@ def _recognise(checkpoint: Checkpoint, given: Mapping[str, Any]) -> tuple[str, t
             f"Several models read {checkpoint.label}: {', '.join(names)}. "
             f"Choose one, as in model={names[0]}."
         )
+    if not (names or checkpoint.has("config.json") or openpi.is_jax(checkpoint)):
+        raise NotACheckpointError(
+            f"{checkpoint.label} has no config.json, so it is not a checkpoint. "
+            "Point model.checkpoint at the folder that has one."
+        )
     if not names:
         raise UnknownModelError(f"{checkpoint.label} {_why_unread(checkpoint, list(families))}")
     return names[0], families[names[0]]
@@ -139,11 +148,6 @@ def _why_unread(checkpoint: Checkpoint, families: Sequence[str]) -> str:
         return (
             "is a JAX checkpoint, which is not supported. If it is openpi's pi0 or pi0.5, convert "
             "it with openpi's examples/convert_jax_model_to_pytorch.py (docs/checkpoints.md)."
-        )
-    if not checkpoint.has("config.json"):
-        return (
-            "has no config.json, so it is not a checkpoint. "
-            "Point model.checkpoint at the folder that has one."
         )
     if kind is None:
         return (
