@@ -102,7 +102,7 @@ class Hdf5(Dataset):
         data, actions = self._node(name, "data"), self._actions(name, demo)
         arrays = self._arrays(name, demo)
         state = _usual_state(arrays)
-        is_libero = state == _LIBERO_STATE or "obs/agentview_rgb" in arrays
+        is_libero = _is_libero(arrays)
         if is_libero:
             # Its frames are upside down whatever the actions are, unless it was rendered otherwise.
             usual = _text(data.attrs.get("macros_image_convention", "opengl")) == "opengl"
@@ -110,8 +110,7 @@ class Hdf5(Dataset):
         else:
             has_one_arm = state == [f"obs/robot0_{part}" for part in _ARM]
             convention = "robomimic" if has_one_arm and actions.shape[1] == 7 else None
-        rate = _attribute(data, "env_args").get("env_kwargs", {}).get("control_freq")
-        rate = float(rate or (_LIBERO_FPS if is_libero else 0)) or None
+        rate = self._rate(name, arrays)
         if not index.episodes:
             index.fps, index.convention = rate, convention
         elif convention != index.convention:
@@ -119,10 +118,8 @@ class Hdf5(Dataset):
                 f"{name} follows another convention ({convention}) than the files before it "
                 f"({index.convention}). Keep each kind in its own folder, and use dataset=mixture."
             )
-        if rate and index.fps and rate != index.fps:
-            index.warnings.append(
-                f"{name} has {rate:g} steps a second, and is read at {index.fps:g}."
-            )
+        if rate != index.fps:
+            index.fps = None  # The files differ, so each episode gets its times from its own.
         counted = self._node(name, f"data/{demo}").attrs.get("num_samples", len(actions))
         if int(counted) != len(actions):
             index.warnings.append(f"Demos of {name} have other lengths than their num_samples.")
@@ -146,7 +143,7 @@ class Hdf5(Dataset):
         arrays = self._arrays(name, demo)
         state = joined([read_array(arrays[key]) for key in self._keys("state", arrays)])
         velocities = [key for key in arrays if re.fullmatch(r"obs/robot\d+_joint_vel", key)]
-        action = self._actions(name, demo)
+        action, rate = self._actions(name, demo), self._rate(name, arrays)
         # The simulator goes by the sign of a command. Other values are left to the convention.
         is_command = (
             self.index.convention is not None
@@ -159,6 +156,7 @@ class Hdf5(Dataset):
             [episode.task] * episode.length,
             state,
             action,
+            time=np.arange(episode.length) / rate if rate else None,
             gripper=(action[:, 6:] <= 0).astype(float) if is_command else None,
             joint_velocities=joined([read_array(arrays[key]) for key in velocities]),
         )
@@ -195,6 +193,12 @@ class Hdf5(Dataset):
         if absent := listed.difference(demos):
             index.notes.append(f"The mask of {name} also names {len(absent)} demos that it lacks.")
         return [demo for demo in demos if demo in listed]
+
+    def _rate(self, name: str, arrays: Collection[str]) -> float | None:
+        stated = _attribute(self._node(name, "data"), "env_args").get("env_kwargs", {})
+        return (
+            float(stated.get("control_freq") or (_LIBERO_FPS if _is_libero(arrays) else 0)) or None
+        )
 
     def _keys(self, signal: Signal, arrays: Collection[str]) -> list[str]:
         given = require_keys(getattr(self.options, signal) or (), arrays, signal, ["obs/"])
@@ -238,6 +242,10 @@ def _task_from_file_name(name: str) -> str:
     """LIBERO's benchmark does this too, so it is the wording that the models saw."""
     match = re.fullmatch(r"(?:.*SCENE\d+_)?(.+)_demo\.hdf5", posixpath.basename(name))
     return match[1].replace("_", " ") if match else ""
+
+
+def _is_libero(arrays: Collection[str]) -> bool:
+    return _usual_state(arrays) == _LIBERO_STATE or "obs/agentview_rgb" in arrays
 
 
 def _usual_state(arrays: Collection[str]) -> list[str]:

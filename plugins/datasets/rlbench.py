@@ -227,5 +227,12 @@ def _episode_folders(source: Source) -> list[str]:
     for depth in range(1, 7):
         names = (name for name in source.walk(depth=depth) if posixpath.basename(name) == _STEPS)
         if folders := in_number_order(map(posixpath.dirname, names)):
-            return folders
+            every = set(folders)
+            return [folder for folder in folders if not _is_leftover(folder, every)]
     return []
+
+
+def _is_leftover(folder: str, folders: set[str]) -> bool:
+    """RLBench reads `episode3`, and never an `episode3_old` beside it."""
+    original = re.match(r"(.*/)?episode\d+(?=[^/\d][^/]*$)", folder)
+    return original is not None and original[0] in folders

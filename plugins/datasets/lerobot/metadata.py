@@ -26,6 +26,8 @@ _USUAL_V3 = {
 }
 # Not str.format, which would let a template read attributes or pad a name to any length.
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
+# LeRobot reads only these, so other tables count only where there is none of them.
+_EPISODE_TABLE = re.compile(r"meta/episodes/[^/]+/[^/]+")
 _COUNT = re.compile(r"length|(episode|dataset_from|.*/chunk|.*/file)_index")
 
 
@@ -56,7 +58,7 @@ class Metadata:
     def _episode_lists(self) -> list[str]:
         tables = [n for n in self.source.walk("meta/episodes") if n.endswith(".parquet")]
         if self.info.is_v3 and tables:
-            return tables
+            return list(filter(_EPISODE_TABLE.fullmatch, tables)) or tables
         if self.source.has("meta/episodes.jsonl"):
             return ["meta/episodes.jsonl"]
         name = "episodes/chunk-000/file-000.parquet" if self.info.is_v3 else "episodes.jsonl"
@@ -67,10 +69,10 @@ class Metadata:
     def holds_data(self, name: str) -> bool:
         """Whether a file is the dataset's own, and not one that a set left in its folder."""
         if name.endswith((".parquet", ".mp4", ".mkv")) and not name.endswith("_frames.parquet"):
-            return name.startswith(("data/", "videos/", "meta/")) or self._fits_template(name)
-        return self._fits_template(name)
+            return name.startswith(("data/", "videos/", "meta/")) or self.fits_template(name)
+        return self.fits_template(name)
 
-    def _fits_template(self, name: str) -> bool:
+    def fits_template(self, name: str) -> bool:
         return bool(self._templates_pattern.fullmatch(name))
 
     @cached_property

@@ -93,15 +93,20 @@ class Rows:
 
     @cached_property
     def files(self) -> list[str]:
-        names = self._meta.source.walk("data")
-        return [name for name in names if name.endswith(".parquet") and self._meta.holds_data(name)]
+        """The tables that LeRobot reads. Others are leftovers, unless there are only such."""
+        names = [name for name in self._meta.source.walk("data") if name.endswith(".parquet")]
+        # Of v3.0 it takes any table in a chunk's folder, whatever its name.
+        in_chunks = {name for name in names if self._meta.info.is_v3 and name.count("/") == 2}
+        own = [name for name in names if name in in_chunks or self._meta.fits_template(name)]
+        return own or list(filter(self._meta.holds_data, names))
 
     def locate(self, episode: int, named: str | None) -> str | None:
         """One converter names the file before the right one, so the next are tried first."""
         if not self._meta.info.is_v3 or (named and episode in self.contents(named)):
             return named
         if episode not in self._homes and not self._is_surveyed:
-            for name in sorted(self.files, key=lambda name: name < (named or "")):
+            fits = self._meta.fits_template
+            for name in sorted(self.files, key=lambda n: (not fits(n), n < (named or ""))):
                 if episode in self.contents(name):
                     break
         if episode not in self._homes and named in self.unreadable:

@@ -25,11 +25,19 @@ def version_folders(source: Source) -> dict[str, str]:
     """The highest version's folder, by the dataset's folder. Both are relative to the source."""
     names = set(source.walk(depth=4))
     folders = [posixpath.dirname(name) for name in names if posixpath.basename(name) == INFO]
+    folders = [folder for folder in folders if posixpath.join(folder, FEATURES) in names]
     found = {}
     for folder in sorted(folders, key=lambda f: [int(n) for n in re.findall(r"\d+", f)]):
         parent, leaf = posixpath.split(folder)
-        if posixpath.join(folder, FEATURES) in names:
-            found[parent if _VERSION.fullmatch(leaf) else folder] = folder
+        if _VERSION.fullmatch(leaf):
+            found[parent] = folder
+    for folder in folders:
+        # TFDS reads only folders that are named as versions. A backup of one, or what an
+        # interrupted build left, has the version in its name and counts only where it is alone.
+        parent, leaf = posixpath.split(folder)
+        is_leftover = parent in found.values() or (parent in found and _VERSION.search(leaf))
+        if not is_leftover:
+            found.setdefault(folder, folder)
     return dict(sorted(found.items()))
 
 
@@ -70,18 +78,18 @@ def _matching(
             f for f in found if any(fnmatch(p, name) for p in labels[f].lower().split("/"))
         ]:
             return chosen
-    stored = {folder: _stored_name(source, version) for folder, version in found.items()}
+    stored = {folder: stored_name(source, version) for folder, version in found.items()}
     return [f for f in found if any(fnmatch(stored[f], name.lower()) for name in names)]
 
 
-def _stored_name(source: Source, folder: str) -> str:
+def stored_name(source: Source, folder: str) -> str:
     return str(read_json(source.path(posixpath.join(folder, INFO))).get("name", "")).lower()
 
 
 def _is_sibling(source: Source, folder: str, label: str, wanted: str) -> bool:
     """Whether a folder is another of the same family, as libero_goal is to libero_10."""
     family = wanted.lower().split("_")[0]
-    return any(name.split("_")[0] == family for name in (label, _stored_name(source, folder)))
+    return any(name.split("_")[0] == family for name in (label, stored_name(source, folder)))
 
 
 @dataclass(frozen=True)
