@@ -11,14 +11,14 @@ defaults:
   - optional pairing: ${model}_${dataset}_${sampler}
   - experiment: null
 
-name: null # the files' stem; null is <model>_<dataset>_<sampler>, and any sampler.part
+name: null # the files' stem; null is <model>_<dataset>_<sampler>, and any sampler.part; the files name an `auto`
 output_dir: null # where the set goes; null is outputs/<name>-<hash of what determines the bytes>
 seed: 42 # for sampling and for any noise
 content: embeddings # embeddings, or observations: a policy's raw pictures, state and actions
 targets_only: false # true gives the same rows without embeddings, and needs no weights
 dry_run: false # true prints the plan and its size on disk, and makes nothing
 overwrite: false # true replaces a different set of this name, or makes the same one again
-device: auto # such as cpu or cuda:1; auto is CUDA if it works, else the CPU
+device: auto # such as cpu or cuda:1; auto is CUDA or Apple's MPS if it works, else the CPU
 dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
 batch_size: auto # frames at a time; auto is 1 on a CPU, and on a GPU 16 or as many as fit
 

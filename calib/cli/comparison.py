@@ -18,6 +18,8 @@ from calib.files.publishing import written_whole
 if TYPE_CHECKING:  # At run time they are imported when needed, so that --help is quick.
     from wandb import Run
 
+_PAGE_MARK = b"<h2>Each set</h2>"  # Every release's comparison has this heading.
+
 
 class ComparedSweep(SweepTable):
     def on_multirun_start(self, config: DictConfig, **kwargs: object) -> None:
@@ -30,7 +32,7 @@ class ComparedSweep(SweepTable):
         from calib.tracking.runs import tracked
 
         if any(map(is_set, rows)):
-            page = comparison_page(f"Sweep {folder.name}", rows)
+            title = f"Sweep {folder.name}"
             print()
             with tracked(
                 TrackingOptions.parse(self._wandb, "wandb"),
@@ -39,8 +41,8 @@ class ComparedSweep(SweepTable):
                 group=folder.name,
                 config={},
             ) as tracker:
-                _write(folder / "comparison.html", page)
-                tracker.record(lambda run: _log(run, rows, page))
+                _write(folder / "comparison.html", comparison_page(title, rows, folder))
+                tracker.record(lambda run: _log(run, rows, comparison_page(title, rows)))
         super().close([shown(row) for row in rows], folder)
 
 
@@ -106,6 +108,8 @@ def _with_figures(row: Row) -> Row:
 def print_comparison(rows: Sequence[Row], as_json: bool, page: Path | None) -> None:
     from calib.report.comparison import comparison_page, shown
 
+    if page and page.is_file() and _PAGE_MARK not in page.read_bytes():
+        raise CalibError(f"{page} exists, and is not a comparison. Give --html another name.")
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
@@ -115,7 +119,7 @@ def print_comparison(rows: Sequence[Row], as_json: bool, page: Path | None) -> N
             print()
             print_table(("", "advice"), told)
     if page:
-        _write(page, comparison_page("Comparison", rows))
+        _write(page, comparison_page("Comparison", rows, page.parent))
 
 
 def _write(path: Path, page: str) -> None:

@@ -12,6 +12,7 @@ from calib.base.paths import user_path
 from calib.base.terminal import format_size, print_table
 from calib.files.arrays import type_name
 from calib.files.compact import read_manifest
+from calib.report.advice import coverage_by_chance
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import NotASetError, open_set
 from calib.tracking.artifacts import local_path
@@ -49,7 +50,7 @@ def _describe_input(
     from calib.contracts.detection import UnknownFormatError, detect_format
 
     is_local = user_path(location).exists()
-    if not is_local and location.count("/") != 1:
+    if not is_local and ("/" not in location or location.startswith(("/", ".", "~"))):
         raise not_a_set
     try:
         format_name = detect_format(location)
@@ -126,6 +127,7 @@ def _set_summary(samples: CalibrationSet) -> dict[str, Any]:
     return {
         **samples.metadata,
         "path": str(samples.path),
+        "coverage_by_chance": round(coverage_by_chance(samples.frames["dataset"].to_pylist()), 4),
         "arrays": {key: f"{type_name(array)} {list(array.shape)}" for key, array in first.items()},
         "tasks": dict(Counter(task or "" for task in samples.frames["task"].to_pylist())),
     }
@@ -136,6 +138,7 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
     rows = f"{lengths['min']} to {lengths['max']}, of width {summary['hidden_dim']}"
     coverage = provenance.get("coverage") or {}
     covered = [signal for signal in ("state", "action") if coverage.get(signal) is not None]
+    shares = ", ".join(f"{coverage[signal]:.0%} of {signal}s" for signal in covered)
     return [
         ("set", f"{summary['set']['name']} in {summary['path']}"),
         ("format", f"{summary['set']['format']}, holding {summary['set']['content']}"),
@@ -146,7 +149,7 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
         ("episodes", summary["num_episodes"]),
         ("rows", rows if lengths["max"] else None),
         *((f"  {key}", shape) for key, shape in summary["arrays"].items()),
-        ("coverage", ", ".join(f"{coverage[k]:.0%} of {k}s" for k in covered)),
+        ("coverage", shares and f"{shares} (random frames: {summary['coverage_by_chance']:.0%})"),
         ("command", provenance.get("command")),
         *(("warning", warning) for warning in provenance.get("warnings", ())),
         *(("advice", advice) for advice in provenance.get("advice", ())),
@@ -181,7 +184,10 @@ def _dataset_summary(location: str, format_name: str, split: str | None) -> dict
         "damaged": damaged,
         "names": {"state": dataset.names("state"), "action": dataset.names("action")},
         "notes": dataset.index.notes,
-        "warnings": dataset.index.warnings,
+        "warnings": [
+            *dataset.index.warnings,
+            *filter(None, [dataset.colour_doubt(dataset.cameras)]),
+        ],
         "tasks": dict(Counter(episode.task for episode in dataset.episodes)),
     }
 

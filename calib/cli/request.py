@@ -10,6 +10,7 @@ from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.cli.checkpoints import local_checkpoint
 from calib.cli.composition import NOT_RECORDED, Request, compose, options_of, plain
+from calib.cli.default_name import default_name
 from calib.job.settings import Part, Settings
 
 
@@ -19,12 +20,13 @@ def read_settings(request: Request) -> Settings:
         _drop_foreign_keys(config["sampler"], request.overrides)
     if config.get("content") == "observations":
         config["format"] = _format_for_observations(config["format"], request.overrides)
-    if config["name"] is None:
-        words = [request.choices[group] for group in ("model", "dataset", "sampler")]
-        part = config["sampler"].get("part", "all")
-        config["name"] = "_".join(words if part == "all" else [*words, str(part)]).replace("/", "_")
+    is_unnamed = config["name"] is None
+    if is_unnamed:
+        config["name"] = default_name(request.choices, config)
     values = {key: value for key, value in config.items() if key != "dataset"}
     recorded = {key: value for key, value in config.items() if key not in NOT_RECORDED}
+    if is_unnamed and "auto" in (request.choices["model"], request.choices["dataset"]):
+        recorded["name"] = None  # `Metadata.artifact_name` goes by this.
     asked = {"command": request.command(), "recorded": recorded, "sweep": request.sweep}
     return Settings.parse({**values, **asked, "parts": dataset_parts(request)})
 

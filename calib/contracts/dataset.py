@@ -1,16 +1,19 @@
 """The dataset contract: list episodes cheaply, give signals as stored, decode only on request."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
-from calib.base.errors import CalibError
+from calib.base.errors import CalibError, DamagedEpisodeError, suggest
 from calib.base.notices import warn
+from calib.base.spacing import evenly_spaced
 from calib.contracts import checks
-from calib.contracts.cameras import CameraRig, require_camera
+from calib.contracts.cameras import CameraRig, find_camera, require_camera, short_name
+from calib.contracts.colours import published_as_bgr
 from calib.contracts.conventions import CONVENTIONS, Convention
 from calib.contracts.dataset_options import DatasetOptions, Keys
 from calib.contracts.dataset_reader import DatasetReader
@@ -22,6 +25,7 @@ from calib.files.fingerprints import fingerprint
 __all__ = ["Dataset", "DatasetOptions", "Episode", "Index", "Keys", "Signal", "Signals"]
 
 _FLIPPED_AXES = {"stored": (), "flip_vertical": (1,), "mirror": (2,), "rotate_180": (1, 2)}
+_EPISODES_JUDGED = 100
 _SIGNAL_BYTES = 2**23  # A job asks for an episode several times: to choose, check and use it.
 _OBJECT_BYTES = 2**14  # A generous guess at what Python adds to an episode's arrays.
 
@@ -66,9 +70,77 @@ class Dataset(DatasetReader):
                 f"{user} must know what the gripper and rotation values of {self.name} mean. "
                 f"Set dataset.convention to one of {', '.join(CONVENTIONS)} (docs/datasets.md)."
             )
-        if doubt := self.convention.doubt(self.example().action):
-            warn(f"{self.name} {doubt} Check dataset.convention.")
+        self._require_gripper_of(self.convention)
         return self.convention
+
+    def _require_gripper_of(self, convention: Convention) -> None:
+        """A convention is refused if the columns' names or the gripper's values contradict it."""
+        if (gripper := convention.gripper) is None:
+            return
+        names, is_state = self.names(gripper.signal), gripper.signal == "state"
+        if len(names) != (convention.state_width if is_state else convention.action_width):
+            return
+        named = [column for column, name in enumerate(names) if "gripper" in name.lower()]
+        if len(named) == len(gripper.columns) and tuple(named) != gripper.columns:
+            raise CalibError(
+                f"The {gripper.signal} of {self.name} has {names[named[0]]} in column {named[0]}, "
+                f"and the convention {convention.name} has it in column {gripper.columns[0]}. "
+                f"Correct dataset.convention, or order the keys with dataset.{gripper.signal}."
+            )
+        if is_state or len(gripper.columns) > 1:
+            return
+        expected = min(gripper.open, gripper.closed)
+        if (lowest := self.gripper_floor(gripper.columns[0])) in (None, expected):
+            return
+        doubt = (
+            f"{self.name} has gripper values from {lowest}, and those of {convention.name} start "
+            f"at {expected}. Check dataset.convention"
+        )
+        # Under openx nothing is converted, so a policy may well have learnt these very values.
+        if self.options.convention not in (None, "openx"):
+            raise CalibError(f"{doubt}: openx takes the actions as they are stored.")
+        warn(f"{doubt}.")
+
+    def gripper_floor(self, column: int) -> Literal[-1, 0] | None:
+        """Whether an action's column runs from -1 to 1 or from 0 to 1; None if it stays near 1.
+
+        One episode cannot tell, as its gripper may never move, so many are read.
+        """
+        spread = evenly_spaced(range(len(self.episodes)), _EPISODES_JUDGED)
+        lowest = 1.0
+        for episode in sorted(spread, key=self.is_on_disk, reverse=True):
+            if lowest < -0.5 or (lowest < 0.5 and not self.is_on_disk(episode)):
+                break
+            with suppress(DamagedEpisodeError):  # Damage is reported where the episode is used.
+                action = self.signals(episode).action
+                if action is not None and column < action.shape[1]:
+                    lowest = min(lowest, float(action[:, column].min(initial=1)))
+        return -1 if lowest < -0.5 else 0 if lowest < 0.5 else None
+
+    @property
+    def bgr_cameras(self) -> list[str]:
+        """The cameras whose red and blue `upright_images` swaps."""
+        chosen, cameras = self.options.bgr, self.index.cameras
+        if isinstance(chosen, list):
+            if unknown := [name for name in chosen if not find_camera(name, cameras)]:
+                raise CalibError(
+                    f"The dataset has no camera '{unknown[0]}'; correct dataset.bgr. "
+                    + suggest(unknown[0], cameras)
+                )
+            return [require_camera(name, cameras) for name in chosen]
+        return list(cameras) if chosen else []
+
+    def colour_doubt(self, cameras: Iterable[str]) -> str | None:
+        """Mended copies of a BGR dataset keep its name, so only the user can settle its colours."""
+        suspects = published_as_bgr(self.known_as(), dict.fromkeys(cameras))
+        if self.options.bgr is not None or not suspects:
+            return None
+        names = ",".join(map(short_name, suspects))
+        return (
+            f"Open-X stores {names} in BGR, so red and blue may be swapped. If they are, add "
+            f"'dataset.bgr=[{names}]'. For a copy that is RGB already, as those prepared for "
+            "OpenVLA are, add dataset.bgr=false."
+        )
 
     def signals(self, episode: int) -> Signals:
         """A row per stored step. Like `trajectory`, it gives arrays that are the caller's own."""
@@ -135,9 +207,10 @@ class Dataset(DatasetReader):
         return np.stack([frames[step] for step in steps])
 
     def upright_images(self, episode: int, steps: Sequence[int], camera: str) -> Array:
-        """The frames as models get them."""
-        frames = self.images(episode, steps, camera)
-        return np.ascontiguousarray(np.flip(frames, _FLIPPED_AXES[self.orientation]))
+        """The frames as models get them: the right way up, and in RGB."""
+        frames, axes = self.images(episode, steps, camera), _FLIPPED_AXES[self.orientation]
+        is_bgr = require_camera(str(camera), self.index.cameras) in self.bgr_cameras
+        return np.ascontiguousarray(np.flip(frames, (*axes, 3) if is_bgr else axes))
 
     def frame_size(self, episode: int, step: int, camera: str) -> tuple[int, int]:
         """Height and width of a camera's frames in an episode, found by decoding one of them."""
@@ -147,12 +220,21 @@ class Dataset(DatasetReader):
         return height, width
 
     def episode_fingerprint(self, episode: int) -> str:
-        """Equal for two copies of an episode, whichever split or file they are in."""
-        signals = self.signals(episode)
-        values = [
-            v.astype("f4").tobytes() for v in (signals.state, signals.action) if v is not None
-        ]
-        return fingerprint(len(signals.step), values or self.episodes[episode].checksum)
+        """Equal for two copies of an episode, whichever split or file they are in.
+
+        It is made of the state and the actions. Where those do not move, they cannot tell one
+        episode from another, and a few of its pictures are taken too.
+        """
+        signals, listed = self.signals(episode), self.episodes[episode]
+        recorded = [v.astype("f4") for v in (signals.state, signals.action) if v is not None]
+        content = [values.tobytes() for values in recorded] or listed.checksum
+        if any((v != v[:1]).any() for v in recorded) or (listed.checksum and not recorded):
+            return fingerprint(listed.length, content)
+        steps = evenly_spaced(range(listed.length), 3)
+        with suppress(DamagedEpisodeError):  # These steps need not be among those that are used.
+            if seen := [self.images(episode, steps, c).tobytes() for c in self.rig.in_order()]:
+                return fingerprint(listed.length, content, seen)
+        return fingerprint(listed.length, content, self.index.fingerprint, episode)
 
     def with_split(self, split: str) -> Self:
         same = split == self.split

@@ -22,10 +22,12 @@ class DatasetOptions(Options):
     cameras: Keys | Annotated[dict[str, str], Field(min_length=1)] | None = None
     state: Keys | None = None
     action: Keys | None = None
+    column_order: Literal["auto", "stored"] | Keys = "auto"
     instruction: str | None = None
     fps: PositiveFloat | None = None
     convention: str | None = None
     orientation: Literal["auto", "stored", "rotate_180", "flip_vertical", "mirror"] = "auto"
+    bgr: bool | Keys | None = None
     chunk: Annotated[int, Field(gt=0, le=limits.CHUNK)] | None = None
     on_error: Literal["fail", "skip"] = "fail"
 
@@ -34,10 +36,10 @@ class DatasetOptions(Options):
         """The dataset's cameras that `cameras` names, in either of its forms."""
         return list(self.cameras.values() if isinstance(self.cameras, dict) else self.cameras or ())
 
-    @field_validator("cameras", "state", "action", mode="before")
+    @field_validator("cameras", "state", "action", "bgr", mode="before")
     @classmethod
     def _one_key_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str | int) else value
+        return [value] if type(value) in (str, int) else value
 
     @field_validator("convention")
     @classmethod

@@ -16,6 +16,7 @@ from calib.contracts.dataset_options import DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Watch, recall, remember
+from calib.files.checksums import fingerprint_contents
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.files.source import Source, open_source
@@ -87,6 +88,10 @@ class DatasetReader(Plugin, ABC):
         """The embedding of the instruction that is stored with an episode."""
         raise CalibError(f"{self.name} stores no text embeddings. Set model.text_embedding=false.")
 
+    def known_as(self) -> list[str]:
+        """The names by which a published dataset may be recognised."""
+        return [self.name, Path(self.source.label).name]
+
     def columns(self, signal: Signal) -> dict[str, int]:
         """The stored keys that were joined to make a signal, with their widths, if known."""
         return {}
@@ -119,7 +124,8 @@ class DatasetReader(Plugin, ABC):
 
     @cached_property
     def index(self) -> Index:
-        key = (type(self).__qualname__, self.source.label, self.options.model_dump())
+        options = self.options.model_dump(exclude={"bgr", "column_order"})  # No reader uses them.
+        key = (type(self).__qualname__, self.source.label, options)
         index = recall("indexes", key, Index, self.cache_stamp)
         if index is None:
             index = self._build_index()
@@ -158,6 +164,15 @@ class DatasetReader(Plugin, ABC):
         content = fingerprint(fingerprint_files(self._files), listing, unseen)
         self._require_as_seen(self._files)
         return replace(index, episodes=sound, fingerprint=content)
+
+    def checksum_of(self, episodes: Iterable[int]) -> str:
+        """A hash of every byte that these episodes are read from. The index's fingerprint only
+        samples a large dataset, so it cannot vouch for a result that is reused."""
+        if self.source.commit and self.fetches_lazily:
+            return self.source.commit
+        listed = (self.episodes[episode] for episode in sorted(episodes))
+        paths = (path for episode in listed for path in self.episode_files(episode))
+        return fingerprint_contents(dict.fromkeys(paths))
 
     def require_unchanged(self, episodes: Iterable[int]) -> None:
         """Stop if these episodes' files were written since they were fingerprinted.

@@ -10,11 +10,17 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.detection import detect_format
 
 
-def build_dataset(config: Mapping[str, Any]) -> Dataset:
-    """The dataset, indexed. What it lacks is reported as warnings."""
+def open_reader(config: Mapping[str, Any]) -> Dataset:
+    """The dataset, before it is indexed."""
     if config["plugin"] == "auto":
         config = {**config, "plugin": detect_format(config.get("path"), config.get("revision"))}
     dataset: Dataset = registry.build("dataset", config)
+    return dataset
+
+
+def build_dataset(config: Mapping[str, Any]) -> Dataset:
+    """The dataset, indexed. What it lacks is reported as warnings."""
+    dataset = open_reader(config)
     index = dataset.index
     if not index.episodes:
         problems = shortlist(index.damaged + index.missing, 3) or "it lists none"
@@ -24,12 +30,17 @@ def build_dataset(config: Mapping[str, Any]) -> Dataset:
             + advice
         )
     dataset.rig.in_order()  # A mistyped camera is an error even if the model would not use it.
+    report_faults(dataset)
+    for note in index.notes:
+        log.info("%s: %s", dataset.name, note)
+    return dataset
+
+
+def report_faults(dataset: Dataset) -> None:
+    index = dataset.index
     if index.missing:
         warn(f"{dataset.name} is a partial copy. Missing: {shortlist(index.missing)}.")
     if index.damaged:
         warn(f"{dataset.name} has damaged data, which is left out: {shortlist(index.damaged, 3)}")
     for warning in index.warnings:
         warn(f"{dataset.name}: {warning}")
-    for note in index.notes:
-        log.info("%s: %s", dataset.name, note)
-    return dataset

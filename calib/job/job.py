@@ -18,13 +18,17 @@ from calib.contracts.sampler import Sampler
 from calib.files.cache import Watch
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
-from calib.job.datasets import build_dataset
+from calib.job.datasets import build_dataset, report_faults
 from calib.job.executor import Executor
 from calib.job.planning import Plan, UsableEpisodes
 from calib.job.producer import Producer
 from calib.job.settings import Settings
+from calib.policy.column_order import disagreement
+from calib.policy.feeding import open_feed
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import resolve_model
+from calib.policy.robot_feed import RobotFeed
+from calib.processing.robot import SIGNALS
 from calib.sets.soundness import require_sound
 
 _SIZE_PROBES = 8
@@ -53,9 +57,13 @@ class Job:
         if len({dataset.name for dataset in datasets}) < len(datasets):
             raise CalibError("Two of dataset.parts have the same name. Give each its own `name`.")
         self.model: Model = model_class.for_datasets(model_options, datasets)
-        self.feeds: list[Feed] = [self.model.feed(dataset) for dataset in datasets]
+        for_acting = self.content == "observations"
+        self.feeds = [open_feed(self.model, dataset, for_acting=for_acting) for dataset in datasets]
         _require_one_layout(self.feeds)
-        for feed in self.feeds:
+        _require_one_order(self.feeds)
+        for feed, dataset in zip(self.feeds, datasets, strict=True):
+            if feed.dataset is not dataset:  # The model has it read through other columns.
+                report_faults(feed.dataset)
             _log_choices(feed)
         quotas = [part.episodes for part in settings.parts]
         self.plan = Plan(self.feeds, self.sampler, settings.seed, quotas)
@@ -146,7 +154,8 @@ class Job:
         dataset = usable.feed.dataset
         episodes = [episode.fingerprint for _, episode in sorted(usable.records.items())]
         identity = [dataset.name, dataset.index.fingerprint, dataset.options.identity()]
-        return [*identity, episodes, usable.feed.choices]
+        read = [dataset.checksum_of(usable.records), list(usable.feed.cameras.items())]
+        return [*identity, episodes, *read, usable.feed.choices]
 
 
 def _content(made: Content, format: Format, settings: Settings) -> Content:
@@ -171,6 +180,22 @@ def _require_one_layout(feeds: list[Feed]) -> None:
                 )
 
 
+def _require_one_order(feeds: list[Feed]) -> None:
+    """A policy takes each joint in one column, so one of two orders must be wrong."""
+    judged = [
+        feed
+        for feed in feeds
+        if isinstance(feed, RobotFeed) and feed.dataset.options.column_order != "stored"
+    ]
+    for signal in SIGNALS:
+        if found := disagreement(signal, [(f.dataset.name, f.names(signal)) for f in judged]):
+            raise CalibError(
+                f"{found}, and the checkpoint does not say which order it takes. List the names in "
+                "the policy's order as 'dataset.column_order=[NAME,…]', or keep each dataset's "
+                "own with dataset.column_order=stored."
+            )
+
+
 def _log_choices(feed: Feed) -> None:
     cameras = ", ".join(
         camera if key == camera else f"{key} <- {camera}" for key, camera in feed.cameras.items()
@@ -178,5 +203,7 @@ def _log_choices(feed: Feed) -> None:
     choices = {"cameras": cameras, **feed.choices}
     if feed.dataset.orientation != "stored":
         choices["orientation"] = feed.dataset.orientation
+    if swapped := feed.dataset.bgr_cameras:
+        choices["red and blue swapped"] = ", ".join(swapped)
     shown = (f"{key}: {value}" for key, value in choices.items() if not isinstance(value, dict))
     log.info("%s: %s", feed.dataset.name, "; ".join(shown))

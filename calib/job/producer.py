@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from calib.base.errors import CalibError
+from calib.base.exhaustion import FullMemoryError
 from calib.base.notices import log, recording
 from calib.base.runtime import Runtime, exact_float32
 from calib.base.spacing import evenly_spaced
@@ -104,15 +104,19 @@ class Producer:
         """None if the batch did not fit, and the next try will be smaller."""
         import torch
 
+        from calib.policy.memory import running
+
+        embedder = self.embedder  # A smaller batch is no help for weights that do not fit.
         try:
-            with torch.inference_mode(), exact_float32():
-                return self.embedder(batch)
-        except torch.OutOfMemoryError:
+            with (
+                running(self.runtime, batch=self._batch_size),
+                torch.inference_mode(),
+                exact_float32(),
+            ):
+                return embedder(batch)
+        except FullMemoryError:
             if not self.runtime.may_shrink or self._batch_size == 1:
-                raise CalibError(
-                    f"{self.runtime.device} ran out of memory at batch_size={self._batch_size}. "
-                    "Lower it, or use dtype=bfloat16 or device=cpu."
-                ) from None
+                raise
         self._batch_size //= 2
         log.info("Out of memory; continuing with batch_size=%d.", self._batch_size)
         return None

@@ -36,6 +36,7 @@ def describe_job(
     device = runtime.device.split(":")[0]
     computed = {"device": device, "dtype": runtime.dtype, "batch_size": batch_size}
     used = {(item.part, item.pick.episode) for item in job.plan}
+    tasks = [(dataset, task) for dataset, task, *_ in job.plan.tasks()]
     checkpoint, base = (
         CheckpointRecord(**files.describe()) if files else None
         for files in (model.checkpoint, model.base)
@@ -59,7 +60,7 @@ def describe_job(
             )
             for part, usable in enumerate(job.plan.usable)
         ],
-        coverage=summarise(surveys) if surveys else None,
+        coverage=summarise(surveys, tasks) if surveys else None,
         warnings=list(warnings),
         advice=advise(job.content, len(job.plan), surveys, job.settings.sampler) if surveys else [],
         versions=library_versions(),
@@ -77,11 +78,12 @@ def _describe_dataset(
         location=dataset.source.label,
         commit=dataset.source.commit,
         split=dataset.split,
-        reader=reader,
+        reader=reader | dataset.options.model_dump(mode="json", exclude_defaults=True),
         fingerprint=dataset.index.fingerprint,
         total_episodes=len(dataset.episodes),
         convention=dataset.convention.name if dataset.convention else None,
         orientation=dataset.orientation,
+        bgr=dataset.bgr_cameras,
         cameras=usable.feed.cameras,
         names={signal: dataset.names(signal) for signal in SIGNALS},
         choices=usable.feed.choices,

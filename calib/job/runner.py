@@ -22,6 +22,7 @@ from calib.sets.coverage import survey_set
 from calib.sets.frames import frame_row, frames_table
 from calib.sets.locate import open_set
 from calib.sets.metadata import REPORT, set_id
+from calib.sets.verify import find_damage
 from calib.sets.writer import SLICE, SetWriter
 from calib.tracking.runs import Tracker
 
@@ -92,6 +93,7 @@ def _holds_these_targets(writer: SetWriter, job: Job) -> bool:
         and not writer.overwrite
         and existing.provenance.rows == job.rows_hash
         and (existing.set.content, existing.set.format) == ("embeddings", writer.format_name)
+        and not find_damage(writer.path)
     )
 
 

@@ -22,6 +22,8 @@ class PolicyFeed(Feed):
     """With the statistics that apply to this dataset."""
     grippers: Sequence[int] = ()
     """The columns of the actions that are known to be grippers."""
+    trained_cameras: Sequence[str] = ()
+    """Those of the processor's cameras that the checkpoint shows to be in its training data."""
 
     def state(self, moment: Moment) -> Array | None:
         """Raw, with its columns as the policy takes them."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.notices import warn
-from calib.contracts.cameras import is_wrist, short_name
+from calib.contracts.cameras import is_wrist
 from calib.contracts.dataset import Dataset
 from calib.files.arrays import Array
 
@@ -29,7 +29,6 @@ def named_cameras(
     any_cameras(dataset)
     found = _assigned(dataset, keys, renames or {})
     absent = [key for key in keys if key not in found]
-    unused = [camera for camera in dataset.index.cameras if camera not in found.values()]
     if absent and not (optional and found):
         raise CalibError(
             f"The model needs the cameras {', '.join(keys)}, and {dataset.name} has none for "
@@ -42,14 +41,6 @@ def named_cameras(
         if surplus or (crossed and any(map(is_wrist, found.values()))):
             pairs = ", ".join(f"{key} <- {camera}" for key, camera in found.items())
             warn(f"dataset.cameras is taken in the model's order, which gives only {pairs}.")
-    is_settled = dataset.options.cameras or dataset.rig.is_renamed(keys, renames or {})
-    wanted = [key for key in absent if not is_settled or key in (renames or {}).values()]
-    if wanted and unused and dataset.options.cameras is None:
-        every = ",".join(map(short_name, [*found.values(), *unused][: len(keys)]))
-        warn(
-            f"The model has room for more cameras, and {dataset.name} has {shortlist(unused)}. If "
-            f"the policy uses them, list all in its order: 'dataset.cameras=[{every}]'."
-        )
     return found
 
 

@@ -16,6 +16,8 @@ from calib.contracts.model import Moment
 from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
+from calib.files.code import fingerprint_code
+from calib.policy.column_order import orders_by_name
 from calib.policy.feed import PolicyFeed, chunk_from
 from calib.policy.needs import named_cameras, require_width
 from calib.policy.statistics import dataset_statistics
@@ -45,15 +47,21 @@ class RobotFeed(PolicyFeed):
         self.has_actions = example.action is not None
         signals = SIGNALS if self.has_actions else SIGNALS[:1]
         self._orders = {signal: self._order(signal, robot.keys[signal]) for signal in signals}
+        self._order_by_names(robot)
         self._widths: dict[Signal, int | None] = {}
         for signal, most in zip(signals, given.padded_widths, strict=False):
             robot = self._fitted(robot, signal, statistics, most)
         self.processor = processor_for(robot)
-        self.processor.spare_cameras = self.processor.cameras  # The dataset's were judged above.
+        self.trained_cameras = [
+            name for key, name in robot.camera_names.items() if key != name or key in robot.filmed
+        ]
+        self.choices |= {f"{s}_columns": o for s, o in self._orders.items() if isinstance(o, list)}
         self.layout = {"chunk": given.chunk} | {f"{s}_width": self._widths.get(s) for s in SIGNALS}
         convention, width = dataset.convention, robot.width("action")
         if convention and (gripper := convention.gripper) and convention.action_width == width:
-            self.grippers = gripper.columns if gripper.signal == "action" else [width - 1]
+            stored = gripper.columns if gripper.signal == "action" else [width - 1]
+            order = self.choices.get("action_columns", range(width))
+            self.grippers = [place for place, column in enumerate(order) if column in stored]
         if not self.has_actions:
             warn(f"{dataset.name} records no actions, so the samples have no targets.")
 
@@ -106,10 +114,21 @@ class RobotFeed(PolicyFeed):
 
     def _order(self, signal: Signal, wanted: Mapping[str, int]) -> list[int] | slice:
         stored = self.dataset.columns(signal)
-        if stored != wanted or not stored or getattr(self.dataset.options, signal):
+        is_reordered = stored == wanted and list(stored) != list(wanted)
+        if not is_reordered or getattr(self.dataset.options, signal):
             return slice(None)
         starts = dict(zip(stored, np.cumsum([0, *stored.values()]).tolist(), strict=False))
         return [starts[key] + column for key, width in wanted.items() for column in range(width)]
+
+    def _order_by_names(self, robot: Robot) -> None:
+        """Reorder the single columns, after `_order` has placed the stored keys."""
+        names = {signal: self.dataset.names(signal) for signal in self._orders}
+        columns = {s: np.arange(len(names[s]))[order] for s, order in self._orders.items()}
+        stored = {s: [names[s][column] for column in columns[s]] for s in names}
+        # A fine-tune can keep its base's names, and a state can be wider than the actions.
+        trained = {s: own for s, own in robot.names.items() if len(own) == robot.width(s)}
+        for signal, order in orders_by_name(self.dataset, stored, trained).items():
+            self._orders[signal] = columns[signal][order].tolist()
 
     def _fitted(self, robot: Robot, signal: Signal, source: StatisticsSource, most: int) -> Robot:
         """The robot with the statistics and the width that this dataset's signal gets."""
@@ -155,7 +174,7 @@ class RobotFeed(PolicyFeed):
             )
         computed = dataset_statistics(
             self.dataset,
-            f"{signal} in the order {order}",
+            f"{signal} in the order {order}, by {fingerprint_code(type(self))}",
             lambda signals: {signal: self._values(signals, signal)},
         )
         return replace(normalizer, statistics=computed[signal])

@@ -1,6 +1,7 @@
 """What to change about a set's choice of frames. docs/sets.md says how each limit was measured."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from calib.base.errors import shortlist
@@ -44,6 +45,12 @@ def advise(
 def by_chance(frames: int) -> float:
     """The coverage that so many frames have on average, if drawn at random."""
     return 1 - (1 - 1 / BANDS) ** frames
+
+
+def coverage_by_chance(datasets: Iterable[str]) -> float:
+    """The yardstick for a whole set's coverage, from the dataset of each of its frames."""
+    counts = Counter(datasets)
+    return sum(frames * by_chance(frames) for frames in counts.values()) / counts.total()
 
 
 def least_coverage(frames: int) -> float:

@@ -1,19 +1,23 @@
 """Several sets side by side: what differs in their making, their lengths and their coverage."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.terminal import format_size
 from calib.contracts.sampler import Pool
-from calib.report.advice import JUDGED, advise
+from calib.report.advice import JUDGED, advise, coverage_by_chance
 from calib.report.pages import render
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.coverage import Survey, summarise, survey_set
+from calib.sets.metadata import REPORT
 from calib.sets.sources import reopen
 
 Row = dict[str, Any]
@@ -33,12 +37,13 @@ def figures(samples: CalibrationSet) -> Row:
     """A set that records no coverage is measured now, if its datasets are on this machine."""
     record, provenance = samples.record, samples.record.provenance
     coverage, advice, lengths = provenance.coverage, provenance.advice, record.sequence_length_stats
+    datasets, texts = (samples.frames[key].to_pylist() for key in ("dataset", "task"))
     if coverage is None and (surveys := _survey_again(samples)):
-        coverage = summarise(surveys)
+        coverage = summarise(surveys, zip(datasets, texts, strict=True))
         advice = advise(
             samples.content, len(samples), surveys, provenance.config.get("sampler", {})
         )
-    tasks = len(set(filter(None, samples.frames["task"].to_pylist())))
+    tasks = len(set(filter(None, texts)))
     return {
         "name": samples.name,
         "frames": len(samples),
@@ -48,6 +53,7 @@ def figures(samples: CalibrationSet) -> Row:
         **{f"seq_len_{key}": getattr(lengths, key) or None for key in ("min", "mean", "max")},
         "state_coverage": coverage and coverage.state,
         "action_coverage": coverage and coverage.action,
+        "coverage_by_chance": coverage and round(coverage_by_chance(datasets), 4),
         "duplicates": coverage and coverage.duplicates,
         "bytes": record.size,
         "warnings": provenance.warnings,
@@ -80,12 +86,21 @@ def shown(row: Mapping[str, Any]) -> Row:
     }
 
 
-def comparison_page(name: str, rows: Sequence[Row]) -> str:
-    return render(
-        "comparison.html",
-        name=name,
-        rows=[(row, shown(row) if is_set(row) else None) for row in rows],
-    )
+def comparison_page(name: str, rows: Sequence[Row], folder: Path | None = None) -> str:
+    """A page that will lie in `folder` links to the sets' reports. One for W&B cannot."""
+    described = [
+        (row, shown(row), folder and _link(row, folder)) if is_set(row) else (row, None, None)
+        for row in rows
+    ]
+    return render("comparison.html", name=name, rows=described)
+
+
+def _link(row: Row, folder: Path) -> str | None:
+    """It is relative, so that it still holds when the outputs are moved together."""
+    report = Path(row["result"], row["name"] + REPORT)
+    if not report.is_file():
+        return None
+    return quote(os.fsencode(Path(os.path.relpath(report, folder)).as_posix()))
 
 
 def _survey_again(samples: CalibrationSet) -> list[Survey]:

@@ -14,6 +14,7 @@ from calib.base.spacing import evenly_spaced
 from calib.contracts.dataset import Dataset
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
+from calib.report.advice import SHARE_OF_CHANCE, coverage_by_chance
 from calib.report.pages import render
 from calib.sets.coverage import EPISODES_COMPARED, Dimension, Survey
 from calib.sets.frames import count_tasks, pick_of
@@ -101,6 +102,8 @@ class SetReport:
             thumbnails=self.thumbnails,
             spreads=self.spreads,
             timelines=list(self._timelines()),
+            by_chance=coverage_by_chance(self.frames["dataset"].to_pylist()),
+            share_of_chance=SHARE_OF_CHANCE,
             episodes_compared=EPISODES_COMPARED,
         )
 

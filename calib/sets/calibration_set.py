@@ -20,7 +20,8 @@ from calib.contracts.sample import (
     attention_blocks,
 )
 from calib.files.arrays import Array, widened
-from calib.files.fingerprints import fingerprint, fingerprint_files
+from calib.files.checksums import fingerprint_contents
+from calib.files.fingerprints import fingerprint
 from calib.sets.metadata import FRAMES, Metadata
 from calib.sets.observations import as_observation
 from calib.sets.rows import LabelledSample, Rows
@@ -148,7 +149,9 @@ class CalibrationSet(Rows):
     def fingerprint(self) -> str:
         """A hash of the files' content, and of any attention pattern given for them."""
         files = self.metadata["files"]
-        content = files if self.metadata_path else fingerprint_files([self.path / n for n in files])
+        content = (
+            files if self.metadata_path else fingerprint_contents(self.path / n for n in files)
+        )
         return fingerprint(content, self.attention)
 
     def require_replayable(self, attention: Attention | None = None) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from calib.base.errors import shortlist
+from calib.files.fingerprints import fingerprint
+from calib.policy.column_order import disagreement
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.metadata import DatasetRecord
 
@@ -23,6 +25,10 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
     alike = ours.versions and ours.versions.get("calib") == theirs.versions.get("calib")
     for dataset in theirs.datasets:
         found += _read_differently(known.get(dataset.fingerprint, dataset), dataset, bool(alike))
+    judged = [d for made in (ours, theirs) for d in made.datasets if _follows_names(d)]
+    for signal in ("state", "action"):
+        if differing := disagreement(signal, [(d.name, d.fed_names(signal)) for d in judged]):
+            found.append(f"{differing} (dataset.column_order)")
     one, two = (made.model.checkpoint if made.model else None for made in (ours, theirs))
     if one and two:
         shared = one.files.keys() & two.files.keys()
@@ -42,7 +48,8 @@ def _read_differently(one: DatasetRecord, two: DatasetRecord, one_version: bool)
     A later calib may record more choices, so between versions only the shared ones count.
     """
     first, second = (
-        {"cameras": d.cameras, "orientation": d.orientation, "convention": d.convention} | d.choices
+        {key: getattr(d, key) for key in ("cameras", "orientation", "bgr", "convention")}
+        | d.choices
         for d in (one, two)
     )
     for key in first | second if one_version else filter(second.__contains__, first):
@@ -50,6 +57,11 @@ def _read_differently(one: DatasetRecord, two: DatasetRecord, one_version: bool)
         if ours != theirs:
             shown = f"{ours} against {theirs}" if len(ours) < _LONGEST_SHOWN else "other values"
             yield f"{key} of {two.name}: {shown}"
+
+
+def _follows_names(dataset: DatasetRecord) -> bool:
+    """Whether the policy gets these columns one by one, in an order that their names decide."""
+    return "state_statistics" in dataset.choices and dataset.reader.get("column_order") != "stored"
 
 
 def _traits(samples: CalibrationSet) -> dict[str, Any]:
@@ -64,8 +76,18 @@ def _traits(samples: CalibrationSet) -> dict[str, Any]:
 
 def shared_episodes(a: CalibrationSet, b: CalibrationSet) -> int:
     """Counted by content, so a copy of an episode in another split or dataset counts too."""
-    first, second = (
-        {e.fingerprint for d in s.record.provenance.datasets for e in d.episodes.values()}
-        for s in (a, b)
-    )
-    return len(first & second)
+    known = {mark for marks in _episode_marks(b) for mark in marks}
+    return len({marks[0] for marks in _episode_marks(a) if known.intersection(marks)})
+
+
+def _episode_marks(samples: CalibrationSet) -> Iterator[list[str]]:
+    """For each episode, the fingerprint of its content and its place in its dataset.
+
+    Where a dataset had no signals, calib 1.1 and earlier recorded a fingerprint of the episode's
+    length alone, and only the place can be compared.
+    """
+    for dataset in samples.record.provenance.datasets:
+        for number, episode in dataset.episodes.items():
+            place = f"{dataset.fingerprint} {dataset.split} {number}"
+            is_blank = episode.fingerprint == fingerprint(episode.length, "")
+            yield [place] if is_blank else [episode.fingerprint, place]

@@ -72,6 +72,8 @@ class Survey:
             for episode in picked
             if episode in read
         ]
+        self.instructions = self.tasks.union(*(s.task for s in read.values())) - {""}
+        """Those of every step that was read. An episode's task is only its first."""
         self.dimensions = {signal: self._dimensions(dataset, signal) for signal in SIGNALS}
 
     def coverage(self, signal: Signal) -> float | None:
@@ -136,8 +138,10 @@ def survey_set(
     return surveys
 
 
-def summarise(surveys: Sequence[Survey]) -> Coverage:
-    """In a mixture, each dataset counts by its frames."""
+def summarise(surveys: Sequence[Survey], tasks: Iterable[tuple[str, str]]) -> Coverage:
+    """`tasks` has each frame's dataset and instruction. Each dataset counts by its frames."""
+    taken = {(dataset, text) for dataset, text in tasks if text}
+    possible = taken | {(survey.name, text) for survey in surveys for text in survey.instructions}
 
     def mean(shares: Iterable[float | None]) -> float | None:
         known = [(x, s.frames) for x, s in zip(shares, surveys, strict=True) if x is not None]
@@ -145,8 +149,8 @@ def summarise(surveys: Sequence[Survey]) -> Coverage:
         return round(sum(share * frames for share, frames in known) / total, 4) if total else None
 
     return Coverage(
-        tasks=sum(len(survey.tasks - survey.missing_tasks) for survey in surveys),
-        possible_tasks=sum(len(survey.tasks) for survey in surveys),
+        tasks=len(taken),
+        possible_tasks=len(possible),
         state=mean(survey.coverage("state") for survey in surveys),
         action=mean(survey.coverage("action") for survey in surveys),
         duplicates=mean(survey.duplicates for survey in surveys),

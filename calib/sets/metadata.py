@@ -64,6 +64,8 @@ class DatasetRecord(_Record):
     total_episodes: int = 0
     convention: str | None = None
     orientation: str = "stored"
+    bgr: list[str] = []
+    """The cameras whose red and blue were swapped."""
     cameras: dict[str, str] = {}
     names: dict[str, list[str]] = {}
     """Of the stored columns of the `state` and the `action`."""

@@ -1,8 +1,10 @@
 """Sets side by side: at the end of a sweep, and by `calib inspect`."""
 
 import json
+import re
 import shutil
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -77,3 +79,17 @@ def test_a_dataset_that_holds_a_set_is_still_a_dataset(libero, inspect):
     shutil.copytree(libero, "data")
     shutil.copytree(ROOT / "tests/released/1.0.0/bin", "data/set")
     assert inspect("data", "--json")["format"] == "rlds"
+
+
+def test_the_page_links_to_each_report_and_replaces_no_other_file(collect, inspect):
+    keys = ("content=observations", "name='a #1'")
+    sets = [collect(*keys, f"sampler.frames={frames}") for frames in (4, 8)]
+    for _ in range(2):
+        inspect(*(samples.path for samples in sets), "--html", "pages/page.html")
+    links = set(re.findall(r'href="([^"#]+)"', Path("pages/page.html").read_text()))
+    reports = {samples.place.file("_report.html").resolve() for samples in sets}
+    assert {Path("pages", unquote(link)).resolve() for link in links} == reports
+    Path("notes.html").write_text("mine")
+    with pytest.raises(SystemExit, match="is not a comparison"):
+        inspect(*(samples.path for samples in sets), "--html", "notes.html")
+    assert Path("notes.html").read_text() == "mine"

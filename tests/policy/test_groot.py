@@ -185,7 +185,8 @@ def test_a_history_goes_by_time_and_then_by_camera(copy, libero, set_of, caplog)
 
     expected = [processor.picture(frame) for frame in (A, C, B, A)]
     assert np.array_equal(shown(np.stack([A, B]), np.stack([C, A])), expected) and not caplog.text
-    assert np.array_equal(shown(A, C), expected[:2] * 2) and "episode's start" in caplog.text
+    with pytest.raises(CalibError, match=r"sees 2 frames of image, not 1.*repeat its first frame"):
+        shown(A, C)
     with pytest.raises(CalibError, match="sees 2 frames of image, not 3"):
         shown(np.stack([A, B, C]), A)
     samples = set_of(path, "content=observations")

@@ -63,3 +63,12 @@ def test_a_merged_set_has_a_report_of_its_own(collect, tmp_path):
     assert page.links == pages[0].links + pages[1].links and "script" not in page.tags
     assert page.text.count(HOSTILE) == pages[1].text.count(HOSTILE) == 7
     assert all(part.provenance["command"] in page.text for part in parts)
+
+
+def test_tasks_are_counted_as_the_table_lists_them_and_coverage_has_a_yardstick(collect, tmp_path):
+    steps = datasets.episode(0)
+    steps["language_instruction"][2:] = ["let go"] * 10
+    job = f"dataset.path={datasets.rlds(tmp_path / 'data', [steps])}", "content=observations"
+    text = Page(collect(*job)).text
+    assert "2 of 2tasks" in text and text.count(f"random frames: {1 - 0.95**5:.0%}") == 2
+    assert "1 of 2tasks" in Page(collect(*job, "sampler.frames=1")).text

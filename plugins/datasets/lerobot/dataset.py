@@ -25,16 +25,24 @@ from calib.plugins.datasets.lerobot.info import INFO, read_info
 from calib.plugins.datasets.lerobot.metadata import Metadata, Row
 from calib.plugins.datasets.lerobot.rows import Rows
 from calib.plugins.datasets.lerobot.statistics import stated_statistics
-from calib.plugins.datasets.lerobot.tables import column, scalars, whole_numbers
+from calib.plugins.datasets.lerobot.tables import column, holds_text, scalars, whole_numbers
+
+_TASK_INDEX = "task_index"
+
+
+class LeRobotOptions(DatasetOptions):
+    instruction_key: str | None = None
 
 
 class LeRobot(Dataset):
     """An episode's address is its number and its data file."""
 
+    options: LeRobotOptions
     fetches_lazily = True
 
-    def __init__(self, options: DatasetOptions) -> None:
+    def __init__(self, options: LeRobotOptions) -> None:
         super().__init__(options)
+        self._task_key = options.instruction_key or _TASK_INDEX
         with self.reading(INFO, whole=True):
             if self.source.commit and options.revision is None:
                 # LeRobot reads the tag of its version, which later uploads may have left behind.
@@ -85,7 +93,8 @@ class LeRobot(Dataset):
                         index.missing.append(f"episode {row['episode_index']}")
                 bar.update()
         with self.reading("data", whole=True):
-            audit.audit_tasks(self._meta, index)
+            if self._task_key == _TASK_INDEX:
+                audit.audit_tasks(self._meta, index)
             audit.audit_totals(self._meta, self._rows, index)
         with suppress(DamagedDataError):  # A bad range stops only those who use its split.
             audit.audit_splits(self._meta, list(map(self._range_of, self._splits)), index)
@@ -96,7 +105,7 @@ class LeRobot(Dataset):
         return index
 
     def read_signals(self, episode: Episode) -> Signals:
-        table = self._table(episode, self._signal_keys)
+        table = self._table(episode, [*self._signal_keys, self._task_key])
         state, action = (joined([column(table, k) for k in keys]) for keys in self._keys.values())
         time = scalars(table, "timestamp") if "timestamp" in table.column_names else None
         tasks = self._tasks(int(episode.address[0]), table)
@@ -187,10 +196,11 @@ class LeRobot(Dataset):
             return None
         with self.reading(f"{name or 'data'}, episode {number}"):
             # The listed tasks are only a hint, but one that spares a download.
-            if self.source.commit and name and len(row["tasks"]) == 1 and length is not None:
+            has_hint = self._task_key == _TASK_INDEX and len(row["tasks"]) == 1
+            if self.source.commit and name and has_hint and length is not None:
                 task = row["tasks"][0]
             elif name := self._rows.locate(number, name):
-                table = self._checked(number, self._rows.read(number, name))
+                table = self._checked(number, self._rows.read(number, name, [self._task_key]))
                 tasks, length = self._tasks(number, table), len(table)
                 task = next((text for text in tasks if text.strip()), "")
                 for clips in () if self.source.commit else cameras:
@@ -235,13 +245,21 @@ class LeRobot(Dataset):
         return clips.frames(number, table)
 
     def _tasks(self, number: int, table: pa.Table) -> list[str]:
-        has_column = "task_index" in table.column_names
-        numbers = whole_numbers(table, "task_index").tolist() if has_column else []
+        key = self._task_key
+        has_column = key in table.column_names
+        if not has_column and key != _TASK_INDEX:
+            raise CalibError(
+                f"Episode {number} of {self.name} has no column {key}, which should hold the "
+                "instruction. Name another: dataset=lerobot dataset.instruction_key=task_index."
+            )
+        if has_column and key != _TASK_INDEX and holds_text(table, key):
+            return [text or "" for text in table[key].to_pylist()]
+        numbers = whole_numbers(table, key).tolist() if has_column else []
         if has_column and self._meta.tasks:
             texts = {n: self._meta.task(n) for n in set(numbers)}
             return [texts[n] for n in numbers]
         listed = self._meta.listing.rows[number]["tasks"]
-        if has_column and (len(listed) != 1 or len(set(numbers)) > 1):
+        if has_column and (key != _TASK_INDEX or len(listed) != 1 or len(set(numbers)) > 1):
             raise CalibError(
                 f"{self._meta.tasks_file} of {self.source.label} is missing or empty, and only it "
                 "says what each task_index means. Check that the copy is complete."

@@ -66,3 +66,8 @@ def whole_numbers(table: pa.Table, key: str) -> Array:
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
         raise DamagedDataError(f"{key} has values that are not whole numbers.")
     return values.astype(np.int64)
+
+
+def holds_text(table: pa.Table, key: str) -> bool:
+    kind = table.schema.field(key).type
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))

@@ -2,7 +2,7 @@
 
 import math
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -140,6 +140,13 @@ class RLDS(Dataset):
         (key,) = self._keys([key], "state")
         with self.reading(self.episodes[episode].origin):
             return self._example(self.episodes[episode]).values(key)
+
+    def checksum_of(self, episodes: Iterable[int]) -> str:
+        """Indexing has hashed each record whole, so no shard need be read again."""
+        return self.index.fingerprint
+
+    def known_as(self) -> list[str]:
+        return [*super().known_as(), folders.stored_name(self.source, self._folder)]
 
     def column_names(self, signal: Signal) -> list[str]:
         keys = self._state if signal == "state" else self._action

@@ -43,13 +43,27 @@ class Embodiment:
     signed_gripper: int | None = None
     """The action's column, if any, that it turns from 1 for open into LIBERO's -1 and 1."""
     renames: Mapping[str, str] | None = None
+    language_key: str | None = None
+    """Which of a dataset's annotations NVIDIA's loader takes for the instruction."""
+    files: LeRobotFiles | None = None
+    """Those of a LeRobot checkpoint, which say more about the training data."""
 
     @property
     def robot(self) -> Robot:
         signals: dict[Signal, Groups] = {"state": self.state, "action": self.action}
         relative = [g.origin is not None for g in self.action.groups for _ in range(g.width)]
         widths = {signal: groups.widths for signal, groups in signals.items()}
-        return Robot(self.cameras, widths, signals, None, self.renames or {}, relative)
+        robot = Robot(self.cameras, widths, signals, None, self.renames or {}, relative)
+        if self.files is None:
+            return robot
+        return replace(
+            robot,
+            image_shapes=self.files.image_shapes,
+            filmed=[
+                key for key in (*self.cameras, *robot.renames) if self.files.statistics(_PACK, key)
+            ],
+            names=self.files.column_names,
+        )
 
 
 class Embodiments(ABC):
@@ -112,6 +126,7 @@ class NativeEmbodiments(Embodiments):
             state_groups(modalities, statistics, stated),
             action_groups(modalities, statistics, stated, len(actions)),
             stated.exclude_state,
+            language_key=modalities.language.modality_keys[0] if modalities.language else None,
         )
 
 
@@ -134,6 +149,8 @@ class LeRobotEmbodiments(Embodiments):
                 "supported for GR00T. Use a checkpoint with absolute actions, or with GR00T's own "
                 f"relative groups ({_DECODE})."
             )
+        self.decodes = has(_DECODE)
+        """Whether it decodes as its base does, which LeRobot saves if that has this embodiment."""
         self.config = settings.LeRobotConfig.read(config, f"config.json of {label}")
         self._pack = settings.PackStep.read(*self._step(_PACK))
         self.encoding = settings.EncodeStep.read(*self._step(_ENCODE))
@@ -145,7 +162,7 @@ class LeRobotEmbodiments(Embodiments):
         chunk = min(config.chunk_size, config.n_action_steps, horizon)
         state = self._whole(_PACK, "observation.state", pack.normalize_min_max)
         is_signed = config.action_decode_transform == "libero"
-        if self._files.has_step(_DECODE):
+        if self.decodes:
             decode = settings.DecodeStep.read(*self._step(_DECODE))
             signals, scaling = (
                 decode.modality_config,
@@ -185,6 +202,7 @@ class LeRobotEmbodiments(Embodiments):
             action,
             signed_gripper=grippers[0] if is_signed and grippers else None,
             renames=self._files.renames,
+            files=self._files,
         )
 
     def _cameras(self) -> list[str]:

@@ -1,11 +1,13 @@
-"""Feeds GR00T a history, and the columns and cameras that `meta/modality.json` names."""
+"""Feeds GR00T a history, and the columns, cameras and instruction of `meta/modality.json`."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
 from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Moment
@@ -40,15 +42,17 @@ class GrootFeed(RobotFeed):
             for signal, columns in self._columns.items()
             if columns
         }
+        changes: dict[str, object] = {}
         if any(list(dataset.columns(signal)) != own for signal, own in keys.items()):
-            changes = {str(signal): own for signal, own in keys.items()}
+            changes |= {str(signal): own for signal, own in keys.items()}
+        if column := self._instruction_column(dataset):
+            changes["instruction_key"] = column
+        if changes:
             dataset = type(dataset)(dataset.options.model_copy(update=changes))
-        self._gripper = processor.unsigned_gripper(dataset.convention)
-        if dataset.convention and dataset.convention.doubt(dataset.example().action):
-            self._gripper = None  # It is stored from 0 to 1 already, as NVIDIA's copies are.
         super().__init__(dataset, processor.robot, lambda _: processor, "checkpoint")
         self.layout["embodiment"] = processor.embodiment.tag
-        self.choices |= {f"{s}_columns": self._orders[s] for s in keys if s in self._orders}
+        if self.has_actions and self._gripper_floor is not None:
+            self.choices["stored_gripper_from"] = self._gripper_floor
 
     def views(self, moment: Moment) -> list[tuple[str, int]]:
         """Before an episode's start, its first frame stands in."""
@@ -75,14 +79,62 @@ class GrootFeed(RobotFeed):
     def _values(self, signals: Signals, signal: Signal) -> Array:
         """A gripper is given as the policy answers, whichever way the dataset stores it."""
         values = super()._values(signals, signal)
-        answers_signed = self.processor.embodiment.signed_gripper
-        if signal == "action" and self._gripper != answers_signed:
-            values = np.array(values)
-            if self._gripper is not None:
-                values[:, self._gripper] = openness(values[:, self._gripper])
-            if answers_signed is not None and values[:, answers_signed].min() >= 0:
-                values[:, answers_signed] = signed(values[:, answers_signed])
+        if signal == "state" or self._gripper is None:
+            return values
+        values, floor = np.array(values), self._gripper_floor
+        gripper, answers_signed = values[:, self._gripper], self.processor.embodiment.signed_gripper
+        if floor == 0 and gripper.min() < -0.5:
+            raise CalibError(
+                f"The gripper of {self.dataset.name} runs from 0 in most episodes, and from -1 in "
+                "others. Keep each kind in a dataset of its own, and use dataset=mixture."
+            )
+        if floor == 0 and answers_signed is not None:
+            gripper[:] = signed(gripper)
+        elif floor == -1 and answers_signed is None:
+            gripper[:] = openness(gripper)
         return values
+
+    @cached_property
+    def _gripper(self) -> int | None:
+        """The action's column, if any, that the policy and the dataset may give in other ranges."""
+        column = self.processor.embodiment.signed_gripper
+        return (
+            self.processor.unsigned_gripper(self.dataset.convention) if column is None else column
+        )
+
+    @cached_property
+    def _gripper_floor(self) -> int | None:
+        """-1 for LIBERO's own gripper, and 0 for one that is 1 when open, as in NVIDIA's copies."""
+        if self._gripper is None:
+            return None
+        order, convention = self._orders["action"], self.dataset.convention
+        stored = order[self._gripper] if isinstance(order, list) else self._gripper
+        if (floor := self.dataset.gripper_floor(stored)) is not None:
+            return floor
+        if convention and convention.gripper:
+            return -1 if convention.gripper.open < 0 else 0
+        warn(
+            f"The gripper of {self.dataset.name} stays at 1, which is taken for closed, as in "
+            "LIBERO. If it is open, add dataset.convention=openx."
+        )
+        return -1
+
+    def _instruction_column(self, dataset: Dataset) -> str | None:
+        """The column that NVIDIA's loader reads, unless the user chose one or it is the usual."""
+        key, named = self.processor.embodiment.language_key, self._named.annotation
+        if key in (None, "task") or getattr(dataset.options, "instruction_key", "") is not None:
+            return None
+        columns = {f"annotation.{name}": own.original_key for name, own in named.items()}
+        columns = {name: own or name for name, own in columns.items() if "validity" not in name}
+        # Another robot's data may call its only instruction by another name.
+        found = {columns[key]} if key in columns else set(columns.values())
+        if len(found) > 1:
+            raise CalibError(
+                f"The policy takes its instruction from {key}, and {_MODALITIES} of {dataset.name} "
+                f"has {shortlist(sorted(found), 10)}. Choose one with dataset=lerobot "
+                "dataset.instruction_key=COLUMN."
+            )
+        return next(iter(found - {"task_index"}), None)
 
     def _order(self, signal: Signal, wanted: Mapping[str, int]) -> list[int] | slice:
         if not self._columns[signal]:

@@ -28,6 +28,8 @@ class GrootProcessor(RobotProcessor):
         self.embodiment, self._model, sizes = embodiment, model, model.sizes
         self.needs_every_camera = model.is_native
         self.takes_history = len(embodiment.frame_offsets) > 1
+        self.frame_offsets = embodiment.frame_offsets
+        self.centres_frames = model.embodiments.framing.pads
         widths = sizes.max_state_dim, sizes.max_action_dim
         super().__init__(embodiment.robot, len(embodiment.action_offsets), widths)
         self.noise_shape = (sizes.action_horizon, sizes.max_action_dim)
@@ -50,15 +52,12 @@ class GrootProcessor(RobotProcessor):
         offsets = self.embodiment.frame_offsets
         steps = ", ".join(map(str, offsets))
         for camera, given in frames.items():
-            if len(given) not in (1, len(offsets)):
+            # LeRobot's history repeats the present frame, so there one frame is all of it.
+            if len(given) != len(offsets) and not len(given) == len(set(offsets)) == 1:
                 raise CalibError(
-                    f"This policy sees {len(offsets)} frames of {camera}, not {len(given)}. "
-                    f"Give those of the steps {steps} from now."
-                )
-            if len(given) < len(set(offsets)):
-                self.warn(
-                    f"This policy sees the frames of the steps {steps} from now. One frame stands "
-                    "for them all, which is right only at an episode's start."
+                    f"This policy sees {len(offsets)} frames of {camera}, not {len(given)}. Give "
+                    f"those of the steps {steps} from now, as [T, H, W, 3]. At an episode's start, "
+                    "repeat its first frame."
                 )
         times = range(len(offsets))
         return [(camera, own[time % len(own)]) for time in times for camera, own in frames.items()]
@@ -88,6 +87,12 @@ class GrootProcessor(RobotProcessor):
         shape = (2, self.chunk, self.action_width)
         sample["action_units"] = np.broadcast_to(sample["action_units"], shape).copy()
         return sample | {"raw_state": state.astype(np.float32)}
+
+    def action_bounds(self) -> Array | None:
+        bounds, gripper = super().action_bounds(), self.embodiment.signed_gripper
+        if bounds is not None and gripper is not None:
+            bounds[:, gripper] = -1, 1
+        return bounds
 
     def origin(self, state: Array) -> Array:
         origin = np.zeros((*state.shape[:-1], self.action_width), np.float32)

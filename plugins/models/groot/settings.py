@@ -93,6 +93,7 @@ class Signals(Stated):
 
 class Modalities(Signals):
     video: Modality
+    language: Modality | None = None
 
 
 class Pictures(Stated):
@@ -168,7 +169,7 @@ class Columns(Stated):
     original_key: str | None = None
 
 
-class Camera(Stated):
+class Alias(Stated):
     original_key: str | None = None
 
 
@@ -177,4 +178,5 @@ class DatasetModalities(Stated):
 
     state: dict[str, Columns] = {}
     action: dict[str, Columns] = {}
-    video: dict[str, Camera] = {}
+    video: dict[str, Alias] = {}
+    annotation: dict[str, Alias] = {}

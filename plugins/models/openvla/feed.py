@@ -13,6 +13,7 @@ from calib.contracts.model import Moment
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.files.cache import Recent
+from calib.files.code import fingerprint_code
 from calib.plugins.models.openvla.conversions import CONVERSIONS
 from calib.plugins.models.openvla.processor import (
     CAMERAS,
@@ -41,6 +42,11 @@ class OpenVLAFeed(PolicyFeed):
             raise CalibError(
                 f"OpenVLA has no action conversion for dataset.convention={self._convention.name}, "
                 f"which records no such actions. Use one of: {', '.join(CONVERSIONS)}."
+            )
+        if isinstance(dataset.options.column_order, list):
+            raise CalibError(
+                "OpenVLA takes the columns in the order of dataset.convention. Leave out "
+                "dataset.column_order, and join the keys in that order with dataset.action."
             )
         hint = ", or take fewer with model.num_images"
         super().__init__(dataset, named_cameras(dataset, CAMERAS[options.num_images], hint=hint))
@@ -175,4 +181,5 @@ class OpenVLAFeed(PolicyFeed):
             raise CalibError(f"{missing}. Set model.statistics=dataset, or {choose}")
         if source == "auto" and (model.is_fine_tune or model.has_head):
             warn(f"{missing}, so the dataset's are used. If it was trained on this data, {choose}")
-        return dataset_statistics(self.dataset, f"open-x {self._convention.name}", self._convert)
+        purpose = f"open-x {self._convention.name}, by {fingerprint_code(type(self))}"
+        return dataset_statistics(self.dataset, purpose, self._convert)
