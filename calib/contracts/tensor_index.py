@@ -1,7 +1,10 @@
 """Where a policy's tensors lie in its checkpoint, and which part of the policy each belongs to."""
 
-from collections.abc import Mapping
+import fnmatch
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from calib.files.arrays import StoredArray
@@ -16,6 +19,11 @@ but following the recorded actions where it would run the language model again o
 from a set's rows to the answer, with the whole language model."""
 
 
+_NEVER_WEIGHTS = ("*.inv_freq", "*.position_ids", "normalize_*.buffer_*", "unnormalize_*.buffer_*")
+"""Buffers that older releases of transformers and of LeRobot saved."""
+_AFTER_KEYS = ("self_attn.q_proj", "self_attn.o_proj", "post_attention_layernorm", "mlp")
+
+
 @dataclass(frozen=True)
 class TensorIndex:
     checkpoint: Checkpoint
@@ -25,8 +33,14 @@ class TensorIndex:
     """The name of its output matrix, whether or not that was saved."""
     parts: Mapping[str, Part]
     """By the start of a name; the longest start counts. What matches none is in the head."""
-    head_is_table: bool = False
-    """Whether upstream copies the output matrix onto the token table when it loads."""
+    unread: Sequence[str] | None = None
+    """Patterns, as for `fnmatch`, of the tensors that upstream saves and that acting never reads.
+    Once they are given, any other tensor inside a module of the network is refused."""
+    keys_only: bool = False
+    """Whether an expert reads the last layer's keys and values, and nothing after those."""
+
+    def __post_init__(self) -> None:
+        self.checkpoint.tie(self.embed_tokens, self.lm_head)
 
     @property
     def embed_tokens(self) -> str:
@@ -35,17 +49,26 @@ class TensorIndex:
     @property
     def table(self) -> str:
         """The name under which the token table was saved. Of a tied pair, either may be."""
-        names = (self.embed_tokens, self.lm_head)
-        return self.checkpoint.first_of(*(names[::-1] if self.head_is_table else names))
+        compact = self.checkpoint.compact
+        held = compact.tensors if compact else self.checkpoint.weight_map
+        is_head = self.embed_tokens not in held and self.lm_head in held
+        return self.lm_head if is_head else self.embed_tokens
 
     def stored_name(self, name: str) -> str:
         """A tensor's own name, unless it is the token table's tied twin."""
-        is_twin = self.head_is_table or name not in self.checkpoint.weight_map
-        return self.table if is_twin and name in (self.embed_tokens, self.lm_head) else name
+        is_tied = name == self.lm_head and name not in self.checkpoint.weight_map
+        return self.table if is_tied or name == self.embed_tokens else name
 
     def stored(self, name: str) -> StoredArray:
         """As the network reads it. A subclass may derive it from what the checkpoint holds."""
+        if self.unread is not None:  # Codes have other names and shapes, which would fail first.
+            self.checkpoint.require_unquantized()
         return self.checkpoint.tensor(self.stored_name(name))
+
+    def is_unread(self, name: str) -> bool:
+        """Whether acting is known to do without a tensor."""
+        is_listed = self._unread.match(name) or self.checkpoint.is_ignored(name)
+        return bool(is_listed) and name != self.table
 
     def saved_as(self, name: str) -> tuple[str, ...]:
         """The checkpoint's name for a matrix, then those of any tensors that add to it, and that
@@ -57,8 +80,7 @@ class TensorIndex:
 
     def count(self, stack: str) -> int:
         """How many layers the checkpoint has under this path."""
-        below = (name.removeprefix(f"{stack}.") for name in self.checkpoint.names_under(stack))
-        return 1 + max((int(name.split(".")[0]) for name in below), default=0)
+        return count_layers(self.checkpoint, stack)
 
     def part(self, name: str) -> Part | Literal["table"]:
         if name == self.table:
@@ -66,3 +88,17 @@ class TensorIndex:
         starts = {f"{self.language}.": "language", **self.parts}
         start = max((start for start in starts if name.startswith(start)), key=len, default="")
         return starts.get(start, "head")
+
+    @cached_property
+    def _unread(self) -> re.Pattern[str]:
+        patterns = [*_NEVER_WEIGHTS, *(self.unread or ())]
+        if self.keys_only:
+            last = f"{self.language}.layers.{self.count(f'{self.language}.layers') - 1}"
+            patterns += [f"{last}.{module}.*" for module in _AFTER_KEYS]
+            patterns += [f"{self.language}.norm.*"]
+        return re.compile("|".join(map(fnmatch.translate, patterns)))
+
+
+def count_layers(checkpoint: Checkpoint, stack: str) -> int:
+    below = (name.removeprefix(f"{stack}.") for name in checkpoint.names_under(stack))
+    return 1 + max(map(int, filter(str.isdecimal, (n.split(".")[0] for n in below))), default=0)

@@ -1,17 +1,18 @@
 """Arrays that lie in a file at a known offset, and the safetensors index of such arrays."""
 
 import math
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calib.base import limits
-from calib.base.errors import DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError
 from calib.files.documents import parse_object
 
 Array = NDArray[Any]
@@ -23,7 +24,9 @@ _SAFETENSORS_TYPES: dict[str, Any] = {
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
     "BF16": BFLOAT16,
     "BOOL": "?",
+    "C64": "<c8",
 }
+_NARROW_FLOATS = re.compile(r"F[468](_\w+)?")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,24 @@ class ComputedArray(StoredArray):
         return np.array(self.compute())
 
 
+@dataclass(frozen=True)
+class ForeignArray(StoredArray):
+    """Of a type that NumPy lacks, such as fp8. It can be listed, but not read."""
+
+    kind: str
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size
+
+    def check(self) -> NoReturn:
+        raise CalibError(
+            f"{self.path} is quantized already: it holds tensors of type {self.kind}. "
+            "Use the file that it was made from."
+        )
+
+
 def widened(array: Array) -> Array:
     """bfloat16 as float32, which is exact; any other type as it is."""
     if array.dtype != BFLOAT16:
@@ -96,17 +117,19 @@ def index_safetensors(path: Path) -> dict[str, StoredArray]:
         arrays = {name: _locate(path, 8 + length, entry) for name, entry in header.items()}
     except (struct.error, KeyError, TypeError, ValueError, OverflowError) as error:
         raise DamagedDataError(
-            f"{path} is not a safetensors file of plain types ({error!r}). Download it again."
+            f"{path} is not a safetensors file ({error!r}). Copy or download it again."
         ) from None
     if arrays:
-        max(arrays.values(), key=lambda array: array.offset + array.nbytes).check()
+        StoredArray.check(max(arrays.values(), key=lambda array: array.offset + array.nbytes))
     return arrays
 
 
 def _locate(path: Path, data_start: int, entry: dict[str, Any]) -> StoredArray:
     start, end = map(int, entry["data_offsets"])
-    dtype = np.dtype(_SAFETENSORS_TYPES[entry["dtype"]])
-    array = StoredArray(path, data_start + start, dtype, tuple(map(int, entry["shape"])))
+    offset, kind, shape = data_start + start, entry["dtype"], tuple(map(int, entry["shape"]))
+    if _NARROW_FLOATS.fullmatch(kind):
+        return ForeignArray(path, offset, np.dtype(np.uint8), shape, kind, end - start)
+    array = StoredArray(path, offset, np.dtype(_SAFETENSORS_TYPES[kind]), shape)
     if start < 0 or array.nbytes != end - start:
         raise ValueError("a tensor's shape does not match its size")
     return array

@@ -1,34 +1,44 @@
 """A checkpoint as data: its JSON files and its tensors, each fetched and read only on request."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from calib.base.errors import CalibError, shortlist
-from calib.base.notices import warn
-from calib.files import compact, fingerprints
-from calib.files.arrays import BFLOAT16, StoredArray, index_safetensors
-from calib.files.checksums import checksum_of_samples, remembered_checksum
-from calib.files.model_folders import INDEX, WEIGHTS, open_model_folder
+from calib.base.errors import CalibError
+from calib.files import adapters, compact
+from calib.files.arrays import BFLOAT16, StoredArray
+from calib.files.descriptions import ADAPTED, another_checkpoint, describe_files, require_same_files
+from calib.files.lora import Scale, is_factor, untied, with_lora
+from calib.files.model_folders import open_model_folder
+from calib.files.quantized import require_no_quantizer, require_no_scales
 from calib.files.settings import read_settings
-from calib.files.source import Subfolder
-from calib.files.state_dicts import read_state_dict
+from calib.files.weight_files import Entry, WeightFiles, lacking
 
-_WRAPPERS = re.compile(
-    r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
-)
-T = TypeVar("T")
+_CONFIG = "config.json"
 
 
 class Checkpoint:
-    def __init__(self, location: str, revision: str | None = None, key: str = "model.checkpoint"):
+    """Its tensors are those of the plain model: any LoRA is merged into them as they are read."""
+
+    def __init__(
+        self,
+        location: str,
+        revision: str | None = None,
+        key: str = "model.checkpoint",
+        *,
+        adapter_base: str | None = None,
+        lora_alpha: float | None = None,
+        ignore: Sequence[str] = (),
+    ) -> None:
         self.source = open_model_folder(location, revision, key)
         self.label = self.source.label
+        self.files = WeightFiles(self.source)
+        self._adapter_base, self._lora_alpha, self._ignore = adapter_base, lora_alpha, ignore
         self._used: set[str] = set()
-        self._shards: dict[str, dict[str, StoredArray]] = {}
+        self._tied: tuple[str, ...] = ()
+        self._is_unquantized = False
+        self._entries: dict[str, dict[str, Entry]] = {}
         self.compact = None
         """The manifest, if it is a compact policy."""
         if self.source.has(compact.MANIFEST):
@@ -38,19 +48,21 @@ class Checkpoint:
         """The tensors that were asked for so far."""
         self.attached: dict[str, str] = dict(self.compact.attached) if self.compact else {}
         """Pickled state dicts beside the weights, by the prefix that their tensors' names get."""
+        self.lora_scales: dict[str, Scale] = {}
+        """For those of them that hold LoRA which is to be merged."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_shards": {}}  # They hold paths, and another machine has its own.
+        return vars(self) | {"_entries": {}}
 
     @property
     def type(self) -> str | None:
         """What its `config.json` says that it is."""
-        config = self.json("config.json") if self.has("config.json") else {}
+        config = self.json(_CONFIG) if self.has(_CONFIG) else {}
         return config.get("model_type") or config.get("type")
 
     @property
     def has_weights(self) -> bool:
-        return self.compact is not None or self.has(INDEX) or self.has(WEIGHTS)
+        return bool(self.compact or self.files.first or self.adapter)
 
     def base(self, given: str | None, named: str) -> "Checkpoint":
         """The second checkpoint that this one names for its backbone's small files."""
@@ -61,10 +73,20 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         """A compact policy has what its manifest lists, so that a lost file is missed."""
-        return name in self.compact.files if self.compact else self.source.has(name)
+        if self.compact:
+            return name in self.compact.files
+        return self.source.has(name) or bool(self._lender_of(name))
 
     def path(self, name: str) -> Path:
-        path = self.source.path(name)
+        if lender := self._lender_of(name):
+            path = lender.path(name)
+        elif not self.source.has(name) and not self.files.first and self.adapter:
+            raise CalibError(
+                f"{self.label} is an adapter without the {name} of its training run. "
+                "Put the run's processor files and statistics beside it, or give the run's folder."
+            )
+        else:
+            path = self.source.path(name)
         if self.compact and name in self.compact.files and name not in self._used:
             self.compact.require_intact({name: path})
         self._used.add(name)
@@ -72,8 +94,7 @@ class Checkpoint:
 
     def small_files(self) -> dict[str, Path]:
         """The files used so far, but for those of the weights."""
-        weights = {INDEX, WEIGHTS, *self._shards}
-        return {name: self.path(name) for name in sorted(self._used - weights)}
+        return {name: self.path(name) for name in sorted(self._used - self.files.opened)}
 
     def json(self, name: str) -> dict[str, Any]:
         return read_settings(self.path(name), name, self.label)
@@ -82,7 +103,7 @@ class Checkpoint:
         self, model: str, *types: str, defaults: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """`config.json`, provided that it describes one of `types`."""
-        config = self.json("config.json") if self.has("config.json") else None
+        config = self.json(_CONFIG) if self.has(_CONFIG) else None
         if config is None or self.type not in types:
             what = "has no config.json" if config is None else f"is a '{self.type}' checkpoint"
             raise CalibError(
@@ -92,59 +113,103 @@ class Checkpoint:
         config.update({k: v for k, v in (defaults or {}).items() if k not in config})
         return config
 
+    def is_ignored(self, name: str) -> bool:
+        """Whether `model.ignore` names this tensor or file, or what it lies in."""
+        return any(name == n or name.startswith((f"{n}.", f"{n}/")) for n in self._ignore)
+
+    @cached_property
+    def adapter(self) -> adapters.Adapter | None:
+        """The PEFT adapter that stands in for whole weights."""
+        if self.compact:
+            return None
+        if self.files.first is None:
+            return adapters.find_adapter(self.source, self.is_ignored)
+        config = self.json(_CONFIG) if self.source.has(_CONFIG) else {}
+        has_base = self._adapter_base is not None
+        return adapters.adapter_beside_weights(self.source, config, self.is_ignored, has_base)
+
+    @cached_property
+    def adapted(self) -> "Checkpoint | None":
+        """The checkpoint that its adapter is applied to."""
+        if self.adapter is None:
+            return None
+        settings = adapters.read_lora_settings(self.source.path(self.adapter.config))
+        location = self._adapter_base or settings.base
+        whose = f"{self.label} is an adapter for {location or 'a model that it does not name'}."
+        fix = "Give the whole checkpoint that it was trained on as model.adapter_base=FOLDER."
+        if location is None:
+            raise CalibError(f"{whose} {fix}")
+        try:
+            revision = None if self._adapter_base or "@" in location else settings.revision
+            base = Checkpoint(location, revision, "model.adapter_base", ignore=adapters.FILES)
+        except CalibError as error:
+            raise CalibError(f"{error}\n{whose} {fix}") from None
+        if base.compact or base.files.first is None:
+            raise CalibError(f"{whose} That has no whole, unquantized weights. {fix}")
+        if self.source.has(_CONFIG) and base.type not in (None, self.type):
+            raise CalibError(f"{whose} That is a '{base.type}', and not a '{self.type}'. {fix}")
+        return base
+
+    def _lender_of(self, name: str) -> "Checkpoint | None":
+        """transformers runs an adapter with its base's configuration. LeRobot needs the run's."""
+        if name != _CONFIG or self.source.has(name) or self.files.first or not self.adapted:
+            return None
+        is_lent = self.adapted.has(name) and "model_type" in self.adapted.json(name)
+        return self.adapted if is_lent else None
+
     @cached_property
     def weight_map(self) -> Mapping[str, str]:
         """Which file holds each tensor."""
-        if self.compact:
-            held = {name: record.file for name, record in self.compact.tensors.items()}
-            return held | dict.fromkeys(self.compact.unread, "")
-        if self.has(INDEX):
-            return self.unwrapped(self.json(INDEX)["weight_map"])
-        if not self.has(WEIGHTS):
-            raise CalibError(
-                f"{self.label} has no {WEIGHTS} and no {INDEX}. "
-                "Download the weights, or export them as safetensors."
-            )
-        return dict.fromkeys(self._shard(WEIGHTS), WEIGHTS)
+        return {name: entry.file for name, entry in self._beside("").items()}
 
     def tensor(self, name: str) -> StoredArray:
         self.consulted.add(name)
-        if self.compact and name in self.compact.unread:
-            return compact.UnreadArray(Path(self.label), 0, BFLOAT16, self.compact.unread[name])
-        prefix = name.partition(".")[0]
-        file = (not self.compact and self.attached.get(prefix)) or self.weight_map.get(name)
-        shard = self._shard(file, prefix) if file else {}
-        if name not in shard:
-            raise CalibError(
-                f"{self.label} lacks the tensor {name}. Use a complete checkpoint of this model."
-            )
-        return (
-            compact.as_listed(shard[name], self.compact.tensors[name])
-            if self.compact
-            else shard[name]
-        )
+        if entry := self._beside(name).get(name):
+            return entry.array()
+        raise lacking(self.label, name)
 
     def names_under(self, path: str) -> list[str]:
         """The tensors of a module, which may lie in an attached file."""
-        prefix = path.partition(".")[0]
-        file = None if self.compact else self.attached.get(prefix)
-        names = self._shard(file, prefix) if file else self.weight_map
-        return [name for name in names if name.startswith(f"{path}.")]
+        return [name for name in self._beside(path) if name.startswith(f"{path}.")]
 
     def first_of(self, *names: str) -> str:
         """The first of several spellings that the checkpoint uses; else the first, for errors."""
         return next((name for name in names if name in self.weight_map), names[0])
 
+    def tie(self, *names: str) -> None:
+        """Say that these are one tensor, of which a file may hold either name."""
+        if names != self._tied and self.adapter:
+            self._entries.pop("", None)
+            vars(self).pop("weight_map", None)
+        self._tied = names
+
+    def require_unquantized(self) -> None:
+        """Refuse what another tool has quantized, by its settings or by its tensors' names."""
+        if self._is_unquantized or self.compact:
+            return
+        if self.adapted:
+            self.adapted.require_unquantized()
+        require_no_quantizer(self.label, self.json(_CONFIG) if self.source.has(_CONFIG) else {})
+        require_no_scales(self.label, (n for n in self.weight_map if not self.is_ignored(n)))
+        self._is_unquantized = True
+
     def has_weights_on_disk(self) -> bool:
         """Whether reading its tensors would download nothing."""
-        files = set(self.weight_map.values()) if self.compact or self.has(INDEX) else {WEIGHTS}
-        wanted = filter(self.has, (*files, *self.attached.values()))
-        return all(map(self.source.is_on_disk, wanted))
+        is_here = all(map(self.source.is_on_disk, self.weight_files()))
+        return is_here and (not self.adapted or self.adapted.has_weights_on_disk())
 
     def weight_bytes(self) -> int:
         """Of the files that hold its tensors."""
-        files = filter(self.has, {*self.weight_map.values(), *self.attached.values()})
-        return sum(self.source.path(file).stat().st_size for file in files)
+        files = (name for name in self.weight_files() if not name.endswith(".json"))
+        own = sum(self.source.path(name).stat().st_size for name in files)
+        return own + (self.adapted.weight_bytes() if self.adapted else 0)
+
+    def weight_files(self) -> set[str]:
+        """Those of its own files that decide its tensors."""
+        if self.compact:
+            return {record.file for record in self.compact.tensors.values()}
+        names = set(self.adapter or {*self.files.names, adapters.CONFIG})
+        return set(filter(self.source.has, names | set(self.attached.values())))
 
     def fetch(self, prefixes: Iterable[str]) -> None:
         """Download and check the files that hold the tensors with these prefixes, and no others."""
@@ -153,69 +218,67 @@ class Checkpoint:
             if name.startswith(wanted):
                 self.tensor(name)
 
-    def _shard(self, file: str, prefix: str = "") -> dict[str, StoredArray]:
-        if file not in self._shards and file in self.attached.values():
-            held = self.unwrapped(read_state_dict(self.path(file)))
-            self._shards[file] = {f"{prefix}.{name}": array for name, array in held.items()}
-        elif file not in self._shards:
-            self._shards[file] = self.unwrapped(index_safetensors(self.path(file)))
-        return self._shards[file]
-
-    def unwrapped(self, named: Mapping[str, T]) -> dict[str, T]:
-        """Without the marks that compiling and distributed training leave in names."""
-        plain = {_WRAPPERS.sub("", name): value for name, value in named.items()}
-        if len(plain) < len(named):
-            raise CalibError(
-                f"{self.label} holds a tensor both with and without a wrapper's mark, such as "
-                "_orig_mod. Save the model again, unwrapped."
-            )
-        return plain
-
     def describe(self) -> dict[str, Any]:
         """Checksums of the files used so far and, in a folder, of all that may hold its weights."""
-        names = {*(() if self.source.commit else self._candidates()), *self._used}
-        files = {name: remembered_checksum(self.source.path(name)) for name in sorted(names)}
-        # A commit stands for the weights that were not read, but not for which folder's they are.
-        folder = self.label if isinstance(self.source, Subfolder) else None
-        unread = [self.source.commit, folder] if self.source.commit else []
-        return {
-            "location": self.label,
-            "commit": self.source.commit,
-            "fingerprint": fingerprints.fingerprint(files, *unread),
-            "files": files,
-        }
+        used = filter(self.source.has, self._used | self.files.opened)
+        adapted = self.adapted.describe() if self.adapted else None
+        return describe_files(self.source, used, self._recorded_weights(), adapted)
 
     def require_same(self, described: Mapping[str, Any]) -> None:
         """Refuse a checkpoint whose files are not the ones that `describe` saw."""
-        seen, source = described["files"], self.source
-        paths = {name: source.path(name) for name in seen if source.has(name)}
-        unequal = [name for name, path in paths.items() if remembered_checksum(path) != seen[name]]
-        sampled = [name for name in unequal if checksum_of_samples(paths[name]) == seen[name]]
-        if changed := sorted({*(seen.keys() - paths.keys()), *unequal} - set(sampled)):
-            raise CalibError(
-                f"{self.label} is not the checkpoint that the set was made from "
-                f"({described['location']}): they differ in {shortlist(changed)}. "
-                "Give the original as checkpoint=PATH, or make the set again."
-            )
-        if source.commit and source.commit == described["commit"]:
-            return
-        if sampled:
-            warn(
-                f"An earlier calib recorded only samples of {shortlist(sampled)}. They match, but "
-                "a change between them would not show. Make the set or policy again to be sure."
-            )
-        weights = {name for name in source.walk(depth=1) if name.endswith(".safetensors")}
-        if unseen := sorted(weights - seen.keys()):
-            warn(f"The set was made without {shortlist(unseen)}, so those could not be compared.")
+        if bool(self.adapter) != (ADAPTED in described):
+            raise another_checkpoint(self.label, described, "whether an adapter is applied")
+        require_same_files(self.source, described, self._recorded_weights())
+        if self.adapted:
+            self.adapted.require_same(described[ADAPTED])
 
-    def _candidates(self) -> Iterator[str]:
-        """The files that weights may be read from. A plugin may read some in its own way."""
-        names = {n for n in self.source.walk(depth=1) if n.endswith((".safetensors", ".pt"))}
-        if self.has(INDEX):
-            names.update(self.json(INDEX)["weight_map"].values(), [INDEX])
-        for name in names:
-            with suppress(CalibError):  # A partial clone holds some shards as pointers or stubs.
-                path = self.source.path(name)
-                if name.endswith(".safetensors"):
-                    index_safetensors(path)
-                yield name
+    def _recorded_weights(self) -> set[str]:
+        """On the hub the commit stands for the shards, so their index need not be downloaded."""
+        return {self.files.first or ""} - {""} if self.source.commit else self.weight_files()
+
+    def _beside(self, name: str) -> dict[str, Entry]:
+        """The tensors of the attached file that a name belongs to, or else those of the model."""
+        prefix = name.partition(".")[0]
+        module = prefix if prefix in self.attached and not self.compact else ""
+        if module not in self._entries:
+            self._entries[module] = self._of_module(module) if module else self._of_model()
+        return self._entries[module]
+
+    def _of_module(self, module: str) -> dict[str, Entry]:
+        saved = self.files.entries_of(self.attached[module])
+        if scale := self.lora_scales.get(module):
+            saved = with_lora({}, saved, scale, self.label)
+        return {f"{module}.{name}": entry for name, entry in saved.items()}
+
+    def _of_model(self) -> dict[str, Entry]:
+        if self.compact:
+            files = {name: record.file for name, record in self.compact.tensors.items()}
+            files |= dict.fromkeys(self.compact.unread, "")
+            return {n: Entry(file, partial(self._compact_array, n)) for n, file in files.items()}
+        if self.adapter and self.adapted:
+            saved = self.files.entries_of(self.adapter.weights)
+            base = untied(self.adapted._beside(""), self._tied, saved)
+            return with_lora(base, saved, self._scale(self.adapter.config), self.label)
+        saved = self.files.entries()
+        if any(map(is_factor, saved)):
+            return with_lora({}, saved, self._scale(adapters.CONFIG), self.label)
+        return saved
+
+    def _compact_array(self, name: str) -> StoredArray:
+        assert self.compact is not None
+        if name in self.compact.unread:
+            return compact.UnreadArray(Path(self.label), 0, BFLOAT16, self.compact.unread[name])
+        record = self.compact.tensors[name]
+        if record.file not in self._used:
+            self.path(record.file)  # That verifies its checksum.
+        return compact.as_listed(self.files.array(record.file, name), record)
+
+    def _scale(self, config: str) -> Scale:
+        if self.source.has(config):
+            return adapters.read_lora_settings(self.source.path(config)).scale
+        if (alpha := self._lora_alpha) is None:
+            raise CalibError(
+                f"{self.label} holds LoRA that is not merged, and no {config} gives its scale. "
+                "Put that file beside it, or give the training's alpha as model.lora_alpha=N."
+            )
+        return lambda layer, rank: alpha / rank

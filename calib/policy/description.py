@@ -39,14 +39,19 @@ def _noting(problems: list[str]) -> Iterator[None]:
 
 
 def _sizes(model: PolicyModel) -> dict[str, int] | None:
-    """None if that would take a download."""
+    """None if that would take a download. What acting never reads is counted as `unread`."""
     checkpoint = model.checkpoint
     if not checkpoint.has_weights_on_disk():
         return None
     tensors, sizes = model.tensors, Counter[str]()
+    tensors.stored(tensors.table)  # That refuses a checkpoint which is quantized already.
+
+    def part(name: str) -> str:
+        return "unread" if tensors.is_unread(name) else tensors.part(name)
+
     for name in checkpoint.weight_map:
-        sizes[tensors.part(name)] += checkpoint.tensor(name).nbytes
+        sizes[part(name)] += checkpoint.tensor(name).nbytes
     for module, file in checkpoint.attached.items():
         if checkpoint.has(file):
-            sizes[tensors.part(f"{module}.")] += checkpoint.path(file).stat().st_size
-    return {part: sizes[part] for part in (*PARTS, "table")}
+            sizes[part(f"{module}.")] += checkpoint.source.path(file).stat().st_size
+    return {name: sizes[name] for name in (*PARTS, "table", "unread")}

@@ -18,7 +18,7 @@ from calib.files.arrays import Array
 from calib.nn.decoder import Batch
 from calib.nn.network import Embedded, Network
 from calib.nn.tensors import to_torch
-from calib.policy.weights import fill, leave_table_in_file, read_tensor, stream
+from calib.policy.weights import check_weights, fill, leave_table_in_file, read_tensor, stream
 
 _GROUP_VALUES = 2**26  # How many hidden values go through the layers together.
 _CACHED_VALUES = 2**28
@@ -39,8 +39,7 @@ class Replay(LanguageModel):
         self._empty.device = self.device = device
         self._empty.language.rotary.to(device)
         self.family, self.config = self._empty.language.family, self._empty.language.config
-        for name, _ in self._empty.language.named_parameters(self._empty.tensors.language):
-            self._empty.tensors.stored(name)
+        check_weights(self._empty)
 
     @cached_property
     def network(self) -> Network:

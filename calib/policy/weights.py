@@ -1,7 +1,7 @@
 """Gives a network its weights: all at once, or each block when it is called."""
 
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from calib.base.errors import CalibError
 from calib.base.runtime import Runtime
-from calib.files.arrays import StoredArray
+from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.compact import PackedArray
+from calib.files.quantized import already_quantized, require_float
 from calib.nn.blocks import decode
 from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network
 from calib.nn.packed import PackedLinear, PackedTable
 from calib.nn.tensors import to_torch
+from calib.policy.accounting import account_for_tensors
 
 Read = Callable[[str], Tensor]
 """A tensor by its name, in any type and on any device."""
@@ -27,10 +29,11 @@ class TableInFile(nn.Module):
 
     def __init__(self, stored: StoredArray) -> None:
         super().__init__()
-        self._stored = stored
+        is_computed = isinstance(stored, ComputedArray)  # It is then computed once, and held.
+        self._rows = cache(stored.map) if is_computed else stored.map
 
     def forward(self, ids: Tensor) -> Tensor:
-        return to_torch(self._stored.map()[ids.cpu().numpy()], str(ids.device))
+        return to_torch(self._rows()[ids.cpu().numpy()], str(ids.device))
 
 
 def read_tensor(stored: StoredArray) -> Tensor:
@@ -41,9 +44,13 @@ def read_tensor(stored: StoredArray) -> Tensor:
 
 
 def check_weights(network: Network) -> None:
-    """Download the files that hold its tensors, and refuse any that is missing or misshapen."""
+    """Download the files that hold its tensors. Refuse any that is missing, misshapen or not a
+    float, and any that the checkpoint has beside them and that would be passed over."""
+    tensors = network.tensors
     for name, parameter in network.named_parameters():
-        _require_shape(name, network.tensors.shape(name), parameter)
+        require_float(tensors.checkpoint.label, name, stored := tensors.stored(name))
+        _require_shape(name, stored.shape, parameter)
+    account_for_tensors(network)
 
 
 def leave_table_in_file(network: Network, stored: StoredArray | None = None) -> None:
@@ -142,6 +149,8 @@ def _assign(root: nn.Module, name: str, value: Tensor) -> None:
 
 
 def _checked(name: str, value: Tensor, expected: Tensor) -> Tensor:
+    if not value.is_floating_point():
+        raise already_quantized("The checkpoint", f"{name} is of type {value.dtype}")
     _require_shape(name, tuple(value.shape), expected)
     return value
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from calib.base.runtime import Runtime
-from calib.files.arrays import Array
+from calib.files.arrays import Array, StoredArray
 from calib.files.checkpoint import Checkpoint
+from calib.files.quantized import require_float
 from calib.nn.building import settings_of, without_weights
 from calib.nn.tensors import to_numpy, to_torch
 from calib.policy.weights import Read as Tensors
@@ -33,7 +34,7 @@ class Weights:
         self.checkpoint, self.runtime, self.prefix = checkpoint, runtime, prefix
 
     def __call__(self, name: str) -> Tensor:
-        return self._placed(self.checkpoint.tensor(self.prefix + name).read())
+        return self._placed(self._stored(name).read())
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.checkpoint.weight_map
@@ -45,7 +46,13 @@ class Weights:
         return Weights(self.checkpoint, Runtime(self.runtime.device), self.prefix)
 
     def table(self, name: str) -> Callable[[Array], Tensor]:
-        return lambda ids: self._placed(self.checkpoint.tensor(self.prefix + name).map()[ids])
+        return lambda ids: self._placed(self._stored(name).map()[ids])
+
+    def _stored(self, name: str) -> StoredArray:
+        stored = self.checkpoint.tensor(self.prefix + name)
+        if name.endswith("weight"):
+            require_float(self.checkpoint.label, self.prefix + name, stored)
+        return stored
 
     def _placed(self, array: Array) -> Tensor:
         return to_torch(array).to(self.runtime.device, self.runtime.torch_dtype)

@@ -88,6 +88,7 @@ def openvla(path, width=32, seed=0, oft=True, depth=3):
         ends = {"min": -2.0, "q01": -1.5, "q99": 1.5, "max": 2.0}
         sizes = {"action": 7, "proprio": 8}
         statistics = {key: {k: [v] * size for k, v in ends.items()} for key, size in sizes.items()}
+        statistics["action"]["mask"] = [True] * 6 + [False]
         files["dataset_statistics.json"] = {"libero_spatial_no_noops": statistics}
         proprio = linear("module.fc1", width, 8) | linear("module.fc2", width, width)
         head = norm("layer_norm1", 7 * width) | linear("fc1", width, 7 * width)

@@ -102,7 +102,7 @@ def test_both_names_of_a_tied_table_get_the_rounded_values(build, tmp_path):
     save_file(tensors | {name: tensors[index.table].clone() for name in both}, path / WEIGHTS)
 
     written = write("checkpoint", path, tmp_path / "second")
-    after, rounded = weights_in(written.folder), read_tensor(written.packed[index.table])
+    after, rounded = weights_in(written.folder), read_tensor(written.packed[index.embed_tokens])
     assert all(torch.equal(after[name], rounded) for name in both)
 
 

@@ -12,7 +12,7 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import ModelOptions
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.files.arrays import Array, StoredArray
+from calib.files.arrays import Array, ComputedArray, StoredArray
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.groot.embodiments import (
     Embodiment,
@@ -24,6 +24,7 @@ from calib.plugins.models.groot.feed import GrootFeed
 from calib.plugins.models.groot.processor import GrootProcessor
 from calib.plugins.models.groot.settings import BACKBONE, Sizes
 from calib.policy.model import PolicyModel
+from calib.policy.options import WeightsOptions
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
 from calib.processing.text import Vocabulary, read_chat_template
 
@@ -34,8 +35,8 @@ _NATIVE, _RELEASED = "Gr00tN1d7", "nvidia/GR00T-N1.7-3B"
 _OTHER_NAMES = {"libero_panda": "libero_sim"}
 
 
-class GrootOptions(ModelOptions):
-    locations = ModelOptions.locations | {"base_model"}
+class GrootOptions(WeightsOptions, ModelOptions):
+    locations = WeightsOptions.locations | {"base_model"}
 
     embodiment: str | None = None
     base: str | None = None
@@ -71,6 +72,8 @@ class EmbodiedTensors(TensorIndex):
                 f"{every.shape[0]}. Use the files of one training run."
             )
         one = replace(every, shape=(1, *every.shape[1:]))
+        if isinstance(one, ComputedArray):
+            return replace(one, compute=lambda: every.map()[row : row + 1])
         return replace(one, offset=every.offset + row * one.nbytes)
 
 
@@ -81,7 +84,7 @@ class Groot(PolicyModel):
 
     def __init__(self, options: GrootOptions) -> None:
         super().__init__(options)
-        checkpoint = self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        checkpoint = self.checkpoint = options.open_checkpoint(options.checkpoint)
         self.config = checkpoint.config("groot", *self.types)
         self.is_native = checkpoint.type == _NATIVE
         self.root = "" if self.is_native else "_groot_model."
@@ -184,6 +187,7 @@ class Groot(PolicyModel):
                 f"{visual}.deepstack_merger_list.": "connector",
                 f"{vlm}.lm_head.": "language",
             },
+            unread=[f"{vlm}.lm_head.*", f"{vlm}.model.language_model.norm.*"],
             row=lambda: self.embodiment.row,
         )
 

@@ -11,19 +11,22 @@ from calib.base import limits
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.base.notices import log, warn
 from calib.base.options import Options
+from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import PolicyOptions
-from calib.contracts.tensor_index import TensorIndex, Use
+from calib.contracts.processor import Processor
+from calib.contracts.tensor_index import TensorIndex, Use, count_layers
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR, Schedule
 from calib.plugins.models.openvla.feed import OpenVLAFeed
-from calib.plugins.models.openvla.film import FILM, MergedTensors
+from calib.plugins.models.openvla.film import FILM, FilmTensors, film_scale
 from calib.plugins.models.openvla.processor import ALOHA_JOINTS, OpenVLAProcessor, action_width
 from calib.policy.model import PolicyModel
+from calib.policy.options import WeightsOptions
 from calib.processing.text import Vocabulary
 
 if TYPE_CHECKING:
     from calib.nn.network import Network
+    from calib.policy.policy import Policy
 
 _RELEASED = "moojink/openvla-7b-oft-finetuned-libero-"
 _SUITES = {"spatial", "object", "goal", "10"}
@@ -46,15 +49,15 @@ _OFT_MODULES = {
 _Count = Annotated[int, Field(ge=1, le=limits.CHUNK)]
 
 
-class OpenVLAOptions(PolicyOptions):
+class OpenVLAOptions(WeightsOptions):
     checkpoint: str | None = "openvla/openvla-7b"
-    revision: str | None = None
     layout: Literal["oft", "autoregressive"] = "oft"
     num_images: Annotated[int, Field(ge=1, le=3)] = 2
     chunk: _Count | None = None
     center_crop: bool | Literal["auto"] = "auto"
     jpeg: bool | Literal["auto"] = "auto"
     pad_tail: bool = False
+    head: Literal["auto", "tokens"] = "auto"
     proprio: bool | Literal["auto"] = "auto"
     statistics: Literal["auto", "checkpoint", "dataset"] = "auto"
     unnorm_key: str | None = None
@@ -76,7 +79,7 @@ class OpenVLA(PolicyModel):
                 "OpenVLA-OFT has released checkpoints only for the LIBERO suites. "
                 "Give yours with model.checkpoint=FOLDER."
             )
-        checkpoint = self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        checkpoint = self.checkpoint = options.open_checkpoint(options.checkpoint)
         self.config = checkpoint.config("openvla", *self.types)
         _require_supported(checkpoint, self.config)
         self._modules = _attach_modules(checkpoint)
@@ -85,6 +88,11 @@ class OpenVLA(PolicyModel):
         self.uses_film = self._is_variant("FiLM", FILM)
         self.schedule: Schedule | None = None
         """For a diffusion head."""
+        if options.head == "tokens" and self.has_head and self.is_oft:
+            raise CalibError(
+                f"{checkpoint.label} has an action head, so it was not trained on action tokens. "
+                "Leave out model.head=tokens."
+            )
         if self._is_variant("diffusion", "noisy_action_projector"):
             self.schedule = Schedule(options.diffusion_training_steps, options.diffusion_steps)
         self.uses_jpeg = bool(self.variant) if options.jpeg == "auto" else options.jpeg
@@ -96,8 +104,6 @@ class OpenVLA(PolicyModel):
         )
         self.is_fine_tune = checkpoint.has(_STATISTICS)
         self.statistics = _statistics(checkpoint)
-        self.state_width: int | None = None
-        """Of the latest processor, which the network's projector must take."""
         if options.center_crop == "auto":
             self.options = options.model_copy(update={"center_crop": self._was_trained_on_crops})
 
@@ -149,11 +155,12 @@ class OpenVLA(PolicyModel):
 
     @property
     def tensors(self) -> TensorIndex:
-        return MergedTensors(
+        return FilmTensors(
             self.checkpoint,
             language="language_model.model",
             lm_head="language_model.lm_head.weight",
             parts={"vision_backbone.": "vision", f"{FILM}.": "vision", "projector.": "connector"},
+            unread=self._unread(),
         )
 
     def statistics_key(self, dataset: str) -> str | None:
@@ -187,7 +194,58 @@ class OpenVLA(PolicyModel):
         from calib.plugins.models.openvla.network import DiffusionNetwork, OpenVLANetwork
 
         self._require_matching_head()
+        if use in ("act", "calibrate") and not self.checkpoint.compact:
+            self._require_head()
         return (DiffusionNetwork if self.schedule else OpenVLANetwork)(self, use)
+
+    def policy(
+        self,
+        runtime: Runtime,
+        processor: Processor | None = None,
+        *,
+        fast: bool = True,
+        unpack: bool = False,
+    ) -> "Policy":
+        processor = processor or self.deployed_processor()
+        if processor.state_width:
+            self.require_state_width(processor.state_width)
+        return super().policy(runtime, processor, fast=fast, unpack=unpack)
+
+    def require_state_width(self, given: int) -> None:
+        takes = self.checkpoint.tensor("proprio_projector.fc1.weight").shape[1]
+        if given != takes:
+            raise CalibError(
+                f"The state has {given} values, and the checkpoint's proprio_projector takes "
+                f"{takes}. Name the right keys with dataset.state=[KEY,…], or leave the row out "
+                "with model.proprio=false."
+            )
+
+    def _unread(self) -> list[str]:
+        """The towers end at their last block but one, and FiLM's replace those of the shards."""
+        unread = ["language_model.lm_head.*"] if self.is_oft and self.has_head else []
+        unread += ["vision_backbone.*"] if self.uses_film else []
+        unread += [] if self.uses_proprio else ["proprio_projector.*"]
+        for tower in ("vision_backbone.featurizer", "vision_backbone.fused_featurizer"):
+            last = count_layers(self.checkpoint, f"{tower}.blocks") - 1
+            unread += [f"*{tower}.{end}.*" for end in (f"blocks.{last}", "norm", "attn_pool")]
+        return unread
+
+    def _require_head(self) -> None:
+        """No file says whether an OFT run had an action head, and all but a few have one."""
+        label, file = self.checkpoint.label, "action_head--*_checkpoint.pt"
+        if self.has_head or self.options.head == "tokens":
+            return
+        if self.is_oft:
+            raise CalibError(
+                f"{label} has no action head ({file}), which OFT saves unless it was trained on "
+                "action tokens. Restore that file, or add model.head=tokens for such a run."
+            )
+        if self.checkpoint.source.walk("lora_adapter"):
+            warn(
+                f"{label} has OFT's lora_adapter folder and no action head ({file}), so it runs "
+                "as plain OpenVLA. If OFT trained it, restore that file. If not, add "
+                "model.head=tokens."
+            )
 
     @property
     def _was_trained_on_crops(self) -> bool:
@@ -247,20 +305,27 @@ def _require_supported(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Non
 
 def _attach_modules(checkpoint: Checkpoint) -> set[str]:
     """OFT keeps its extra modules in files of their own. Gives the names of those present."""
-    files = checkpoint.source.walk(depth=1)
+    files = [name for name in checkpoint.source.walk(depth=1) if not checkpoint.is_ignored(name)]
     for module, start in _OFT_MODULES.items():
-        found = [name for name in files if fnmatch(name, f"{start}--*checkpoint.pt")]
+        found = [name for name in files if fnmatch(name, f"*{start}*checkpoint*.pt")]
         if len(found) > 1:
             raise CalibError(
                 f"{checkpoint.label} has several of one module ({', '.join(found)}). "
                 "Keep only the one that belongs to its weights."
             )
         checkpoint.attached.update(zip([module], found, strict=False))
+    checkpoint.lora_scales[FILM] = film_scale
     return set(checkpoint.attached)
 
 
 def _statistics(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """A fine-tune's own replace those that it inherited."""
+    """A fine-tune's own replace those that it inherited. Upstream scales every column of the
+    actions unless a mask says otherwise."""
     if checkpoint.has(_STATISTICS):
-        return checkpoint.json(_STATISTICS)
-    return checkpoint.json("config.json").get("norm_stats") or {}
+        stated = checkpoint.json(_STATISTICS)
+    else:
+        stated = checkpoint.json("config.json").get("norm_stats") or {}
+    for robot in stated.values():
+        if "action" in robot:
+            robot["action"].setdefault("mask", [True] * action_width(robot))
+    return stated

@@ -48,7 +48,8 @@ class OpenVLANetwork(Network):
                 self.mount(alias, path, Tower(tensors, path, alias == "dino", model.uses_film))
             self.mount("projector", "projector", Projector(tensors, "projector", layers=3))
         if use != "replay" and model.uses_proprio:
-            self._mount_proprio_projector()
+            path = "proprio_projector"
+            self.mount(path, path, Projector(tensors, path, layers=2))
         if model.schedule:
             path = "noisy_action_projector"
             self.mount(path, path, Projector(tensors, path, layers=2))
@@ -71,6 +72,7 @@ class OpenVLANetwork(Network):
         for sample, own in by_sample(images, batch):
             others = {Segment.IMAGE: own}
             if Segment.STATE in sample["segments"]:
+                self._model.require_state_width(len(sample["proprio"]))
                 state = self.on_device(sample["proprio"][None]).to(self.dtype)
                 others[Segment.STATE] = self.proprio_projector(state)
             embedded.append({"inputs_embeds": self.assemble(sample, others)})
@@ -136,17 +138,6 @@ class OpenVLANetwork(Network):
         prompts = [one.before(rows.start + 1) for one, rows in zip(sequences, places, strict=True)]
         decoded = self.generate(prompts, read[:, 0], read.shape[1])
         return self.lm_head(read) if self.use == "replay" else decoded, decoded.argmax(dim=2)
-
-    def _mount_proprio_projector(self) -> None:
-        path, given = "proprio_projector", self._model.state_width
-        takes = self.tensors.shape(f"{path}.fc1.weight")[1]
-        if given not in (None, takes):
-            raise CalibError(
-                f"The state has {given} values, and the checkpoint's {path} takes {takes}. "
-                "Name the right keys with dataset.state=[KEY,…], or leave the row out with "
-                "model.proprio=false."
-            )
-        self.mount(path, path, Projector(self.tensors, path, layers=2))
 
 
 class DiffusionNetwork(OpenVLANetwork):

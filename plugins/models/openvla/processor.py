@@ -40,7 +40,8 @@ def prompt_ids(vocabulary: Vocabulary, instruction: str) -> Array:
 
 
 def action_width(statistics: Mapping[str, Any]) -> int:
-    return np.array(statistics["action"].get("min"), object).size
+    action = statistics["action"]
+    return np.array(action.get("min", action.get("q01")), object).size
 
 
 def chunk_of(key: str, statistics: Mapping[str, Any]) -> int:
@@ -56,7 +57,8 @@ def _is_of_joints(key: str, statistics: Mapping[str, Any]) -> bool:
 def has_state_statistics(statistics: Mapping[str, Any]) -> bool:
     """openvla-7b lists zeros for the state of the datasets that it was trained on."""
     stated = statistics.get("proprio") or {}
-    return any(np.any(np.array(stated.get(end, 0), object) != 0) for end in ("min", "max"))
+    ends = (stated.get(end, 0) for end in ("min", "max", "q01", "q99"))
+    return any(np.any(np.array(values, object) != 0) for values in ends)
 
 
 class OpenVLAProcessor(Processor):
@@ -66,9 +68,7 @@ class OpenVLAProcessor(Processor):
         self._model, self.action, self.proprio = model, action, proprio
         self.cameras, self.action_width = CAMERAS[model.options.num_images], action.width
         self.chunk = model.options.chunk or (usual_chunk if model.is_oft else 1)
-        self.state_width = model.state_width = (
-            proprio.width if proprio and model.uses_proprio else None
-        )
+        self.state_width = proprio.width if proprio and model.uses_proprio else None
         self.noise_shape = (self.chunk, self.action_width) if model.schedule else None
 
     @classmethod
@@ -80,9 +80,7 @@ class OpenVLAProcessor(Processor):
             proprio = Scaling(stated["proprio"], "proprio", of_joints)
         action = Scaling(stated["action"], "action", of_joints)
         processor = cls(model, action, proprio, chunk_of(key, stated))
-        processor.statistics = (
-            f"those of {key}, by their {'extremes' if of_joints else 'quantiles'}"
-        )
+        processor.statistics = f"those of {key}, by their {action.bounds}"
         return processor
 
     def require_complete(self) -> None:

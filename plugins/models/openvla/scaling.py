@@ -18,9 +18,12 @@ class Scaling:
     def __init__(self, statistics: Mapping[str, Any], name: str, of_joints: bool) -> None:
         """Joints are all scaled, by their extremes; others by quantiles, but for the gripper."""
         self.statistics = statistics
-        ends = ("min", "max") if of_joints else ("q01", "q99")
-        least, most, self.low, self.high = sound_statistics(statistics, ("min", "max", *ends), name)
-        self.width, self.constant = len(least), least == most
+        extremes = ("min", "max") if statistics.keys() & {"min", "max"} else ()
+        self.bounds = "extremes" if of_joints and extremes else "quantiles"
+        ends = extremes if self.bounds == "extremes" else ("q01", "q99")
+        *stated, self.low, self.high = sound_statistics(statistics, (*extremes, *ends), name)
+        self.width = len(self.low)
+        self.constant = stated[0] == stated[1] if stated else np.zeros(self.width, bool)
         usual = np.arange(self.width) < (
             _MOTIONS if name == "action" and not of_joints else self.width
         )

@@ -15,11 +15,11 @@ from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.sampler import Pick
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.rynnvalue.processor import Answer, RynnValueProcessor, time_targets
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras, require_clock
+from calib.policy.options import WeightsOptions
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
 from calib.processing.text import Vocabulary, read_chat_template
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _FRANKA = ("libero", "libero_raw", "droid")
 
 
-class RynnValueOptions(ModelOptions):
+class RynnValueOptions(WeightsOptions, ModelOptions):
     layout: Literal["inference", "training"] = "inference"
     attention: Literal["auto", "isolated", "causal"] = "auto"
     history: Annotated[int, Field(ge=1, le=limits.CHUNK)] = 8
@@ -44,7 +44,7 @@ class RynnValue(PolicyModel):
 
     def __init__(self, options: RynnValueOptions) -> None:
         super().__init__(options)
-        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        self.checkpoint = options.open_checkpoint(options.checkpoint)
         self.config = self.checkpoint.config("rynnvalue", *self.types)
         self.settings = self.checkpoint.json("processor_config.json")
         self.vocabulary = Vocabulary(self.checkpoint)
@@ -79,6 +79,7 @@ class RynnValue(PolicyModel):
             language="model.language_model",
             lm_head="lm_head.weight",
             parts={"model.visual.": "vision", **dict.fromkeys(mergers, "connector")},
+            unread=["lm_head.*", "relative_value_head.*"],
         )
 
     def processor(self, robot: str | None = None) -> RynnValueProcessor:

@@ -7,11 +7,11 @@ from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import PolicyOptions
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.smolvla.processor import SmolVLAProcessor
 from calib.policy.model import PolicyModel
+from calib.policy.options import WeightsOptions
 from calib.policy.robot_feed import RobotFeed, StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
 from calib.processing.robot import Robot
@@ -32,9 +32,8 @@ _DEFAULTS = {
 }
 
 
-class SmolVLAOptions(PolicyOptions):
+class SmolVLAOptions(WeightsOptions):
     checkpoint: str | None = None
-    revision: str | None = None
     base: str | None = None
     statistics: StatisticsSource = "auto"
 
@@ -47,7 +46,7 @@ class SmolVLA(PolicyModel):
 
     def __init__(self, options: SmolVLAOptions) -> None:
         super().__init__(options)
-        self.checkpoint = Checkpoint(options.checkpoint or _BASE, options.revision)
+        self.checkpoint = options.open_checkpoint(options.checkpoint or _BASE)
         self.config = self.checkpoint.config("smolvla", *self.types, defaults=_DEFAULTS)
         refused = ("adapt_to_pi_aloha", "use_delta_joint_actions_aloha")
         self.files = LeRobotFiles(self.checkpoint, self.config, refused=refused)
@@ -82,6 +81,8 @@ class SmolVLA(PolicyModel):
             language=f"{vlm}model.text_model",
             lm_head=f"{vlm}lm_head.weight",
             parts={f"{vlm}model.vision_model.": "vision", f"{vlm}model.connector.": "connector"},
+            unread=[f"{vlm}lm_head.*", "model.vlm_with_expert.lm_expert.embed_tokens.*"],
+            keys_only=True,
         )
 
     def processor(self, robot: str | None = None) -> SmolVLAProcessor:

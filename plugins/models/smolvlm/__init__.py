@@ -7,11 +7,11 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.smolvlm.processor import SmolVLMProcessor
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras
+from calib.policy.options import WeightsOptions
 from calib.processing.text import Vocabulary, read_chat_template
 
 if TYPE_CHECKING:
@@ -20,14 +20,18 @@ if TYPE_CHECKING:
 _SLOTS = ("image", "wrist_image", "second_wrist_image")
 
 
+class SmolVLMOptions(WeightsOptions, ModelOptions):
+    pass
+
+
 class SmolVLM(PolicyModel):
     types = ("idefics3", "smolvlm")
     answer_tokens = 7
-    options: ModelOptions
+    options: SmolVLMOptions
 
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: SmolVLMOptions) -> None:
         super().__init__(options)
-        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        self.checkpoint = options.open_checkpoint(options.checkpoint)
         self.config = self.checkpoint.config("smolvlm", *self.types)
         self.images = self.checkpoint.json("preprocessor_config.json")
         self.vocabulary = Vocabulary(self.checkpoint)
@@ -44,6 +48,7 @@ class SmolVLM(PolicyModel):
             language="model.text_model",
             lm_head="lm_head.weight",
             parts={"model.vision_model.": "vision", "model.connector.": "connector"},
+            unread=(),
         )
 
     def processor(self, robot: str | None = None) -> SmolVLMProcessor:

@@ -5,16 +5,20 @@ import shutil
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.terminal import progress
 from calib.contracts.tensor_index import TensorIndex
+from calib.files import adapters
 from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.checkpoint import Checkpoint
+from calib.files.model_folders import INDEX, WEIGHTS
 from calib.files.space import require_space
 from calib.files.state_dicts import read_state_dict
+from calib.files.weight_files import SUFFIXES
 from calib.plugins.targets.checkpoint.files import (
     expanded_bytes,
     write_safetensors,
@@ -25,11 +29,7 @@ from calib.policy.model import PolicyModel
 from calib.policy.weights import check_weights
 from calib.quantize.target import Target
 
-_WEIGHTS, _INDEX, _ABOUT = "model.safetensors", "model.safetensors.index.json", "quantization.json"
-_WEIGHT_SUFFIXES = (
-    *(".safetensors", ".pt", ".pth", ".bin", ".ckpt"),
-    *(".gguf", ".onnx", ".msgpack", ".h5", ".index.json"),
-)
+_CONFIG, _ABOUT = "config.json", "quantization.json"
 _PARALLEL = "module."
 _OFT_FLAGS = {
     "FiLM": " --use_film True",
@@ -43,7 +43,7 @@ class UpstreamCheckpoint(Target):
 
     def check(self, model: PolicyModel) -> None:
         check_weights(network := model.network())
-        saved = {name for names in _layout(model.checkpoint).values() for name in names.values()}
+        saved = {name for held in _layout(model.checkpoint).values() for name, _ in held.values()}
         read = (model.tensors.saved_as(name)[0] for name, _ in network.named_parameters())
         if placeless := [name for name in read if name not in saved]:
             raise CalibError(
@@ -54,10 +54,14 @@ class UpstreamCheckpoint(Target):
 
     def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
         checkpoint, weights = original.checkpoint, Weights(compact, original)
-        changed = _changed(original.tensors, weights)
+        rounded, zeroed = _changed(original.tensors, weights)
+
+        def written(name: str, stored: StoredArray) -> StoredArray:
+            return _zeros_like(stored) if name in zeroed else rounded.get(name, stored)
+
         files = {
-            file: {key: changed.get(name) or checkpoint.tensor(name) for key, name in names.items()}
-            for file, names in _layout(checkpoint).items()
+            file: {key: written(*saved) for key, saved in held.items()}
+            for file, held in _layout(checkpoint).items()
         }
         size = sum(expanded_bytes(one) for tensors in files.values() for one in tensors.values())
         require_space([(folder, size)], "target=checkpoint", "Choose another output_dir.")
@@ -68,48 +72,58 @@ class UpstreamCheckpoint(Target):
                 write(_place(folder, file), tensors, bar.update)
         # Copied, never linked: OFT writes into the folder that it loads.
         for name in _other_files(checkpoint, compact.checkpoint):
-            shutil.copyfile(checkpoint.source.path(name), _place(folder, name))
+            shutil.copyfile(checkpoint.path(name), _place(folder, name))
+        if (config := _config(checkpoint)).get("use_peft"):  # LeRobot would look for an adapter.
+            (folder / _CONFIG).write_text(json.dumps(config | {"use_peft": False}, indent=4))
         shards = {f: held for f, held in files.items() if f not in checkpoint.attached.values()}
-        if checkpoint.has(_INDEX) and not _is_lerobot(checkpoint):
-            _write_index(folder / _INDEX, shards)
+        if shards.keys() != {WEIGHTS}:
+            _write_index(folder / INDEX, shards)
         types = {name: one.type for name, one in weights.manifest.tensors.items() if one.type}
         about = {"provenance": weights.manifest.provenance, "types": types}
         (folder / _ABOUT).write_text(json.dumps(about, indent=1), "ascii")
-        return [_command(original), "Its weights are expanded: it saves no memory and no time."]
+        lines = [_command(original), "Its weights are expanded: it saves no memory and no time."]
+        if getattr(original.options, "prompt_style", None) == "lerobot_0_4":
+            lines.append("Run it with LeRobot 0.4, whose inputs it was trained and calibrated on.")
+        return lines
 
 
-def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
-    """For each weight file, calib's name of the tensor under each key.
+def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, tuple[str, StoredArray]]]:
+    """For each weight file, calib's name and the original's tensor under each key.
 
-    The marks of compiling and of distributed training go, as no loader knows them and some skip
-    unknown names. Only OFT's modules keep the one that OFT itself saves and strips.
+    An adapter is merged. The marks of compiling and of distributed training go, as no loader knows
+    them and some skip unknown names. Only OFT's modules keep the one that OFT itself saves and
+    strips.
     """
-    files: dict[str, dict[str, str]] = defaultdict(dict)
-    is_one_file = _is_lerobot(checkpoint)  # LeRobot reads no shards.
+    files: dict[str, dict[str, tuple[str, StoredArray]]] = defaultdict(dict)
+    # Not every LeRobot policy reads shards, and the pickled ones are written as one file too.
+    own = (checkpoint.adapted or checkpoint).files
+    shards = set(own.index.values()) if own.first == INDEX and not _is_lerobot(checkpoint) else ()
     for name, file in checkpoint.weight_map.items():
-        files[_WEIGHTS if is_one_file else file][name] = name
+        place = file if file in shards else min(shards, default=WEIGHTS)
+        files[place][name] = name, checkpoint.tensor(name)
     for module, file in checkpoint.attached.items():
-        keys = read_state_dict(checkpoint.path(file))
+        keys = read_state_dict(checkpoint.source.path(file))
         mark = _PARALLEL if all(key.startswith(_PARALLEL) for key in keys) else ""
-        files[file] = {mark + key: f"{module}.{key}" for key in checkpoint.unwrapped(keys)}
+        saved = checkpoint.files.arrays(file).items()
+        files[file] = {mark + key: (f"{module}.{key}", stored) for key, stored in saved}
     return files
 
 
-def _changed(tensors: TensorIndex, weights: Weights) -> dict[str, StoredArray]:
-    """The rounded matrices, by the names that upstream saves them under."""
-    changed: dict[str, StoredArray] = {}
+def _changed(tensors: TensorIndex, weights: Weights) -> tuple[dict[str, StoredArray], set[str]]:
+    """The rounded matrices, by the names that upstream saves them under, and the tensors that are
+    merged into those and so must be zero."""
+    rounded: dict[str, StoredArray] = {}
+    zeroed: set[str] = set()
     for name in (name for name, record in weights.manifest.tensors.items() if record.type):
         saved, *merged = tensors.saved_as(name)
-        changed[saved] = weights.stored(name)
-        changed |= {update: _zeros_like(tensors.checkpoint.tensor(update)) for update in merged}
+        rounded[saved] = weights.stored(name)
+        zeroed.update(merged)
     # An output matrix that was saved beside the table it is tied to must follow it. Upstream loads
     # both into one tensor, where the original's values could overwrite the rounded ones.
     head, table = tensors.lm_head, tensors.table
     if head in weights.manifest.unread and _are_equal(tensors.stored(head), tensors.stored(table)):
-        changed[head] = weights.stored(table)
-    if tensors.head_is_table:
-        changed[tensors.embed_tokens] = weights.stored(table)
-    return changed
+        rounded[head] = weights.stored(table)
+    return rounded, zeroed
 
 
 def _zeros_like(stored: StoredArray) -> StoredArray:
@@ -124,12 +138,15 @@ def _are_equal(first: StoredArray, second: StoredArray) -> bool:
 
 
 def _other_files(original: Checkpoint, compact: Checkpoint) -> list[str]:
-    """All but other copies of the weights, such as adapters, which are not the rounded ones.
-    LeRobot's statistics are safetensors too."""
+    """All but adapters and other copies of the weights, which are not the rounded ones. LeRobot's
+    statistics are safetensors too, and openpi's lie several folders down."""
+    names = {*original.source.walk(depth=2), *original.source.walk("assets")}
     return [
         name
-        for name in original.source.walk(depth=2)
-        if compact.has(name) or name.startswith("policy_") or not name.endswith(_WEIGHT_SUFFIXES)
+        for name in sorted(names | set(filter(original.has, [_CONFIG])))
+        if compact.has(name)
+        or name.startswith("policy_")
+        or not name.endswith((*SUFFIXES, adapters.CONFIG))
     ]
 
 
@@ -145,11 +162,19 @@ def _place(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.json(_CONFIG) if checkpoint.has(_CONFIG) else {}
+
+
 def _is_lerobot(checkpoint: Checkpoint) -> bool:
-    return "model_type" not in checkpoint.json("config.json")
+    """Or openpi's, which is one file too."""
+    return "model_type" not in _config(checkpoint)
 
 
 def _command(model: PolicyModel) -> str:
+    if model.variant == "openpi":
+        script = "uv run scripts/serve_policy.py policy:checkpoint"
+        return f"{script} --policy.config=CONFIG --policy.dir={{folder}}"
     if _is_lerobot(model.checkpoint):
         return "lerobot-eval --policy.path={folder} --env.type=ENV"
     if model.checkpoint.type == "openvla":

@@ -25,7 +25,9 @@ def expanded_bytes(stored: StoredArray) -> int:
 
 def write_safetensors(path: Path, tensors: Tensors, advance: Callable[[], object]) -> None:
     """A tensor at a time, where the library needs them all in memory."""
-    names = sorted(tensors, key=lambda name: -_dtype(tensors[name]).itemsize)  # So all are aligned.
+    # LeRobot's pi0 reads in the file's order and lets `lm_head` overwrite an `embed_tokens` that
+    # came earlier. So names give the order, but for the few tensors that would misalign others.
+    names = sorted(tensors, key=lambda name: (_misalignment(tensors[name]), name))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
@@ -53,6 +55,11 @@ def write_state_dict(path: Path, tensors: Tensors, advance: Callable[[], object]
         advance()
     with path.open("wb") as file:  # Given a name, torch hides a full disk behind its own error.
         torch.save(state, file)
+
+
+def _misalignment(stored: StoredArray) -> int:
+    """It is greater for narrower types, which must come later for all to be aligned."""
+    return _ALIGNMENT + 1 - _dtype(stored).itemsize if expanded_bytes(stored) % _ALIGNMENT else 0
 
 
 def _dtype(stored: StoredArray) -> np.dtype[Any]:

@@ -11,6 +11,7 @@ from calib.files.arrays import Array
 from calib.nn.blocks import KEPT, BlockType
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
+from calib.policy.weights import check_weights
 
 Key = int | float | np.float32 | str
 """Written as u32, f64, f32 or text. Where a key has another type, the runtime may take 0."""
@@ -42,9 +43,10 @@ class Architecture(ABC):
     def __init__(self, model: PolicyModel) -> None:
         # Any, since what is read of these differs by model, and a target imports no model.
         self.model: Any = model
-        self.processor: Any = model.processor()
+        self.processor: Any = model.deployed_processor()
         self.processor.require_complete()
         self.network: Any = model.network()
+        check_weights(self.network)
         self.check()
         self.names = {model.tensors.table: TABLE} | self.tensor_names()
         """The file's name for each of the checkpoint's tensors that it holds."""
@@ -78,7 +80,7 @@ class Architecture(ABC):
 
     def pictures(self) -> int:
         """How many one call takes."""
-        return len(self.processor.cameras)
+        return len(self.processor.present_cameras)
 
     def version(self, is_quantized: bool) -> str:
         """The oldest release that runs the file."""

@@ -187,6 +187,8 @@ class Pi0(FlowArchitecture):
     towers_mlps = ("vit.blk.",)
 
     def check(self) -> None:
+        if self.model.variant == "openpi":
+            self.refuse("it follows neither openpi's prompt nor its robots' transforms")
         super().check()
         self.require("image size", list(self.processor.image_size), [_PALIGEMMA_SIDE] * 2)
 
