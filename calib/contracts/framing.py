@@ -50,7 +50,7 @@ def _between_bars(lines: Array) -> slice | None:
     """Along the first axis. The last bar takes the odd line, and the scene may be dark too."""
     if lines[0].any() or lines[-1].any():
         return None
-    is_lit = lines.any(axis=(1, 2, 3))
+    is_lit = lines.max(axis=(1, 2, 3)) > 0
     first, last = int(is_lit.argmax()), int(is_lit[::-1].argmax())
     if (bar := min(first, last)) < _THINNEST_BAR * len(lines):
         return None

@@ -186,9 +186,7 @@ class Processor(ABC):
             return camera
         if alias := find_camera(name, list(self.aliases)):
             return self.aliases[alias]
-        raise CalibError(
-            f"{fault} '{name}'; it takes {', '.join(self.cameras)}. " + suggest(name, self.cameras)
-        )
+        raise CalibError(f"{fault} '{name}'. {suggest(name, map(short_name, self.cameras))}")
 
 
 def missing_cameras(processor: Processor, found: Collection[str]) -> list[str]:

@@ -105,7 +105,7 @@ class RobotProcessor(Processor):
     def action_bounds(self) -> Array | None:
         stated = self._output.statistics
         for ends in (("min", "max"), ("q01", "q99")):
-            if all(np.shape(stated.get(end)) == (self.action_width,) for end in ends):
+            if all(np.shape(stated.get(end, ())) == (self.action_width,) for end in ends):
                 return np.array([stated[end] for end in ends], np.float32)
         return None
 

@@ -67,12 +67,14 @@ def text_at(request: Message, key: str) -> str:
 
 
 def keys_of(request: Message) -> list[str]:
-    """For a message, with those of nested maps."""
-    return [
-        repr(f"{key!s:.60}/{inner!s:.60}" if inner else f"{key!s:.60}")
-        for key, value in request.items()
-        for inner in (value if isinstance(value, dict) and value else [""])
-    ]
+    """For a message, with those of nested maps. Those that hold nothing are marked."""
+    listed = []
+    for key, value in request.items():
+        nested = value.items() if isinstance(value, dict) and value else [(None, value)]
+        for inner, held in nested:
+            name = f"{key!s:.60}" if inner is None else f"{key!s:.60}/{inner!s:.60}"
+            listed.append(repr(name) + (" (empty)" if is_empty(held) else ""))
+    return listed
 
 
 def _look_up(request: Message, key: str) -> object:
