@@ -38,7 +38,7 @@ class Processor(ABC):
     spare_cameras: Sequence[str] = ()
     """Those that it was not trained with, as its files show. They may be left out."""
     absent_cameras: Sequence[str] = ()
-    """Those that the user said it is to run without. `leave_out` sets them."""
+    """Those that it is never given: the spare ones beyond doubt, and those of `leave_out`."""
     frame_sizes: Mapping[str, Size] = {}
     """Those that its checkpoint states for the training data."""
     centres_frames: bool = False
@@ -78,10 +78,13 @@ class Processor(ABC):
     def present_cameras(self) -> list[str]:
         return [camera for camera in self.cameras if camera not in self.absent_cameras]
 
-    def leave_out(self, names: Collection[str]) -> None:
-        """Run without the cameras that `model.absent_cameras` names."""
+    def leave_out(self, names: Collection[str] | None) -> None:
+        """Also run without the cameras of `model.absent_cameras`. An empty list brings all back."""
+        if names is None:
+            return
         fault = "model.absent_cameras is not valid: this policy has no camera"
         absent = {self._camera(name, fault) for name in names}
+        absent.update(self.absent_cameras if names else ())
         if absent and self.needs_every_camera:
             raise CalibError(
                 f"This policy has no way to run without a camera: it needs "
@@ -107,7 +110,7 @@ class Processor(ABC):
         found = self._without_placeholders(found)
         if surplus := [camera for camera in self.absent_cameras if camera in found]:
             raise CalibError(
-                f"There is an image for {surplus[0]}, which model.absent_cameras names. Leave the "
+                f"There is an image for {surplus[0]}, which this policy runs without. Leave the "
                 "image out, or load the policy with absent_cameras=[]."
             )
         if missing := missing_cameras(self, found):

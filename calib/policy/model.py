@@ -80,11 +80,6 @@ class PolicyModel(Model):
         return stated if isinstance(stated, int) and stated > 0 else None
 
     @property
-    def absent_cameras(self) -> Sequence[str]:
-        """As the user named them."""
-        return getattr(self.options, "absent_cameras", None) or ()
-
-    @property
     @abstractmethod
     def tensors(self) -> TensorIndex: ...
 
@@ -95,7 +90,7 @@ class PolicyModel(Model):
     def deployed_processor(self, robot: str | None = None) -> Processor:
         """The processor to act with: it runs without the cameras that the user named as absent."""
         processor = self.processor(robot)
-        processor.leave_out(self.absent_cameras)
+        processor.leave_out(getattr(self.options, "absent_cameras", None))
         return processor
 
     @abstractmethod

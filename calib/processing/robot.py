@@ -48,14 +48,21 @@ class Robot:
         return {key: renamed.get(key, key) for key in fed}
 
     @property
-    def untrained_cameras(self) -> list[str]:
+    def unfilmed_cameras(self) -> list[str]:
+        """The slots that the training data had no camera for, if the statistics tell."""
+        names = self.camera_names
+        filmed = [key for key, name in names.items() if {key, name} & set(self.filmed)]
+        return [key for key, name in names.items() if filmed and key == name and key not in filmed]
+
+    @property
+    def spare_cameras(self) -> list[str]:
         """The slots that a fine-tune lists only because its base model had them."""
         names = self.camera_names
-        renamed = [key for key, name in names.items() if key != name]
-        if filmed := [key for key, name in names.items() if {key, name} & set(self.filmed)]:
-            return [name for key, name in names.items() if key not in (*filmed, *renamed)]
+        if {*names, *names.values()} & set(self.filmed):
+            return self.unfilmed_cameras
         # A renaming fills the slots from the first on, so those after its last are left over.
-        return list(names.values())[list(names).index(renamed[-1]) + 1 :] if renamed else []
+        renamed = [slot for slot, (key, name) in enumerate(names.items()) if key != name]
+        return list(names.values())[renamed[-1] + 1 :] if renamed else []
 
 
 class RobotProcessor(Processor):
@@ -75,7 +82,7 @@ class RobotProcessor(Processor):
             names[key]: (own[0], own[1]) for key, own in sides.items() if key in names and own[1:]
         }
         if not self.needs_every_camera:
-            self.spare_cameras = robot.untrained_cameras
+            self.spare_cameras, self.absent_cameras = robot.spare_cameras, robot.unfilmed_cameras
         self.state_width, self.action_width = robot.width("state"), robot.width("action")
         self.noise_shape = (chunk, padded_widths[1])
         self.statistics = ", ".join(

@@ -124,7 +124,10 @@ def _mapped_keys(processor: Processor, settings: ServeSettings) -> dict[str, str
                 + suggest(name, map(short_name, processor.cameras))
             )
         if names[known] in processor.absent_cameras:
-            raise CalibError(f"Both cameras and model.absent_cameras name '{name}'. Keep one.")
+            raise CalibError(
+                f"cameras names '{name}', which this policy runs without. "
+                "Leave it out, or set 'model.absent_cameras=[]'."
+            )
         mapped[names[known]] = key
     return mapped
 

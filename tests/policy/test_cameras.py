@@ -43,7 +43,7 @@ def test_a_camera_is_needed_until_it_is_named_as_absent(name, copy, tmp_path, wa
             act(policy, **images)
     without = calib.load_policy(checkpoint, absent_cameras=["wrist_image"])
     assert without.cameras == ["observation.images.image"]
-    with pytest.raises(CalibError, match=r"which model\.absent_cameras names"):
+    with pytest.raises(CalibError, match="runs without"):
         act(without, image=A, wrist_image=B)
     found = act(without, image=A), act(without, image=A, wrist_image=0 * B)
     policies.set_cameras(checkpoint, "image")
@@ -86,6 +86,10 @@ def test_the_statistics_show_which_cameras_were_trained(renames, copy):
     assert act(policy, camera1=A, camera2=B).shape == (4, 7)
     with pytest.raises(CalibError, match=r"no image for the camera observation\.images\.camera2"):
         act(policy, camera1=A)
+    with pytest.raises(CalibError, match="camera3, which this policy runs without"):
+        act(policy, camera1=A, camera2=B, camera3=B)
+    counts = [len(calib.load_policy(checkpoint, absent_cameras=a).cameras) for a in ("camera2", [])]
+    assert (len(policy.cameras), *counts) == (2, 1, 3)
 
 
 def test_zeros_for_a_trained_camera_are_warned_of_once(tiny, warnings):

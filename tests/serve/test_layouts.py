@@ -76,7 +76,7 @@ def test_no_other_view_stands_in_for_one_that_has_dropped_out():
 def test_an_absent_camera_keeps_its_role():
     absent = {"needs_every_camera": False, "absent_cameras": ("camera1",)}
     assert levels(observe(LIBERO, ("camera1", "camera2"), absent)) == {"camera2": 2}
-    with pytest.raises(CalibError, match="Keep one"):
+    with pytest.raises(CalibError, match="runs without"):
         observe(LIBERO, ("camera1", "camera2"), absent, cameras={"camera1": "a"})
 
 
