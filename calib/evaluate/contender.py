@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 from typing import Any
 
@@ -17,6 +18,7 @@ from calib.contracts.processor import Processor
 from calib.files.arrays import Array
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
+from calib.nn.network import Network
 from calib.policy.memory import require_memory, running
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
@@ -45,21 +47,29 @@ class Contender:
         self.model, self.runtime, self.processor = model, runtime, processor
         self.location = model.checkpoint.label
         self.unpack = unpack and model.checkpoint.compact is not None
-        # Building the network reads the last of the small files, which the fingerprint must cover.
-        self._network = model.network()
-        checkpoints = filter(None, (model.checkpoint, model.base))
-        self.identity: dict[str, Any] = {
+
+    @cached_property
+    def _network(self) -> Network:
+        """Without weights. Building it may download them, so it waits for the other checks."""
+        return self.model.network()
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that decides its actions, up to rounding."""
+        model, plugin = self.model, type(self.model)
+        # A fingerprint covers the files read so far, and the network reads the last of them.
+        checkpoints = filter(None, (self._network.tensors.checkpoint, model.base))
+        return {
             "model": model.family,
-            "plugin": f"{type(model).__module__}:{type(model).__qualname__}",
-            "code": fingerprint_code(type(model)),
+            "plugin": f"{plugin.__module__}:{plugin.__qualname__}",
+            "code": fingerprint_code(plugin),
             "options": model.options.identity(),
             "fingerprint": fingerprint([c.describe()["fingerprint"] for c in checkpoints]),
-            "device": runtime.device,
-            "dtype": runtime.dtype,
+            "device": self.runtime.device,
+            "dtype": self.runtime.dtype,
             "unpacked": self.unpack,
             "torch": str(torch.__version__),
         }
-        """All that decides its actions, up to rounding."""
 
     def describe(self) -> dict[str, Any]:
         commit = self.model.checkpoint.source.commit
@@ -91,7 +101,7 @@ def check_contest(contenders: Sequence[Contender]) -> None:
     """Run before either plays, since the policy's turn may come only hours after the baseline's."""
     for contender in contenders:
         contender.require_room()
-    if len(contenders) > 1 and contenders[0].identity == contenders[1].identity:
+    if len({fingerprint(contender.identity) for contender in contenders}) < len(contenders):
         warn(
             "The policy and its baseline have the same weights, plugin and options, so the policy "
             "is compared with itself. Give another baseline, or open it another way with "

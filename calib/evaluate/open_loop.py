@@ -25,6 +25,8 @@ from calib.files.arrays import Array
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
 from calib.job.planning import Plan
+from calib.policy.feed import PolicyFeed
+from calib.policy.feeding import open_feed
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 
@@ -74,6 +76,7 @@ class OpenLoop:
         self.protocol: dict[str, Any] = {
             "dataset": dataset.name,
             "fingerprint": dataset.index.fingerprint,
+            "contents": feed.dataset.checksum_of({item.pick.episode for item in self._plan}),
             "dataset_options": dataset.options.identity(),
             "sampler": type(sampler).__name__,
             "sampler_options": sampler.options.identity(),
@@ -144,10 +147,15 @@ class _Predictor:
     def __init__(
         self, dataset: Dataset, model: PolicyModel, runtime: Runtime, unpack: bool
     ) -> None:
-        self.feed = model.feed(dataset)
+        feed = open_feed(model, dataset, for_acting=True)
+        assert isinstance(feed, PolicyFeed)
+        self.feed = feed
         self.contender = Contender(model, self.feed.processor, runtime, unpack)
-        data = (dataset.name, dataset.index.fingerprint, dataset.options.identity())
-        self.conditions = (self.contender.identity, data, self.feed.choices)
+
+    @property
+    def conditions(self) -> object:
+        """An answer's key has the observation itself, so the dataset's files need no part in it."""
+        return self.contender.identity, self.feed.dataset.name, self.feed.choices
 
     def question(self, moment: Moment) -> Question:
         return self.feed.observation(moment), self.feed.noise(moment)

@@ -84,7 +84,8 @@ def _named_baseline(
         return baseline
     # The options are all that sets the two apart, so they are what the user wants to judge.
     needed = {*model.options.locations, model.robot_option, "absent_cameras"}
-    return _baseline(settings, where, model, {k: shared[k] for k in needed & shared.keys()}, usual)
+    shared = {key: value for key, value in shared.items() if key in needed}
+    return _baseline(settings, where, model, shared, usual)
 
 
 def _is_original(location: str, model: PolicyModel) -> bool:

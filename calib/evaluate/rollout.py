@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable
 
+import numpy as np
 import torch
 
 from calib.contracts.observation import Observation
@@ -22,12 +23,17 @@ class Rollout:
         self._max_steps = protocol.simulator.options.max_steps
         self._generator = torch.Generator().manual_seed(start.seed + protocol.seed)
         self._steps = 0
+        self._offsets = list(protocol.processor.frame_offsets)
+        self._seen: dict[int, dict[str, Array]] = {}
+        """The pictures of each step that a history may still need."""
         self.film = Film(self._max_steps)
         environment.reset(start.seed)
 
     def observe(self) -> Observation:
         images = self._protocol.look(self.environment)
         self.film.add(self._steps, images.values())
+        if self._offsets != [0]:
+            images = self._with_history(images)
         return self._protocol.observation(images, self.environment.state(), self.start)
 
     def noise(self) -> Array | None:
@@ -41,7 +47,17 @@ class Rollout:
             self._steps += 1
             if success or self._steps == self._max_steps:
                 return self._end(success)
+            period = self._protocol.actions_per_chunk
+            if any(offset and (self._steps - offset) % period == 0 for offset in self._offsets):
+                self._seen[self._steps] = self._protocol.look(self.environment)
         return None
+
+    def _with_history(self, now: dict[str, Array]) -> dict[str, Array]:
+        """The first frame stands for the steps before the episode, as it does in training."""
+        steps = [max(0, self._steps + offset) for offset in self._offsets]
+        self._seen = {step: seen for step, seen in self._seen.items() if step >= min(steps)}
+        self._seen[self._steps] = now
+        return {camera: np.stack([self._seen[step][camera] for step in steps]) for camera in now}
 
     def _end(self, success: bool) -> Outcome:
         self.film.add(self._steps, self._protocol.look(self.environment).values(), last=True)

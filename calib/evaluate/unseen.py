@@ -92,6 +92,11 @@ class UnseenEpisodes(Sampler):
                 "that said which is gone. Give another dataset, or quantize again, which records "
                 f"them. {_ANYWAY}"
             )
+        else:
+            log.info(
+                "%s does not list its calibration episodes, which were of another dataset (%s).",
+                *(checkpoint.label, used["location"]),
+            )
 
 
 def _holdout(provenance: dict[str, Any], dataset: Dataset) -> set[int]:

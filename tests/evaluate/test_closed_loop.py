@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from base64 import b64decode
 from io import BytesIO
@@ -103,6 +104,7 @@ def test_a_baseline_gives_episodes_lost_and_gained_and_films_that_stay_in_step(c
         ]
         assert len(durations) > 2 and sum(durations) == 5000
     page = render_page(evaluation)
+    assert re.findall(r'"rate policy"><b style="width: (.*?)%', page) == ["20.0", "80.0", "50.0"]
     assert page.count("data:image/webp") == 16 and "Too few episodes to tell" in page
     assert "<b>far</b>" not in page and "go &lt;b&gt;far" in page
 

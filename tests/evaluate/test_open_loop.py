@@ -85,3 +85,10 @@ def test_a_broken_gripper_is_worse_whether_or_not_it_is_named(tiny, data, grippe
     save_file(weights, broken / "model.safetensors")
     job = (broken, data, "sampler.frames_per_episode=1")
     assert evaluate(*job, baseline=tiny(**ROBOT), grippers=grippers).comparison.verdict == "worse"
+
+
+def test_a_trained_camera_that_the_dataset_lacks_must_be_named_as_absent(tiny, data):
+    job = (tiny(**ROBOT | {"cameras": (*ROBOT["cameras"], "side")}), data, "sampler.frames=1")
+    with pytest.raises(CalibError, match=r"model.absent_cameras=\[side\]"):
+        evaluate(*job)
+    assert len(evaluate(*job, "model.absent_cameras=[side]").protocol["cameras"]) == 2
