@@ -12,6 +12,7 @@ from calib.files.checkpoint import Checkpoint
 from calib.files.compact import MANIFEST, Manifest, read_manifest
 from calib.files.model_folders import usual_folder
 from calib.policy.model import PolicyModel
+from calib.policy.options import WeightsOptions
 
 _LEFT_OPEN = (None, "auto")
 _WITHOUT_LANGUAGE_MODEL = {
@@ -41,20 +42,6 @@ def open_model(config: Mapping[str, Any]) -> PolicyModel:
     return model
 
 
-def open_original(model: PolicyModel, location: str | None = None) -> PolicyModel:
-    """What a compact policy was made from, with the same options, if it is still as it was.
-    `location` is where to look, if not where it lay then."""
-    assert model.checkpoint.compact is not None
-    options, provenance = model.checkpoint.compact.model, model.checkpoint.compact.provenance
-    made_from = provenance["checkpoint"]
-    revision = None if location else made_from["commit"]
-    where = {"checkpoint": location or made_from["location"], "revision": revision}
-    base = {"base": model.base.label} if model.base else {}
-    original = open_model({**options, **model.options.identity(), **where, **base})
-    original.checkpoint.require_same(made_from)
-    return original
-
-
 def resolve_model(config: Mapping[str, Any]) -> dict[str, Any]:
     """The `model` group, with `plugin: auto` replaced by the family and what its files imply."""
     if config["plugin"] != "auto":
@@ -63,7 +50,9 @@ def resolve_model(config: Mapping[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in config.items() if value is not None and key != "plugin"}
     if "checkpoint" not in given:
         raise CalibError("model=auto needs a checkpoint. Add model.checkpoint=FOLDER.")
-    checkpoint = Checkpoint(str(given["checkpoint"]), given.get("revision"))
+    # An adapter may have no config.json but its base's, which only these keys can find.
+    keys = {key: given[key] for key in given.keys() & WeightsOptions.model_fields.keys()}
+    checkpoint = WeightsOptions.parse(keys, "model").open_checkpoint(str(given["checkpoint"]))
     if checkpoint.compact:
         return _as_made({"plugin": "auto", **given}, checkpoint.compact)
     name, family = _recognise(checkpoint, given)

@@ -3,6 +3,9 @@ plugin: auto
 checkpoint: null # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
 absent_cameras: null # those that the policy is to run without, such as [camera3]
+adapter_base: null # the checkpoint that a PEFT adapter is applied to, if not the one that it names
+lora_alpha: null # for LoRA among the weights, where no adapter_config.json gives it
+ignore: null # [NAME,…]: tensors, modules or an adapter's file that take no part in the policy
 # The rest belong to some families only. Left null, each has its family's default.
 base: null # the backbone's config and tokenizer, if not those that the checkpoint names
 statistics: null # auto, checkpoint, dataset: whose statistics scale the state and actions
@@ -12,6 +15,7 @@ num_images: null # OpenVLA: cameras, 1 to 3; the default is 2 for OFT and 3 on A
 chunk: null # OpenVLA: actions per answer; for OFT 8, or 25 on ALOHA and 5 on Bridge
 center_crop: null # OpenVLA: the middle 90% of each image; by default for OFT and LIBERO fine-tunes
 jpeg: null # OpenVLA: auto, true, false: compress a frame before resizing it
+head: null # OFT: tokens, for a run that was trained without an action head
 film: null # OFT: auto, true, false: refuse a checkpoint that is otherwise
 diffusion: null # OFT: auto, true, false: refuse a checkpoint that is otherwise
 diffusion_steps: null # OFT: of a diffusion head's sampling; the default is as many as in training

@@ -5,3 +5,6 @@ revision: null # a branch, tag or commit on the hub; null is the latest
 base: null # the backbone's config and tokenizer; null is the model that the checkpoint names
 statistics: auto # checkpoint, dataset; auto is the checkpoint's, if it has any
 absent_cameras: null # those that the policy is to run without, such as [camera3]
+adapter_base: null # the checkpoint that a PEFT adapter is applied to, if not the one that it names
+lora_alpha: null # for LoRA among the weights, where no adapter_config.json gives it
+ignore: null # [NAME,…]: tensors, modules or an adapter's file that take no part in the policy

@@ -18,11 +18,11 @@ from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.eo1.processor import ADDED_BY_LEROBOT, EO1Processor
 from calib.plugins.models.eo1.robots import Robots
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras, require_width
+from calib.policy.options import WeightsOptions
 from calib.policy.robot_feed import RobotFeed, StatisticsSource
 from calib.processing.lerobot import LeRobotFiles
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
@@ -38,7 +38,7 @@ _VIDEO_SETTINGS = "video_preprocessor_config.json"
 _DEFAULT_VIDEO_FPS = 2.0
 
 
-class EO1Options(ModelOptions):
+class EO1Options(WeightsOptions, ModelOptions):
     base: str | None = None
     robot: str | None = None
     layout: Literal["inference", "training"] = "inference"
@@ -53,7 +53,7 @@ class EO1(PolicyModel):
 
     def __init__(self, options: EO1Options) -> None:
         super().__init__(options)
-        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        self.checkpoint = options.open_checkpoint(options.checkpoint)
         config = self.config = self.checkpoint.config("eo1", *self.types)
         if config.get("action_act", "linear") not in _ACTIVATIONS:
             raise CalibError(
@@ -109,6 +109,7 @@ class EO1(PolicyModel):
             language=self._path("norm.weight", "model.language_model", "model"),
             lm_head=f"{self.root}vlm_backbone.lm_head.weight",
             parts={f"{self.visual}.": "vision", f"{self.visual}.merger.": "connector"},
+            unread=[f"{self.root}vlm_backbone.lm_head.*"],
         )
 
     def processor(self, robot: str | None = None) -> EO1Processor:

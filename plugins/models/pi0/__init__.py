@@ -14,13 +14,13 @@ from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files import openpi
 from calib.files.arrays import Array
-from calib.files.checkpoint import Checkpoint
 from calib.files.documents import read_json
 from calib.plugins.models.pi0.openpi_configs import OpenpiSettings
 from calib.plugins.models.pi0.openpi_files import OpenpiFiles
 from calib.plugins.models.pi0.openpi_processor import AlohaProcessor, OpenpiProcessor
 from calib.plugins.models.pi0.processor import Pi0Processor
 from calib.policy.model import PolicyModel
+from calib.policy.options import WeightsOptions
 from calib.policy.robot_feed import RobotFeed, StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
 from calib.processing.robot import Robot
@@ -43,7 +43,7 @@ _TRAINER_KEYS = {"dataset", "policy", "steps", "use_policy_training_preset"}
 _WIDTHS = {"gemma_2b": 2048, "gemma_300m": 1024}
 
 
-class Pi0Options(ModelOptions):
+class Pi0Options(WeightsOptions, ModelOptions):
     base: str | None = None
     statistics: StatisticsSource = "auto"
     prompt_style: Literal["auto", "current", "lerobot_0_4"] = "auto"
@@ -64,7 +64,7 @@ class Pi0(PolicyModel):
 
     def __init__(self, options: Pi0Options) -> None:
         super().__init__(options)
-        self.checkpoint = Checkpoint(options.checkpoint, options.revision)
+        self.checkpoint = options.open_checkpoint(options.checkpoint)
         self.is_openpi = openpi.is_pytorch(self.checkpoint)
         self._robot: Robot | CalibError = (
             self._read_openpi() if self.is_openpi else self._read_lerobot()
@@ -109,7 +109,21 @@ class Pi0(PolicyModel):
             language=f"{vlm}language_model",
             lm_head=f"{self.paligemma}lm_head.weight",
             parts={f"{vlm}vision_tower.": "vision", f"{vlm}multi_modal_projector.": "connector"},
+            unread=self._unread,
+            keys_only=True,
         )
+
+    @property
+    def _unread(self) -> list[str]:
+        """LeRobot's pi0.5 also skips the tensors that only pi0 has."""
+        expert = f"{self.root}paligemma_with_expert.gemma_expert"
+        tables = [
+            f"{self.paligemma}lm_head.*",
+            f"{expert}.lm_head.*",
+            f"{expert}.model.embed_tokens.*",
+        ]
+        of_pi0 = [f"{self.root}state_proj.*", f"{expert}.model.*norm.weight"]
+        return tables + (of_pi0 if "pi05" in self.types else [])
 
     def processor(self, robot: str | None = None) -> Pi0Processor:
         return self._processor(self.robot)
