@@ -21,8 +21,9 @@ set: null # a ready set of observations in place of a dataset; or one of embeddi
 holdout: null # a ready set of other episodes, for the quality report
 holdout_frames: 64 # of the holdout that is built from the dataset; 0 builds none
 seed: 42 # of the frames, their noise, and the gradients' projections
-device: auto # cpu, cuda, cuda:N; auto is a GPU that works, else the CPU
+device: auto # cpu, cuda, cuda:N, mps; auto is a GPU that works, else the CPU
 dtype: auto # bfloat16 or float32, for gradients and the report; auto reports in float32
+batch_size: auto # frames computed together; auto is up to 16, or 4,096 tokens. Fewer take less memory
 dry_run: false # show the plan and the size, and write nothing
 
 feed: quantized # with embeddings: calibrate each layer on the quantized or the original ones' outputs

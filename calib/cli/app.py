@@ -23,7 +23,7 @@ from calib.cli.composition import (
     explained,
     sweep_name,
 )
-from calib.cli.help import help_text
+from calib.cli.help import Meanings, help_text
 from calib.cli.locations import with_readers
 from calib.cli.overrides import protect_text
 from calib.cli.sweep import Row, keep_row
@@ -40,7 +40,12 @@ _HYDRAS_FLAGS = (
 )
 
 
-def run_app(config_name: str, work: Callable[[Request], Row], arguments: Sequence[str]) -> None:
+def run_app(
+    config_name: str,
+    work: Callable[[Request], Row],
+    arguments: Sequence[str],
+    meanings: Meanings | None = None,
+) -> None:
     """`work` does one job, and returns its row of a sweep's table. Launchers pickle it."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-m", "--multirun", action="store_true")
@@ -57,7 +62,7 @@ def run_app(config_name: str, work: Callable[[Request], Row], arguments: Sequenc
         check_config_dir(flags.config_dir)
     rest = with_readers(config_name, rest, flags.config_dir)
     if flags.help:
-        print(help_text(config_name, rest, flags.config_dir))
+        print(help_text(config_name, rest, flags.config_dir, meanings))
         return
     leading = ["--multirun"] if flags.multirun else []  # Hydra takes no flag between overrides.
     leading += [f"--config-dir={flags.config_dir}"] if flags.config_dir else []

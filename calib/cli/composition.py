@@ -210,9 +210,11 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
             raise CalibError(_unknown_key(unknown[1], config_name, overrides, folder)) from None
         if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", str(error)):
+            is_number = re.search(r"=\d+(,\d+)+[A-Za-z]*$", ambiguous[1])
             raise CalibError(
                 f"{ambiguous[1]} lists several values. Add -m to sweep them, "
                 "or put a list in brackets: 'key=[a,b]'."
+                + (" Write one number with no comma, such as 1.5 or 1500." if is_number else "")
             ) from None
         cause = f" {error.__cause__}" if error.__cause__ else ""
         raise CalibError(f"The configuration is not valid: {error}{cause}") from None

@@ -1,6 +1,6 @@
 """`--help`: every key with its value, and the comment that a YAML file has beside it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -10,10 +10,20 @@ from omegaconf import DictConfig
 
 from calib.cli.composition import GROUPS, compose, files_used, options_of, plain
 
+Meanings = Callable[[Mapping[str, Any], Sequence[str]], Mapping[str, tuple[Any, str]]]
+"""From a configuration and its overrides: the keys of groups that a command uses in its own way,
+each with the value that it will have and a comment."""
+
 _COLUMN = 30
+_OF_EVERY_FAMILY = ("plugin", "checkpoint", "revision", "base", "statistics", "absent_cameras")
 
 
-def help_text(config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
+def help_text(
+    config_name: str,
+    overrides: Sequence[str],
+    folder: Path | None,
+    meanings: Meanings | None = None,
+) -> str:
     """Hydra's own shows no comments, and takes half a second longer."""
     config = compose(config_name, overrides, folder)
     groups = (group for group in GROUPS if group in config.hydra.runtime.choices)
@@ -21,7 +31,15 @@ def help_text(config_name: str, overrides: Sequence[str], folder: Path | None) -
     comments = dict(_options_chosen(config, folder))
     for package, text in files_used(config_name, overrides, folder):
         comments |= {f"{package}.{key}".lstrip("."): said for key, said in _comments(text)}
-    keys = "\n".join(_lines(plain(config, complete=False), comments))
+    values = plain(config, complete=False)
+    for key, (value, said) in meanings(values, overrides).items() if meanings else ():
+        group, _, name = key.partition(".")
+        values[group][name], comments[key] = value, said
+    if config.hydra.runtime.choices.get("model") == "auto":
+        stated = values["model"].items()
+        values["model"] = {k: v for k, v in stated if k in _OF_EVERY_FAMILY or v is not None}
+        comments["model"] += " Add model=FAMILY to see its own keys, which work here too."
+    keys = "\n".join(_lines(values, comments))
     return Template(config.hydra.help.template).substitute(GROUPS="".join(lines), CONFIG=keys)
 
 

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from calib.tracking.runs import Tracker
 
 _FRAMES_FOR_A_TYPE, _FRAMES_FOR_A_BUDGET = 64, 128  # With fewer bits, more rests on the data.
+_ASKING_NOTHING = ("", "null", "none", "auto", "false", "[]")
 
 
 def run_quantize(arguments: Sequence[str]) -> None:
-    run_app("quantize", _work, arguments)
+    run_app("quantize", _work, arguments, _meanings)
 
 
 class PlottedSweep(SweepTable):
@@ -77,9 +78,9 @@ def _make(settings: "QuantizeSettings", request: Request, tracker: "Tracker") ->
         print_language_model(result := quantize(settings, in_sweep))
         return result
 
-    from calib.quantize.policy.reporting import quantize_and_report
+    from calib.quantize.policy import pipeline
 
-    result = quantize_and_report(settings, request.command("quantize"), in_sweep, tracker.log)
+    result = pipeline.quantize(settings, request.command("quantize"), in_sweep, tracker.log)
     (print_plan if settings.dry_run else print_policy)(result)
     return result
 
@@ -92,8 +93,40 @@ def read_settings(request: Request) -> "QuantizeSettings":
     if config.get("simulator") is not None:
         config["simulator"] = plugin_config(request, "simulator")
     has_data = config.pop("dataset").get("path") or request.choices["dataset"] != "auto"
-    is_sized = any(re.match(r"\+*sampler\.(frames|episodes)", item) for item in request.overrides)
-    if config["sampler"].get("frames", 0) is None and not is_sized:
-        has_budget = any(config.get(key) for key in ("bits", "size", "recipe"))
-        config["sampler"]["frames"] = _FRAMES_FOR_A_BUDGET if has_budget else _FRAMES_FOR_A_TYPE
-    return QuantizeSettings.parse(config | {"datasets": dataset_parts(request) if has_data else []})
+    config["sampler"] |= _sampler_defaults(config, request.overrides)
+    datasets = dataset_parts(request) if has_data else []
+    return QuantizeSettings.parse(
+        config | {"datasets": datasets, "typed": _typed(request.overrides)}
+    )
+
+
+def _typed(overrides: Sequence[str]) -> set[str]:
+    """The keys that were given a value which asks for something."""
+    pairs = (override.lstrip("+").partition("=") for override in overrides)
+    return {key for key, _, value in pairs if value.lower() not in _ASKING_NOTHING}
+
+
+def _sampler_defaults(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, int]:
+    is_sized = any(re.match(r"\+*sampler\.(frames|episodes)", item) for item in overrides)
+    if is_sized or config["sampler"].get("frames", 0) is not None:
+        return {}
+    has_budget = any(config.get(key) for key in ("bits", "size", "recipe"))
+    return {"frames": _FRAMES_FOR_A_BUDGET if has_budget else _FRAMES_FOR_A_TYPE}
+
+
+def _meanings(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, tuple[Any, str]]:
+    """For --help: the sampler's own comments describe a set that is built alone."""
+    sampler, meanings = config["sampler"], {}
+    if defaults := _sampler_defaults(config, overrides):
+        meanings["sampler.frames"] = (
+            defaults["frames"],
+            f"to calibrate on: {_FRAMES_FOR_A_TYPE} for a type, else {_FRAMES_FOR_A_BUDGET}; "
+            "unless sampler.episodes or sampler.frames_per_episode is given",
+        )
+    if "part" in sampler and config["holdout_frames"] and not config["holdout"]:
+        meanings["sampler.part"] = (
+            "calibration",
+            "the frames avoid the holdout's episodes, a fifth of each task; with holdout_frames=0 "
+            "this is all, and can be chosen",
+        )
+    return meanings

@@ -31,6 +31,7 @@ def print_plan(result: Result) -> None:
     print_table(None, [row[:2] for row in summary.origin_table(quality).rows])
     sizes = map(format_size, (quality["bytes"], quality["original_bytes"]))
     print("\nDry run: about {} (from {}) would go to".format(*sizes), printable(result.policy))
+    _print_dropped(quality)
 
 
 def print_policy(result: Result) -> None:
@@ -39,6 +40,7 @@ def print_policy(result: Result) -> None:
     print()
     _print_choices(quality)
     _print(summary.cost_table(quality))
+    _print_dropped(quality)
     if quality["holdout"]:
         title = f"on {quality['holdout']['frames']} held-out frames"
         errors = summary.errors_beside_yardsticks(quality)
@@ -63,6 +65,11 @@ def _print_choices(quality: Mapping[str, Any]) -> None:
     print()
     if bits := summary.bits_table(quality):
         _print(bits)
+
+
+def _print_dropped(quality: Mapping[str, Any]) -> None:
+    if sentence := summary.dropped(quality):
+        print(sentence, end="\n\n")
 
 
 def _print(table: tables.Table) -> None:

@@ -1,5 +1,6 @@
 """The keys of `calib quantize`."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -7,6 +8,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
+    PositiveInt,
     ValidationInfo,
     field_validator,
 )
@@ -21,8 +23,12 @@ from calib.tracking.options import TrackingOptions
 
 EXPORT = "EXPORT"
 _IN_PLACE_OF_TYPE = ("bits", "size", "recipe")
-_FOR_POLICIES = ("datasets", "simulator", "parts", "table", "dry_run", *_IN_PLACE_OF_TYPE)
+_FOR_POLICIES = (
+    *("model", "dataset", "sampler", "simulator", "holdout_frames", "parts", "table"),
+    *("seed", "dtype", "batch_size", "dry_run", "wandb.artifact", *_IN_PLACE_OF_TYPE),
+)
 _FOR_EMBEDDINGS = ("feed", "gguf", "llama_cpp", "checkpoint", "base", "attention")
+_SIZE = re.compile(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*")
 
 
 class QuantizeSettings(Options):
@@ -39,6 +45,7 @@ class QuantizeSettings(Options):
     target: list[str] = Field(default_factory=list)
     seed: NonNegativeInt = 42
     dtype: Literal["auto", DType] = "auto"
+    batch_size: PositiveInt | Literal["auto"] = "auto"
     dry_run: bool = False
 
     set: str | None = None
@@ -58,6 +65,8 @@ class QuantizeSettings(Options):
     cache_dir: str | None = None
     overwrite: bool = False
     wandb: TrackingOptions = TrackingOptions()
+    typed: frozenset[str] = frozenset()
+    """The keys that the user gave a value, even if that is the default one."""
 
     @field_validator("parts", "target", mode="before")
     @classmethod
@@ -73,6 +82,18 @@ class QuantizeSettings(Options):
             raise ValueError("give a type of ggml, such as Q4_0")
         return name and name.upper()
 
+    @field_validator("size", mode="before")
+    @classmethod
+    def _is_one_number(cls, value: object) -> object:
+        """pydantic would read the number that the text begins with, and drop the rest."""
+        if isinstance(value, str) and not _SIZE.fullmatch(value):
+            raise ValueError("give a number with no comma, and a unit, such as 1.5GB or 1500MB")
+        return value
+
+    @property
+    def report_dtype(self) -> DType:
+        return "float32" if self.dtype == "auto" else self.dtype
+
     @property
     def uses_imatrix(self) -> bool:
         return self.type is None or (self.type != EXPORT and self.method != "plain")
@@ -82,36 +103,70 @@ class QuantizeSettings(Options):
         return [key for key in _IN_PLACE_OF_TYPE if getattr(self, key) is not None]
 
     def label_for_policy(self) -> str:
-        """What is asked for, in a word. Also refuses the keys that a whole policy would ignore."""
-        if key := self._first_changed(_FOR_EMBEDDINGS):
+        """What is asked for, in a word."""
+        if not self.in_place_of_type:
+            return str(self.type)
+        size = self.size and f"{self.size / 1e6:g}MB"
+        return f"{self.bits:g}bits" if self.bits else size or "recipe"
+
+    def check_for_policy(self, in_sweep: bool) -> None:
+        """Refuse the keys that a whole policy would ignore."""
+        if key := self._first_given(*_FOR_EMBEDDINGS):
             fix = f"Write model.{key}." if key in ("checkpoint", "base") else "Leave it out."
             raise CalibError(f"{key}= is for a set of embeddings, not for a whole policy. {fix}")
-        given = self.in_place_of_type
-        given += ["type"] if self.type and self._first_changed(("type",)) else []
+        given = [*self.in_place_of_type, *filter(None, [self.type and self._first_given("type")])]
         if len(given) > 1:
             raise CalibError(f"{given[0]}= and {given[1]}= both choose the types. Give only one.")
         if self.recipe and self.parts:
             raise CalibError("A recipe names its own matrices. Leave out parts=.")
-        if self.in_place_of_type:
-            size = self.size and f"{self.size / 1e6:g}MB"
-            return f"{self.bits:g}bits" if self.bits else size or "recipe"
-        if self.type in (None, EXPORT):
+        if self.type in (None, EXPORT) and not self.in_place_of_type:
             raise CalibError("A whole policy needs a type, such as type=Q4_0. BF16 rounds nothing.")
-        return str(self.type)
+        if in_sweep:  # A key that does nothing in this job may be meant for another.
+            return
+        builds_holdout = self.datasets and self.holdout_frames and not self.holdout
+        if self.method in ("plain", "imatrix"):
+            self._refuse(f"with method={self.method}", "damping")
+        if self.holdout_frames and not builds_holdout and (self.holdout or self.set):
+            self._refuse("with holdout=" if self.holdout else "without a dataset", "holdout_frames")
+        if self.set and not builds_holdout:
+            self._refuse("with set=, unless a holdout is built from it", "dataset", "sampler")
+        if self.set:
+            self._refuse("with set=, which holds the frames", "sampler.frames")
+        if builds_holdout and (self.set or self.sampler.get("part") != "calibration"):
+            self._refuse("unless holdout_frames=0, as the holdout takes one part", "sampler.part")
 
-    def for_embeddings(self) -> Self:
+    def for_embeddings(self, in_sweep: bool) -> Self:
         """With that route's default method. Refuses the keys that it would ignore."""
         others = [f"target={name}" for name in self.target if name != "llama_cpp"]
         others += ["method=action"] if self.method == "action" else []
-        others += ["model.checkpoint"] if self.model.get("checkpoint") else []
-        if key := next(iter(others), self._first_changed(_FOR_POLICIES)):
+        if key := next(iter(others), self._first_given(*_FOR_POLICIES)):
             raise CalibError(
-                f"{key.replace('datasets', 'dataset')} is for a whole policy, and {self.set} holds "
-                "only its language model's rows. Give model.checkpoint= and dataset.path= in place "
-                "of set=, or leave that out."
+                f"{key} is for a whole policy, and {self.set} holds only its language model's "
+                "rows. Leave it out, or give model.checkpoint= and dataset.path= in place of set=."
             )
+        if not in_sweep:
+            if self.type in (None, EXPORT):
+                why = f"with type={(self.type or 'null').lower()}, which rounds nothing"
+                self._refuse(why, "holdout", "method", "feed", "damping")
+            if self.type is None:
+                self._refuse("with type=null, which makes only the importance matrix", "gguf")
+            if self.method in ("plain", "imatrix"):
+                self._refuse(f"with method={self.method}", "feed", "damping")
         return self.model_copy(update={"method": "compensated"}) if self.method == "auto" else self
 
-    def _first_changed(self, keys: tuple[str, ...]) -> str | None:
+    def _refuse(self, why: str, *keys: str) -> None:
+        if key := self._first_given(*keys):
+            raise CalibError(f"{key} has no effect {why}. Leave it out.")
+
+    def _first_given(self, *keys: str) -> str | None:
+        """Of these keys, or of those in these groups."""
         defaults = type(self)()
-        return next((key for key in keys if getattr(self, key) != getattr(defaults, key)), None)
+        changed = [
+            key
+            for key, value in self
+            if value != getattr(defaults, key) and key not in ("model", "sampler")
+        ]
+        changed += ["dataset"] if self.datasets else []
+        changed += ["model.checkpoint"] if self.model.get("checkpoint") else []
+        given = [*sorted(self.typed), *changed]
+        return next((g for key in keys for g in given if f"{g}.".startswith(f"{key}.")), None)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from calib.files.publishing import written_whole
 from calib.quantize.language.page import MEASURES
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ def plot_sweep(rows: Sequence[Row], path: Path) -> bool:
             _name_points(axes, measured, measure)
     with rc_context({"text.parse_math": False}):  # The labels are the user's words.
         panels[-1].legend(fontsize=8)
-    figure.savefig(path, dpi=130)
+    with written_whole(path) as draft:
+        figure.savefig(draft, format="png", dpi=130)
     return True
 
 

@@ -11,7 +11,7 @@ from calib.tracking.runs import table
 if TYPE_CHECKING:
     from wandb import Run
 
-_GROUPED = ("yardsticks", "error_by_part", "memory_bytes", "latency_seconds")
+_GROUPED = ("yardsticks", "error_by_kind", "error_by_part", "memory_bytes", "latency_seconds")
 _LISTED = ("worst_frames", "allocation")
 
 
@@ -52,8 +52,10 @@ def _policy_figures(quality: Mapping[str, Any]) -> dict[str, Any]:
         figures |= {f"{group}/{k}": v for k, v in _numbers(quality.get(group) or {}).items()}
     pairs = {
         ("error_by_task", "task", "error"): (quality.get("error_by_task") or {}).items(),
-        ("error_by_dimension", "dimension", "error"): enumerate(
-            quality.get("action_error_by_dimension") or ()
+        ("error_by_dimension", "dimension", "error"): zip(
+            quality.get("action_names", ()),
+            quality.get("action_error_by_dimension") or (),
+            strict=True,
         ),
         ("exceptions", "tensor", "treatment"): quality["exceptions"].items(),
     }

@@ -74,10 +74,14 @@ class SetWriter:
     def check_target(self, names: Sequence[str] = ()) -> None:
         """Refuse to replace anything but an earlier, damaged copy of this same set."""
         existing = self.existing()
-        if self.overwrite or (existing and existing.set.id == self.id):
+        is_same = existing is not None and existing.set.id == self.id
+        # If the metadata is what is damaged, a folder that calib named after the id still tells.
+        has_own_folder = existing is None and self.place.folder.name.endswith(f"-{self.id}")
+        if self.overwrite or has_own_folder:
             return
-        wanted = [self.path.name, *self.format.claims(self.place.name), *names]
-        require_free(self.place.folder, wanted, "overwrite=true")
+        wanted = {self.path.name, *self.format.claims(self.place.name), *names}
+        own = {self.path.name, *existing.files} if existing and is_same else set()
+        require_free(self.place.folder, wanted - own, "overwrite=true")
 
     def require_space(self, size: float) -> None:
         remaining = size * (1 - self.draft.done / self.place.count)

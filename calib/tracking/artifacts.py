@@ -11,11 +11,13 @@ from shlex import quote
 from typing import TYPE_CHECKING
 
 from calib.base.errors import CalibError, DamagedDataError
+from calib.base.exhaustion import explaining_a_full_disk
 from calib.base.notices import log
 from calib.base.terminal import format_size
 from calib.contracts.sample import Attention
 from calib.files.cache import cache_folder, recall, remember
 from calib.files.publishing import publish, publishing_in, require_free
+from calib.files.space import require_space
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import NotASetError, existing_path, open_set
 from calib.tracking.options import WANDB_SCHEME, TrackingOptions
@@ -139,11 +141,12 @@ def _find(address: str) -> "Artifact":
 
 
 def _download(artifact: "Artifact", folder: Path, overwrite: bool) -> Path:
+    require_space([(folder, artifact.size)], f"The download of {artifact.name}", "Free some space.")
     folder.mkdir(parents=True, exist_ok=True)
     # A fresh folder, because the client keeps any file that already has the right size.
     fresh = Path(tempfile.mkdtemp(prefix=".", suffix=".download", dir=folder))
     try:
-        with _explained(f"The download of {artifact.name} failed"):
+        with _explained(f"The download of {artifact.name} failed"), explaining_a_full_disk(folder):
             artifact.download(str(fresh), skip_cache=True)
         if (found := find_index(fresh)) is None or found.parent != fresh:
             raise DamagedDataError(
@@ -178,7 +181,8 @@ def _files_of(index: Path) -> tuple[list[str], str]:
 @contextmanager
 def _explained(what: str) -> Iterator[None]:
     try:
-        yield
+        with explaining_a_full_disk():
+            yield
     except CalibError:
         raise
     except Exception as error:  # The client's errors share no base class.

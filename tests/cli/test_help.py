@@ -7,6 +7,7 @@ import yaml
 
 from calib.cli.composition import GROUPS, compose, options_of, plain
 from calib.cli.help import help_text
+from calib.cli.quantize import run_quantize
 from tests.support.running import ROOT
 
 APPS = [file.stem for file in (ROOT / "conf").glob("*.yaml") if "$CONFIG" in file.read_text()]
@@ -27,9 +28,26 @@ def unexplained(app, overrides=(), folder=None):
 @pytest.mark.parametrize("app", APPS)
 def test_every_key_of_a_command_is_explained_with_its_true_default(app):
     assert len(APPS) >= 3 and unexplained(app) == []
-    assert yaml.safe_load(keys_in(help_text(app, [], None))) == plain(
-        compose(app, []), complete=False
-    )
+    shown = yaml.safe_load(keys_in(help_text(app, [], None)))
+    true = plain(compose(app, []), complete=False)
+    models = shown.pop("model"), true.pop("model")
+    assert shown == true and models[0].items() <= models[1].items()
+
+
+def test_a_familys_keys_are_shown_only_for_that_family():
+    auto, openvla = (help_text("quantize", [f"model={name}"], None) for name in ("auto", "openvla"))
+    assert "checkpoint:" in auto and "unnorm_key" not in auto and "model=FAMILY" in auto
+    assert "unnorm_key" in openvla and "embodiment" not in openvla
+
+
+@pytest.mark.parametrize(
+    ("keys", "frames", "part"),
+    [([], 64, "calibration"), (["bits=3"], 128, "calibration"), (["holdout_frames=0"], 64, "all")],
+)
+def test_quantize_shows_the_frames_and_the_part_that_it_takes(keys, frames, part, capsys):
+    run_quantize([*keys, "--help"])
+    sampler = yaml.safe_load(keys_in(capsys.readouterr().out))["sampler"]
+    assert (sampler["frames"], sampler["part"]) == (frames, part)
 
 
 @pytest.mark.parametrize(("group", "name", "folder"), OPTIONS)

@@ -7,6 +7,8 @@ import pytest
 
 import calib
 from calib import CalibError
+from calib.cli.main import main
+from calib.files.compact import MANIFEST, read_manifest
 
 
 def weights(result):
@@ -44,10 +46,23 @@ def test_an_original_too_large_to_load_leaves_the_compact_policy_timed(made, mon
     assert seconds["original"] is None and seconds["compact"] > 0
 
 
-def test_a_holdout_that_was_calibrated_on_is_warned_of(made):
-    samples = made.quality["set"]["location"]
-    result = calib.quantize_policy(set=samples, holdout=samples, method="plain")
-    assert "The holdout shares" in result.files["report"].read_text()
+def test_the_holdouts_episodes_that_were_calibrated_on_are_left_out(made):
+    samples, holdout = (made.quality[key]["location"] for key in ("set", "holdout"))
+    with pytest.raises(CalibError, match="shares all its episodes"):
+        calib.quantize_policy(set=samples, holdout=samples, method="plain")
+    main(["merge", samples, holdout, "--output", "both"])
+    quality = calib.quantize_policy(set=samples, holdout="both", method="plain").quality
+    assert quality["relative_action_error"] == made.quality["relative_action_error"]
+    assert {frame["index"] for frame in quality["worst_frames"]} == {4, 5, 6, 7}
+    assert quality["holdout"]["frames"] == 4 and quality["warnings"] == []
+
+
+def test_the_policy_records_the_episodes_that_it_was_calibrated_on(made):
+    samples = calib.load(made.quality["set"]["location"])
+    (recorded,) = read_manifest(made.policy / MANIFEST).provenance["set"]["datasets"]
+    episodes = samples.provenance["datasets"][0]["episodes"]
+    used = map(str, samples.frames["episode"].to_pylist())
+    assert recorded["episodes"] == {number: episodes[number]["fingerprint"] for number in used}
 
 
 def test_without_a_holdout_no_error_is_claimed(made, capsys):
@@ -88,13 +103,25 @@ def test_another_policy_is_replaced_only_on_request_and_takes_its_report_along(j
         ("target=onnx", "no target plugin 'onnx'"),
         ("gguf=model.gguf", "for a set of embeddings"),
         ("model.statistics=dataset", "checkpoint's own statistics"),
-        ("holdout=nowhere", "nowhere does not exist"),
+        ("holdout=nowhere holdout_frames=0", "nowhere does not exist"),
+        ("holdout=nowhere", "holdout_frames has no effect with holdout="),
+        ("type=Q4_0 bits=3", "bits= and type= both choose"),
+        ("damping=0.02", "damping has no effect with method=plain"),
+        ("feed=quantized", "for a set of embeddings"),
+        ("sampler.part=all", r"sampler\.part has no effect unless holdout_frames=0"),
+        ("set={set}", r"sampler\.frames has no effect with set="),
+        ("set={set} holdout_frames=0", "dataset has no effect with set="),
+        ("size='1,5GB'", "a number with no comma"),
+        ("size='1.5.0MB'", "a number with no comma"),
+        ("size=1,5GB", "one number with no comma"),
         ("model.checkpoint={policy}", "quantized already"),
     ],
 )
 def test_mistakes_are_named_before_anything_is_written(job, made, override, message):
     with pytest.raises(CalibError, match=message):
-        calib.quantize_policy(*job, override.format(policy=made.policy))
+        calib.quantize_policy(
+            *job, *override.format(policy=made.policy, set=made.quality["set"]["location"]).split()
+        )
     assert not list(Path().iterdir())
 
 

@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 import calib
 from calib import CalibError
+from calib.base.terminal import format_size
 from calib.cli.composition import compose_request
 from calib.cli.main import main
+from calib.files.compact import MANIFEST, read_manifest
 from calib.quantize.policy.allocation_map import grids
 from tests.support import datasets
 
@@ -61,6 +64,27 @@ def test_the_page_names_its_origin_and_ends_with_the_commands(made, tiny, libero
     assert text.endswith(f"{quality['load']} calib serve model.checkpoint={made.policy}")
 
 
+def test_the_gripper_is_named_and_judged_on_its_own_scale(made, tiny):
+    quality, holdout = made.quality, calib.load(made.quality["holdout"]["location"])
+    seen = [holdout.observation(n) for n in range(len(holdout))]
+    rough, exact = (
+        np.stack(calib.load_policy(path).act_on(seen, [sample["noise"] for sample in holdout]))
+        for path in (made.policy, tiny("smolvla"))
+    )
+    for kind, columns in (("motion", np.s_[..., :6]), ("gripper", np.s_[..., 6])):
+        error = np.linalg.norm((rough - exact)[columns]) / np.linalg.norm(exact[columns])
+        assert quality["error_by_kind"][kind] == pytest.approx(error, rel=0.02)
+        assert f"its {kind} alone {quality['error_by_kind'][kind]:#.3g}" in page_text(made)
+    assert f"gripper {quality['action_error_by_dimension'][6]:#.3g}" in page_text(made)
+
+
+def test_the_size_says_how_much_is_only_dropped(made, tiny):
+    tensors = load_file(tiny("smolvla") / "model.safetensors")
+    dropped = sum(tensors[name].nbytes for name in read_manifest(made.policy / MANIFEST).unread)
+    assert made.quality["unread_bytes"] == dropped > 0
+    assert f"{format_size(dropped)} are tensors that acting never reads" in page_text(made)
+
+
 def test_users_text_stays_text(tiny, tmp_path, capsys):
     task, name = "<script>alert(1)</script> & \x1b[2J", "<i>'a' $x$ #1"
     root = datasets.rlds(tmp_path / "<b>data", datasets.episodes(task=task))
@@ -87,6 +111,7 @@ def test_the_terminal_shows_the_figures_and_what_was_padded(job, capsys):
     padded = [name for name, done in quality["exceptions"].items() if "from 48 to 64" in done]
     line = f"{len(padded)} matrices: padded from 48 to 64 columns"
     assert line in printed and f"{line} {padded[0]}" in page_text(result)
+    assert "They are dropped, not rounded." in printed
     assert f"this policy {quality['relative_action_error']:#.3g}" in printed
     for note in (*quality["deployment"], quality["run"]):
         assert note in printed and note in page_text(result)

@@ -29,6 +29,9 @@ def sets(tmp_path_factory, libero):
 
 @pytest.fixture
 def make(sets, llama_cpp):
-    return lambda **options: quantize(
-        QuantizeSettings(**sets | {"llama_cpp": str(llama_cpp)} | options)
-    )
+    def make(**options):
+        rounds = options.get("type", "Q4_0") not in (None, "export")
+        usual = sets if rounds else {"set": sets["set"]}
+        return quantize(QuantizeSettings(**usual | {"llama_cpp": str(llama_cpp)} | options))
+
+    return make

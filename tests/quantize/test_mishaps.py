@@ -14,7 +14,7 @@ from calib import CalibError
 from calib.base import registry
 from calib.quantize.drafts import drafting
 from calib.quantize.language import compensate
-from calib.quantize.language.gguf_file import GgufFile
+from calib.quantize.language.gguf_file import GgufFile, open_gguf
 from calib.quantize.language.llama_cpp import LlamaQuantize
 from tests.support.running import ROOT, python
 
@@ -54,7 +54,10 @@ def test_a_killed_run_continues_at_its_layer_and_leaves_nothing(
     [
         (lambda: torch.empty(2**60, dtype=torch.uint8), "This machine ran out of memory"),
         (lambda: bytearray(2**60), "This machine ran out of memory"),
-        (lambda: (_ for _ in ()).throw(torch.OutOfMemoryError()), "or use device=cpu"),
+        (
+            lambda: (_ for _ in ()).throw(torch.OutOfMemoryError()),
+            "The GPU ran out of memory.* use device=cpu",
+        ),
     ],
 )
 def test_a_full_memory_is_explained_and_the_run_continues(fail, message, make, monkeypatch):
@@ -64,6 +67,55 @@ def test_a_full_memory_is_explained_and_the_run_continues(fail, message, make, m
         make(**options)
     continued, whole = (make(**options, **more).quality for more in ({}, {"output_dir": "whole"}))
     assert continued["xxh3_128"] == whole["xxh3_128"]
+
+
+def zero_the_middle(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(64))
+
+
+@pytest.mark.parametrize("tensor", ["token_embd.weight", "blk.0.ffn_up.weight"])
+def test_a_damaged_draft_or_cache_is_made_again(tensor, make, monkeypatch, tmp_path):
+    options = {"holdout": None, "name": "q", "cache_dir": "cache"}
+    whole, mark_done = make(**options).files["model"], compensate._mark_done
+
+    def stopping(*given):
+        mark_done(*given)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(compensate, "_mark_done", stopping)
+        make(**options, output_dir="out")
+    (mark,) = tmp_path.glob("out/.*/*.0.done")
+    draft = open_gguf(mark.with_name(mark.name.removesuffix(".0.done")))
+    draft.overwrite(tensor, 0 * draft.blocks(tensor))
+    for path in tmp_path.glob("cache/*.gguf"):
+        zero_the_middle(path) if "blk" in tensor else path.write_bytes(b"")
+    assert make(**options, output_dir="out").files["model"].read_bytes() == whole.read_bytes()
+
+
+def test_a_file_that_is_the_users_or_was_changed_is_not_replaced(make, tmp_path):
+    options = {"holdout": None, "method": "plain", "name": "q", "output_dir": "out"}
+    (tmp_path / "out").mkdir()
+    (page := tmp_path / "out/q_quality.html").write_text("mine")
+    with pytest.raises(CalibError, match=r"q_quality\.html exists"):
+        make(**options)
+    assert page.read_text() == "mine"
+    model = make(**options, overwrite=True).files["model"]
+    zero_the_middle(model)
+    changed = model.read_bytes()
+    with pytest.raises(CalibError, match=r"q\.gguf is not as calib wrote it"):
+        make(**options)
+    assert model.read_bytes() == changed
+
+
+@pytest.mark.parametrize(
+    "key", ["dtype=float32", "seed=42", "holdout_frames=64", "sampler.frames=8", "batch_size=2"]
+)
+def test_a_key_that_embeddings_have_no_use_for_is_refused(key, sets):
+    with pytest.raises(CalibError, match=f"{key.partition('=')[0]} is for a whole policy"):
+        calib.quantize_policy(key, **sets)
 
 
 def test_another_recipes_draft_is_not_taken_up(tmp_path):

@@ -160,13 +160,16 @@ def test_a_sweep_gives_a_table_a_plot_and_wandb_runs(sets, llama_cpp, tmp_path):
 
 
 def test_fallbacks_and_the_true_size_are_reported(collect_smolvlm, libero, make):
-    samples = str(collect_smolvlm(libero, "sampler.frames_per_episode=2").path)
-    quality = make(set=samples, holdout=samples, type="Q2_K").quality
+    samples, holdout = (
+        str(collect_smolvlm(libero, "sampler.frames_per_episode=2", f"sampler.part={part}").path)
+        for part in ("calibration", "all")
+    )
+    quality = make(set=samples, holdout=holdout, type="Q2_K").quality
     assert {"tensor": "blk.0.attn_q.weight", "asked": "Q2_K", "got": "Q4_0"} in quality["fallbacks"]
     assert (
         quality["bits_per_weight"] > 4.5 and quality["kl"] > 0 and quality["action_error"] is None
     )
-    assert "shares 6 episodes" in quality["warnings"][0] and "fell back" in quality["warnings"][1]
+    assert quality["holdout"]["frames"] == 2 and "fell back" in quality["warnings"][0]
 
 
 def test_other_types_use_the_matrix_alone_and_say_so(make):
@@ -180,7 +183,7 @@ def test_steps_are_cached_and_usable_alone(make, monkeypatch, tmp_path):
     )
     assert gguf.GGUFReader(matrix).fields["general.type"].contents() == "imatrix"
     for step in ("export_gguf", "write_imatrix"):
-        monkeypatch.setattr(f"calib.quantize.language.pipeline.{step}", None)
+        monkeypatch.setattr(f"calib.quantize.language.pipeline.{step}", pytest.fail)
     own, given = make(), make(gguf=str(exported))
     assert own.files["model"].read_bytes() == given.files["model"].read_bytes()
     monkeypatch.setattr("calib.quantize.language.pipeline.compensate", None)
@@ -199,6 +202,9 @@ def test_what_is_refused_before_any_work(make, sets, collect, tmp_path):
     shutil.copy(other / "model-00002-of-00002.safetensors", retrained)
     for options, message in [
         ({"checkpoint": str(retrained)}, "not the checkpoint that the set was made from"),
+        ({"holdout": sets["set"]}, "shares all its episodes"),
+        ({"method": "plain", "damping": 0.1}, "damping has no effect with method=plain"),
+        ({"type": "export", "holdout": sets["holdout"]}, "holdout has no effect with type=export"),
         ({"gguf": "other.gguf"}, "has other values"),
         ({"llama_cpp": str(tmp_path)}, "conda install"),
         ({"type": "Q4_KM"}, "Did you mean 'Q4_K_M'"),
@@ -237,9 +243,9 @@ def test_another_model_is_not_replaced_and_a_failure_leaves_no_file(make, tmp_pa
     program.chmod(0o755)
     with pytest.raises(CalibError, match="llama-quantize failed"):
         make(method="plain", llama_cpp=str(tmp_path), output_dir="failed", cache_dir="cache")
-    assert not (tmp_path / "failed").exists() and [
+    assert not (tmp_path / "failed").exists() and {
         p.name[:6] for p in (tmp_path / "cache").iterdir()
-    ] == ["export"]
+    } == {"export"}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from calib.nn.blocks import KEPT, TYPES, BlockType, block_type, decode
 from calib.quantize.ggml.compensation import ROW_DAMPING, row_sizes
 from calib.quantize.ggml.inputs import WIDEST, InputStatistics, gram_matrix
 from calib.quantize.ggml.library import encoder_file
-from calib.quantize.ggml.rounding import choose_codes_again, round_matrix
+from calib.quantize.ggml.rounding import choose_codes_again, naming, round_matrix
 
 __all__ = [
     "KEPT",
@@ -18,6 +18,7 @@ __all__ = [
     "decode",
     "encoder_file",
     "gram_matrix",
+    "naming",
     "round_matrix",
     "row_sizes",
 ]

@@ -32,7 +32,7 @@ class InputStatistics:
 
     def __init__(self, gram: torch.Tensor, damping: float = 0.02) -> None:
         if not gram.sum(0).isfinite().all():
-            raise CalibError("A matrix's inputs overflow or are NaN. Check the data and weights.")
+            raise CalibError("Its inputs overflow or are NaN. Check the data and weights.")
         self.gram, self.damping = gram.float(), damping
         self.ridge = damping * float(self.gram.diagonal().cpu().double().mean()) or 1.0
         self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}

@@ -1,4 +1,7 @@
-"""A matrix's way into ggml's blocks: to the nearest, weighted by importance, or compensated."""
+"""Its way into ggml's blocks: to the nearest, weighted by importance, or compensated."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch.nn import functional
@@ -36,9 +39,9 @@ def round_matrix(
     """
     block_type(type)
     library.encoder_file(type)
-    _require_finite(weight, "A matrix holds NaN or infinity. Check the checkpoint.")
+    _require_finite(weight, "It holds NaN or infinity. Check the checkpoint.")
     if importance is not None:
-        _require_finite(importance, "A matrix's inputs overflow or are NaN. Check the data.")
+        _require_finite(importance, "Its inputs overflow or are NaN. Check the data.")
     statistics = (importance, inputs.gram if inputs else None)
     widths = [len(part) for part in statistics if part is not None]
     if any(width != weight.shape[1] for width in widths):
@@ -55,7 +58,7 @@ def round_matrix(
     else:
         packed = _compensated_both_ways(weight.float(), type, inputs, gradients)
     for rows in packed.split(step):
-        _require_finite(decode(rows, type), f"A matrix's values are too large for {type}. Use F32.")
+        _require_finite(decode(rows, type), f"Its values are too large for {type}. Use F32.")
     return packed
 
 
@@ -108,7 +111,7 @@ def _compensated_both_ways(
     def round_rows(numbers: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         packed[numbers] = own = _compensated(values, type, None, inputs)
         decoded = decode(own, type, width)
-        _require_finite(decoded, f"A matrix's values are too large for {type}. Use F32.")
+        _require_finite(decoded, f"Its values are too large for {type}. Use F32.")
         return decoded
 
     compensation.by_rows(weight, gradients.to(weight), round_rows)
@@ -147,7 +150,7 @@ def _compensated_by_blocks(
     pieces, size = {}, TYPES[type].block_size
 
     def round_block(first: int, values: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
-        _require_finite(values, f"A matrix's values are too large for {type}. Use F32.")
+        _require_finite(values, f"Its values are too large for {type}. Use F32.")
         pieces[first] = _nearest(values, type, importance)
         return decode(pieces[first], type, values.shape[1])
 
@@ -175,6 +178,15 @@ def _padded(values: torch.Tensor, type: str) -> torch.Tensor:
 def _usable(importance: torch.Tensor, type: str) -> torch.Tensor:
     relative = importance.float() / (float(importance.max()) or 1.0)
     return _padded(relative, type).clamp(min=_LEAST_IMPORTANCE)
+
+
+@contextmanager
+def naming(matrix: str) -> Iterator[None]:
+    """The functions here see only values, so their callers say which matrix was refused."""
+    try:
+        yield
+    except CalibError as error:
+        raise CalibError(f"{matrix} cannot be rounded. {error}") from None
 
 
 def _require_finite(values: torch.Tensor, message: str) -> None:

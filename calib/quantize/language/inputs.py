@@ -9,10 +9,12 @@ from calib.base.version import __version__
 from calib.contracts.language_model import LanguageModel
 from calib.contracts.model import Model
 from calib.contracts.sample import Attention
+from calib.files.code import fingerprint_code
+from calib.files.descriptions import recorded_adapter_base
 from calib.files.fingerprints import fingerprint
 from calib.policy.recognition import open_model
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.compare import differences, shared_episodes
+from calib.sets.compare import differences
 from calib.sets.verify import require_intact
 from calib.tracking.artifacts import load_set
 
@@ -34,18 +36,16 @@ def open_holdout(location: str, samples: CalibrationSet) -> CalibrationSet:
         )
     if not (samples.provenance.get("datasets") and holdout.provenance.get("datasets")):
         warn("These sets do not record their episodes, so the holdout may overlap with the set.")
-    elif shared := shared_episodes(samples, holdout):
-        warn(
-            f"The holdout shares {shared} episodes with the set, judged by their content, so the "
-            "errors look smaller than they are. Make the two sets with sampler.part."
-        )
     return holdout
 
 
 def open_language_model(
     samples: CalibrationSet, checkpoint: str | None, base: str | None, device: str
 ) -> tuple[LanguageModel, str]:
-    """The set's language model, and a hash of its weights. The locations replace recorded ones."""
+    """The set's language model, and a hash of its weights, options and code.
+
+    The locations replace the recorded ones.
+    """
     made = samples.provenance.get("model")
     model = _recorded_model(made, checkpoint, base) if made else _given_model(samples, checkpoint)
     language_model = model.language_model(device)
@@ -56,7 +56,8 @@ def open_language_model(
         )
     described = [files.describe() for files in (model.checkpoint, model.base) if files]
     identity = [(files["fingerprint"], files["commit"]) for files in described]
-    return language_model, fingerprint(__version__, identity or made)
+    how = [__version__, fingerprint_code(type(model)), model.options.identity()]
+    return language_model, fingerprint(how, identity or made)
 
 
 def _recorded_model(made: dict[str, Any], checkpoint: str | None, base: str | None) -> Model:
@@ -65,6 +66,8 @@ def _recorded_model(made: dict[str, Any], checkpoint: str | None, base: str | No
         config["checkpoint"] = checkpoint or recorded["location"]
         has_moved = config["checkpoint"] != recorded["location"]
         config["revision"] = None if has_moved else recorded["commit"]
+        if "adapter_base" in config and (adapted := recorded_adapter_base(recorded)):
+            config["adapter_base"] = adapted  # With its commit, if it is on the hub.
     if recorded_base := made["base"]:
         pinned = "@".join(filter(None, [recorded_base["location"], recorded_base["commit"]]))
         config["base"] = base or pinned

@@ -1,5 +1,6 @@
 """Step 3: stock `llama-quantize`, with a guard for each way in which it fails and exits with 0."""
 
+import errno
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from calib.quantize.language.gguf_file import GgufFile
 _PROGRAM = "llama-quantize"
 _NEED_IMATRIX = re.compile(r"IQ[12]_|IQ3_X|Q2_K_S")
 _LIBRARY = re.compile(r"(lib)?(llama|ggml-base).*\.(so|dylib|dll)")
+_FAILED_WRITE = re.compile(r"iostream error|ios_base::clear")  # All that C++ says of a full disk.
 _PRESET = re.compile(r"^\s*\d+\s+or\s+(\w+)\s*:", re.MULTILINE)
 _FALLBACK = re.compile(
     r"(\S+\.weight)\s.*required for (?:type)?\s*(\w+)\)?[\s\S]*?falling back to\s+(\w+)"
@@ -59,6 +61,8 @@ class LlamaQuantize:
             options = ["--imatrix", imatrix.name] if imatrix else []
             arguments = [*options, str(source.path), str(draft), preset]
             result = self._run(arguments, (imatrix or path).parent)
+            if result.returncode and _FAILED_WRITE.search(result.stdout):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if result.returncode or not draft.is_file():
                 raise CalibError(f"{_PROGRAM} failed:\n{_tail(result.stdout)}")
             if ignored := re.findall(r"did not find weights for (blk\.\S+)", result.stdout):
@@ -78,6 +82,7 @@ class LlamaQuantize:
             text=True,
             errors="replace",
             check=False,
+            restore_signals=False,  # A limit on file sizes then fails a write, as a full disk does.
         )
 
 

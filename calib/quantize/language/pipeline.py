@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from calib.base.errors import CalibError
-from calib.base.exhaustion import explaining_a_full_disk, explaining_a_full_memory
+from calib.base.exhaustion import explaining_a_full_memory
 from calib.base.notices import log, recording, warn
 from calib.base.paths import user_path
 from calib.base.runtime import exact_float32, resolve_device
@@ -15,7 +17,8 @@ from calib.files.fingerprints import checksum, fingerprint
 from calib.files.space import require_space
 from calib.nn.blocks import KEPT
 from calib.nn.layouts import LAYOUTS
-from calib.quantize.drafts import drafting
+from calib.quantize.drafts import cached_file, drafting, unfinished
+from calib.quantize.holdout import unseen_frames
 from calib.quantize.language.compensate import compensate
 from calib.quantize.language.export import export_gguf, require_exportable
 from calib.quantize.language.gguf_file import GgufFile, open_gguf, open_given_gguf
@@ -25,17 +28,19 @@ from calib.quantize.language.llama_cpp import LlamaQuantize, fallbacks
 from calib.quantize.language.page import render_quality
 from calib.quantize.language.sizes import activation_bytes, gguf_bytes
 from calib.quantize.language.summary import summarize
+from calib.quantize.outputs import Outputs, holding_outputs, taken
 from calib.quantize.result import Result
 from calib.quantize.settings import EXPORT, QuantizeSettings
 
 
 def quantize(settings: QuantizeSettings, in_sweep: bool = False) -> Result:
-    settings = settings.for_embeddings()
+    settings = settings.for_embeddings(in_sweep)
     device = resolve_device(settings.device)
     with recording() as warnings, exact_float32(), explaining_a_full_memory():
         pipeline = _Pipeline(settings, device, in_sweep)
-        with explaining_a_full_disk(f"{pipeline.folder} or {pipeline.cache}"):
-            return pipeline.run(warnings)
+        key = fingerprint(pipeline.recipe, pipeline.name)
+        with holding_outputs(pipeline.folder, key, settings.overwrite) as outputs:
+            return pipeline.run(outputs, warnings)
 
 
 class _Pipeline:
@@ -49,6 +54,7 @@ class _Pipeline:
             self.program.require_preset(settings.type, settings.uses_imatrix)
         self.samples = open_set(settings.set, settings.attention)
         self.holdout = open_holdout(settings.holdout, self.samples) if settings.holdout else None
+        self.unseen = unseen_frames(self.samples, self.holdout) if self.holdout else ()
         self.model, model_hash = open_language_model(
             self.samples, settings.checkpoint, settings.base, device
         )
@@ -64,7 +70,7 @@ class _Pipeline:
         set_hash = self.samples.fingerprint()
         self.imatrix = None
         if settings.uses_imatrix:
-            self.imatrix = self._cached("imatrix", model_hash, set_hash, device)
+            self.imatrix = self._cached("imatrix", model_hash, set_hash, self.samples.name, device)
         stock_key = [source_hash, self.imatrix and self.imatrix.name, settings.type]
         stock_key.append(self.program.fingerprint if self.program else None)
         self.stock = self._cached("stock", *stock_key)
@@ -77,49 +83,76 @@ class _Pipeline:
         self.folder = user_path(settings.output_dir or "outputs")
         if not settings.output_dir or in_sweep:
             self.folder /= f"{self.name}-{fingerprint(self.recipe, settings.holdout)[:12]}"
-        self.is_made = self.program is not None and self._check_target()
-        if not self.is_made:
-            self._require_space()
 
-    def run(self, warnings: list[str]) -> Result:
+    def run(self, outputs: Outputs, warnings: list[str]) -> Result:
         result, target = Result(self.name), self._file(".gguf")
+        figures, page = self._file("_quality.json"), self._file("_quality.html")
+        if self.program:
+            outputs.require_unchanged(target.name)
+            outputs.require_free(figures.name, page.name)
+        is_made = not self.settings.overwrite and outputs.is_current(target.name)
+        if not is_made:
+            self._require_space()
         if self.settings.type == EXPORT:
-            result.files["model"] = self._deliver(self._export(), ".gguf")
+            result.files["model"] = self._deliver(outputs, self._export(), ".gguf")
         if self.imatrix:
-            if not self.imatrix.is_file():
-                write_imatrix(self.model, self.samples, self.samples.name, self.imatrix)
-            result.files["imatrix"] = self._deliver(self.imatrix, "_imatrix.gguf")
+            make = partial(write_imatrix, self.model, self.samples, self.samples.name, self.imatrix)
+            matrix = cached_file(self.imatrix, make)
+            result.files["imatrix"] = self._deliver(outputs, matrix, "_imatrix.gguf")
         if self.program is None:
             return result
-        result.files |= {"model": target, "report": self._file("_quality.html")}
-        if self.is_made:
+        if is_made:
             log.info("%s is up to date.", target)
-        if self.is_made and self.holdout is None:  # Keep whatever was measured before.
-            result.quality = read_json(self._file("_quality.json"))
-            return result
-        if not self.stock.is_file():
+        if is_made and self.holdout is None and outputs.is_current(figures.name):
+            quality = read_json(figures)  # Whatever was measured before is kept.
+        else:
+            quality = self._measured(outputs, is_made) | {"warnings": warnings}
+        outputs.write(figures.name, json.dumps(quality, indent=2))
+        outputs.write(page.name, render_quality(self.name, quality))
+        return Result(self.name, result.files | {"model": target, "report": page}, quality)
+
+    def _measured(self, outputs: Outputs, is_made: bool) -> dict[str, Any]:
+        """A new file is measured before it gets its name, so that one which fails never does."""
+        target, stock = self._file(".gguf"), self._stock()
+        self._note_limits(stock)
+
+        def measure(path: Path) -> dict[str, Any]:
+            figures = summarize(
+                self.model,
+                stock.at(path),
+                fallbacks(stock),
+                self.samples,
+                self.holdout,
+                self.unseen,
+            )
+            asked = self.settings.model_dump(include={"type", "method"})
+            return figures | asked | {"recipe": self.recipe}
+
+        def place(draft: Path) -> None:
+            outputs.remove_companions(target.name)
+            outputs.place(draft, target.name)
+
+        if is_made:
+            return measure(target)
+        with drafting(target, self.recipe, place) as draft:
+            self._round(stock, draft)
+            return measure(draft)
+
+    def _export(self) -> Path:
+        if self.settings.gguf:
+            return self.source
+        return cached_file(self.source, partial(export_gguf, self.model, self.source))
+
+    def _stock(self) -> GgufFile:
+        def make() -> None:
+            assert self.program is not None
             source, preset = open_gguf(self._export()), str(self.settings.type)
             log.info("Running llama-quantize for %s.", preset)
             self.program.quantize(source, self.imatrix, preset, self.stock)
-        stock = open_gguf(self.stock)
-        # The file takes its name last, so that no failure leaves one without its report.
-        with drafting(target, self.recipe) as draft:
-            self._round(stock, draft)
-            result.quality = quality = summarize(
-                self.model, stock.at(draft), fallbacks(stock), self.samples, self.holdout
-            )
-            quality |= self.settings.model_dump(include={"type", "method"})
-            quality |= {"warnings": list(warnings), "recipe": self.recipe}
-            self._file("_quality.json").write_text(json.dumps(quality, indent=2), "utf-8")
-            result.files["report"].write_text(render_quality(self.name, quality), "utf-8")
-        return result
 
-    def _export(self) -> Path:
-        if not self.source.is_file():
-            export_gguf(self.model, self.source)
-        return self.source
+        return open_gguf(cached_file(self.stock, make, self.stock.with_suffix(".log")))
 
-    def _round(self, stock: GgufFile, path: Path) -> None:
+    def _note_limits(self, stock: GgufFile) -> None:
         settings, types = self.settings, set(stock.matrix_types(self.model))
         compensates = settings.method == "compensated"
         if compensates and (others := sorted(types - LAYOUTS.keys() - KEPT.keys())):
@@ -129,21 +162,14 @@ class _Pipeline:
             )
         if settings.method == "imatrix" and types <= {"Q8_0", "TQ1_0", "TQ2_0"}:
             warn(f"llama-quantize ignores the importance matrix for {settings.type}.")
-        if compensates and types & LAYOUTS.keys() and not self.is_made:
+
+    def _round(self, stock: GgufFile, path: Path) -> None:
+        settings = self.settings
+        if settings.method == "compensated" and LAYOUTS.keys() & stock.matrix_types(self.model):
             feed, damping = settings.feed, settings.damping
             compensate(self.model, self.samples, stock, path, feed, damping, resume=True)
         else:
-            shutil.copyfile(self._file(".gguf") if self.is_made else stock.path, path)
-
-    def _check_target(self) -> bool:
-        """Whether the output is there already. Another model under its name is an error."""
-        target, report = self._file(".gguf"), self._file("_quality.json")
-        if self.settings.overwrite or not target.exists():
-            return False
-        earlier = read_json(report) if report.is_file() else {}
-        if earlier.get("recipe") != self.recipe:
-            raise _taken(target)
-        return bool(earlier.get("xxh3_128") == checksum(target))
+            shutil.copyfile(stock.path, path)
 
     def _require_space(self) -> None:
         hidden, fix = activation_bytes(self.samples), "Choose another cache_dir or output_dir."
@@ -152,7 +178,7 @@ class _Pipeline:
         if self.settings.type is None:
             return
         size = gguf_bytes(self.model, self.settings.type)
-        needs = [(self.folder, size)]
+        needs = [] if unfinished(self._file(".gguf")).exists() else [(self.folder, size)]
         if not self.source.is_file():
             needs.append((self.cache, gguf_bytes(self.model, "BF16")))
         if self.program and not self.stock.is_file():
@@ -167,17 +193,14 @@ class _Pipeline:
     def _file(self, suffix: str) -> Path:
         return self.folder / f"{self.name}{suffix}"
 
-    def _deliver(self, source: Path, suffix: str) -> Path:
+    def _deliver(self, outputs: Outputs, source: Path, suffix: str) -> Path:
+        """A copy of a cached file, unless that is there already."""
         target = self._file(suffix)
-        if target.exists() and not self.settings.overwrite and checksum(target) != checksum(source):
-            raise _taken(target)
+        if target.is_file() and checksum(target) == checksum(source):
+            return target
+        if target.exists() and not self.settings.overwrite:
+            raise taken(target)
         with drafting(target) as draft:
             shutil.copyfile(source, draft)
+            outputs.remove_companions(target.name)
         return target
-
-
-def _taken(path: Path) -> CalibError:
-    return CalibError(
-        f"{path} exists and was made from other inputs. Choose another name or output_dir, "
-        "or replace it with overwrite=true."
-    )

@@ -21,20 +21,21 @@ from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
 from calib.quantize.policy.recipe import Choices
 
-_JOURNAL = ".journal.json"
 _FILE_BYTES = 2**28
-_PROVENANCE_BYTES = 4000  # Twice the usual.
 
 
 class CompactWriter:
-    def __init__(self, folder: Path, original: TensorIndex, types: Mapping[str, str]) -> None:
-        """Takes up the files in `folder` that are as an earlier run wrote them."""
+    def __init__(
+        self, folder: Path, original: TensorIndex, types: Mapping[str, str], resumable: bool = False
+    ) -> None:
+        """If `resumable`, a journal beside `folder` says which files the next run can take up."""
+        self._journal = folder.with_suffix(".journal") if resumable else None
         self.folder, self._original, self._types = folder, original, types
         self._checksums: dict[str, str] = {}
         self._arrays: dict[str, StoredArray] = {}
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(OSError, CalibError):
-            for file, expected in read_json(folder / _JOURNAL).items():
+            for file, expected in read_json(self._journal).items() if self._journal else ():
                 if checksum(folder / file) != expected:
                     break  # Those after it were rounded to suit it.
                 self._note(file, expected)
@@ -57,8 +58,9 @@ class CompactWriter:
             shutil.copymode(self.folder, draft)
             draft.chmod(draft.stat().st_mode & 0o666)  # The library makes it private.
         self._note(file, checksum(self.folder / file))
-        with written_whole(self.folder / _JOURNAL) as draft:
-            draft.write_text(json.dumps(self._checksums))
+        if self._journal:
+            with written_whole(self._journal) as draft:
+                draft.write_text(json.dumps(self._checksums))
 
     def finish(
         self,
@@ -76,13 +78,12 @@ class CompactWriter:
             shutil.copyfile(source, self.folder / name)
         checksums = self._checksums | {name: checksum(self.folder / name) for name in files}
         checkpoint = original.checkpoint
-        every = set(checkpoint.weight_map).union(*map(checkpoint.names_under, checkpoint.attached))
         manifest = compact.Manifest(
             model=dict(options),
             provenance=dict(provenance),
             attached=checkpoint.attached,
             tensors={name: self._record(name) for name in sorted(self._arrays)},
-            unread={n: checkpoint.tensor(n).shape for n in sorted(every) if n not in self},
+            unread={n: checkpoint.tensor(n).shape for n in _unread(original, self._arrays)},
             files={
                 name: compact.FileRecord(size=(self.folder / name).stat().st_size, xxh3_128=digest)
                 for name, digest in sorted(checksums.items())
@@ -112,6 +113,17 @@ class CompactWriter:
             yield group
 
 
+def unread_bytes(original: TensorIndex, read: Iterable[str]) -> int:
+    """Of the original's tensors that a compact policy drops, as opposed to rounding them."""
+    return sum(original.checkpoint.tensor(name).nbytes for name in _unread(original, read))
+
+
+def _unread(original: TensorIndex, read: Iterable[str]) -> list[str]:
+    checkpoint = original.checkpoint
+    every = set(checkpoint.weight_map).union(*map(checkpoint.names_under, checkpoint.attached))
+    return sorted(every.difference(read))
+
+
 def small_files(model: PolicyModel) -> dict[str, Path]:
     """The files besides weights that the model has read, by their names in a compact policy."""
     files = model.checkpoint.small_files()
@@ -120,7 +132,7 @@ def small_files(model: PolicyModel) -> dict[str, Path]:
 
 
 def bytes_besides_weights(choices: Choices, files: Mapping[str, Path], also: Iterable[str]) -> int:
-    """A bound on the small files, the manifest and the headers, whatever the types will be.
+    """A bound on the small files, the headers and the manifest's lists, whatever the types will be.
 
     `also` are tensors that the network does not read, and that are kept all the same.
     """
@@ -135,5 +147,4 @@ def bytes_besides_weights(choices: Choices, files: Mapping[str, Path], also: Ite
             for name in (*choices.matrices, *tensors.checkpoint.weight_map.keys() - held)
         )
         + 150 * (len(files) + len(blocks) + choices.size({}) // _FILE_BYTES)
-        + _PROVENANCE_BYTES
     )

@@ -1,6 +1,6 @@
 """The checkpoint and its two sets of observations: given, or built and cached."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from calib.job.runner import Outcome, run
 from calib.job.settings import Settings
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model, resolve_model
+from calib.quantize.holdout import unseen_frames
 from calib.quantize.settings import QuantizeSettings
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.compare import shared_episodes
 from calib.sets.verify import require_intact
 from calib.tracking.artifacts import load_set
 
@@ -28,6 +28,8 @@ class Sources:
     holdout: CalibrationSet | None
     counts: tuple[int, int]
     """Their frames. A dry run knows these, and builds no set."""
+    unseen: Sequence[int]
+    """The holdout's frames that are measured on."""
 
 
 def open_sources(settings: QuantizeSettings, cache: Path) -> Sources:
@@ -53,15 +55,12 @@ def open_sources(settings: QuantizeSettings, cache: Path) -> Sources:
     for samples in filter(None, sets):
         for message in samples.record.provenance.warnings:
             warn(message)
-    if calibration and holdout and (shared := shared_episodes(calibration, holdout)):
-        warn(
-            f"The holdout shares {shared} episodes with the set, judged by their content, so the "
-            "errors look smaller than they are. Make the two sets with sampler.part."
-        )
+    unseen = unseen_frames(calibration, holdout) if calibration and holdout else ()
+    counts[1] = len(unseen) or counts[1]
     if calibration and len(choices := _choices(config, calibration).values()) >= 1:
         first = next(iter(choices))
         config = {k: v for k, v in first.items() if all(other[k] == v for other in choices)}
-    return Sources(config, calibration, holdout, (counts[0], counts[1]))
+    return Sources(config, calibration, holdout, (counts[0], counts[1]), unseen)
 
 
 def named_model(settings: QuantizeSettings) -> dict[str, Any]:
@@ -97,7 +96,8 @@ def _completed(config: Mapping[str, Any], made_with: Mapping[str, Any]) -> dict[
     if made_with.get("plugin", config["plugin"]) != config["plugin"]:
         return dict(config)
     if config.get("checkpoint") not in (None, made_with.get("checkpoint")):
-        made_with = {k: v for k, v in made_with.items() if k not in ("revision", "base")}
+        of_that_checkpoint = ("revision", "base", "adapter_base")
+        made_with = {k: v for k, v in made_with.items() if k not in of_that_checkpoint}
     known = registry.find("model", config["plugin"]).options_class().model_fields
     return {
         **config,

@@ -1,8 +1,13 @@
 """What a run will make, and where. Everything that can be refused is refused here, at once."""
 
-from contextlib import suppress
+import json
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from calib.base import registry
 from calib.base.errors import CalibError
@@ -10,16 +15,16 @@ from calib.base.paths import user_path
 from calib.base.runtime import Runtime
 from calib.base.version import __version__
 from calib.files.cache import cache_folder
-from calib.files.compact import MANIFEST, read_manifest, verify_compact
+from calib.files.code import fingerprint_code
 from calib.files.fingerprints import checksum, fingerprint
-from calib.files.space import require_space
 from calib.nn.blocks import block_type
 from calib.policy.recognition import open_model
 from calib.policy.weights import check_weights
 from calib.quantize.ggml import encoder_file
 from calib.quantize.policy.allocation import Budget, budget_of_bits, budget_of_size
-from calib.quantize.policy.compact import bytes_besides_weights, small_files
-from calib.quantize.policy.inputs import open_sources
+from calib.quantize.policy.compact import bytes_besides_weights, small_files, unread_bytes
+from calib.quantize.policy.frames import Frames
+from calib.quantize.policy.inputs import open_sources, processors
 from calib.quantize.policy.recipe import Choices, Recipe
 from calib.quantize.policy.recipe_file import as_asked, parts_named, read_recipe
 from calib.quantize.settings import QuantizeSettings
@@ -28,10 +33,18 @@ from calib.sets.calibration_set import CalibrationSet
 
 POLICY = "policy"
 _USUAL_TABLE = "Q8_0"
+_TEXT_BYTES, _FIGURES_BYTES, _EPISODE_BYTES = 4000, 800, 60
 
 
 class Plan:
-    def __init__(self, settings: QuantizeSettings, runtime: Runtime, in_sweep: bool) -> None:
+    def __init__(
+        self,
+        settings: QuantizeSettings,
+        runtime: Runtime,
+        in_sweep: bool,
+        notes: Sequence[object] = (),
+    ) -> None:
+        """`notes` are what else the manifest will record, which counts towards `size=`."""
         self.settings, self.runtime = settings, runtime
         self.method = "action" if settings.method == "auto" else settings.method
         self.damping = settings.damping
@@ -46,19 +59,39 @@ class Plan:
         for target in self.targets.values():
             target.check(model)
         model.processor(next(iter(model.robots), None))
-        self.asked = self._settle_types()
         self.original = model.checkpoint.describe()
         self.options = {"plugin": self.sources.config["plugin"], **model.options.identity()}
+        self.asked = self._settle_types(self._provenance_bytes(notes))
         self.data_hash, self.hash = self._hashes()
 
         self.name = settings.name or f"{model.family}_{self.method}_{label}"
         self.folder = user_path(settings.output_dir or "outputs")
         if not settings.output_dir or in_sweep:
             self.folder /= f"{self.name}-{self.hash[:12]}"
-        self.policy, self.figures = self.folder / POLICY, self.folder / f"{self.name}_quality.json"
-        self.is_made = self._check_place()
-        needs = self.size * (2 + 4 * len(self.targets))
-        require_space([(self.folder, needs)], "Quantizing", "Choose another output_dir.")
+        self.policy = self.folder / POLICY
+        self._require_original_elsewhere()
+        measured = fingerprint(self.data_hash, list(self.choices.matrices), torch.__version__)
+        self.gradients = self.cache / f"sensitivity-{measured[:16]}"
+
+    def file(self, ending: str) -> Path:
+        return self.folder / f"{self.name}_{ending}"
+
+    def is_given(self, path: Path) -> bool:
+        """Whether this is the recipe file that the run reads."""
+        recipe = self.settings.recipe
+        return recipe is not None and path.resolve() == user_path(recipe).resolve()
+
+    @cached_property
+    def calibration(self) -> Frames:
+        return self.frames(self.sources.config, held_out=False)
+
+    def frames(self, config: Mapping[str, Any], held_out: bool) -> Frames:
+        """One of the two sets, as the model of `config` prepares it."""
+        sources = self.sources
+        samples = sources.holdout if held_out else sources.calibration
+        assert samples is not None
+        indices = sources.unseen if held_out else None
+        return Frames(samples, processors(config, samples), self.settings.batch_size, indices)
 
     @property
     def size(self) -> int:
@@ -72,8 +105,6 @@ class Plan:
     def described(self, recipe: Recipe | None) -> dict[str, Any]:
         """Without a recipe, what is known before the types are chosen."""
         settings, sources, choices = self.settings, self.sources, self.choices
-        sets = zip((sources.calibration, sources.holdout), sources.counts, strict=True)
-        calibration, holdout = (_described(samples, count) for samples, count in sets)
         bits: float | None
         if recipe:
             table, bits = recipe.types.get(choices.table), choices.bits_per_weight(recipe.types)
@@ -86,8 +117,8 @@ class Plan:
             "name": self.name,
             "family": self.model.family,
             "checkpoint": {k: self.original[k] for k in ("location", "commit", "fingerprint")},
-            "set": calibration,
-            "holdout": holdout,
+            "set": _described(sources.calibration, sources.counts[0], with_episodes=True),
+            "holdout": _described(sources.holdout, sources.counts[1]),
             "seed": settings.seed,
             "type": None if settings.in_place_of_type else settings.type,
             "bits": settings.bits,
@@ -100,10 +131,21 @@ class Plan:
             "exceptions": dict(recipe.exceptions) if recipe else {},
             "bits_per_weight": bits,
             "original_bytes": self.model.checkpoint.weight_bytes(),
+            "unread_bytes": unread_bytes(choices.tensors, choices.read | self.always_read),
             "recipe": self.hash,
         }
 
-    def _settle_types(self) -> Recipe | Budget:
+    def _provenance_bytes(self, notes: Sequence[object]) -> int:
+        """Room in the manifest. Texts get it in whole steps, so that the length of a path or a
+        command changes a budget only if it is unusually long."""
+        calibration, holdout = self.sources.calibration, self.sources.holdout
+        texts = [self.original, self.options, self.settings.recipe, self.settings.name, *notes]
+        texts += [_described(calibration, 0), _described(holdout, 0)]
+        steps = math.ceil((len(json.dumps([texts], indent=1)) + _FIGURES_BYTES) / _TEXT_BYTES)
+        episodes = calibration.record.num_episodes if calibration else self.sources.counts[0]
+        return steps * _TEXT_BYTES + _EPISODE_BYTES * (episodes or 0)
+
+    def _settle_types(self, provenance_bytes: int) -> Recipe | Budget:
         settings, network = self.settings, self.model.network()
         check_weights(network)
         table = block_type(settings.table or _USUAL_TABLE).name
@@ -111,7 +153,9 @@ class Plan:
         parts = parts_named(asked, network) if asked else settings.parts
         self.choices = choices = Choices(self.model, network, parts, self.targets)
         self.files = small_files(self.model)
-        self._besides = bytes_besides_weights(choices, self.files, self.always_read)
+        self._besides = provenance_bytes + bytes_besides_weights(
+            choices, self.files, self.always_read
+        )
         if asked:
             if settings.table:
                 asked.pop(choices.table, None)
@@ -132,8 +176,10 @@ class Plan:
         base = self.model.base and self.model.base.describe()["fingerprint"]
         data = fingerprint(
             [__version__, original["fingerprint"], original["commit"], base, self.options],
+            fingerprint_code(type(self.model)),
             samples and samples.fingerprint(),
-            [self.runtime.device.split(":")[0], self.runtime.dtype, self.settings.seed],
+            [self.runtime.device.split(":")[0], self.runtime.dtype],
+            [self.settings.seed, self.settings.batch_size],
         )
         if isinstance(asked, Recipe):
             types, budget = asked.types, None
@@ -143,38 +189,34 @@ class Plan:
         how = [self.method, self.damping, list(map(checksum, encoders))]
         return data, fingerprint(data, self.choices.parts, types, budget, how)
 
-    def _check_place(self) -> bool:
-        """Whether the policy is there already. Anything else in its place is an error."""
+    def _require_original_elsewhere(self) -> None:
         places = [self.policy, *(self.folder / name for name in self.targets)]
-        read = [Path(files.label) for files in (self.model.checkpoint, self.model.base) if files]
+        sources = (self.model.checkpoint, self.model.checkpoint.adapted, self.model.base)
+        read = [Path(files.label) for files in sources if files]
         for place in places:
             if any(original.resolve().is_relative_to(place.resolve()) for original in read):
                 raise CalibError(
                     f"{place} holds the checkpoint that is being read. Choose another output_dir."
                 )
-        if self.settings.overwrite:
-            return False
-        with suppress(CalibError, OSError):
-            if read_manifest(self.policy / MANIFEST).provenance["recipe"] == self.hash:
-                with suppress(CalibError):
-                    return bool(verify_compact(self.policy))
-                return False
-        if taken := next(filter(Path.exists, [*places, self.figures]), None):
-            raise CalibError(
-                f"{taken} exists and was made from other inputs. Choose another output_dir, "
-                "or replace it with overwrite=true."
-            )
-        return False
 
 
-def _described(samples: CalibrationSet | None, frames: int) -> dict[str, Any] | None:
+def _described(
+    samples: CalibrationSet | None, frames: int, with_episodes: bool = False
+) -> dict[str, Any] | None:
+    """`calib evaluate` leaves out the episodes that are listed, wherever it meets them."""
     if samples is None:
         return {"frames": frames} if frames else None
-    datasets = samples.record.provenance.datasets
+    datasets = []
+    for dataset in samples.record.provenance.datasets:
+        episodes = {number: episode.fingerprint for number, episode in dataset.episodes.items()}
+        listed = {"episodes": episodes} if with_episodes else {}
+        datasets.append(
+            {"location": dataset.location, "fingerprint": dataset.fingerprint, **listed}
+        )
     return {
         "frames": frames,
         "episodes": samples.record.num_episodes,
         "id": samples.record.set.id,
         "location": str(samples.path),
-        "datasets": [{"location": d.location, "fingerprint": d.fingerprint} for d in datasets],
+        "datasets": datasets,
     }

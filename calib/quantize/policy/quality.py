@@ -19,6 +19,7 @@ from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.policy.weights import Stored, release, streamed
+from calib.quantize.holdout import action_columns
 from calib.quantize.policy.frames import Frames
 from calib.quantize.policy.stacks import find_stacks, remembering, replacing
 
@@ -127,7 +128,8 @@ def _answers(
         advance(len(batch))
     if not all(np.isfinite(answer).all() for answer in answers):
         raise CalibError(
-            "The policy gives NaN or infinity. Choose a larger type, or check its weights."
+            "The policy gives NaN or infinity on the holdout. Check the checkpoint's statistics "
+            "and the data, or choose a larger type."
         )
     return answers
 
@@ -147,7 +149,8 @@ def _breakdown(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -
     typical = np.sqrt(np.mean([np.square(one, dtype=np.float64).sum() for one in exact])) or 1
     errors = [float(np.linalg.norm(a - b) / typical) for a, b in zip(rough, exact, strict=True)]
     worst = np.argsort(errors)[::-1][:_WORST_SHOWN].tolist()
-    return {
+    of_actions = _by_kind(rough, exact, frames) if answer == "actions" else {}
+    return of_actions | {
         "answer": answer,
         "relative_action_error": relative_error(rough, exact),
         "action_error": float(apart.mean()) if answer == "actions" else None,
@@ -158,8 +161,22 @@ def _breakdown(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -
             task: relative_error([rough[n] for n in own], [exact[n] for n in own])
             for task, own in sorted(by_task.items())
         },
-        "worst_frames": [_described(rows[n]) | {"index": n, "error": errors[n]} for n in worst],
+        "worst_frames": [
+            _described(rows[n]) | {"index": frames.indices[n], "error": errors[n]} for n in worst
+        ],
     }
+
+
+def _by_kind(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -> dict[str, Any]:
+    """The gripper is judged on its own scale, which may be far smaller or larger than the arm's."""
+    names, grippers = action_columns(frames.samples, width := exact[0].shape[-1])
+    kinds = {"motion": [n for n in range(width) if n not in grippers], "gripper": grippers}
+    errors = {
+        kind: relative_error([a[..., columns] for a in rough], [b[..., columns] for b in exact])
+        for kind, columns in kinds.items()
+        if grippers and columns
+    }
+    return {"action_names": names, "error_by_kind": errors}
 
 
 def _described(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 from calib.base.errors import CalibError, suggest
 from calib.contracts.tensor_index import PARTS, Part
 from calib.files.documents import parse_object, read_text
-from calib.files.publishing import written_whole
 from calib.nn.blocks import TYPES
 from calib.nn.network import Network
 from calib.quantize.policy.recipe import Choices, Recipe, Types, matrices
@@ -17,10 +16,9 @@ Asked = dict[str, str | None]
 """None keeps a tensor as the checkpoint stores it."""
 
 
-def write_recipe(path: Path, choices: Choices, types: Types) -> None:
+def recipe_text(choices: Choices, types: Types) -> str:
     asked = {name: types.get(name) for name in (*choices.matrices, choices.table)}
-    with written_whole(path) as draft:
-        draft.write_text(json.dumps(asked, indent=2) + "\n", "utf-8")
+    return json.dumps(asked, indent=2) + "\n"
 
 
 def read_recipe(path: Path, network: Network) -> Asked:

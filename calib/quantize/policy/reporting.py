@@ -1,81 +1,84 @@
-"""What `calib quantize` adds to a compact policy: its success, its page, and how to run it."""
+"""What `calib quantize` adds to a compact policy: its targets, its page and its success."""
 
 import json
 import shlex
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from calib.base.errors import CalibError
+from calib.base.errors import CalibError, shortlist
+from calib.base.runtime import Runtime
 from calib.evaluate.results import Progress
-from calib.files.documents import read_json
-from calib.files.publishing import written_whole
-from calib.quantize.policy import pipeline
+from calib.files.code import fingerprint_code
+from calib.policy.recognition import open_model
+from calib.quantize.drafts import drafting
+from calib.quantize.outputs import Outputs
 from calib.quantize.policy.page import render_page
-from calib.quantize.policy.success import measure_success, require_playable
+from calib.quantize.policy.plan import Plan
+from calib.quantize.policy.success import measure_success
 from calib.quantize.result import Result
-from calib.quantize.settings import QuantizeSettings
 
 
-def quantize_and_report(
-    settings: QuantizeSettings, command: str, in_sweep: bool, report: Progress
-) -> Result:
-    if settings.simulator:
-        require_playable(settings)
-    result = pipeline.quantize(settings, command, in_sweep)
-    if settings.dry_run:
-        return result
-    assert result.quality is not None
-    quality, folder = result.quality, result.policy.parent
-    quality |= _how_to_run(result.policy)
-    for key in ("success_rate", "success"):  # A rerun keeps what the same policy achieved.
-        quality.setdefault(key, None)
-    _remove_outdated(folder, result.name, quality)
-    result.files["report"] = folder / f"{result.name}_quality.html"
-    if settings.simulator:
-        _write(result, quality)  # Playing takes long, and may be interrupted.
-        evaluation = measure_success(settings, result, quality, report)
-        quality |= {"success_rate": evaluation.success_rate, "success": evaluation.document()}
-        quality["warnings"] = list(dict.fromkeys([*quality["warnings"], *evaluation.warnings]))
-    if quality["success"] and (films := folder / f"{result.name}_evaluation.html").is_file():
-        result.files["episodes"] = films
-    _write(result, quality)
-    return result
-
-
-def _how_to_run(policy: Path) -> dict[str, str]:
+def how_to_run(policy: Path) -> dict[str, str]:
     return {
         "load": f"policy = calib.load_policy({str(policy)!r})",
         "run": shlex.join(["calib", "serve", f"model.checkpoint={policy}"]),
     }
 
 
-def _write(result: Result, quality: dict[str, Any]) -> None:
-    with written_whole(result.files["report"]) as draft:
-        draft.write_text(render_page(result), "utf-8", "replace")
-    with written_whole(result.files["figures"]) as draft:
-        draft.write_text(json.dumps(quality, indent=2), "utf-8")
+def write_target(plan: Plan, outputs: Outputs, name: str) -> list[str]:
+    """Gives the notes on how to run it. One that is up to date is not written again."""
+    target, folder = plan.targets[name], plan.folder / name
+    about: dict[str, object] = {"code": fingerprint_code(type(target))}
+    is_current = outputs.is_current(name) and outputs.about(name)["code"] == about["code"]
+    if plan.settings.overwrite or not is_current:
+        with drafting(folder, place=partial(outputs.place, name=name, about=about)) as draft:
+            draft.mkdir()
+            compact = open_model({"plugin": "auto", "checkpoint": str(plan.policy)})
+            about["notes"] = target.write(compact, plan.model, draft)
+            outputs.require_unchanged(name)
+            _require_no_rivals(outputs, name, draft)
+    notes = outputs.about(name)["notes"]
+    return [note.replace("{folder}", shlex.quote(str(folder))) for note in notes]
 
 
-def _remove_outdated(folder: Path, name: str, quality: dict[str, Any]) -> None:
-    """A folder holds one policy, and the reports of one that was replaced would pass for its."""
-    for figures in folder.glob("*_quality.json"):
-        stem = figures.name.removesuffix("_quality.json")
-        earlier = quality if stem == name else _document(figures)
-        is_outdated = "family" in earlier and earlier.get("recipe") != quality["recipe"]
-        if is_outdated:
-            _remove(folder, f"{stem}_quality")
-        command = _document(folder / f"{stem}_evaluation.json").get("command", "")
-        if (is_outdated or not earlier.get("success")) and "calib quantize" in command:
-            _remove(folder, f"{stem}_evaluation")
+def _require_no_rivals(outputs: Outputs, name: str, draft: Path) -> None:
+    """The user's files stay, and a runtime might read its weights or settings from one of them."""
+    own = {path.name for path in draft.iterdir() if path.is_file()}
+    kinds = {Path(file).suffix for file in own}
+    staying = (file for file in map(Path, outputs.foreign(name)) if file.parent == Path(name))
+    if rivals := sorted(f.name for f in staying if f.suffix in kinds and f.name not in own):
+        raise CalibError(
+            f"{outputs.folder / name} holds {shortlist(rivals, 3)}, which calib did not write and "
+            "which could be loaded in place of its files. Move it away, and run this again."
+        )
 
 
-def _document(path: Path) -> dict[str, Any]:
-    with suppress(CalibError, OSError):
-        return read_json(path)
-    return {}
+def write_figures(result: Result, outputs: Outputs) -> None:
+    outputs.write(result.files["figures"].name, json.dumps(result.quality, indent=2))
 
 
-def _remove(folder: Path, stem: str) -> None:
-    for suffix in (".html", ".json"):
-        (folder / f"{stem}{suffix}").unlink(missing_ok=True)
+def write_reports(
+    plan: Plan, result: Result, outputs: Outputs, playing: list[Runtime], progress: Progress
+) -> None:
+    """`playing` are the runtimes in which success may be measured, if it is to be."""
+    assert result.quality is not None
+    quality, films = result.quality, plan.file("evaluation.html")
+    evaluation_files = (films.name, plan.file("evaluation.json").name)
+    if playing:
+        _write(plan, result, outputs)  # Playing takes long, and may be interrupted.
+        with drafting(plan.file("evaluation"), place=lambda draft: None) as draft:
+            evaluation = measure_success(plan, quality["command"], playing, draft, progress)
+            for name in evaluation_files:
+                outputs.write(name, (draft / name).read_text("utf-8"))
+        quality |= {"success_rate": evaluation.success_rate, "success": evaluation.document()}
+        quality["warnings"] = list(dict.fromkeys([*quality["warnings"], *evaluation.warnings]))
+    for name in () if quality["success"] else evaluation_files:
+        outputs.remove(name)
+    if quality["success"] and films.is_file():
+        result.files["episodes"] = films
+    _write(plan, result, outputs)
+
+
+def _write(plan: Plan, result: Result, outputs: Outputs) -> None:
+    write_figures(result, outputs)
+    result.files["report"] = outputs.write(plan.file("quality.html").name, render_page(result))

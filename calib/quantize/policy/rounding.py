@@ -15,7 +15,7 @@ from calib.nn.kernels import times_transposed
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.weights import read_tensor, release, streamed
-from calib.quantize.ggml import WIDEST, InputStatistics, decode, gram_matrix, round_matrix
+from calib.quantize.ggml import WIDEST, InputStatistics, decode, gram_matrix, naming, round_matrix
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.frames import Frames
 from calib.quantize.policy.recipe import Types, matrices
@@ -105,7 +105,8 @@ class Rounding:
 
     def _nearest(self, name: str) -> Tensor:
         weight = read_tensor(self.model.tensors.stored(name)).to(self.device)
-        return round_matrix(weight, self.types[name])
+        with naming(name):
+            return round_matrix(weight, self.types[name])
 
 
 @dataclass
@@ -134,7 +135,9 @@ class _Blocks:
                     round_matrix(weight, self.types[name], importance=torch.as_tensor(energy))
                     for name, weight in zip(group, weights, strict=True)
                 )
-            for name, weight, packed in zip(group, weights, made, strict=True):
+            for name, weight in zip(group, weights, strict=True):
+                with naming(name):
+                    packed = next(made)
                 weight.copy_(decode(packed, self.types[name], weight.shape[1]))
                 yield name, packed
 

@@ -7,7 +7,7 @@ signs, whose products are on average those of all the rows.
 """
 
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,11 +25,12 @@ from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.model import Inputs
 from calib.files.arrays import index_safetensors
-from calib.files.publishing import written_whole
+from calib.files.publishing import holding, written_whole
 from calib.nn.network import Network
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
 from calib.policy.weights import release, streamed
+from calib.quantize.drafts import is_intact, note_checksum
 from calib.quantize.policy.frames import Frames
 
 _SUMS, _MOST_SUMS_A_FRAME = 4096, 32
@@ -70,28 +71,41 @@ def measure_sensitivity(
     seed: int,
     folder: Path,
 ) -> Sensitivity:
-    """Of these matrices and the token table. Batches that are in `folder` are not run again."""
+    """Of these matrices and the token table. Batches that are intact in `folder` are kept."""
     files = [folder / f"{number}.safetensors" for number in range(len(frames.spans))]
-    if waiting := [number for number, file in enumerate(files) if not file.is_file()]:
-        network = streamed(model.network("calibrate"), runtime)
-        for block in map(network.get_submodule, network.blocks):
-            block.forward = partial(_run_twice, block.forward)
-        total = sum(len(frames.spans[number]) for number in waiting)
-        with progress("Effects on the action", total, "frame") as bar:
-            for number in waiting:
-                batch = [frames.inputs(index) for index in frames.spans[number]]
-                found = _measure(network, batch, names, len(frames), [seed, number])
-                with written_whole(files[number]) as draft:
-                    save_file(found, draft)
-                bar.update(len(batch))
-        release(network)
+    with holding(folder, ".lock", "Waiting for another run that measures these gradients."):
+        if waiting := [number for number, file in enumerate(files) if not is_intact(file)]:
+            network = streamed(model.network("calibrate"), runtime)
+            for block in map(network.get_submodule, network.blocks):
+                block.forward = partial(_run_twice, block.forward)
+            total = sum(len(frames.spans[number]) for number in waiting)
+            with progress("Effects on the action", total, "frame") as bar:
+                for number in waiting:
+                    batch = [frames.inputs(index) for index in frames.spans[number]]
+                    found = _measure(network, batch, names, len(frames), [seed, number])
+                    with written_whole(files[number]) as draft:
+                        save_file(found, draft)
+                    note_checksum(files[number])
+                    bar.update(len(batch))
+            release(network)
     return Sensitivity(files)
+
+
+def sensitivity_bytes(shapes: Iterable[tuple[int, ...]], frames: int) -> int:
+    """About what the sketches of matrices of these shapes take on disk, in bfloat16."""
+    widths = sum(outputs + min(inputs, _COLUMNS) for outputs, inputs in shapes)
+    return 2 * widths * frames * _sums_a_frame(frames)
+
+
+def _sums_a_frame(frames: int) -> int:
+    return min(_MOST_SUMS_A_FRAME, max(1, _SUMS // frames))
 
 
 def _run_twice(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     # No weight takes a gradient, so the graph starts at the first block's input.
     x = x if x.requires_grad else x.detach().requires_grad_()
-    return checkpoint(partial(forward, **kwargs), x, *args, use_reentrant=False)
+    again = partial(forward, **kwargs)
+    return checkpoint(again, x, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass
@@ -168,7 +182,7 @@ def _measure(
 ) -> dict[str, Tensor]:
     layers = {name: network.get_submodule(name.removesuffix(".weight")) for name in names}
     layers[network.tensors.table] = network.table
-    sums, watchers = len(batch) * min(_MOST_SUMS_A_FRAME, max(1, _SUMS // frames)), {}
+    sums, watchers = len(batch) * _sums_a_frame(frames), {}
     with ExitStack() as hooks:
         for name, layer in layers.items():
             random = np.random.default_rng([*seed, zlib.crc32(name.encode())])

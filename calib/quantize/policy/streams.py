@@ -39,14 +39,14 @@ class Stream:
         for number, batch in enumerate(self._frames.batches()):
             calls = self._record(through or self.network, batch, number)
             self._save(self._rows_name, number, [x for x, *_ in calls[stack.blocks[0]]])
-            self._save("arguments", number, {b: [c[1:] for c in own] for b, own in calls.items()})
+            arguments = {block: [call[1:] for call in own] for block, own in calls.items()}
+            self._save(self._arguments_name, number, arguments)
 
     def calls(self, block: str, number: int) -> list[Callable[[], Tensor]]:
         """Each of a batch's calls of a block of the stack, ready to be made."""
         module = self.network.get_submodule(block)
-        pairs = zip(
-            self._load(self._rows_name, number), self._load("arguments", number)[block], strict=True
-        )
+        arguments = self._load(self._arguments_name, number, mapped=True)[block]
+        pairs = zip(self._load(self._rows_name, number), arguments, strict=True)
         return [partial(module, x, *args, **kwargs) for x, (args, kwargs) in pairs]
 
     def layer(self, matrix: str) -> nn.Linear:
@@ -74,15 +74,18 @@ class Stream:
 
     def kept(self, matrix: str) -> Iterator[Tensor]:
         """The same for a matrix whose inputs were kept in the last advance."""
-        return (self._load("kept", number)[matrix] for number in range(len(self._frames.spans)))
+        name = f"kept{self._kept.index(matrix)}"
+        return (self._load(name, number) for number in range(len(self._frames.spans)))
 
     def advance(self, block: str, keeping: Sequence[str] = ()) -> None:
+        self._kept = keeping
         for number in range(len(self._frames.spans)):
             with self._watching(keeping) as seen:
                 outputs = [call() for call in self.calls(block, number)]
             if not all(output.sum().isfinite() for output in outputs):
                 raise CalibError(f"{block} gives NaN or infinity. Check the checkpoint's weights.")
-            self._save("kept", number, {matrix: _as_rows(own) for matrix, own in seen.items()})
+            for position, matrix in enumerate(keeping):
+                self._save(f"kept{position}", number, _as_rows(seen[matrix]))
             self._save(self._rows_name, number, outputs)
         leaves_keys = self.network.keeps_cache and block in self.network.parts["language"]
         if block == self._stack.blocks[-1] and not (self._stack.in_a_loop or leaves_keys):
@@ -91,6 +94,10 @@ class Stream:
     @property
     def _rows_name(self) -> str:
         return self._stack.blocks[-1]
+
+    @property
+    def _arguments_name(self) -> str:
+        return f"{self._rows_name}.arguments"
 
     @contextmanager
     def _watching(
@@ -140,14 +147,14 @@ class Stream:
         return calls
 
     def _save(self, name: str, number: int, value: object) -> None:
-        draft = self._folder / "draft"  # The old file may still be mapped.
-        with draft.open("wb") as file:  # torch's own writer hides that a disk is full.
+        # Given a path, torch would hide that a disk is full.
+        with (self._folder / f"{name}.{number}").open("wb") as file:
             torch.save(value, file)
-        draft.replace(self._folder / f"{name}.{number}")
 
-    def _load(self, name: str, number: int) -> Any:
+    def _load(self, name: str, number: int, mapped: bool = False) -> Any:
+        """Only a file that is written once may be mapped, since Windows cannot then replace it."""
         # This process wrote the pickle, into a folder that it made.
-        return torch.load(self._folder / f"{name}.{number}", weights_only=False, mmap=True)
+        return torch.load(self._folder / f"{name}.{number}", weights_only=False, mmap=mapped)
 
 
 def _as_rows(inputs: Sequence[Tensor]) -> Tensor:

@@ -1,45 +1,67 @@
 """A compact policy against its original in a simulator, as `calib evaluate` would play them."""
 
-from collections.abc import Mapping
+import shlex
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 from calib.base import registry
-from calib.base.runtime import resolve_runtime
+from calib.base.exhaustion import FullMemoryError
+from calib.base.notices import log
+from calib.base.runtime import Runtime
 from calib.evaluate.closed_loop import ClosedLoop
-from calib.evaluate.pipeline import evaluate
+from calib.evaluate.pipeline import evaluate, evaluation_runtime
 from calib.evaluate.results import ClosedEvaluation, Progress
 from calib.evaluate.settings import EvaluateSettings
+from calib.policy.memory import require_memory
 from calib.policy.recognition import open_model
 from calib.quantize.policy.inputs import named_model
-from calib.quantize.result import Result
+from calib.quantize.policy.plan import Plan
 from calib.quantize.settings import QuantizeSettings
 
 
-def require_playable(settings: QuantizeSettings) -> None:
-    """Refuse a simulator that does not fit the policy, or cannot start, before any rounding."""
+def ways_to_play(settings: QuantizeSettings) -> list[Runtime]:
+    """From the most exact and quickest runtime to the one that takes the least memory.
+
+    A simulator that does not fit the policy or cannot start, and an original that does not fit
+    the device, are refused here, before any rounding.
+    """
     assert settings.simulator
     simulator = registry.build("simulator", settings.simulator)
     config = named_model(settings)
     model = open_model(config)
     if model.robot_option and model.robots and not config.get(model.robot_option):
         model = open_model(config | {model.robot_option: model.robots[0]})  # The data will choose.
-    loop = ClosedLoop(simulator, model, None, resolve_runtime(settings.device, "float32", "auto"))
+    keys = settings.model_dump(include={"device", "batch_size"})
+    best = evaluation_runtime(EvaluateSettings(model=config, dtype=settings.report_dtype, **keys))
+    runtimes = [best, replace(best, dtype="bfloat16")] if settings.dtype == "auto" else [best]
+    require_memory(model.network(), runtimes[-1])
+    loop = ClosedLoop(simulator, model, None, runtimes[-1])
     with closing(simulator.open(next(iter(loop.protocol["instructions"])))):
-        return
+        sizes = [best.batch_size >> n for n in range(best.batch_size.bit_length())]
+        return [replace(runtime, batch_size=size) for runtime in runtimes for size in sizes]
 
 
 def measure_success(
-    settings: QuantizeSettings, result: Result, quality: Mapping[str, Any], report: Progress
+    plan: Plan, command: str, runtimes: list[Runtime], folder: Path, report: Progress
 ) -> ClosedEvaluation:
-    """Writes the evaluation's own two files beside the report."""
-    asked = EvaluateSettings(
-        model={"plugin": "auto", "checkpoint": str(result.policy)},
-        simulator=settings.simulator,
-        device=quality["device"],
-        dtype=quality["dtype"],
-        name=result.name,
-        output_dir=str(result.policy.parent),
-        overwrite=True,
+    """In the first runtime that fits. The evaluation's own two files go into `folder`."""
+    for runtime in runtimes:
+        asked = EvaluateSettings(
+            model={"plugin": "auto", "checkpoint": str(plan.policy)},
+            simulator=plan.settings.simulator,
+            device=runtime.device,
+            dtype=runtime.dtype,
+            batch_size=runtime.batch_size,
+            name=plan.name,
+            output_dir=str(folder),
+        )
+        try:
+            return evaluate(asked, command=command, report=report)
+        except FullMemoryError:
+            log.info("Playing %d at a time in %s does not fit.", runtime.batch_size, runtime.dtype)
+    again = shlex.join(["calib", "evaluate", f"model.checkpoint={plan.policy}"])
+    raise FullMemoryError(
+        f"The policy is finished, but {runtimes[0].device} has too little memory to play it and "
+        f"its original. Free some, or play it elsewhere: {again} simulator=…"
     )
-    return evaluate(asked, command=quality["command"], report=report)

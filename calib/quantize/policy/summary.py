@@ -58,6 +58,9 @@ def _short(checkpoint: Mapping[str, Any]) -> str:
 
 def errors_beside_yardsticks(quality: Quality) -> dict[str, float]:
     found = {"this policy": quality["relative_action_error"]}
+    found |= {
+        f"its {kind} alone": error for kind, error in quality.get("error_by_kind", {}).items()
+    }
     for key, title in _YARDSTICKS.items():
         is_itself = key == "plain" and quality["method"] == "plain"
         if quality["yardsticks"][key] is not None and not is_itself:
@@ -67,6 +70,17 @@ def errors_beside_yardsticks(quality: Quality) -> dict[str, float]:
 
 def error_table(title: str, errors: Mapping[str, float], measure: str = "error") -> Table:
     return Table([title, measure], [[name, f"{error:#.3g}"] for name, error in errors.items()])
+
+
+def dropped(quality: Quality) -> str:
+    """So that the saving is not all taken for the rounding's."""
+    unread, whole = quality["unread_bytes"], quality["original_bytes"]
+    if not unread:
+        return ""
+    return (
+        f"Of the original's {format_size(whole)}, {format_size(unread)} are tensors that acting "
+        "never reads. They are dropped, not rounded."
+    )
 
 
 def cost_table(quality: Quality) -> Table:
