@@ -13,8 +13,8 @@ from calib.files.checkpoint import Checkpoint
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model, resolve_model
 
-_OPEN = (None, "auto")
-_WHICH = ("plugin", "checkpoint", "revision")
+_NOT_SET = (None, "auto")
+_NAMING_THE_POLICY = ("plugin", "checkpoint", "revision")
 
 
 def open_policies(
@@ -44,7 +44,7 @@ def _open(config: Mapping[str, Any], usual: Mapping[str, Any]) -> PolicyModel:
         key: value
         for key, value in usual.items()
         if getattr(model.options, key, value) != value
-        and config.get(key) in _OPEN
+        and config.get(key) in _NOT_SET
         and f"model.{key}" not in made_with
     }
     return open_model({**config, **unset}) if unset else model
@@ -103,7 +103,7 @@ def _all_options(model: PolicyModel) -> dict[str, Any]:
 
 def _chosen_options(config: Mapping[str, Any], model: PolicyModel) -> dict[str, Any]:
     """The `model.*` keys that say more than the policy's files do, such as which robot it is."""
-    chosen = {k: v for k, v in config.items() if v is not None and k not in _WHICH}
+    chosen = {k: v for k, v in config.items() if v is not None and k not in _NAMING_THE_POLICY}
     if config["plugin"] == "auto":
         return chosen
     defaults = {key: field.default for key, field in type(model.options).model_fields.items()}

@@ -69,10 +69,13 @@ def _gather(name: str, path: Path, sources: dict[str, str]) -> None:
             sources[f"{top}=="] = " ".join(sorted(map(version, _distributions().get(top, ()))))
 
 
-def _gather_under(folder: Path, dotted: list[str], skipped: int, sources: dict[str, str]) -> None:
-    """Importing a module also runs the `__init__.py` of each package that it lies in."""
-    for end in range(skipped + 1, len(dotted) + 1):
-        place = folder.joinpath(*dotted[skipped:end])
+def _gather_under(folder: Path, dotted: list[str], start: int, sources: dict[str, str]) -> None:
+    """Importing a module also runs the `__init__.py` of each package that it lies in.
+
+    `folder` stands for the first `start` parts of the dotted name.
+    """
+    for end in range(start + 1, len(dotted) + 1):
+        place = folder.joinpath(*dotted[start:end])
         for file in filter(Path.is_file, (place / "__init__.py", place.with_suffix(".py"))):
             _gather(".".join(dotted[:end]), file, sources)
 
