@@ -65,11 +65,13 @@ def _describe_input(
 
 def _checkpoint_summary(location: str, not_a_dataset: CalibError) -> dict[str, Any]:
     from calib.policy.description import describe_checkpoint
+    from calib.policy.recognition import NotACheckpointError, UnknownModelError
 
     try:
         return describe_checkpoint(location)
     except CalibError as error:
-        if (user_path(location) / "config.json").exists():
+        is_unsure = isinstance(error, NotACheckpointError) or not user_path(location).exists()
+        if isinstance(error, UnknownModelError) or not is_unsure:
             raise
         raise CalibError(
             f"{location} is neither a set, a dataset nor a checkpoint.\n"

@@ -68,7 +68,8 @@ class Job:
         quotas = [part.episodes for part in settings.parts]
         self.plan = Plan(self.feeds, self.sampler, settings.seed, quotas)
         self._examples = self._probe()
-        checkpoints = filter(None, (self.model.checkpoint, self.model.base))
+        own = self.model.checkpoint
+        checkpoints = filter(None, (own, own and own.adapted, self.model.base))
         self._checkpoints = [(files.source, files.describe()) for files in checkpoints]
         self._weights = [
             source.path(name)

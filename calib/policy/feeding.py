@@ -16,7 +16,7 @@ def open_feed(model: Model, dataset: Dataset, *, for_acting: bool) -> Feed:
     feed = model.feed(dataset)
     absent = model.options.absent_cameras if isinstance(model.options, PolicyOptions) else None
     if isinstance(feed, PolicyFeed):
-        _settle_cameras(feed, absent or (), for_acting)
+        _settle_cameras(feed, absent, for_acting)
     elif absent:
         raise CalibError("This model is not a policy, so leave out model.absent_cameras.")
     if doubt := feed.dataset.colour_doubt(feed.cameras.values()):
@@ -24,7 +24,7 @@ def open_feed(model: Model, dataset: Dataset, *, for_acting: bool) -> Feed:
     return feed
 
 
-def _settle_cameras(feed: PolicyFeed, absent: Sequence[str], for_acting: bool) -> None:
+def _settle_cameras(feed: PolicyFeed, absent: Sequence[str] | None, for_acting: bool) -> None:
     """Drop the cameras that are named as absent, and refuse a dataset that lacks another.
 
     A base model lists more cameras than most robots have, and fine-tuning masks the rest. So a

@@ -74,20 +74,25 @@ def _traits(samples: CalibrationSet) -> dict[str, Any]:
     }
 
 
-def shared_episodes(a: CalibrationSet, b: CalibrationSet) -> int:
-    """Counted by content, so a copy of an episode in another split or dataset counts too."""
-    known = {mark for marks in _episode_marks(b) for mark in marks}
-    return len({marks[0] for marks in _episode_marks(a) if known.intersection(marks)})
+def shared_episodes(a: CalibrationSet, b: CalibrationSet) -> set[tuple[str, int]]:
+    """The dataset and number of each episode of `b` that `a` has too.
+
+    Episodes are told by their content, so a copy in another split or dataset counts.
+    """
+    known = {mark for marks in _episode_marks(a).values() for mark in marks}
+    return {episode for episode, marks in _episode_marks(b).items() if marks & known}
 
 
-def _episode_marks(samples: CalibrationSet) -> Iterator[list[str]]:
+def _episode_marks(samples: CalibrationSet) -> dict[tuple[str, int], set[str]]:
     """For each episode, the fingerprint of its content and its place in its dataset.
 
     Where a dataset had no signals, calib 1.1 and earlier recorded a fingerprint of the episode's
     length alone, and only the place can be compared.
     """
+    marks = {}
     for dataset in samples.record.provenance.datasets:
         for number, episode in dataset.episodes.items():
+            content = {episode.fingerprint} - {fingerprint(episode.length, "")}
             place = f"{dataset.fingerprint} {dataset.split} {number}"
-            is_blank = episode.fingerprint == fingerprint(episode.length, "")
-            yield [place] if is_blank else [episode.fingerprint, place]
+            marks[dataset.name, int(number)] = content | {place}
+    return marks

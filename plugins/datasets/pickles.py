@@ -1,22 +1,18 @@
-"""Reads pickles as data. No class or function that a pickle names is ever imported or called.
+"""Reads the pickles of RLBench and IRASim as data, with stand-ins for the classes that they name.
 
 NumPy's names get stand-ins too, because its own unpickling trusts the sizes and flags it is given.
 """
 
-import io
-import pickle
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from calib.base import limits
 from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
-
-_TUPLE_ITEMS = 10_000
+from calib.files.pickles import unpickle
 
 
 class Record:
@@ -66,12 +62,11 @@ _STAND_INS: dict[str, Any] = {
 def load_pickle(path: Path) -> Any:
     """Plain values, `Record`s, and arrays that `numbers` opens."""
     limits.require_within(path.stat().st_size, limits.DOCUMENT_BYTES, f"The size of {path}")
-    try:
-        return _Unpickler(io.BytesIO(path.read_bytes())).load()
-    except DamagedDataError as error:
-        raise DamagedDataError(f"{path} is refused: {error}") from None
-    except Exception as error:  # Bad opcodes raise nearly anything.
-        raise DamagedDataError(f"{path} is not a readable pickle ({error!r}).") from None
+    return unpickle(path.read_bytes(), _stand_in, str(path))
+
+
+def _stand_in(name: str) -> Any:
+    return _STAND_INS.get(name.replace("numpy._core", "numpy.core"))
 
 
 def numbers(value: Any) -> Array:
@@ -88,44 +83,3 @@ def numbers(value: Any) -> Array:
     except (AttributeError, TypeError, ValueError, OverflowError):
         pass
     raise DamagedDataError(f"the pickle has a {type(value).__name__} where numbers belong.")
-
-
-def _bounded(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Hashing a tuple follows all of it, so a deep or self-multiplying one could crash or hang."""
-
-    def load_tuple(unpickler: Any) -> None:
-        load(unpickler)
-        level, items = [unpickler.stack[-1]], 0
-        for _ in range(limits.NESTING):
-            level = [item for parent in level for item in parent if isinstance(item, tuple)]
-            if (items := items + sum(map(len, level))) > _TUPLE_ITEMS:
-                break
-            if not level:
-                return
-        raise DamagedDataError("it nests tuples too deeply.")
-
-    return load_tuple
-
-
-def _load_bytearray(unpickler: Any) -> None:
-    """The stock reader allocates the claimed length before it reads."""
-    unpickler.append(unpickler.read(int.from_bytes(unpickler.read(8), "little")))
-
-
-class _Unpickler(pickle._Unpickler):
-    """The Python implementation, since the C one sizes its tables by numbers in the file."""
-
-    dispatch: ClassVar[dict[int, Any]] = {
-        **pickle._Unpickler.dispatch,
-        **{
-            code: _bounded(pickle._Unpickler.dispatch[code])
-            for code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
-        },
-        pickle.BYTEARRAY8[0]: _load_bytearray,
-    }
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = _STAND_INS.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
-        if found is None:
-            raise DamagedDataError(f"it names {module}.{name}, which is not plain data.")
-        return found

@@ -208,4 +208,4 @@ def test_bridges_val_split_is_recognised_as_its_train_split(collect_smolvlm):
         collect_smolvlm(DATASETS / "rlds/bridge_dataset", *every, f"dataset.split={s}")
         for s in ("train", "val")
     ]
-    assert shared_episodes(*sets) == 25
+    assert len(shared_episodes(*sets)) == 25

@@ -34,16 +34,16 @@ def test_episodes_without_motion_are_told_apart(motionless, collect_smolvlm, tmp
         )
 
     calibration, holdout = part(motionless, "calibration"), part(motionless, "holdout")
-    assert shared_episodes(calibration, holdout) == 0
+    assert not shared_episodes(calibration, holdout)
     other = shutil.copytree(motionless, tmp_path / "other")
     edit_json(other / "meta/info.json", robot_type="another")
-    assert shared_episodes(calibration, part(other, "all")) == 4
+    assert len(shared_episodes(calibration, part(other, "all"))) == 4
 
     for samples in (calibration, holdout):  # As earlier releases recorded them.
         for episode in samples.record.provenance.datasets[0].episodes.values():
             episode.fingerprint = fingerprint(episode.length, "")
-    assert shared_episodes(calibration, holdout) == 0
-    assert shared_episodes(calibration, part(motionless, "all")) == 4
+    assert not shared_episodes(calibration, holdout)
+    assert len(shared_episodes(calibration, part(motionless, "all"))) == 4
 
 
 def test_a_moving_episode_keeps_the_fingerprint_that_stored_sets_have(libero):

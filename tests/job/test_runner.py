@@ -97,7 +97,7 @@ def test_an_automatic_batch_shrinks_when_memory_runs_out(collect, monkeypatch):
         return embed(self, batch)
 
     monkeypatch.setattr(OpenVLANetwork, "embed", small_device)
-    with pytest.raises(CalibError, match="batch_size=4"):
+    with pytest.raises(CalibError, match="use batch_size=2"):
         collect("batch_size=4")
     monkeypatch.setattr(
         "calib.job.executor.resolve_runtime", lambda *_: Runtime("cpu", "float32", 8, True)

@@ -124,8 +124,11 @@ class GrootFeed(RobotFeed):
         key, named = self.processor.embodiment.language_key, self._named.annotation
         if key in (None, "task") or getattr(dataset.options, "instruction_key", "") is not None:
             return None
-        columns = {f"annotation.{name}": own.original_key for name, own in named.items()}
-        columns = {name: own or name for name, own in columns.items() if "validity" not in name}
+        columns = {
+            f"annotation.{name}": own.original_key or f"annotation.{name}"
+            for name, own in named.items()
+            if "validity" not in name
+        }
         # Another robot's data may call its only instruction by another name.
         found = {columns[key]} if key in columns else set(columns.values())
         if len(found) > 1:
