@@ -46,6 +46,7 @@ def _all(keys: str, kind: _Kind) -> dict[str, _Kind]:
     return dict.fromkeys(keys.split(), kind)
 
 
+_ANYTHING = _Kind("anything", lambda value: True)
 _TEXT = _Kind("text", lambda value: isinstance(value, str))
 _FLAG = _Kind("true or false", lambda value: value in (True, False))
 _NUMBER = _Kind("a number", lambda v: type(v) in (int, float) and abs(v) < math.inf)
@@ -53,6 +54,7 @@ _POSITIVE = _Kind("a positive number", lambda value: _NUMBER.fits(value) and val
 _SIZE, _COUNT = _whole(1, limits.WIDTH), _whole(1, limits.CHUNK)
 _PIXELS, _SIDES = _whole(1, 2**40), _list(_whole(1, math.isqrt(limits.IMAGE_PIXELS)), 2)
 _TEXTS = _list(_TEXT)
+_NAMES = _or_null(_list(_ANYTHING))  # LeRobot copies a dataset's, which may be lists in a list.
 
 _FEATURES = _each(_object(type=_TEXT, shape=_list(_SIZE)))
 _STATISTICS = _each(_object())  # Their values are checked when they are used.
@@ -78,11 +80,11 @@ _CONFIG = _object(
     _all("model_type type vlm_model_name vlm_base attention_mode action_act", _TEXT),
     _all("use_relative_actions use_peft", _or_null(_FLAG)),
     _all("input_features output_features", _or_null(_FEATURES)),
-    _all("relative_exclude_joints action_feature_names", _or_null(_TEXTS)),
     _all("image_min_pixels image_max_pixels", _or_null(_PIXELS)),
     _all("min_period max_period", _POSITIVE),
     _all("value_head_config relative_value_head_config", _HEAD),
     _all("value_tokenizer_config relative_value_tokenizer_config", _BINS),
+    action_feature_names=_NAMES,
     add_image_special_tokens=_FLAG,
     attn_implementation=_or_null(_TEXT),
     empty_cameras=_whole(0, limits.CHUNK),
@@ -90,6 +92,7 @@ _CONFIG = _object(
     norm_stats=_or_null(_OPEN_X),
     normalization_mapping=_or_null(_each(_TEXT)),
     paligemma_variant=_TEXT,
+    relative_exclude_joints=_or_null(_TEXTS),
     resize_imgs_with_padding=_or_null(_SIDES),
     vlm_config=_or_null(_BACKBONE),
 )
@@ -97,7 +100,8 @@ _STEP = _object(
     _all("registry_name class state_file", _or_null(_TEXT)),
     config=_object(
         _all("rename_map norm_map", _or_null(_each(_TEXT))),
-        _all("exclude_joints action_names normalize_observation_keys", _or_null(_TEXTS)),
+        _all("exclude_joints normalize_observation_keys", _or_null(_TEXTS)),
+        action_names=_NAMES,
         enabled=_FLAG,
         include_state_in_prompt=_FLAG,
         eps=_NUMBER,
@@ -137,7 +141,6 @@ _FILES = {
     **_all("policy_preprocessor.json policy_postprocessor.json", _object(steps=_list(_STEP))),
     **_all("preprocessor_config.json video_preprocessor_config.json", _IMAGES),
 }
-_ANYTHING = _Kind("anything", lambda value: True)
 
 
 class _MissingKeyError(CalibError, KeyError):

@@ -7,6 +7,7 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.base.notices import warn
+from calib.contracts.column_names import flat_names
 from calib.contracts.episodes import Signal
 from calib.files.arrays import Array, index_safetensors, widened
 from calib.files.checkpoint import Checkpoint
@@ -74,8 +75,7 @@ class LeRobotFiles:
     def column_names(self) -> dict[Signal, list[str]]:
         """LeRobot saves the action's names, and its rollout orders the state by them too."""
         stated = self.config.get("action_feature_names")
-        stated = stated or (self.relative_step or {}).get("action_names") or ()
-        names = [str(name) for name in stated]
+        names = flat_names(stated or (self.relative_step or {}).get("action_names"))
         return {"state": names, "action": names}
 
     @property

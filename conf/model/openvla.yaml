@@ -16,6 +16,7 @@ diffusion: auto # true, false: refuse a checkpoint that is otherwise; auto goes 
 diffusion_steps: null # of a diffusion head's sampling; null is as many as in training
 diffusion_training_steps: null # those that the head was trained with; null is OFT's 50
 head: auto # tokens is for an OFT run that was trained without an action head
+absent_cameras: null # cameras to run without; refused, since this family needs all of its own
 adapter_base: null # the checkpoint that a PEFT adapter is applied to, if not the one that it names
 lora_alpha: null # for LoRA among the weights, where no adapter_config.json gives it
 ignore: null # [NAME,…]: tensors, modules or an adapter's file that take no part in the policy

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -199,15 +200,16 @@ def test_a_set_holds_the_actions_relative_to_the_state(converted, set_of):
     np.testing.assert_allclose(*real, atol=1e-5)
 
 
-def test_its_compact_policy_stands_alone(converted, libero, tmp_path):
+def test_its_compact_policy_stands_alone(converted, libero, tmp_path, hub_here):
     checkpoint = converted(trained_as=TRAINED)
     expected = act(checkpoint)
     where = [f"model.checkpoint={checkpoint}", f"dataset.path={libero}", "output_dir=out"]
     quick = ["dataset=libero_spatial", "method=plain", "sampler.frames=2", "holdout_frames=0"]
     calib.quantize_policy(*where, *quick, "type=F32", "table=F32")
     shutil.rmtree(checkpoint)
-    for options in ({}, {"model": "pi05"}):
-        np.testing.assert_allclose(act(tmp_path / "out", **options), expected, atol=1e-5)
+    hub_here.repositories["me/compact"] = tmp_path / "out"
+    for location, model in product((tmp_path / "out", "me/compact"), ("auto", "pi05")):
+        np.testing.assert_allclose(act(location, model=model), expected, atol=1e-5)
 
 
 def test_on_the_hub_it_is_settled_without_its_weights(converted, hub_here):

@@ -67,6 +67,7 @@ def test_what_lerobot_passes_over_changes_no_action(name, tiny, copy):
     checkpoint, part = copy(name), {"type": "ACTION", "shape": [7]}
     outputs = {"action.gripper_position": part | {"shape": [1]}, "action": part}
     edit_json(checkpoint / "config.json", output_features=outputs, rtc_training_max_delay=2)
+    edit_json(checkpoint / "config.json", action_feature_names=[list("abcdefg")])
     for kind in ("runtime", "training"):
         policies.set_step(checkpoint, f"render_{kind}_messages_processor", recipe={"messages": []})
     np.testing.assert_array_equal(answer(checkpoint), answer(tiny(name)))
