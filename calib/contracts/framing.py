@@ -14,10 +14,12 @@ def without_bars(frames: Array, trained: Size | None) -> Array:
 
     Frames of the very size that the policy was `trained` on keep them: it may have had them too.
     """
-    _, height, width, _ = frames.shape
-    if height != width or (height, width) == trained:
+    count, height, width, _ = frames.shape
+    if height != width or (height, width) == trained or frames[:, 0, 0].any():
         return frames
-    rows, columns = _between_bars(frames.swapaxes(0, 1)), _between_bars(frames.swapaxes(0, 2))
+    lines = frames.reshape(count, height, -1).max(axis=0)  # Long rows are the quickest to reduce.
+    rows = _between_bars(lines.max(axis=1) > 0)
+    columns = _between_bars(lines.max(axis=0).reshape(width, -1).max(axis=1) > 0)
     if rows and not columns:
         return frames[:, rows]
     if columns and not rows:
@@ -46,12 +48,9 @@ def framing_doubt(frames: Array, trained: Size | None, centres_frames: bool) -> 
     )
 
 
-def _between_bars(lines: Array) -> slice | None:
-    """Along the first axis. The last bar takes the odd line, and the scene may be dark too."""
-    if lines[0].any() or lines[-1].any():
-        return None
-    is_lit = lines.max(axis=(1, 2, 3)) > 0
+def _between_bars(is_lit: Array) -> slice | None:
+    """Of rows or columns. The last bar takes the odd line, and the scene may be dark too."""
     first, last = int(is_lit.argmax()), int(is_lit[::-1].argmax())
-    if (bar := min(first, last)) < _THINNEST_BAR * len(lines):
+    if (bar := min(first, last)) < _THINNEST_BAR * len(is_lit):
         return None
-    return slice(bar, len(lines) - min(last, bar + 1))
+    return slice(bar, len(is_lit) - min(last, bar + 1))

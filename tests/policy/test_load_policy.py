@@ -172,6 +172,7 @@ def test_openvla_takes_its_own_statistics_and_asks_among_several(copy):
     file = checkpoint / "dataset_statistics.json"
     (own,) = json.loads(file.read_text()).values()
     doubled = {"action": {name: [2 * v for v in values] for name, values in own["action"].items()}}
+    doubled["action"]["mask"] = own["action"]["mask"]
     edit_json(checkpoint / "config.json", norm_stats={"bridge_orig": doubled, "taco_play": own})
     expected = calib.load_policy(checkpoint, center_crop=False).act({"image": A}, task="go")
     file.unlink()
