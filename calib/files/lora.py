@@ -46,8 +46,10 @@ def with_lora(
             "not say which were active. Merge those with peft, and save the model again."
         )
     plain, spelling = dict(base), _spelling_in(base)
+    # An adapter has each retrained module under its plain name, and may repeat its biases.
+    copies = (".original_module.", ".modules_to_save.") if base else (".original_module.",)
     for name, entry in saved.items():
-        if name not in factors and ".original_module." not in name:
+        if name not in factors and not any(mark in name for mark in copies):
             plain[spelling(_WRAPPED.sub("", name))] = entry
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for name, found in factors.items():

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _NATIVE, _RELEASED = "Gr00tN1d7", "nvidia/GR00T-N1.7-3B"
 _OTHER_NAMES = {"libero_panda": "libero_sim"}
+_LIBERO_ACTIONS = 8
 
 
 class GrootOptions(WeightsOptions, ModelOptions):
@@ -169,6 +170,16 @@ class Groot(PolicyModel):
     def robots(self) -> Sequence[str]:
         compact = self.checkpoint.compact
         return [compact.model["embodiment"]] if compact else self.embodiments.tags
+
+    @property
+    def actions_per_chunk(self) -> int | None:
+        """LeRobot executes at most 8 for a fine-tune of NVIDIA's LIBERO checkpoint, which is what
+        a decoding step with that embodiment shows."""
+        stated, embodiments = super().actions_per_chunk, self.embodiments
+        decodes = isinstance(embodiments, LeRobotEmbodiments) and embodiments.decodes
+        if decodes and "libero_sim" in self.robots:
+            return min(stated or _LIBERO_ACTIONS, _LIBERO_ACTIONS)
+        return stated
 
     @property
     def visual(self) -> str:

@@ -1,0 +1,48 @@
+"""The field's cases about which tensors a policy runs with."""
+
+import runpy
+
+import pytest
+
+import calib
+from calib import CalibError
+from calib.base.notices import recording
+from tests.conformance.reference import MODELS, REFERENCE, relative_error
+from tests.support.observations import noise_for, observe
+
+FIELD = REFERENCE / "field2"
+SMOLVLA = {"base": str(MODELS / "smolvla/backbone")}
+
+
+@pytest.fixture
+def built(tmp_path):
+    build = runpy.run_path(str(FIELD / "build.py"))["build"]
+    return lambda case, twin=False: build(FIELD / case, tmp_path / f"{case}-{twin}", twin)
+
+
+def actions_of(folder, **keys):
+    with recording() as warnings:
+        policy = calib.load_policy(folder, **keys)
+    assert not warnings
+    return policy.act_on([observe(policy)], [noise_for(policy)])[0]
+
+
+@pytest.mark.parametrize(
+    ("case", "keys", "within"),
+    [("lora_adapter", SMOLVLA, 0.02), ("saved_twice", SMOLVLA, 0), ("quantiles_only", {}, 0)],
+)
+def test_a_case_acts_as_its_twin(case, keys, within, built):
+    found, expected = (actions_of(built(case, twin), **keys) for twin in (False, True))
+    print(f"{case}: {relative_error(found, expected):.2g}")
+    assert relative_error(found, expected) <= within
+
+
+def test_int8_weights(built):
+    with pytest.raises(CalibError, match=r"is quantized already.*SCB.*bitsandbytes"):
+        calib.load_policy(built("int8_weights"), **SMOLVLA)
+
+
+def test_oft_without_head(built):
+    with pytest.raises(CalibError, match="has no action head"):
+        calib.load_policy(built("oft_without_head"))
+    assert actions_of(built("oft_without_head", twin=True)).size
