@@ -7,6 +7,7 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.contracts.tensor_index import PARTS
+from calib.files.quantized import require_float
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model
 
@@ -50,7 +51,9 @@ def _sizes(model: PolicyModel) -> dict[str, int] | None:
         return "unread" if tensors.is_unread(name) else tensors.part(name)
 
     for name in checkpoint.weight_map:
-        sizes[part(name)] += checkpoint.tensor(name).nbytes
+        sizes[part(name)] += (stored := checkpoint.tensor(name)).nbytes
+        if tensors.unread is not None and name.endswith(".weight") and part(name) != "unread":
+            require_float(checkpoint.label, name, stored)
     for module, file in checkpoint.attached.items():
         if checkpoint.has(file):
             sizes[part(f"{module}.")] += checkpoint.source.path(file).stat().st_size

@@ -18,7 +18,7 @@ from calib.plugins.models.openvla.processor import OpenVLAProcessor
 from calib.plugins.models.openvla.scaling import Scaling
 from calib.policy.description import describe_checkpoint
 from tests.policy.test_adapters import actions_of, assert_acts_as
-from tests.support.adapters import WEIGHTS, tensors_of, with_tensors, without_weights
+from tests.support.adapters import WEIGHTS, save_adapter, tensors_of, with_tensors, without_weights
 from tests.support.running import edit_json
 from tests.support.targets import compacted, model_at, write
 
@@ -175,7 +175,14 @@ def test_oft_without_its_head_runs_only_as_one_trained_on_tokens(copy):
     (folder / "action_head--1_checkpoint.pt").unlink()
     with pytest.raises(CalibError, match=r"has no action head.*model\.head=tokens"):
         calib.load_policy(folder)
+    assert "has no action head" in describe_checkpoint(str(folder))["problems"][0]
     assert actions_of(folder, head="tokens").shape == (8, 7)
+
+    (folder / "proprio_projector--1_checkpoint.pt").unlink()
+    save_adapter(folder / "lora_adapter", "base", {})
+    with recording() as warnings:
+        calib.load_policy(folder)
+    assert len(warnings) == 1 and "no action head" in warnings[0]
 
 
 def test_openvla_needs_only_quantiles_and_scales_every_column_without_a_mask(copy):

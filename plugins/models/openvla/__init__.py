@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _RELEASED = "moojink/openvla-7b-oft-finetuned-libero-"
 _SUITES = {"spatial", "object", "goal", "10"}
 _ALL_SUITES = "spatial-object-goal-10"
-_STATISTICS = "dataset_statistics.json"
+_STATISTICS, _OFT_ADAPTER = "dataset_statistics.json", "lora_adapter"
 _SUPPORTED = {
     "timm_model_ids": ["vit_large_patch14_reg4_dinov2.lvd142m", "vit_so400m_patch14_siglip_224"],
     "use_fused_vision_backbone": True,
@@ -194,8 +194,6 @@ class OpenVLA(PolicyModel):
         from calib.plugins.models.openvla.network import DiffusionNetwork, OpenVLANetwork
 
         self._require_matching_head()
-        if use in ("act", "calibrate") and not self.checkpoint.compact:
-            self._require_head()
         return (DiffusionNetwork if self.schedule else OpenVLANetwork)(self, use)
 
     def policy(
@@ -210,6 +208,25 @@ class OpenVLA(PolicyModel):
         if processor.state_width:
             self.require_state_width(processor.state_width)
         return super().policy(runtime, processor, fast=fast, unpack=unpack)
+
+    def require_head(self) -> None:
+        """No file says whether an OFT run had an action head, and all but a few have one."""
+        checkpoint, file = self.checkpoint, "action_head--*_checkpoint.pt"
+        if self.has_head or checkpoint.compact:
+            return
+        if self.is_oft and self.options.head != "tokens":
+            raise CalibError(
+                f"{checkpoint.label} has no action head ({file}), which OFT saves unless it was "
+                "trained on action tokens. Restore that file, or add model.head=tokens for such a "
+                "run."
+            )
+        is_of_oft = checkpoint.source.walk(_OFT_ADAPTER) and not checkpoint.is_ignored(_OFT_ADAPTER)
+        if is_of_oft and not self.is_oft:
+            warn(
+                f"{checkpoint.label} has OFT's {_OFT_ADAPTER} folder and no action head ({file}), "
+                "so it runs as plain OpenVLA. If OFT trained it, restore that file, or add "
+                "model.layout=oft model.head=tokens for a run on action tokens."
+            )
 
     def require_state_width(self, given: int) -> None:
         takes = self.checkpoint.tensor("proprio_projector.fc1.weight").shape[1]
@@ -229,23 +246,6 @@ class OpenVLA(PolicyModel):
             last = count_layers(self.checkpoint, f"{tower}.blocks") - 1
             unread += [f"*{tower}.{end}.*" for end in (f"blocks.{last}", "norm", "attn_pool")]
         return unread
-
-    def _require_head(self) -> None:
-        """No file says whether an OFT run had an action head, and all but a few have one."""
-        label, file = self.checkpoint.label, "action_head--*_checkpoint.pt"
-        if self.has_head or self.options.head == "tokens":
-            return
-        if self.is_oft:
-            raise CalibError(
-                f"{label} has no action head ({file}), which OFT saves unless it was trained on "
-                "action tokens. Restore that file, or add model.head=tokens for such a run."
-            )
-        if self.checkpoint.source.walk("lora_adapter"):
-            warn(
-                f"{label} has OFT's lora_adapter folder and no action head ({file}), so it runs "
-                "as plain OpenVLA. If OFT trained it, restore that file. If not, add "
-                "model.head=tokens."
-            )
 
     @property
     def _was_trained_on_crops(self) -> bool:

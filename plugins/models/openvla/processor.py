@@ -84,6 +84,7 @@ class OpenVLAProcessor(Processor):
         return processor
 
     def require_complete(self) -> None:
+        self._model.require_head()
         if self._model.uses_proprio and self.proprio is None:
             raise CalibError(
                 "The checkpoint reads a state, and has no statistics for it. Restore its "
