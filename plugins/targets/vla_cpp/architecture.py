@@ -11,7 +11,6 @@ from calib.files.arrays import Array
 from calib.nn.blocks import KEPT, BlockType
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
-from calib.policy.weights import check_weights
 
 Key = int | float | np.float32 | str
 """Written as u32, f64, f32 or text. Where a key has another type, the runtime may take 0."""
@@ -46,7 +45,6 @@ class Architecture(ABC):
         self.processor: Any = model.deployed_processor()
         self.processor.require_complete()
         self.network: Any = model.network()
-        check_weights(self.network)
         self.check()
         self.names = {model.tensors.table: TABLE} | self.tensor_names()
         """The file's name for each of the checkpoint's tensors that it holds."""

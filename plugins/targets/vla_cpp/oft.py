@@ -9,6 +9,7 @@ from calib.plugins.targets.vla_cpp.architecture import (
     Architecture,
     Key,
     decoder_names,
+    refuse,
     with_biases,
 )
 
@@ -29,12 +30,15 @@ class OpenVLAOFT(Architecture):
     packs_table = True
     towers_mlps = ("vis.d.blk.", "vis.s.blk.")
 
+    def __init__(self, model: Any) -> None:
+        if not model.has_head:
+            refuse(model, "it reads actions only from an L1 head (action_head--*_checkpoint.pt)")
+        super().__init__(model)
+
     def check(self) -> None:
         model, network, text = self.model, self.network, self.network.language.config
         if model.variant:
             self.refuse(f"it has no OFT with {model.variant}")
-        if "regressor" not in network.paths:
-            self.refuse("it reads actions only from an L1 head (action_head--*_checkpoint.pt)")
         if not model.uses_proprio:
             self.refuse("it always adds a row for the state, and this policy has none")
         self.require("pixel mean", model.pixel_mean.tolist(), _PIXEL_MEAN)
