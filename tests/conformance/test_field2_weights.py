@@ -6,9 +6,8 @@ import pytest
 
 import calib
 from calib import CalibError
-from calib.base.notices import recording
 from tests.conformance.reference import MODELS, REFERENCE, relative_error
-from tests.support.observations import noise_for, observe
+from tests.support.acting import actions_of
 
 FIELD = REFERENCE / "field2"
 SMOLVLA = {"base": str(MODELS / "smolvla/backbone")}
@@ -18,13 +17,6 @@ SMOLVLA = {"base": str(MODELS / "smolvla/backbone")}
 def built(tmp_path):
     build = runpy.run_path(str(FIELD / "build.py"))["build"]
     return lambda case, twin=False: build(FIELD / case, tmp_path / f"{case}-{twin}", twin)
-
-
-def actions_of(folder, **keys):
-    with recording() as warnings:
-        policy = calib.load_policy(folder, **keys)
-    assert not warnings
-    return policy.act_on([observe(policy)], [noise_for(policy)])[0]
 
 
 @pytest.mark.parametrize(

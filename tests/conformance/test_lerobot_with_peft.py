@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import calib
 from tests.conformance.reference import MODELS, assert_close, writable_copy
+from tests.support.acting import actions_of
 from tests.support.observations import noise_for, observe
 from tests.support.running import edit_json
 from tests.support.targets import show_difference, write
@@ -51,11 +52,6 @@ def as_released(tensors):
 def with_a_trained_table(tensors):
     noise = torch.randn(tensors[HEAD].shape, generator=torch.Generator().manual_seed(0))
     return tensors | {TABLE: (tensors[HEAD] + noise * tensors[HEAD].std()).to(tensors[HEAD].dtype)}
-
-
-def actions_of(folder, **keys):
-    policy = calib.load_policy(folder, dtype="float32", **keys)
-    return policy.act_on([observe(policy)], [noise_for(policy)])[0]
 
 
 def job_for(folder, policy):

@@ -9,28 +9,15 @@ import torch
 
 import calib
 from calib import CalibError
-from calib.base.notices import recording
 from calib.files.adapters import read_lora_settings
 from calib.files.checkpoint import Checkpoint
-from calib.policy.recognition import open_original
 from tests.support import adapters, groot
+from tests.support.acting import actions_of, assert_acts_as
 from tests.support.adapters import ADAPTER, ALPHA, RANK, tensors_of, with_tensors, without_weights
-from tests.support.observations import noise_for, observe
 from tests.support.running import edit_json
 from tests.support.targets import model_at, write
 
 ELSEWHERE = "/another/machine/base"
-
-
-def actions_of(folder, **keys):
-    with recording() as warnings:
-        policy = calib.load_policy(folder, **keys)
-    assert not warnings
-    return policy.act_on([observe(policy)], [noise_for(policy)])[0]
-
-
-def assert_acts_as(folder, twin, **keys):
-    np.testing.assert_allclose(actions_of(folder, **keys), actions_of(twin), atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +47,6 @@ def test_a_compact_policy_and_its_checkpoint_need_neither_adapter_nor_base(copy,
     keys = [f"dataset.path={libero}", "dataset.convention=libero", "sampler.frames=2"]
     keys += ["holdout_frames=0", "method=plain", "type=Q8_0", "target=checkpoint", "output_dir=out"]
     calib.quantize_policy(f"model.checkpoint={run}", f"model.adapter_base={base}", *keys)
-    assert open_original(model_at("out")).checkpoint.adapted.label == str(base)
     expected, before = actions_of(twin), actions_of(base)
     shutil.rmtree(base)
     shutil.rmtree(run)

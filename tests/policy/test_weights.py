@@ -17,7 +17,7 @@ from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.openvla.processor import OpenVLAProcessor
 from calib.plugins.models.openvla.scaling import Scaling
 from calib.policy.description import describe_checkpoint
-from tests.policy.test_adapters import actions_of, assert_acts_as
+from tests.support.acting import actions_of, assert_acts_as
 from tests.support.adapters import WEIGHTS, save_adapter, tensors_of, with_tensors, without_weights
 from tests.support.running import edit_json
 from tests.support.targets import compacted, model_at, write

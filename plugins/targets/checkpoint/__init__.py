@@ -15,6 +15,7 @@ from calib.contracts.tensor_index import TensorIndex
 from calib.files import adapters
 from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.checkpoint import Checkpoint
+from calib.files.lora import is_factor
 from calib.files.model_folders import INDEX, WEIGHTS
 from calib.files.space import require_space
 from calib.files.state_dicts import read_state_dict
@@ -99,8 +100,9 @@ def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, tuple[str, StoredArra
     own = (checkpoint.adapted or checkpoint).files
     shards = set(own.index.values()) if own.first == INDEX and not _is_lerobot(checkpoint) else ()
     for name, file in checkpoint.weight_map.items():
-        place = file if file in shards else min(shards, default=WEIGHTS)
-        files[place][name] = name, checkpoint.tensor(name)
+        if not is_factor(name):  # What is left of an adapter has no matrix, and is never read.
+            place = file if file in shards else min(shards, default=WEIGHTS)
+            files[place][name] = name, checkpoint.tensor(name)
     for module, file in checkpoint.attached.items():
         keys = read_state_dict(checkpoint.source.path(file))
         mark = _PARALLEL if all(key.startswith(_PARALLEL) for key in keys) else ""
