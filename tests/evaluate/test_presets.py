@@ -116,3 +116,13 @@ def test_a_policy_that_was_trained_on_a_history_gets_the_real_one(monkeypatch):
     cameras = {"image": "top", "wrist_image": "wrist"}
     evaluate(checkpoint, tasks="far", first_seed=50, episodes=1, max_steps=13, cameras=cameras)
     assert steps_seen[-4:] == [[0, 0], [0, 4], [3, 8], [7, 12]]
+
+
+def test_lerobot_executes_8_actions_of_a_groot_that_decodes_as_nvidias_libero_checkpoint():
+    folder = groot.for_lerobot(Path("groot").resolve(), chunk_size=16, n_action_steps=16)
+    assert model_at(folder).actions_per_chunk == 16
+    modalities, statistics = groot.robot()
+    config = {"modality_config": modalities, "raw_stats": statistics}
+    decoding = {"registry_name": "groot_n1_7_action_decode_v1", "config": config}
+    policies.write(folder, {"policy_postprocessor.json": {"steps": [decoding]}})
+    assert model_at(folder).actions_per_chunk == 8
