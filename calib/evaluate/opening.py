@@ -10,11 +10,14 @@ from calib.base.notices import log, recording
 from calib.evaluate.origins import keys_given, provenance_of
 from calib.evaluate.settings import EvaluateSettings
 from calib.files.checkpoint import Checkpoint
+from calib.files.descriptions import recorded_adapter_base
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model, resolve_model
 
 _NOT_SET = (None, "auto")
 _NAMING_THE_POLICY = ("plugin", "checkpoint", "revision")
+_OF_ONE_FOLDER = ("adapter_base", "lora_alpha", "ignore")
+"""The options that say which weights a folder stands for."""
 
 
 def open_policies(
@@ -59,16 +62,13 @@ def _original(
     settings: EvaluateSettings, model: PolicyModel, usual: Mapping[str, Any]
 ) -> PolicyModel | None:
     made_from = provenance_of(model.checkpoint)["checkpoint"]
-    try:
-        original = Checkpoint(made_from["location"], made_from["commit"])
-        original.require_same(made_from)
-    except CalibError:
+    where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
+    if not _is_original(where, model):
         log.info(
             "The original, %s, is not at hand or has changed. To compare, add baseline=PATH.",
             model.original,
         )
         return None
-    where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
     return _baseline(settings, where, model, _all_options(model), usual)
 
 
@@ -76,21 +76,31 @@ def _named_baseline(
     settings: EvaluateSettings, model: PolicyModel, usual: Mapping[str, Any]
 ) -> PolicyModel:
     where = {"checkpoint": settings.baseline}
-    if model.original and _is_original(str(settings.baseline), model):
+    if model.original and _is_original(where, model):
         return _baseline(settings, where, model, _all_options(model), usual)
     shared = _chosen_options(settings.model, model)
+    with about_the_baseline(str(settings.baseline), "cannot be opened"):
+        is_same_folder = _files(where).label == model.checkpoint.label
+    if not is_same_folder:
+        shared = {key: value for key, value in shared.items() if key not in _OF_ONE_FOLDER}
     baseline = _baseline(settings, where, model, shared, usual)
-    if type(baseline) is not type(model) or baseline.checkpoint.label != model.checkpoint.label:
+    if not is_same_folder or type(baseline) is not type(model):
         return baseline
     # The options are all that sets the two apart, so they are what the user wants to judge.
-    needed = {*model.options.locations, model.robot_option, "absent_cameras"}
+    needed = {*model.options.locations, *_OF_ONE_FOLDER, model.robot_option, "absent_cameras"}
     shared = {key: value for key, value in shared.items() if key in needed}
     return _baseline(settings, where, model, shared, usual)
 
 
-def _is_original(location: str, model: PolicyModel) -> bool:
+def _files(config: Mapping[str, Any]) -> Checkpoint:
+    given = {key: config[key] for key in _OF_ONE_FOLDER if config.get(key)}
+    return Checkpoint(config["checkpoint"], config.get("revision"), **given)
+
+
+def _is_original(where: Mapping[str, Any], model: PolicyModel) -> bool:
+    made_from = provenance_of(model.checkpoint)["checkpoint"]
     try:
-        Checkpoint(location).require_same(provenance_of(model.checkpoint)["checkpoint"])
+        _files({**_all_options(model), **where}).require_same(made_from)
     except CalibError:
         return False
     return True
@@ -98,7 +108,10 @@ def _is_original(location: str, model: PolicyModel) -> bool:
 
 def _all_options(model: PolicyModel) -> dict[str, Any]:
     """A compact policy holds the small files of its base, so its original can read them there."""
-    return model.options.identity() | ({"base": model.base.label} if model.base else {})
+    options = model.options.identity() | ({"base": model.base.label} if model.base else {})
+    if adapted := recorded_adapter_base(provenance_of(model.checkpoint)["checkpoint"]):
+        options["adapter_base"] = getattr(model.options, "adapter_base", None) or adapted
+    return options
 
 
 def _chosen_options(config: Mapping[str, Any], model: PolicyModel) -> dict[str, Any]:
@@ -128,7 +141,7 @@ def _baseline(
         known = family.options_class().model_fields if is_kin else {}
         config = {key: value for key, value in shared.items() if key in known} | own
         if own["plugin"] != "auto" and issubclass(family, PolicyModel):
-            checkpoint = Checkpoint(config["checkpoint"], config.get("revision"))
+            checkpoint = _files(config)
             implied = {} if checkpoint.compact else family.defaults_for(checkpoint, config)
             config = implied | config
         return _open(config, usual)

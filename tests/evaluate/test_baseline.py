@@ -13,7 +13,7 @@ from calib.evaluate.opening import open_policies
 from calib.evaluate.settings import EvaluateSettings
 from calib.policy.recognition import open_model
 from tests.evaluate.course import ROBOT, Course, CourseOptions
-from tests.support import authoring, datasets
+from tests.support import adapters, authoring, datasets
 
 PLUGIN = """
 import os
@@ -134,3 +134,18 @@ def test_a_baseline_of_another_family_takes_none_of_the_keys(tiny_openvla, tiny)
     model = {"plugin": "auto", "checkpoint": str(tiny_openvla), "statistics": "dataset"}
     _, baseline = open_policies(EvaluateSettings(model=model, baseline=str(tiny())), {})
     assert (baseline.family, baseline.options.statistics) == ("smolvla", "auto")
+
+
+def test_an_adapters_base_is_given_to_its_own_folder_and_to_no_other(tiny, data, tmp_path):
+    base = tiny(**ROBOT)
+    run, _ = adapters.fine_tune(base, tmp_path, base_model_name_or_path=None)
+    model = {"checkpoint": str(run), "adapter_base": str(base)}
+    _, other = open_policies(
+        EvaluateSettings(model={"plugin": "auto", **model}, baseline=str(base)), {}
+    )
+    assert other.options.adapter_base is None
+    job = (f"dataset.path={data}", "method=plain", "sampler.frames=2", "holdout_frames=0")
+    made = calib.quantize_policy(*job, model=model)
+    compact = {"plugin": "auto", "checkpoint": str(made.policy)}
+    _, original = open_policies(EvaluateSettings(model=compact), {})
+    assert (original.checkpoint.label, original.options.adapter_base) == (str(run), str(base))
