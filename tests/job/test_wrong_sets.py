@@ -130,8 +130,7 @@ def test_an_input_that_is_replaced_and_restored_during_the_run(
 def test_an_edit_that_no_fingerprint_sees_is_not_resumed_over(
     collect, interrupt, tiny_openvla, monkeypatch, tmp_path, capsys
 ):
-    monkeypatch.setattr("calib.files.fingerprints.WHOLE_BYTES", 0)
-    monkeypatch.setattr("calib.files.fingerprints.sampled_checksum", lambda *_: "same")
+    monkeypatch.setattr("calib.files.checksums.checksum", lambda _: "same")
     shutil.copytree(tiny_openvla, tmp_path / "model")
     interrupt(Draft, "commit", 2, "model.checkpoint=model")
     flip(tmp_path / "model/model-00001-of-00002.safetensors", -4)
