@@ -93,6 +93,14 @@ def test_other_policies_and_the_user_keep_to_task_index(annotating, annotated, t
         assert samples.frames["task"].to_pylist() == ["Label"] * 2
 
 
+def test_sub_tasks_are_not_replaced_by_the_whole_task(copy, annotated):
+    modalities, statistics = groot.robot()
+    modalities["language"] = {"modality_keys": ["sub_task"]}
+    path = groot.describe(copy("groot"), {"libero_sim": (modalities, statistics)})
+    with pytest.raises(CalibError, match="sub_tasks, which calib does not read"):
+        collect(path, annotated)
+
+
 def with_grippers(root, *grippers):
     data = datasets.episodes(len(grippers))
     for steps, gripper in zip(data, grippers, strict=True):

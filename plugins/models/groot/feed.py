@@ -124,6 +124,11 @@ class GrootFeed(RobotFeed):
         key, named = self.processor.embodiment.language_key, self._named.annotation
         if key in (None, "task") or getattr(dataset.options, "instruction_key", "") is not None:
             return None
+        if key == "sub_task":
+            raise CalibError(
+                "The policy takes its instruction from each episode's sub_tasks, which calib does "
+                "not read. Name a column that has it: dataset=lerobot dataset.instruction_key=KEY."
+            )
         columns = {
             f"annotation.{name}": own.original_key or f"annotation.{name}"
             for name, own in named.items()
