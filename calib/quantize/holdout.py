@@ -7,6 +7,7 @@ from calib.base.notices import log
 from calib.contracts.conventions import CONVENTIONS
 from calib.evaluate.dimensions import dimension_names, gripper_columns
 from calib.sets.calibration_set import CalibrationSet
+from calib.sets.compare import shared_episodes
 
 
 def unseen_frames(calibration: CalibrationSet, holdout: CalibrationSet) -> Sequence[int]:
@@ -14,14 +15,7 @@ def unseen_frames(calibration: CalibrationSet, holdout: CalibrationSet) -> Seque
 
     Episodes are told by their content, so a copy in another dataset counts too.
     """
-    used = calibration.record.provenance.datasets
-    seen = {episode.fingerprint for dataset in used for episode in dataset.episodes.values()}
-    shared = {
-        (dataset.name, int(number))
-        for dataset in holdout.record.provenance.datasets
-        for number, episode in dataset.episodes.items()
-        if episode.fingerprint in seen
-    }
+    shared = shared_episodes(calibration, holdout)
     rows = enumerate(holdout.frames.to_pylist())
     unseen = [index for index, row in rows if (row["dataset"], row["episode"]) not in shared]
     if not unseen:

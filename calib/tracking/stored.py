@@ -81,7 +81,7 @@ def _set(index: Path) -> Stored:
     return Stored(
         kind="calibration-set",
         noun="set",
-        name=metadata.set.name,
+        name=metadata.artifact_name,
         id=metadata.set.id,
         index=index,
         files=[*metadata.files, index.name],
