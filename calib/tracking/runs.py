@@ -1,5 +1,6 @@
 """One W&B run per job, which never prompts, never hangs and never costs the result."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -57,6 +58,8 @@ def start_run(options: TrackingOptions, mode: str, **about: Any) -> "Run":
         x_graphql_retry_max=3,
         x_file_transfer_retry_max=3,
     )
+    # On a full disk, Python would print a traceback for each line of W&B's debug log.
+    logging.raiseExceptions = False
     folder = user_path(os.environ.get("WANDB_DIR") or "outputs")
     folder.mkdir(parents=True, exist_ok=True)
     return wandb.init(
@@ -121,7 +124,8 @@ class Tracker:
                 self._give_up_mode(error)
 
     def _give_up_mode(self, error: Exception) -> None:
-        log.warning("W&B failed in %s mode: %s The job is not affected.", self._modes.pop(0), error)
+        mode, cause = self._modes.pop(0), str(error).rstrip(".")
+        log.warning("W&B failed in %s mode: %s. The job is not affected.", mode, cause)
 
 
 @contextmanager

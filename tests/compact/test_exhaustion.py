@@ -29,6 +29,7 @@ from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.streams import Stream
 from tests.compact.test_command import weights
 from tests.support.devices import PretendMps
+from tests.support.running import run
 
 
 @contextmanager
@@ -104,6 +105,13 @@ def test_a_disk_that_fills_at_any_stage_is_explained_and_costs_no_rounding(stage
     result = calib.quantize_policy(*keys)
     assert sorted(added) == sorted(read_manifest(result.policy / MANIFEST).tensors)
     assert all(path.exists() for path in result.files.values()) and not list(Path().glob("out/.*"))
+
+
+def test_a_full_disk_gives_no_traceback_from_wandbs_log_or_a_sweep(openvla_job):
+    job = [*openvla_job, "targets_only=true"]
+    for arguments in ([*job, "wandb.mode=offline"], ["-m", *job, "seed=1,2"]):
+        result = run(*arguments, status=1, limits={"FSIZE": 1500})
+        assert "There is no more room" in result.stderr and "Logging error" not in result.stderr
 
 
 def test_room_is_asked_for_the_work_that_is_left_and_for_all_of_it(job, made, monkeypatch):
