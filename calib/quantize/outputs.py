@@ -108,9 +108,11 @@ class Outputs:
 
     def write(self, name: str, text: str) -> Path:
         """A report or a recipe. An earlier one that was edited is kept under another name."""
-        path = self.folder / name
+        path, data = self.folder / name, text.encode("utf-8", "replace")
+        if self.is_current(name) and path.read_bytes() == data:
+            return path
         with drafting(path, place=lambda draft: self.place(draft, name)) as draft:
-            draft.write_text(text, "utf-8", "replace")
+            draft.write_bytes(data)
             if self.changed(name):
                 kept = path.replace(path.with_stem(f"{path.stem}.edited-{checksum(path)[:6]}"))
                 log.info("%s was edited, so it is kept as %s.", path, kept.name)

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -95,6 +96,9 @@ class SetWriter:
         with holding(self.place.folder, lock, waiting):
             try:
                 self.draft.reopen()
+                if self.draft.is_sealed and self._draft_is_damaged():
+                    self.draft.discard()
+                    self.draft.reopen()
                 if self.draft.is_sealed:
                     self._publish()
                 yield
@@ -154,6 +158,11 @@ class SetWriter:
             files={},
             **fields,
         )
+
+    def _draft_is_damaged(self) -> bool:
+        """Of a sealed one. Once its files have begun to move, they are checked where they land."""
+        files = [self.draft.folder / name for name in self.draft.entries[-1]["sealed"]]
+        return all(map(Path.exists, files)) and bool(find_damage(files[-1]))
 
     def _publish(self) -> None:
         """Move the sealed files into place. The metadata goes last: it declares the set whole."""

@@ -123,7 +123,7 @@ def test_room_is_asked_for_the_work_that_is_left_and_for_all_of_it(job, made, mo
     free = int(2.2 * made.quality["bytes"])  # For the policy and its yardstick, and nothing else.
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
     with pytest.raises(CalibError, match=r"Quantizing needs about .* cache_dir"):
-        calib.quantize_policy(*job, *action, "seed=42")
+        calib.quantize_policy(*job, *action)
     assert not Path("new").exists()
 
 

@@ -1,6 +1,7 @@
 """inspect, verify, convert and merge, and the batches for quantizers."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -34,6 +35,23 @@ def test_verify_catches_a_flipped_byte_and_a_cut_end_in_every_file(format_name, 
     assert "OK" in run("verify", samples.path).stdout
     samples.place.file("_frames.parquet").unlink()
     assert "is missing" in run("verify", samples.path, status=1).stderr
+
+
+def test_mending_a_set_deletes_no_file_that_it_does_not_list(collect):
+    samples = collect("output_dir=out", "targets_only=true")
+    (mine := samples.place.file(".bin")).write_text("mine")
+    samples.place.file("_frames.parquet").write_bytes(b"")
+    with pytest.raises(CalibError, match=f"already holds {mine.name}"):
+        collect("output_dir=out", "targets_only=true")
+    assert mine.read_text() == "mine"
+
+
+def test_a_finished_draft_that_was_damaged_is_not_published(collect, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("calib.sets.writer.publish", Mock(side_effect=KeyboardInterrupt))
+        collect("output_dir=out", "targets_only=true", "name=set")
+    next(tmp_path.glob("out/.*.partial/set.json")).write_bytes(b"")
+    assert len(collect("output_dir=out", "targets_only=true", "name=set")) == 30
 
 
 def test_inspect(collect):

@@ -75,7 +75,8 @@ class _Run:
         files = {POLICY: plan.policy, "recipe": plan.file("recipe.json")}
         files |= {name: plan.folder / name for name in plan.targets}
         result = Result(plan.name, files | {"figures": plan.file("quality.json")}, quality)
-        write_figures(result, outputs)  # At once, so that a target that fails does not cost them.
+        if measured is not self._earlier:  # At once, so that a failing target does not cost them.
+            write_figures(result, outputs)
         self._write_recipe(files["recipe"], recipe.types)
         for name in plan.targets:
             quality["deployment"] += write_target(plan, outputs, name)

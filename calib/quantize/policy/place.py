@@ -49,7 +49,7 @@ def require_room(plan: Plan) -> None:
     needs = [(plan.folder, max(0, in_folder - bytes_in(unfinished(plan.policy))))]
     if plan.method == "action" or not isinstance(plan.asked, Recipe):
         shapes = map(plan.choices.tensors.shape, plan.choices.matrices)
-        gradients = sensitivity_bytes(shapes, len(plan.calibration))
+        gradients = sensitivity_bytes(shapes, plan.calibration)
         needs.append((plan.cache, max(0, gradients - bytes_in(plan.gradients))))
     require_space(needs, "Quantizing", "Choose another output_dir or cache_dir.")
 

@@ -91,10 +91,10 @@ def measure_sensitivity(
     return Sensitivity(files)
 
 
-def sensitivity_bytes(shapes: Iterable[tuple[int, ...]], frames: int) -> int:
+def sensitivity_bytes(shapes: Iterable[tuple[int, ...]], frames: Frames) -> int:
     """About what the sketches of matrices of these shapes take on disk, in bfloat16."""
     widths = sum(outputs + min(inputs, _COLUMNS) for outputs, inputs in shapes)
-    return 2 * widths * frames * _sums_a_frame(frames)
+    return 2 * widths * sum(min(row["seq_len"], _sums_a_frame(len(frames))) for row in frames.rows)
 
 
 def _sums_a_frame(frames: int) -> int:
