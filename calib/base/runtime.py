@@ -55,9 +55,9 @@ def resolve_device(device: str) -> str:
         if reason := _why_unusable(device):
             raise CalibError(f"device={device} cannot be used: {reason}. Try device=auto.")
         return device
-    gpus = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
-    if (gpu := next((name for name, is_there in gpus.items() if is_there()), None)) is None:
+    if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
         return "cpu"
+    gpu = "cuda" if torch.cuda.is_available() else "mps"
     if reason := _why_unusable(gpu):
         log.warning(
             "The CPU is used, because the GPU cannot be: %s. Free its memory or install a build "

@@ -116,14 +116,14 @@ def _sampler_defaults(config: Mapping[str, Any], overrides: Sequence[str]) -> di
 
 def _meanings(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, tuple[Any, str]]:
     """For --help: the sampler's own comments describe a set that is built alone."""
-    sampler, meanings = config["sampler"], {}
+    meanings: dict[str, tuple[Any, str]] = {}
     if defaults := _sampler_defaults(config, overrides):
         meanings["sampler.frames"] = (
             defaults["frames"],
             f"to calibrate on: {_FRAMES_FOR_A_TYPE} for a type, else {_FRAMES_FOR_A_BUDGET}; "
             "unless sampler.episodes or sampler.frames_per_episode is given",
         )
-    if "part" in sampler and config["holdout_frames"] and not config["holdout"]:
+    if "part" in config["sampler"] and config["holdout_frames"] and not config["holdout"]:
         meanings["sampler.part"] = (
             "calibration",
             "the frames avoid the holdout's episodes, a fifth of each task; with holdout_frames=0 "

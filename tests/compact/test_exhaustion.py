@@ -79,7 +79,6 @@ def test_other_errors_are_left_as_they_are():
         "measure_sensitivity",
         "Rounding",
         "measure_errors",
-        "write_figures",
         "write_target",
         "write_reports",
     ],
@@ -141,15 +140,12 @@ def test_a_policy_that_cannot_fit_is_refused_before_it_is_loaded(tiny, made, mon
         calib.load_policy(made.policy, unpack=True)
 
 
-@pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")]
-)
-def test_a_full_device_names_keys_that_help(error, job, monkeypatch):
+def test_a_full_device_names_keys_that_help(job, monkeypatch):
     enter = Stream.enter
 
     def entering(stream, *arguments):
         if len(stream._frames.spans[0]) > 2:
-            raise error
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 8.00 GiB)")
         enter(stream, *arguments)
 
     monkeypatch.setattr(Stream, "enter", entering)

@@ -72,7 +72,10 @@ def named_model(settings: QuantizeSettings) -> dict[str, Any]:
 
 def processors(config: Mapping[str, Any], samples: CalibrationSet) -> dict[str, Processor]:
     """For each dataset of a set, since a checkpoint may have statistics for each."""
-    found = {name: open_model(own).processor() for name, own in _choices(config, samples).items()}
+    found = {
+        name: open_model(own).deployed_processor()
+        for name, own in _choices(config, samples).items()
+    }
     for processor in found.values():
         processor.require_complete()
     return found

@@ -69,7 +69,7 @@ class _Run:
             measured = self._measured(recipe.types, plan.policy)
         else:
             recipe, measured = self._make_policy()
-        quality = measured | plan.described(recipe) | how_to_run(plan.policy)
+        quality: dict[str, Any] = measured | plan.described(recipe) | how_to_run(plan.policy)
         quality |= {"allocation": plan.choices.listed(recipe), "deployment": []}
         quality |= {"command": self._command, "warnings": self._warnings}
         files = {POLICY: plan.policy, "recipe": plan.file("recipe.json")}
