@@ -18,7 +18,12 @@ def account_for_tensors(network: Network) -> None:
     own modules, since the others do not reach its rows.
     """
     tensors, checkpoint = network.tensors, network.tensors.checkpoint
-    if checkpoint.compact:  # That was done when it was made.
+    if checkpoint.compact:  # Its tensors were accounted for when it was made.
+        if tensors.table == tensors.lm_head and tensors.embed_tokens in checkpoint.compact.unread:
+            warn(
+                f"An earlier calib gave {checkpoint.label} its lm_head as the token table. If the "
+                "fine-tune trained its language model, that is the wrong table. Quantize it again."
+            )
         return
     own = {name for name, _ in (*network.named_parameters(), *network.named_buffers())}
     paths = network.paths.values()

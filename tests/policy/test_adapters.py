@@ -15,7 +15,8 @@ from tests.support import adapters, groot
 from tests.support.acting import actions_of, assert_acts_as
 from tests.support.adapters import ADAPTER, ALPHA, RANK, tensors_of, with_tensors, without_weights
 from tests.support.running import edit_json
-from tests.support.targets import model_at, write
+from tests.support.targets import model_at, read_gguf, values_of, write
+from tests.targets import runnable
 
 ELSEWHERE = "/another/machine/base"
 
@@ -55,6 +56,16 @@ def test_a_compact_policy_and_its_checkpoint_need_neither_adapter_nor_base(copy,
         assert error < 0.1 * np.linalg.norm(before - expected)
     assert not list(tmp_path.glob("out/*/adapter*"))
     assert not json.loads((tmp_path / "out/checkpoint/config.json").read_text())["use_peft"]
+
+
+@pytest.mark.parametrize("target", ["vla_cpp", "llama_cpp"])
+def test_a_target_holds_the_merged_weights(target, tmp_path):
+    run, twin = adapters.fine_tune(runnable.smolvla(tmp_path / "base"), tmp_path)
+    files = (write(target, one, tmp_path / f"of_{one.name}").file for one in (run, twin))
+    found, expected = (read_gguf(file)[1] for file in files)
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        np.testing.assert_allclose(values_of(tensor), values_of(expected[name]), atol=1e-6)
 
 
 def test_the_fingerprint_covers_the_adapter_its_settings_and_its_base(copy, tmp_path):

@@ -19,6 +19,7 @@ from calib.plugins.models.openvla.scaling import Scaling
 from calib.policy.description import describe_checkpoint
 from tests.support.acting import actions_of, assert_acts_as
 from tests.support.adapters import WEIGHTS, save_adapter, tensors_of, with_tensors, without_weights
+from tests.support.observations import noise_for, observe
 from tests.support.running import edit_json
 from tests.support.targets import compacted, model_at, write
 
@@ -61,7 +62,11 @@ def test_an_earlier_compact_policy_keeps_the_table_that_it_holds(tiny, tmp_path)
     manifest = model.checkpoint.compact
     manifest.unread[model.tensors.embed_tokens] = (416, 64)
     compact.write_manifest(tmp_path / "policy" / compact.MANIFEST, manifest)
-    assert_acts_as(tmp_path / "policy", tiny("pi05"))
+    with recording() as warnings:
+        policy = calib.load_policy(tmp_path / "policy")
+    assert len(warnings) == 1 and "Quantize it again" in warnings[0]
+    found = policy.act_on([observe(policy)], [noise_for(policy)])[0]
+    np.testing.assert_array_equal(found, actions_of(tiny("pi05")))
 
 
 def test_the_single_file_outranks_the_shards_of_an_earlier_save(tiny, copy, changed):
