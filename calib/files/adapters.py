@@ -110,13 +110,9 @@ def find_adapter(source: Source, is_ignored: Callable[[str], bool]) -> Adapter |
 def adapter_beside_weights(
     source: Source, config: Mapping[str, Any], is_ignored: Callable[[str], bool], has_base: bool
 ) -> Adapter | None:
-    """The adapter to apply, for a folder that has whole weights too.
-
-    One in a subfolder is merged already, as OFT leaves it. `has_base` says that the user has named
-    the weights to apply it to.
-    """
-    file = next(filter(source.has, FILES), None)
-    if file is None or is_ignored(file):
+    """The adapter of a folder that has whole weights too, if it is to be applied. `has_base` says
+    that the user has named the weights to apply it to."""
+    if is_ignored(file := next(filter(source.has, FILES))):
         return None
     if "use_peft" in config and not has_base:  # LeRobot's own rule.
         return Adapter.in_folder(source, "") if config["use_peft"] and source.has(CONFIG) else None

@@ -124,6 +124,8 @@ class Checkpoint:
             return None
         if self.files.first is None:
             return adapters.find_adapter(self.source, self.is_ignored)
+        if not any(map(self.source.has, adapters.FILES)):
+            return None  # One in a subfolder is merged already, as OFT leaves it.
         config = self.json(_CONFIG) if self.source.has(_CONFIG) else {}
         has_base = self._adapter_base is not None
         return adapters.adapter_beside_weights(self.source, config, self.is_ignored, has_base)
@@ -220,8 +222,8 @@ class Checkpoint:
 
     def describe(self) -> dict[str, Any]:
         """Checksums of the files used so far and, in a folder, of all that may hold its weights."""
-        used = filter(self.source.has, self._used | self.files.opened)
         adapted = self.adapted.describe() if self.adapted else None
+        used = filter(self.source.has, self._used | self.files.opened)
         return describe_files(self.source, used, self._recorded_weights(), adapted)
 
     def require_same(self, described: Mapping[str, Any]) -> None:
@@ -234,7 +236,7 @@ class Checkpoint:
 
     def _recorded_weights(self) -> set[str]:
         """On the hub the commit stands for the shards, so their index need not be downloaded."""
-        return {self.files.first or ""} - {""} if self.source.commit else self.weight_files()
+        return set(filter(None, [self.files.first])) if self.source.commit else self.weight_files()
 
     def _beside(self, name: str) -> dict[str, Entry]:
         """The tensors of the attached file that a name belongs to, or else those of the model."""

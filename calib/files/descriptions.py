@@ -16,7 +16,7 @@ from calib.files.source import Source, Subfolder
 ADAPTED = "adapter_base"
 """The key under which an adapter's record holds that of its base."""
 _LEFT_BY_TRAINERS = re.compile(
-    r"model-\d+-of-\d+\.safetensors|(optimizer|scheduler|scaler|metadata|rng_state)(_\w+)?\.\w+"
+    r"model-\d+-of-\d+\.safetensors|(optimizer|scheduler|metadata|rng_state)(_\w+)?\.\w+"
 )
 
 
@@ -42,7 +42,8 @@ def describe_files(
 def require_same_files(
     source: Source, described: Mapping[str, Any], weights: Collection[str]
 ) -> None:
-    seen = described["files"]
+    # Earlier releases recorded the optimizer's state too, which people delete to save space.
+    seen = {name: digest for name, digest in described["files"].items() if name != "optimizer.pt"}
     paths = {name: source.path(name) for name in seen if source.has(name)}
     unequal = {name for name, path in paths.items() if remembered_checksum(path) != seen[name]}
     sampled = {name for name in unequal if checksum_of_samples(paths[name]) == seen[name]}

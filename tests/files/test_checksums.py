@@ -69,6 +69,7 @@ def test_a_file_is_read_once_unless_it_was_just_written(tick, reads, folder, mon
 
 def test_the_samples_that_an_earlier_release_recorded_are_still_compared(folder):
     by_that_release = {WEIGHTS: "f8d366a5ba84868f7f696555d9b435bf"}
+    by_that_release["optimizer.pt"] = "deleted since"
     recorded = {"location": "there", "commit": None, "files": by_that_release}
     with recording() as warnings:
         Checkpoint(str(folder)).require_same(recorded)

@@ -9,11 +9,12 @@ import torch
 
 import calib
 from calib import CalibError
-from calib.files.adapters import read_lora_settings
 from calib.files.checkpoint import Checkpoint
+from calib.files.descriptions import recorded_adapter_base
 from tests.support import adapters, groot
 from tests.support.acting import actions_of, assert_acts_as
 from tests.support.adapters import ADAPTER, ALPHA, RANK, tensors_of, with_tensors, without_weights
+from tests.support.hub import commit_of
 from tests.support.running import edit_json
 from tests.support.targets import model_at, read_gguf, values_of, write
 from tests.targets import runnable
@@ -110,11 +111,22 @@ def test_ofts_adapter_is_applied_only_where_it_is_not_merged(name, tiny, tmp_pat
     assert_acts_as(written.folder, twin)
 
 
-def test_the_hubs_cache_on_another_machine_names_the_repository(tmp_path):
-    cached = f"/home/ann/.cache/huggingface/hub/models--openvla--openvla-7b/snapshots/{'a' * 40}"
-    folder = adapters.save_adapter(tmp_path / "adapter", cached, {})
-    found = read_lora_settings(folder / "adapter_config.json").base
-    assert found == f"openvla/openvla-7b@{'a' * 40}"
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"base_model_name_or_path": "lab/base", "revision": "v1"},
+        {"base_model_name_or_path": f"/home/ann/hub/models--lab--base/snapshots/{commit_of('v1')}"},
+    ],
+)
+def test_a_base_on_the_hub_is_read_at_the_revision_that_was_trained_on(
+    settings, tiny, hub_here, tmp_path
+):
+    run, twin = adapters.fine_tune(tiny("pi0"), tmp_path, **settings)
+    hub_here.repositories |= {"lab/run": run, "lab/base@v1": tiny("pi0"), "lab/base": twin}
+    described = Checkpoint("lab/run").describe()
+    assert not [name for _, name in hub_here.downloads if name.endswith(".safetensors")]
+    assert recorded_adapter_base(described) == f"lab/base@{commit_of('v1')}"
+    assert_acts_as("lab/run", twin)
 
 
 @pytest.mark.parametrize("use_peft", [True, False])
