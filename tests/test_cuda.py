@@ -66,9 +66,13 @@ def test_quantize_a_policy(family, job):
 
 
 def test_quantize_a_language_model(job, llama_cpp, tmp_path):
-    samples, errors = calib.collect(*job("smolvlm")).path, []
+    samples, holdout = (
+        calib.collect(*job("smolvlm"), f"sampler.part={part}").path
+        for part in ("calibration", "holdout")
+    )
+    errors = []
     for number, device in enumerate(DEVICES):
-        keys = [f"set={samples}", f"holdout={samples}", f"llama_cpp={llama_cpp}", "name=q"]
+        keys = [f"set={samples}", f"holdout={holdout}", f"llama_cpp={llama_cpp}", "name=q"]
         main(["quantize", *keys, f"device={device}", f"output_dir=on_{number}"])
         errors.append(read(tmp_path / f"on_{number}/q_quality.json")["hidden_error"])
     assert errors[0] == pytest.approx(errors[1], rel=0.1)

@@ -44,8 +44,9 @@ def test_a_released_decoder_computes_what_transformers_does(samples, tiny_smolvl
         torch.testing.assert_close(found.logits, stock.lm_head(hidden[-1:]), rtol=0, atol=1e-5)
 
 
-def test_a_released_model_is_quantized(samples, llama_cpp, tmp_path):
-    sets = [f"set={samples.path}", f"holdout={samples.path}", f"llama_cpp={llama_cpp}"]
+def test_a_released_model_is_quantized(samples, collect_smolvlm, libero, llama_cpp, tmp_path):
+    calibration = collect_smolvlm(libero, "model.plugin=patches", "sampler.part=calibration")
+    sets = [f"set={calibration.path}", f"holdout={samples.path}", f"llama_cpp={llama_cpp}"]
     errors = {}
     for method in ("plain", "compensated"):
         main(["quantize", *sets, f"method={method}", "name=q", f"output_dir={method}"])

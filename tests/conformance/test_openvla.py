@@ -247,13 +247,17 @@ def test_the_export_read_by_its_own_metadata(full_checkpoint, llama_cpp, tmp_pat
         assert tokenize(llama_cpp, tmp_path / "model.gguf", prompt) == case["prompt_ids"]
 
 
-def test_quantizing_reports_action_error_through_the_real_head(stored, llama_cpp, tmp_path):
-    samples, _ = stored
-    sets = [f"set={samples.path}", f"holdout={samples.path}"]
+def test_quantizing_reports_action_error_through_the_real_head(
+    stored, full_checkpoint, llama_cpp, tmp_path
+):
+    holdout, _ = stored
+    other = f"sampler.only_episodes=[{int(holdout.frames['episode'][0].as_py() == 0)}]"
+    keys = [f"model.checkpoint={full_checkpoint}", "dtype=float32", "sampler.frames=1", other]
+    sets = [f"set={calib.collect(*LIBERO, *keys).path}", f"holdout={holdout.path}"]
     result = run(
         "quantize", *sets, f"llama_cpp={llama_cpp}", "name=q", "output_dir=out", "method=plain"
     )
     quality = read(tmp_path / "out/q_quality.json")
     assert 0 < quality["action_error"] < 0.2 and quality["kl"] is None
-    assert "not causal" in result.stdout and "shares 1 episodes" in result.stderr
+    assert "not causal" in result.stdout
     assert gguf.GGUFReader(tmp_path / "out/q.gguf").fields["llama.block_count"].contents() == 2
