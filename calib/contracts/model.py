@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import field_validator
+from pydantic import PositiveFloat, field_validator
 
 from calib.base.errors import CalibError
 from calib.base.notices import warn
@@ -115,20 +115,35 @@ class Feed(ABC):
 class PolicyOptions(Options):
     """What every policy takes, whether or not it needs to be given a checkpoint."""
 
-    locations = frozenset({"checkpoint", "revision", "base"})
+    locations = frozenset({"checkpoint", "revision", "base", "adapter_base"})
 
+    revision: str | None = None
     absent_cameras: list[str] | None = None
     """The cameras that the policy is to run without."""
+    adapter_base: str | None = None
+    """The checkpoint that an adapter is applied to, if not the one that it names."""
+    lora_alpha: PositiveFloat | None = None
+    """For LoRA that lies among the weights, with no `adapter_config.json` beside them."""
+    ignore: list[str] | None = None
+    """Tensors, modules or adapters' files that are known to take no part in the policy."""
 
-    @field_validator("absent_cameras", mode="before")
+    @field_validator("absent_cameras", "ignore", mode="before")
     @classmethod
-    def _one_camera_is_a_list(cls, value: object) -> object:
+    def _one_name_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    def open_checkpoint(self, location: str) -> Checkpoint:
+        return Checkpoint(
+            location,
+            self.revision,
+            adapter_base=self.adapter_base,
+            lora_alpha=self.lora_alpha,
+            ignore=self.ignore or (),
+        )
 
 
 class ModelOptions(PolicyOptions):
     checkpoint: str
-    revision: str | None = None
 
 
 class Model(Plugin, ABC):

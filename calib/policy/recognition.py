@@ -7,12 +7,12 @@ from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.base.paths import user_path
+from calib.contracts.model import PolicyOptions
 from calib.files import openpi
 from calib.files.checkpoint import Checkpoint
 from calib.files.compact import MANIFEST, Manifest, read_manifest
 from calib.files.model_folders import usual_folder
 from calib.policy.model import PolicyModel
-from calib.policy.options import WeightsOptions
 
 _LEFT_OPEN = (None, "auto")
 _WITHOUT_LANGUAGE_MODEL = {
@@ -51,8 +51,8 @@ def resolve_model(config: Mapping[str, Any]) -> dict[str, Any]:
     if "checkpoint" not in given:
         raise CalibError("model=auto needs a checkpoint. Add model.checkpoint=FOLDER.")
     # An adapter may have no config.json but its base's, which only these keys can find.
-    keys = {key: given[key] for key in given.keys() & WeightsOptions.model_fields.keys()}
-    checkpoint = WeightsOptions.parse(keys, "model").open_checkpoint(str(given["checkpoint"]))
+    keys = {key: given[key] for key in given.keys() & PolicyOptions.model_fields.keys()}
+    checkpoint = PolicyOptions.parse(keys, "model").open_checkpoint(str(given["checkpoint"]))
     if checkpoint.compact:
         return _as_made({"plugin": "auto", **given}, checkpoint.compact)
     name, family = _recognise(checkpoint, given)

@@ -114,6 +114,7 @@ def test_it_carries_the_choices_that_it_was_calibrated_with(copy, libero, tmp_pa
     file = checkpoint / "dataset_statistics.json"
     (own,) = json.loads(file.read_text()).values()
     other = {key: {k: [9 * v for v in values] for k, values in s.items()} for key, s in own.items()}
+    other["action"]["mask"] = own["action"]["mask"]
     file.write_text(json.dumps({"libero_goal_no_noops": other, "libero_spatial_no_noops": own}))
     folder = plainly(
         checkpoint, libero, tmp_path / "out", "type=F32", "table=F32", "model.num_images=1"

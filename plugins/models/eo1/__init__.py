@@ -22,7 +22,6 @@ from calib.plugins.models.eo1.processor import ADDED_BY_LEROBOT, EO1Processor
 from calib.plugins.models.eo1.robots import Robots
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras, require_width
-from calib.policy.options import WeightsOptions
 from calib.policy.robot_feed import RobotFeed, StatisticsSource
 from calib.processing.lerobot import LeRobotFiles
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
@@ -38,7 +37,7 @@ _VIDEO_SETTINGS = "video_preprocessor_config.json"
 _DEFAULT_VIDEO_FPS = 2.0
 
 
-class EO1Options(WeightsOptions, ModelOptions):
+class EO1Options(ModelOptions):
     base: str | None = None
     robot: str | None = None
     layout: Literal["inference", "training"] = "inference"

@@ -24,7 +24,6 @@ from calib.plugins.models.groot.feed import GrootFeed
 from calib.plugins.models.groot.processor import GrootProcessor
 from calib.plugins.models.groot.settings import BACKBONE, Sizes
 from calib.policy.model import PolicyModel
-from calib.policy.options import WeightsOptions
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
 from calib.processing.text import Vocabulary, read_chat_template
 
@@ -36,8 +35,8 @@ _OTHER_NAMES = {"libero_panda": "libero_sim"}
 _LIBERO_ACTIONS = 8
 
 
-class GrootOptions(WeightsOptions, ModelOptions):
-    locations = WeightsOptions.locations | {"base_model"}
+class GrootOptions(ModelOptions):
+    locations = ModelOptions.locations | {"base_model"}
 
     embodiment: str | None = None
     base: str | None = None

@@ -13,6 +13,7 @@ from calib.base.notices import log, warn
 from calib.base.options import Options
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
+from calib.contracts.model import PolicyOptions
 from calib.contracts.processor import Processor
 from calib.contracts.tensor_index import TensorIndex, Use, count_layers
 from calib.files.checkpoint import Checkpoint
@@ -21,7 +22,6 @@ from calib.plugins.models.openvla.feed import OpenVLAFeed
 from calib.plugins.models.openvla.film import FILM, FilmTensors, film_scale
 from calib.plugins.models.openvla.processor import ALOHA_JOINTS, OpenVLAProcessor, action_width
 from calib.policy.model import PolicyModel
-from calib.policy.options import WeightsOptions
 from calib.processing.text import Vocabulary
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ _OFT_MODULES = {
 _Count = Annotated[int, Field(ge=1, le=limits.CHUNK)]
 
 
-class OpenVLAOptions(WeightsOptions):
+class OpenVLAOptions(PolicyOptions):
     checkpoint: str | None = "openvla/openvla-7b"
     layout: Literal["oft", "autoregressive"] = "oft"
     num_images: Annotated[int, Field(ge=1, le=3)] = 2

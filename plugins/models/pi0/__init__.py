@@ -20,7 +20,6 @@ from calib.plugins.models.pi0.openpi_files import OpenpiFiles
 from calib.plugins.models.pi0.openpi_processor import AlohaProcessor, OpenpiProcessor
 from calib.plugins.models.pi0.processor import Pi0Processor
 from calib.policy.model import PolicyModel
-from calib.policy.options import WeightsOptions
 from calib.policy.robot_feed import RobotFeed, StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
 from calib.processing.robot import Robot
@@ -43,7 +42,7 @@ _TRAINER_KEYS = {"dataset", "policy", "steps", "use_policy_training_preset"}
 _WIDTHS = {"gemma_2b": 2048, "gemma_300m": 1024}
 
 
-class Pi0Options(WeightsOptions, ModelOptions):
+class Pi0Options(ModelOptions):
     base: str | None = None
     statistics: StatisticsSource = "auto"
     prompt_style: Literal["auto", "current", "lerobot_0_4"] = "auto"

@@ -19,7 +19,6 @@ from calib.plugins.models.rynnvalue.processor import Answer, RynnValueProcessor,
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras, require_clock
-from calib.policy.options import WeightsOptions
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
 from calib.processing.text import Vocabulary, read_chat_template
 
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 _FRANKA = ("libero", "libero_raw", "droid")
 
 
-class RynnValueOptions(WeightsOptions, ModelOptions):
+class RynnValueOptions(ModelOptions):
     layout: Literal["inference", "training"] = "inference"
     attention: Literal["auto", "isolated", "causal"] = "auto"
     history: Annotated[int, Field(ge=1, le=limits.CHUNK)] = 8

@@ -7,11 +7,11 @@ from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
+from calib.contracts.model import PolicyOptions
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.smolvla.processor import SmolVLAProcessor
 from calib.policy.model import PolicyModel
-from calib.policy.options import WeightsOptions
 from calib.policy.robot_feed import RobotFeed, StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
 from calib.processing.robot import Robot
@@ -32,7 +32,7 @@ _DEFAULTS = {
 }
 
 
-class SmolVLAOptions(WeightsOptions):
+class SmolVLAOptions(PolicyOptions):
     checkpoint: str | None = None
     base: str | None = None
     statistics: StatisticsSource = "auto"

@@ -11,7 +11,6 @@ from calib.plugins.models.smolvlm.processor import SmolVLMProcessor
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras
-from calib.policy.options import WeightsOptions
 from calib.processing.text import Vocabulary, read_chat_template
 
 if TYPE_CHECKING:
@@ -20,16 +19,12 @@ if TYPE_CHECKING:
 _SLOTS = ("image", "wrist_image", "second_wrist_image")
 
 
-class SmolVLMOptions(WeightsOptions, ModelOptions):
-    pass
-
-
 class SmolVLM(PolicyModel):
     types = ("idefics3", "smolvlm")
     answer_tokens = 7
-    options: SmolVLMOptions
+    options: ModelOptions
 
-    def __init__(self, options: SmolVLMOptions) -> None:
+    def __init__(self, options: ModelOptions) -> None:
         super().__init__(options)
         self.checkpoint = options.open_checkpoint(options.checkpoint)
         self.config = self.checkpoint.config("smolvlm", *self.types)
