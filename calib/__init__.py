@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from calib.base.errors import CalibError
 from calib.base.exhaustion import explaining_exhaustion
 from calib.base.version import __version__ as __version__
-from calib.released import keep_old_paths
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -30,8 +29,6 @@ __all__ = [
     "open_dataset",
     "quantize_policy",
 ]
-
-keep_old_paths()
 
 
 @explaining_exhaustion()

@@ -22,6 +22,8 @@ class Runtime:
     batch_size: int = 1
     may_shrink: bool = False
     """Whether the batch may be halved when the device runs out of memory."""
+    threads: int | None = None
+    """How many of the CPU's threads compute. None leaves that to torch."""
 
     @property
     def torch_dtype(self) -> "torch.dtype":
@@ -109,4 +111,17 @@ def exact_float32() -> Iterator[None]:
             if scope.fp32_precision != "ieee":
                 restoring.callback(setattr, scope, "fp32_precision", scope.fp32_precision)
                 scope.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Inside, torch computes on this many threads. A host program gets its own number back."""
+    import torch
+
+    outer = torch.get_num_threads()
+    with ExitStack() as restoring:
+        if count and count != outer:
+            restoring.callback(torch.set_num_threads, outer)
+            torch.set_num_threads(count)
         yield

@@ -3,25 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat, field_validator
 
+from calib.base import limits
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.base.options import Options, Plugin
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
-from calib.contracts.sample import Content, Sample, sequence_length
+from calib.contracts.sample import Content, Sample, sequence_length, stacked_pictures
+from calib.contracts.sample import Inputs as Inputs
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
-
-if TYPE_CHECKING:
-    from calib.contracts.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -48,16 +47,6 @@ class Moment:
         """Depends on the seed and the pick, but not on the batch or the rest of the plan."""
         key = fingerprint(self.seed, purpose, self.pick.episode, self.pick.steps)
         return np.random.default_rng(int(key, 16))
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a sample is made from: the arrays that `prepare` gave, and uint8 [H, W, 3] pictures."""
-
-    sample: Sample
-    pictures: Sequence[Array]
-    cameras: Sequence[str] = ()
-    """The camera of each picture."""
 
 
 Embedder = Callable[[Sequence[Inputs]], list[Sample]]
@@ -94,8 +83,12 @@ class Feed(ABC):
         return [(camera, moment.pick.step) for camera in self.cameras.values()]
 
     def picture(self, frame: Array) -> Array:
-        """A frame after any cropping and resizing that is done without torch."""
+        """A frame as the model is shown it: cropped or resized, and still uint8."""
         return frame
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        """A sample's pictures as the arrays that a network takes."""
+        return stacked_pictures(inputs)
 
     @abstractmethod
     def prepare(self, moment: Moment) -> Sample:
@@ -126,6 +119,8 @@ class PolicyOptions(Options):
     """For LoRA that lies among the weights, with no `adapter_config.json` beside them."""
     ignore: list[str] | None = None
     """Tensors, modules or adapters' files that are known to take no part in the policy."""
+    num_steps: Annotated[int, Field(ge=1, le=limits.CHUNK)] | None = None
+    """The steps of a flow or of diffusion, if not as many as the checkpoint says."""
 
     @field_validator("absent_cameras", "ignore", mode="before")
     @classmethod
@@ -177,6 +172,3 @@ class Model(Plugin, ABC):
     def embedded_bytes(self, sample: Sample, itemsize: int) -> int:
         """How much the embedder adds to a prepared sample, for checking the free space."""
         return sequence_length(sample) * self.width * itemsize
-
-    def language_model(self, device: str = "cpu") -> "LanguageModel":
-        raise CalibError("This model has no language model, so there is nothing to quantize.")

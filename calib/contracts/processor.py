@@ -15,9 +15,8 @@ from calib.contracts.conventions import Convention
 from calib.contracts.episodes import Signal
 from calib.contracts.framing import Size as Size
 from calib.contracts.framing import framing_doubt
-from calib.contracts.model import Inputs
 from calib.contracts.observation import Observation, checked_frames, checked_task, checked_values
-from calib.contracts.sample import Sample, in_real_units, sequence_length
+from calib.contracts.sample import Inputs, Sample, in_real_units, sequence_length, stacked_pictures
 from calib.files.arrays import Array
 
 
@@ -71,8 +70,12 @@ class Processor(ABC):
         return [(camera, frame) for camera, history in frames.items() for frame in history]
 
     def picture(self, frame: Array) -> Array:
-        """A frame after any cropping and resizing that is done without torch."""
+        """A frame as the policy is shown it: cropped or resized, and still uint8."""
         return frame
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        """A sample's pictures as the arrays that the network takes, after any further resizing."""
+        return stacked_pictures(inputs)
 
     @property
     def present_cameras(self) -> list[str]:
@@ -141,7 +144,8 @@ class Processor(ABC):
             sample["noise"] = checked_values(noise, self.noise_shape, "noise")
         elif noise is not None:
             raise CalibError("This policy takes no noise. Leave it out.")
-        return Inputs(sample, [self.picture(frame) for _, frame in views], [c for c, _ in views])
+        pictures = [self.picture(frame) for _, frame in views]
+        return Inputs(sample, pictures, [camera for camera, _ in views], self.pixels)
 
     def actions(self, normalized: Array, sample: Sample) -> Array:
         """The network's answer for a sample, in the units of the training data."""

@@ -1,6 +1,7 @@
 """A sample: the named arrays made from one pick."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
@@ -33,6 +34,28 @@ class Segment(IntEnum):
     ACTION = 3
     VALUE = 4
     TIME = 5
+
+
+def stacked_pictures(inputs: "Inputs") -> Sample:
+    """`pictures`, uint8 [images, H, W, 3], which is how a network gets them by default."""
+    return {"pictures": np.stack(inputs.pictures)} if len(inputs.pictures) else {}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a sample is made from: the arrays that need no weights, and uint8 [H, W, 3] pictures."""
+
+    sample: Sample
+    pictures: Sequence[Array] = ()
+    cameras: Sequence[str] = ()
+    """The camera of each picture."""
+    pixels: Callable[["Inputs"], Sample] = stacked_pictures
+    """The processor's `pixels`. It runs only when the network is about to, since its result can be
+    many times as large as the pictures."""
+
+    def arrays(self) -> Sample:
+        """All that a network takes of this sample."""
+        return self.sample | self.pixels(self)
 
 
 def attention_blocks(pattern: Attention, rows: int) -> Array:

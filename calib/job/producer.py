@@ -84,7 +84,7 @@ class Producer:
                 made.findings.thumbnails.append((*caption, thumbnails(shown)))
             if self.content == "inputs":
                 sample = feed.policy_inputs(moment, seen)
-            made.inputs.append(Inputs(sample, pictures, [camera for camera, _ in views]))
+            made.inputs.append(Inputs(sample, pictures, [name for name, _ in views], feed.pixels))
 
     def embed(self, made: Slice, advance: Callable[[int], object] = int) -> Slice:
         """Complete a prepared slice, calling `advance` with the size of each finished batch."""

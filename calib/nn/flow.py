@@ -1,87 +1,98 @@
-"""Flow matching: the time embedding, the action rows, and the denoising loop."""
+"""What the networks with a flow-matching head share: the time's embedding and the action tokens."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib.contracts.language_model import Prediction
 from calib.contracts.sample import Sample
-from calib.nn.decoder import KeyValues, Rows, merged
+from calib.nn.decoder import kv_cache, merged
 from calib.nn.network import SIGNAL_ROWS, Network, last_rows
+from calib.nn.tensors import Tensors
 
 
-class TimeEmbedding:
+class TimeEmbedding(nn.Module):
+    """The sines and cosines of 2π × time / period, for periods in a geometric series."""
+
+    coarse: Tensor
+    fine: Tensor
+
     def __init__(self, width: int, config: Mapping[str, Any], in_float64: bool = True) -> None:
+        super().__init__()
         shortest, longest = config.get("min_period", 0.004), config.get("max_period", 4.0)
-        dtype = torch.float64 if in_float64 else torch.float32
+        dtype, self._is_precise = torch.float64 if in_float64 else torch.float32, in_float64
         periods = shortest * (longest / shortest) ** torch.linspace(0, 1, width // 2, dtype=dtype)
-        self._frequencies = 1 / periods * 2 * math.pi
+        rates = 1 / periods
+        coarse = rates.half().float() if in_float64 else rates
+        self.register_buffer("coarse", coarse, persistent=False)
+        self.register_buffer("fine", (rates - coarse).float(), persistent=False)
 
-    def __call__(self, time: float) -> Tensor:
-        angles = self._frequencies * torch.tensor(time, dtype=torch.float32)
-        return torch.cat([angles.sin(), angles.cos()]).float()
+    def forward(self, times: Tensor) -> Tensor:
+        """[n] to [n, width]."""
+        times = times[:, None]
+        angles = self.coarse * 2 * math.pi * times
+        if self._is_precise:
+            # Some devices lack float64. Numbers of 11 bits have an exact product in float32, so
+            # the whole turns can be dropped from it before anything is rounded.
+            rough = (times * 2**11).round() / 2**11
+            turns = (rough * self.coarse) % 1 + (times - rough) * self.coarse + times * self.fine
+            angles = 2 * math.pi * turns
+        return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+def waves(times: Tensor, count: int, span: int) -> tuple[Tensor, Tensor]:
+    """The sines and cosines [n, count] of time × 10,000^(-i / span), for each i below `count`."""
+    rates = (torch.arange(count, device=times.device) * (-math.log(10_000) / span)).exp()
+    angles = times[:, None] * rates
+    return angles.sin(), angles.cos()
+
+
+def at_step(context: Tensors, name: str) -> Tensor:
+    """This step's row [1, ...] of a tensor that `prefill` computed for all the times at once."""
+    return context[name].index_select(0, context["step"])
+
+
+def padded(values: Tensor, width: int) -> Tensor:
+    """Zeros appended to the last axis."""
+    return functional.pad(values, (0, width - values.shape[-1]))
 
 
 class FlowNetwork(Network):
-    """Turns noise into actions, by a velocity that depends on the language model's prefix."""
+    """Gives a `velocity` for noisy actions, from the keys and values of the language model."""
 
-    keeps_cache = True
-    steps: int
     time: TimeEmbedding
     action_in_proj: nn.Linear
     action_time_mlp_in: nn.Linear
     action_time_mlp_out: nn.Linear
 
-    @abstractmethod
-    def velocity(self, prefixes: Sequence[Any], noisy: Tensor, time: float) -> Tensor:
-        """[samples, chunk, padded width], as `noisy` is."""
+    def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
+        end = len(sample["inputs_embeds"])
+        return range(end), last_rows(SIGNAL_ROWS, end)
 
-    def denoise(self, samples: Sequence[Sample], prefixes: Sequence[Any]) -> Tensor:
-        noisy = self.on_device(np.stack([sample["noise"] for sample in samples]))
-        for step in range(self.steps):
-            noisy = noisy - self.velocity(prefixes, noisy, 1 - step / self.steps) / self.steps
-        return noisy
+    def prefix(self, inputs: Tensors) -> dict[str, Tensor]:
+        """The KV cache of all the tokens. A replay also gets what its report compares."""
+        read = self.read(inputs, cache=True)
+        cache = kv_cache(read)
+        if self.use != "replay":
+            return cache
+        return {**read, "read": torch.cat([merged(heads) for heads in cache.values()], dim=2)}
 
-    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
-        """As an action expert does, which reads the keys and values of all the rows."""
-        prefixes = [one.before(len(one.hidden)) for one in sequences]
-        chunks = self.denoise(samples, prefixes)
-        return [
-            Prediction(
-                one.hidden,
-                range(len(one.hidden)),
-                last_rows(SIGNAL_ROWS, len(one.hidden)),
-                actions=chunk,
-                read=_side_by_side(prefix) if self.use == "replay" else None,
-            )
-            for one, prefix, chunk in zip(sequences, prefixes, chunks, strict=True)
-        ]
+    def positions_after(self, inputs: Tensors, count: int) -> Tensor:
+        """[1, count]: the positions of tokens that follow the language model's."""
+        rows = inputs["inputs_embeds"]
+        return rows.shape[1] + torch.arange(count, device=rows.device)[None]
 
     def mount_projections(self, root: str, *names: str) -> None:
         """Upstream keeps the layers around the actions and the state in float32."""
         for name in names:
             self.mount_linear(name, root + name, float32=True)
 
-    def action_rows(self, noisy: Tensor, time: float) -> Tensor:
-        """Embeds noisy actions together with the flow time, as EO-1, SmolVLA and pi0 do."""
+    def action_rows(self, noisy: Tensor, time: Tensor) -> Tensor:
+        """Embeds noisy actions with the time's embedding [1 or batch, width], as pi0 does."""
         rows = self.action_in_proj(noisy)
-        both = torch.cat([rows, self.time(time).to(rows).expand_as(rows)], dim=-1)
+        both = torch.cat([rows, time[:, None].expand_as(rows)], dim=-1)
         mixed: Tensor = self.action_time_mlp_out(functional.silu(self.action_time_mlp_in(both)))
         return mixed.to(self.dtype)
-
-
-def _side_by_side(prefix: KeyValues) -> Tensor:
-    return torch.cat([merged(heads) for pair in prefix.values() for heads in pair], dim=1)
-
-
-def waves(time: int, count: int, span: int) -> tuple[Tensor, Tensor]:
-    """The sines and the cosines of a step's number, at frequencies that fall by 10,000 times over
-    `span` of them."""
-    angles = time * (torch.arange(count) * (-math.log(10_000) / span)).exp()
-    return angles.sin(), angles.cos()

@@ -64,16 +64,14 @@ class WideningLinear(torch.nn.Linear):
         return functional.linear(input.float(), self.weight.float(), bias).to(input.dtype)
 
 
-def use_fast_linears(module: torch.nn.Module) -> None:
-    """Swap them in below `module`, where they exist and pay."""
-    for name, child in module.named_children():
-        if type(child) is not torch.nn.Linear:
-            use_fast_linears(child)
-        elif min(child.weight.shape) >= _WORTH_PACKING:
-            if has_onednn(child.weight.device.type, child.weight.dtype):
-                setattr(module, name, FastLinear(child))
-            elif child.weight.is_cpu and child.weight.dtype == torch.bfloat16:
-                child.__class__ = WideningLinear
+def use_fast_linears(root: torch.nn.Module, under: str = "") -> None:
+    """Swap them in for the loaded layers at and below a path, where they exist and pay."""
+    for name, layer in list(root.get_submodule(under).named_modules(prefix=under)):
+        if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= _WORTH_PACKING:
+            if has_onednn(layer.weight.device.type, layer.weight.dtype):
+                root.set_submodule(name, FastLinear(layer))
+            elif layer.weight.is_cpu and layer.weight.dtype == torch.bfloat16:
+                layer.__class__ = WideningLinear
 
 
 class Linear(torch.nn.Linear):

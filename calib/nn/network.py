@@ -1,28 +1,23 @@
-"""The network contract: a model's one forward pass, for sets, for acting and for gradients."""
+"""The network contract: a model's one forward pass, in three stages that can each be exported."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calib.base.errors import CalibError
-from calib.contracts.language_model import Prediction
-from calib.contracts.model import Inputs
-from calib.contracts.sample import Sample, Segment, attention_allowed
+from calib.contracts.engine import Loop
+from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import PARTS, Part, TensorIndex, Use
-from calib.files.arrays import Array
-from calib.nn.decoder import Decoder, KeyValues, Rows, following
-from calib.nn.tensors import to_torch
+from calib.nn.decoder import Decoder
+from calib.nn.tensors import Tensors, spread
 
 M = TypeVar("M", bound=nn.Module)
-Embedded = Mapping[str, Tensor]
-"""`inputs_embeds`, and whatever else a language model receives."""
 
 SIGNAL_ROWS = 5
+"""How many tokens after the images a report's `signal_error` is measured on."""
 
 
 class TokenTable(nn.Module):
@@ -37,15 +32,16 @@ class TokenTable(nn.Module):
 class Network(nn.Module, ABC):
     """Its parameters have the checkpoint's names, and no values until they are loaded.
 
-    A subclass mounts the modules that its `use` needs, in the order in which they run, and
-    implements `embed` and `read_out`.
+    A subclass mounts the modules that its `use` needs, in the order in which they run. Each stage
+    takes and gives tensors by name, for a batch of samples with equal shapes. So that a stage can
+    be exported, it uses no NumPy, does not branch on a tensor's values, and keeps no state.
     """
 
     table: TokenTable
     language: Decoder
     lm_head: nn.Linear
-    keeps_cache = False
-    """Whether `read_out` needs the keys and values of the rows."""
+    loop: Callable[[Sample], Loop]
+    """The model's loop for this use. The model sets it."""
 
     def __init__(self, tensors: TensorIndex, use: Use) -> None:
         super().__init__()
@@ -57,77 +53,70 @@ class Network(nn.Module, ABC):
         """The paths of the modules that upstream keeps in float32, whatever the rest is."""
 
     @abstractmethod
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]: ...
+    def embed(self, inputs: Tensors) -> Tensors:
+        """From a sample's arrays and its pixels to `inputs_embeds`, the language model's input."""
+
+    def prefill(self, inputs: Tensors) -> Tensors:
+        """The context: all that is the same in every step. By default that is `hidden`, the final
+        states of the language model. A stored set starts here, so the pixels may not be read."""
+        return self.read(inputs)
 
     @abstractmethod
-    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
-        """The answers, normalised, from rows that have been through the language model."""
+    def step(self, context: Tensors) -> Tensors:
+        """Normalised `actions`, `values` or `logits`, or whatever else the model's loop takes.
 
-    def act(self, batch: Sequence[Inputs]) -> list[Tensor]:
-        """Normalised actions [chunk, padded width]; else values [frames, 1]; else logits."""
-        predictions = self.predict([inputs.sample for inputs in batch], self.embed(batch))
-        answers = (
-            next(a for a in (p.actions, p.values, p.logits) if a is not None) for p in predictions
-        )
-        return [answer.reshape(len(answer), -1) for answer in answers]
+        The context also has `step`, this step's number as a tensor of one value, and `actions` if
+        the policy takes noise. An output replaces the context's tensor of the same name.
+        """
 
-    def predict(self, samples: Sequence[Sample], embedded: Sequence[Embedded]) -> list[Prediction]:
-        sequences = [self.sequence(*pair) for pair in zip(samples, embedded, strict=True)]
-        for one, final in zip(sequences, self.language(sequences), strict=True):
-            one.hidden = final
-        return self.read_out(samples, sequences)
+    def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
+        """Where a report compares hidden states: the tokens that the answer is read from, and a
+        few after the images that are the same in every frame of an instruction."""
+        end = len(sample["inputs_embeds"])
+        return last_rows(1, end), last_rows(SIGNAL_ROWS, end - 1)
 
-    def sequence(self, sample: Sample, embedded: Embedded) -> Rows:
-        """A sample as the language model takes it."""
-        hidden, additions = embedded["inputs_embeds"], []
-        for level in embedded.get("deepstack", ()):
-            additions.append(torch.zeros_like(hidden))
-            additions[-1][sample["segments"] == Segment.IMAGE] = level
-        positions = self.on_device(sample.get("position_ids", np.arange(len(hidden))))
-        allowed = sample.get("attention_allowed")
-        allowed = attention_allowed(sample["attention_blocks"]) if allowed is None else allowed
-        mask = None if allowed.all() else self.on_device(allowed)
-        return Rows(hidden, positions, mask, {}, {} if self.keeps_cache else None, additions)
+    def read(self, inputs: Tensors, *, cache: bool = False, end: int | None = None) -> Tensors:
+        """Run the language model on the tokens before `end`, as `Decoder.forward` does."""
+        x = inputs["inputs_embeds"][:, :end].to(self.dtype)
+        return self.language(x, self.language_context(inputs, end), cache=cache)  # type: ignore[no-any-return]
 
-    def generate(self, prefixes: Sequence[KeyValues], hidden: Tensor, count: int) -> Tensor:
-        """Greedy decoding from each prefix's last state. Gives logits [prefixes, count, ids]."""
-        logits = [self.lm_head(hidden)]
-        while len(logits) < count:
-            rows = self.table(logits[-1].argmax(dim=1)).to(self.dtype).split(1)
-            steps = [following(p, row, causal=False) for p, row in zip(prefixes, rows, strict=True)]
-            for step in steps:
-                step.cache = step.earlier  # Grown in place, so that there is one copy.
-            logits.append(self.lm_head(torch.cat(self.language(steps))))
-        return torch.stack(logits, dim=1)
+    def language_context(self, inputs: Tensors, end: int | None = None) -> dict[str, Tensor]:
+        """What the language model's layers need to know of a sample besides its embeddings."""
+        x = inputs["inputs_embeds"]
+        positions = inputs.get("position_ids", torch.arange(x.shape[1], device=x.device)[None])
+        if (allowed := inputs.get("attention_allowed")) is None:
+            keys = inputs["attention_blocks"][:, None]
+            queries = keys.abs().mT
+            allowed = (keys.abs() == queries) | ((keys > 0) & (keys < queries))
+        context = self.language.rotation(positions[..., :end], self.dtype)
+        context["mask"] = allowed[:, None, :end, :end]
+        if "deepstack" in inputs:
+            is_image = inputs["segments"][:, :end] == Segment.IMAGE
+            for n, level in enumerate(inputs["deepstack"].to(self.dtype).unbind(1)):
+                context[f"added.{n}"] = spread(level, is_image) * is_image[..., None]
+        return context
 
-    def is_token(self, sample: Sample) -> Array:
-        """Which of a sample's rows come from the token table."""
-        return np.isin(sample["segments"], (Segment.TEXT, Segment.VALUE))
+    def is_token(self, segments: Tensor) -> Tensor:
+        """Which tokens take their embeddings from the token table."""
+        return (segments == Segment.TEXT) | (segments == Segment.VALUE)
 
-    def token_rows(self, sample: Sample) -> Tensor:
-        """Those rows. This serves where `input_ids` has an id for every row."""
-        return self.look_up(sample["input_ids"][self.is_token(sample)])
+    def token_rows(self, inputs: Tensors) -> Tensor:
+        """[batch, tokens, width], of which only the rows that `is_token` names are used. This
+        serves where `input_ids` has an id for every token."""
+        return self.look_up(inputs["input_ids"] * self.is_token(inputs["segments"]))
 
-    def look_up(self, ids: Array) -> Tensor:
-        known = self.tensors.shape(f"{self.paths['table']}.weight")[0]
-        if ids.max(initial=0) >= known:
-            raise CalibError(
-                f"The tokenizer gave id {ids.max()}, and the token table has {known} rows. "
-                "They belong to different models; check model.checkpoint and model.base."
-            )
-        return torch.as_tensor(self.table(self.on_device(ids))).to(self.dtype)
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self.table(ids).to(self.dtype)  # type: ignore[no-any-return]
 
-    def assemble(self, sample: Sample, others: Mapping[Segment, Tensor]) -> Tensor:
-        """A sample's rows: tokens from the table, these by their kind, and zeros for the rest."""
-        tokens = self.token_rows(sample)
-        rows = tokens.new_zeros(len(sample["segments"]), tokens.shape[1])
-        rows[self.is_token(sample)] = tokens
+    def assemble(self, inputs: Tensors, others: Mapping[Segment, Tensor]) -> Tensor:
+        """The language model's input: embeddings from the token table, these [batch, ..., width]
+        in order at the tokens of their kind, and zeros for the rest."""
+        segments = inputs["segments"]
+        rows = self.token_rows(inputs).where(self.is_token(segments)[..., None], 0)
         for kind, values in others.items():
-            rows[sample["segments"] == kind] = values.reshape(-1, rows.shape[1]).to(rows.dtype)
+            own, is_kind = values.reshape(rows.shape[0], -1, rows.shape[2]), segments == kind
+            rows = spread(own.to(rows.dtype), is_kind).where(is_kind[..., None], rows)
         return rows
-
-    def on_device(self, array: Array) -> Tensor:
-        return to_torch(array, self.device)
 
     def mount(self, alias: str, path: str, module: M, *, float32: bool = False) -> M:
         """Put a module under its name in the checkpoint. It is then the attribute `alias` too."""
@@ -144,39 +133,52 @@ class Network(nn.Module, ABC):
         self.mount(alias, path, nn.Linear(inputs, outputs), float32=float32)
 
     def mount_table(self) -> None:
-        """After the language model, whose child it may be."""
+        """Call this after mounting the language model, whose child the token table may be."""
         path = self.tensors.table.removesuffix(".weight")
         self.mount("table", path, TokenTable(*self.tensors.shape(self.tensors.table)))
 
     def mount_lm_head(self) -> None:
-        """If it is tied, and only one of the pair was saved, it takes the other name."""
+        """If only one of a tied pair was saved, the output matrix takes the other name."""
         tensors = self.tensors
         name = min({tensors.lm_head, tensors.embed_tokens} - {tensors.table})
         ids, width = tensors.shape(name)
         self.mount("lm_head", name.removesuffix(".weight"), nn.Linear(width, ids, bias=False))
 
     def __getattr__(self, name: str) -> Any:
-        # By path, so that an alias still holds when a fast or a packed module is swapped in.
+        # An alias is looked up by its path, so that it still holds when a module is swapped.
         if (path := self.__dict__.get("paths", {}).get(name)) and name not in self._modules:
             return self.get_submodule(path)
         return super().__getattr__(name)
 
-    @property
-    def blocks(self) -> list[str]:
-        return [block for blocks in self.parts.values() for block in blocks]
-
     @cached_property
+    def blocks(self) -> list[str]:
+        """The modules that are loaded and rounded one at a time. Each linear layer is in one."""
+        return [n for path in self.paths.values() for n in _blocks(path, self.get_submodule(path))]
+
+    @property
     def parts(self) -> dict[Part, list[str]]:
-        """The names of each part's blocks, in order. Every linear layer is in one block."""
-        names = [n for path in self.paths.values() for n in _blocks(path, self.get_submodule(path))]
-        return {part: [n for n in names if self.tensors.part(f"{n}.") == part] for part in PARTS}
+        """The names of each part's blocks."""
+        return {p: [n for n in self.blocks if self.tensors.part(f"{n}.") == p] for p in PARTS}
+
+    def block_of(self, name: str) -> str | None:
+        """The innermost block that holds a module or a parameter."""
+        while name and name not in self.blocks:
+            name = name.rpartition(".")[0]
+        return name or None
 
 
 def _blocks(name: str, module: nn.Module) -> Iterator[str]:
-    """Each layer of a stack, and each largest module beside the stacks that has a matrix."""
+    """Each layer of a stack, and each largest module beside the stacks that has a matrix.
+
+    A module inside a layer can list children in `called_apart`, if `prefill` calls them once for
+    all steps. Each of those is a block of its own.
+    """
     inside = list(module.modules())
     if isinstance(module, nn.ModuleList):
-        yield from (f"{name}.{index}" for index in range(len(module)))
+        for index, layer in enumerate(module):
+            yield f"{name}.{index}"
+            for path, owner in layer.named_modules(prefix=f"{name}.{index}"):
+                yield from (f"{path}.{child}" for child in getattr(owner, "called_apart", ()))
     elif any(isinstance(child, nn.ModuleList) for child in inside):
         for child_name, child in module.named_children():
             yield from _blocks(f"{name}.{child_name}", child)
@@ -186,9 +188,3 @@ def _blocks(name: str, module: nn.Module) -> Iterator[str]:
 
 def last_rows(count: int, end: int) -> range:
     return range(max(0, end - count), end)
-
-
-def by_sample(images: Tensor, batch: Sequence[Inputs]) -> Iterator[tuple[Sample, Tensor]]:
-    """Each sample of a batch, with its share of what was made from all the pictures."""
-    shares = images.split([len(inputs.pictures) for inputs in batch])
-    return zip((inputs.sample for inputs in batch), shares, strict=True)

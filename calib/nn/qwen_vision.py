@@ -1,27 +1,104 @@
-"""Pictures to the patches that Qwen's vision towers take, and the Qwen3-VL that models share."""
+"""Qwen's vision towers on transformers' layers, and the Qwen3-VL that several models share.
 
-from collections.abc import Mapping, Sequence
+transformers' own forward pass loops over the images' sizes in Python, which cannot be exported.
+Here the processor says which patches attend to each other: see `ImageSettings.patches`.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
+from torch import Tensor, nn
 from torch.nn import functional
 
-from calib.contracts.model import Inputs
 from calib.contracts.sample import Segment
-from calib.files.arrays import Array
 from calib.nn.building import settings_of
-from calib.nn.decoder import Decoder
-from calib.nn.network import Embedded, Network
-from calib.nn.tensors import to_torch
-from calib.processing.qwen_images import ImageSettings
+from calib.nn.decoder import Decoder, merged, rotated
+from calib.nn.network import Network
+from calib.nn.tensors import Tensors, take
+
+
+class Block(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.norm1, self.attn = stock.norm1, stock.attn
+        self.norm2, self.mlp = stock.norm2, stock.mlp
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, members: Tensor, places: Tensor
+    ) -> Tensor:
+        heads = self.attn.qkv(self.norm1(x)).unflatten(2, (3, self.attn.num_heads, -1))
+        queries, keys, values = heads.unbind(2)
+        queries, keys = (rotated(h.float(), cos, sin).to(x.dtype) for h in (queries, keys))
+        # Each group is one sequence of a batch. Only attention sees the filling of short groups.
+        grouped = (
+            take(h, members.flatten(1).clamp(min=0)).reshape(-1, members.shape[2], *h.shape[2:])
+            for h in (queries, keys, values)
+        )
+        mask = members.flatten(0, 1)[:, None, None] >= 0
+        seen = functional.scaled_dot_product_attention(*(h.transpose(1, 2) for h in grouped), mask)  # type: ignore[call-arg]
+        x = x + self.attn.proj(take(merged(seen).reshape(x.shape[0], -1, x.shape[2]), places))
+        return x + self.mlp(self.norm2(x))  # type: ignore[no-any-return]
+
+
+class Tower(nn.Module):
+    """Qwen2.5-VL's, which attends within windows in most blocks, or Qwen3-VL's, which has learnt
+    positions and also gives the features of a few blocks on the way."""
+
+    patch_embed: Any
+    blocks: nn.ModuleList
+    merger: nn.Module
+    pos_embed: nn.Embedding
+    deepstack_merger_list: nn.ModuleList
+    rates: Tensor
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.config = config = stock.config
+        for name, child in stock.named_children():
+            if name != "rotary_emb":
+                setattr(self, name, nn.ModuleList(map(Block, child)) if name == "blocks" else child)
+        self._whole_frames = getattr(config, "fullatt_block_indexes", range(config.depth))
+        self._tapped = list(getattr(config, "deepstack_visual_indexes", ()))
+        self.register_buffer("rates", stock.rotary_emb.inv_freq, persistent=False)
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        """[batch, levels, image tokens, width]: the embeddings, then any deepstack features."""
+        embedding, cells = self.patch_embed.proj, inputs["cells"]
+        patches = inputs["patches"].to(embedding.weight.dtype)
+        x = functional.linear(patches, embedding.weight.flatten(1), embedding.bias)
+        if hasattr(self, "pos_embed"):
+            x = x + self._learnt_positions(cells).to(x.dtype)
+        angles = (cells[..., :2, None] * self.rates).flatten(2).repeat(1, 1, 2)[:, :, None]
+        cos, sin, features = angles.cos(), angles.sin(), []
+        for number, block in enumerate(self.blocks):
+            kind = "frame" if number in self._whole_frames else "window"
+            x = block(x, cos, sin, inputs[f"{kind}_members"], inputs[f"{kind}_places"])
+            if number in self._tapped:
+                merger = self.deepstack_merger_list[self._tapped.index(number)]
+                features.append(merger(x.flatten(0, 1)))
+        levels = [self.merger(x.flatten(0, 1)), *features]
+        return torch.stack([level.unflatten(0, (x.shape[0], -1)) for level in levels], dim=1)
+
+    def _learnt_positions(self, cells: Tensor) -> Tensor:
+        """The square table of positions, stretched over each picture by bilinear interpolation."""
+        side = int(self.config.num_position_embeddings**0.5)
+        place = cells[..., :2] * (side - 1) / (cells[..., 2:] - 1).clamp(min=1)
+        before, share = place.long(), place - place.floor()
+        ends = (before, 1 - share), ((before + 1).clamp(max=side - 1), share)
+        corners = [
+            self.pos_embed(rows[..., 0] * side + columns[..., 1]) * (up[..., :1] * across[..., 1:])
+            for rows, up in ends
+            for columns, across in ends
+        ]
+        return torch.stack(corners).sum(0)
 
 
 def mount_qwen3_tower(network: Network, path: str, config: Mapping[str, Any]) -> None:
     from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-    network.mount("tower", path, Qwen3VLVisionModel(Qwen3VLVisionConfig(**settings_of(config))))
+    stock = Qwen3VLVisionModel(Qwen3VLVisionConfig(**settings_of(config)))
+    network.mount("tower", path, Tower(stock))
 
 
 def mount_qwen3_language(network: Network, config: Mapping[str, Any]) -> None:
@@ -31,64 +108,8 @@ def mount_qwen3_language(network: Network, config: Mapping[str, Any]) -> None:
     network.mount("language", network.tensors.language, decoder)
 
 
-def qwen3_rows(
-    network: Network, batch: Sequence[Inputs], settings: ImageSettings
-) -> list[Embedded]:
-    """Each sample's rows, and what is added to its images' rows after the first layers."""
-    grids = [inputs.sample["image_grid_thw"] for inputs in batch]
-    pixels = [
-        (patches(i.pictures, grid, settings), grid) for i, grid in zip(batch, grids, strict=True)
-    ]
-    seen, counts = run_tower(network, pixels), image_rows(batch)
-    levels = torch.stack(seen.deepstack_features).split(counts, dim=1)
-    return [
-        {"inputs_embeds": network.assemble(inputs.sample, {Segment.IMAGE: rows}), "deepstack": own}
-        for inputs, rows, own in zip(batch, seen.pooler_output.split(counts), levels, strict=True)
-    ]
-
-
-def run_tower(network: Network, seen: Sequence[tuple[torch.Tensor, Array]]) -> Any:
-    """The output of `network.tower` for the patches and grids of a whole batch."""
-    pixels = torch.cat([own for own, _ in seen]).to(network.device, network.dtype)
-    return network.tower(pixels, network.on_device(np.concatenate([grids for _, grids in seen])))
-
-
-def image_rows(batch: Sequence[Inputs]) -> list[int]:
-    return [int(np.count_nonzero(inputs.sample["segments"] == Segment.IMAGE)) for inputs in batch]
-
-
-def patches(
-    pictures: Sequence[Array], grids: Array, settings: ImageSettings, with_pillow: bool = False
-) -> torch.Tensor:
-    """Of still images, or of videos whose frames follow each other in `pictures`."""
-    length = len(pictures) // len(grids)
-    clips = (pictures[start : start + length] for start in range(0, len(pictures), length))
-    pairs = zip(clips, grids.tolist(), strict=True)
-    return torch.cat([_clip_patches(clip, grid, settings, with_pillow) for clip, grid in pairs])
-
-
-def resized(picture: Array, height: int, width: int, mode: str) -> torch.Tensor:
-    """uint8 [3, height, width]. `mode` is torch's, or `pillow` for Pillow's bicubic filter, which
-    differs from torch's by a grey level or two."""
-    if mode == "pillow":
-        image = Image.fromarray(picture).resize((width, height), Image.Resampling.BICUBIC)
-        return to_torch(np.asarray(image)).permute(2, 0, 1)
-    tensor = to_torch(picture).permute(2, 0, 1)[None]
-    return torch.as_tensor(
-        functional.interpolate(tensor, (height, width), mode=mode, antialias=True)[0]
-    )
-
-
-def _clip_patches(
-    clip: Sequence[Array], grid: Sequence[int], settings: ImageSettings, with_pillow: bool
-) -> torch.Tensor:
-    (times, height, width), patch, merge = grid, settings.patch, settings.merge
-    mode = "pillow" if with_pillow else "bicubic"
-    frames = [resized(picture, height * patch, width * patch, mode) for picture in clip]
-    frames += frames[-1:] * (times * settings.frames_per_patch - len(frames))
-    mean, std = (torch.tensor(values)[:, None, None] for values in (settings.mean, settings.std))
-    pixels = (torch.stack(frames) / 255 - mean) / std
-    blocks = pixels.reshape(
-        times, -1, 3, height // merge, merge, patch, width // merge, merge, patch
-    )
-    return blocks.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(times * height * width, -1)
+def qwen3_embed(network: Network, inputs: Tensors) -> Tensors:
+    """The embeddings, and the `deepstack` that the first layers add to the image tokens."""
+    levels = network.tower(inputs)
+    rows = network.assemble(inputs, {Segment.IMAGE: levels[:, 0]})
+    return {"inputs_embeds": rows, "deepstack": levels[:, 1:]}

@@ -24,6 +24,10 @@ def mount_smol_vision(network: Network, root: str, config: Mapping[str, Any]) ->
 
 
 def smol_image_rows(network: Network, pixels: Tensor) -> Tensor:
-    """[images, 3, side, side] to [images, rows, width]."""
-    rows: Tensor = network.connector(network.tower(pixels.to(network.dtype)).last_hidden_state)
-    return rows
+    """[batch, images, 3, height, width] to [batch, images, tokens, width]."""
+    tower, images = network.tower, pixels.flatten(0, 1).to(network.dtype)
+    # The tower's own forward makes an attention mask for padded patches, and there are none.
+    rows, columns = (side // tower.patch_size for side in images.shape[2:])
+    x = tower.embeddings(images, images.new_ones(images.shape[0], rows, columns).bool())
+    x = tower.post_layernorm(tower.encoder(x).last_hidden_state)
+    return network.connector(x).unflatten(0, pixels.shape[:2])  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Feed, Moment
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
+from calib.contracts.sample import Inputs, Sample
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 
@@ -58,6 +59,9 @@ class PolicyFeed(Feed):
 
     def picture(self, frame: Array) -> Array:
         return self.processor.picture(frame)
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        return self.processor.pixels(inputs)
 
     def review(self, picks: Sequence[Pick]) -> None:
         super().review(picks)

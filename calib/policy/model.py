@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from calib.base.errors import CalibError
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import Embedder, Inputs, Model
+from calib.contracts.engine import Flow, Loop
+from calib.contracts.model import Embedder, Model
 from calib.contracts.processor import Processor
 from calib.contracts.sample import Sample, in_real_units
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.policy.feed import PolicyFeed
+from calib.policy.policy import Policy
 from calib.processing.text import Vocabulary
 
 if TYPE_CHECKING:
-    from calib.contracts.language_model import LanguageModel
     from calib.nn.network import Network
-    from calib.policy.policy import Policy
+    from calib.policy.language_model import LanguageModel
 
 
 class PolicyModel(Model):
@@ -80,6 +81,27 @@ class PolicyModel(Model):
         return stated if isinstance(stated, int) and stated > 0 else None
 
     @property
+    def usual_steps(self) -> int | None:
+        """How many steps of a flow or of diffusion the checkpoint takes, if it takes any."""
+        return None
+
+    @property
+    def num_steps(self) -> int | None:
+        """Those that it is run with."""
+        asked: int | None = getattr(self.options, "num_steps", None)
+        if asked and not self.usual_steps:
+            raise CalibError(
+                f"{self.checkpoint.label} has no flow or diffusion head, so it takes no steps. "
+                "Leave out model.num_steps."
+            )
+        return asked or self.usual_steps
+
+    def loop(self, use: Use, sample: Sample) -> Loop:
+        """How the network's steps are run. By default a policy that takes steps follows the usual
+        flow, and any other runs its head once."""
+        return Flow.falling(steps) if (steps := self.num_steps) else Loop()
+
+    @property
     @abstractmethod
     def tensors(self) -> TensorIndex: ...
 
@@ -109,14 +131,17 @@ class PolicyModel(Model):
 
         from calib.nn.building import without_weights
 
+        _ = self.num_steps  # A number that cannot apply is refused before any weight is read.
         try:
             with without_weights():
-                return self.build(use)
+                network = self.build(use)
         except StrictDataclassError as error:  # How transformers refuses a configuration.
             raise CalibError(
                 f"The configuration of {self.checkpoint.label} is not valid: "
                 f"{' '.join(str(error).split())} Restore its config.json."
             ) from None
+        network.loop = partial(self.loop, use)
+        return network
 
     def policy(
         self,
@@ -125,20 +150,21 @@ class PolicyModel(Model):
         *,
         fast: bool = True,
         unpack: bool = False,
-    ) -> "Policy":
+    ) -> Policy:
         """With `fast=False` its network gives gradients. `unpack` expands a compact policy's
         matrices once, which takes the original's memory and gives its speed."""
         processor = processor or self.deployed_processor()
         processor.require_complete()  # Before any download.
 
+        from calib.nn.engine import TorchEngine
         from calib.policy.memory import loading
-        from calib.policy.policy import Policy
         from calib.policy.weights import check_weights, load
 
         network = self.network("act")
         check_weights(network)
         with loading(network, runtime, unpack):
-            return Policy(processor, load(network, runtime, fast=fast, unpack=unpack))
+            load(network, runtime, fast=fast, unpack=unpack)
+        return Policy(processor, TorchEngine(network, runtime.threads))
 
     def fetch_weights(self) -> None:
         from calib.policy.weights import check_weights
@@ -146,7 +172,7 @@ class PolicyModel(Model):
         check_weights(self.network("embed"))
 
     def embedder(self, runtime: Runtime) -> Embedder:
-        from calib.nn.tensors import to_numpy
+        from calib.nn.engine import TorchEngine
         from calib.policy.memory import loading
         from calib.policy.weights import leave_table_in_file, load
 
@@ -154,14 +180,9 @@ class PolicyModel(Model):
         leave_table_in_file(network)
         with loading(network, runtime):
             load(network, runtime)
-
-        def embed(batch: Sequence[Inputs]) -> list[Sample]:
-            return [{k: to_numpy(v) for k, v in one.items()} for one in network.embed(batch)]
-
-        return embed
+        return TorchEngine(network).embeddings
 
     def language_model(self, device: str = "cpu") -> "LanguageModel":
-        from calib.policy.replay import Replay
+        from calib.policy.language_model import LanguageModel
 
-        build = partial(self.network, "replay")
-        return Replay(build, self.vocabulary.path, device, self.in_real_units, self.answer_tokens)
+        return LanguageModel(self, device)

@@ -1,22 +1,24 @@
-"""A whole policy, from pixels to actions: a processor and a network."""
+"""A whole policy, from pixels to actions: a processor and an engine. It imports no torch."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from calib.base.errors import CalibError
-from calib.base.runtime import exact_float32
+from calib.contracts.engine import Engine, answers
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
+from calib.contracts.sample import Inputs
 from calib.files.arrays import Array
-from calib.nn.network import Network
+
+if TYPE_CHECKING:
+    from calib.nn.network import Network
 
 
 class Policy:
-    def __init__(self, processor: Processor, network: Network) -> None:
-        self.processor, self.network = processor, network
+    def __init__(self, processor: Processor, engine: Engine[Any]) -> None:
+        self.processor, self.engine = processor, engine
         self._random = np.random.default_rng(0)
 
     @property
@@ -27,8 +29,12 @@ class Policy:
     @property
     def nbytes(self) -> int:
         """The memory that its weights take."""
-        held = chain(self.network.parameters(), self.network.buffers())
-        return sum(tensor.numel() * tensor.itemsize for tensor in held)
+        return self.engine.nbytes
+
+    @property
+    def network(self) -> "Network":
+        """The `torch.nn.Module` that its engine runs."""
+        return self.engine.network  # type: ignore[attr-defined, no-any-return]
 
     def act(
         self,
@@ -50,10 +56,17 @@ class Policy:
         pairs = zip(
             observations, [None] * len(observations) if noises is None else noises, strict=True
         )
-        batch = [self.processor.inputs(one, self._noise(noise)) for one, noise in pairs]
-        with torch.inference_mode(), exact_float32():
-            answers = [a.float().cpu().numpy() for a in self.network.act(batch)] if batch else []
-        chunks = [self.processor.actions(a, i.sample) for a, i in zip(answers, batch, strict=True)]
+        return self.answer([self.processor.inputs(one, self._noise(noise)) for one, noise in pairs])
+
+    def answer(self, batch: Sequence[Inputs]) -> list[Array]:
+        """The same for observations that the processor has already turned into inputs."""
+        kind = self.processor.answer
+        with self.engine.acting():
+            found = [self.engine.array(one[kind]) for one in answers(self.engine, batch, [kind])]
+        chunks = [
+            self.processor.actions(normalized.reshape(len(normalized), -1), inputs.sample)
+            for normalized, inputs in zip(found, batch, strict=True)
+        ]
         if not all(np.isfinite(chunk).all() for chunk in chunks):
             raise CalibError(
                 "The policy's answer is NaN or infinite. Check the state, and the checkpoint's "
@@ -66,7 +79,7 @@ class Policy:
         return self._random.standard_normal(shape, np.float32) if shape and given is None else given
 
     def __repr__(self) -> str:
-        processor, label = self.processor, self.network.tensors.checkpoint.label
+        processor, label = self.processor, self.engine.label
         state = f", a state of {processor.state_width}" if processor.state_width else ""
         shape = f" [{processor.chunk}, {processor.action_width}]" if processor.chunk else ""
         return f"<Policy {label}: {', '.join(self.cameras)}{state} to {processor.answer}{shape}>"

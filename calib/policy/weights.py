@@ -73,7 +73,7 @@ def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool 
         if not unpack:
             _use_packed_linears(network, block)
         _fill(network, block, lambda name: read_tensor(stored(name)))
-        use_fast_linears(network.get_submodule(block))  # At once, so that little is held twice.
+        use_fast_linears(network, block)  # At once, so that little is held twice.
     return stream(network, runtime, (), lambda name: read_tensor(stored(name)))
 
 
@@ -140,7 +140,9 @@ def _use_packed_linears(network: Network, block: str) -> None:
 
 
 def _parameters(network: Network, under: str) -> list[tuple[str, nn.Parameter]]:
-    return list(network.get_submodule(under).named_parameters(under))
+    """A block's own parameters, without those of the blocks inside it. For "", all there are."""
+    found = network.get_submodule(under).named_parameters(under)
+    return [(name, value) for name, value in found if under in ("", network.block_of(name))]
 
 
 def _assign(root: nn.Module, name: str, value: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""How Qwen's vision-language models size images, and which positions their rows get."""
+"""How Qwen's vision-language models size images, cut them into patches and give them positions."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from calib.contracts.sample import Segment
+from calib.contracts.sample import Sample, Segment
 from calib.files.arrays import Array
+from calib.processing.resizing import Filter, resize
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
@@ -72,3 +73,52 @@ class ImageSettings:
             row, position = start + cells.shape[1], int(parts[-1].max()) + 1
         parts.append(np.tile(position + np.arange(len(segments) - row), (3, 1)))
         return np.concatenate(parts, axis=1).astype(np.int64)
+
+    def patches(
+        self, pictures: Sequence[Array], grids: Array, filter: Filter, window: int | None = None
+    ) -> Sample:
+        """What the tower takes, of still images or of videos whose frames follow each other.
+
+        `cells` has each patch's row and column, and its picture's count of rows and of columns.
+        A patch attends to those of its frame, or of its `window`, which is a side in pixels.
+        """
+        length = len(pictures) // len(grids)
+        clips = [pictures[start : start + length] for start in range(0, len(pictures), length)]
+        patches = [self._cut(*pair, filter) for pair in zip(clips, grids.tolist(), strict=True)]
+        frames = [self._cells(*grid[1:]) for grid in grids.tolist() for _ in range(grid[0])]
+        cells = np.concatenate(frames)
+        frame = np.repeat(np.arange(len(frames)), [len(own) for own in frames])[:, None]
+        arrays = {"patches": np.concatenate(patches), "cells": cells} | _groups("frame", frame)
+        if window:
+            side = window // (self.patch * self.merge) * self.merge
+            arrays |= _groups("window", np.hstack([frame, cells[:, :2] // side]))
+        return arrays
+
+    def _cut(self, clip: Sequence[Array], grid: Sequence[int], filter: Filter) -> Array:
+        (times, height, width), patch, merge = grid, self.patch, self.merge
+        frames = [resize(picture, (height * patch, width * patch), filter) for picture in clip]
+        frames += frames[-1:] * (times * self.frames_per_patch - len(frames))
+        mean, std = (np.array(values, np.float32)[:, None] for values in (self.mean, self.std))
+        squares = np.stack(frames).reshape(
+            times, -1, height // merge, merge, patch, width // merge, merge, patch, 3
+        )
+        cut = squares.transpose(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(math.prod(grid), 3, -1)
+        return np.reshape((cut / np.float32(255) - mean) / std, (len(cut), -1))
+
+    def _cells(self, height: int, width: int) -> Array:
+        """In the tower's order, where the patches that are merged into one token are adjacent."""
+        merge = self.merge
+        places = np.indices((height, width)).reshape(2, height // merge, merge, -1, merge)
+        ordered = places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+        return np.hstack([ordered, np.broadcast_to([height, width], ordered.shape)])
+
+
+def _groups(kind: str, labels: Array) -> Sample:
+    """Patches with equal labels as `KIND_members` [groups, longest], filled up with -1, and each
+    patch's place in that table, `KIND_places`."""
+    _, group, counts = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
+    members = np.full((len(counts), counts.max()), -1, np.int64)
+    is_member = np.arange(counts.max()) < counts[:, None]
+    members[is_member] = order = np.argsort(group.ravel(), kind="stable")
+    places = np.flatnonzero(is_member)[order.argsort()]
+    return {f"{kind}_members": members, f"{kind}_places": places}

@@ -9,6 +9,7 @@ import numpy as np
 from calib.base.notices import recording
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
+from calib.contracts.engine import answers
 from calib.contracts.model import Feed, Inputs, Model, Moment
 from calib.contracts.sample import Sample, Segment, sequence_length
 from calib.contracts.sampler import Pick
@@ -81,13 +82,15 @@ def _check_policy(
 ) -> None:
     import torch
 
+    from calib.nn.engine import TorchEngine
+
     processor, sample = feed.processor, samples[0]
     with subject.promises("a robot's observation gives the rows that a set holds"):
         observation, noise = feed.observation(moments[0]), sample.get("noise")
         inputs = processor.inputs(observation, noise)
         policy = model.policy(Runtime(), processor, fast=False)
         with torch.no_grad():
-            rows = policy.network.embed([inputs])[0]["inputs_embeds"].numpy()
+            rows = TorchEngine(policy.network).embeddings([inputs])[0]["inputs_embeds"]
         require(np.array_equal(inputs.sample["segments"], sample["segments"]), "`segments` differ")
         # In a set, these may hold an answer, and how much noise it was given.
         asked = ~np.isin(sample["segments"], (Segment.ACTION, Segment.TIME))
@@ -107,9 +110,8 @@ def _check_policy(
                 require_same({"actions": found}, {"actions": acted}, "the replay", _ROUNDING)
     with subject.promises("gradients reach every part of the network, for quantizing"):
         network = policy.network.requires_grad_()
-        answer = network.predict([inputs.sample], network.embed([inputs]))[0]
-        outputs = (answer.actions, answer.values, answer.logits)
-        torch.stack([out.square().sum() for out in outputs if out is not None]).sum().backward()
+        (answer,) = answers(policy.engine, [inputs], ["actions", "values", "logits"])
+        torch.stack([tensor.square().sum() for tensor in answer.values()]).sum().backward()
         for part, blocks in network.parts.items():
             weights = [w for block in blocks for w in network.get_submodule(block).parameters()]
             require(not blocks or any(w.grad is not None for w in weights), f"{part} gets none")
@@ -129,4 +131,4 @@ def _inputs(feed: Feed, moment: Moment, sample: Sample) -> Inputs:
         is_rgb = picture.dtype == np.uint8 and picture.shape[2:] == (3,)
         require(is_rgb, f"a picture is {picture.dtype} {list(picture.shape)}")
         pictures.append(picture)
-    return Inputs(sample, pictures, [camera for camera, _ in views])
+    return Inputs(sample, pictures, [camera for camera, _ in views], feed.pixels)

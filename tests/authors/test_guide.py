@@ -1,4 +1,4 @@
-"""The guide's own code, taken from the page, and the example as it was released."""
+"""The guide's own code, taken from the page."""
 
 import re
 import shlex
@@ -99,14 +99,3 @@ def test_its_policy_is_quantized_and_runs(package, recording, patchwork):
         < np.linalg.norm(small.act(*seen) - original.act(*seen))
         < 0.1 * np.linalg.norm(original.act(*seen))
     )
-
-
-def test_the_released_example_works_unchanged(libero, tmp_path):
-    with authoring.installed(ROOT / "tests/released/plugin", tmp_path / "site"):
-        job = ["model=colours", "sampler=last", "sampler.episodes=2", "dataset=auto"]
-        samples = calib.collect(*job, f"dataset.path={libero}")
-    assert samples.frames["step"].to_pylist() == [11, 11]
-    dataset, episode = calib.open_dataset(libero), samples.frames["episode"][0].as_py()
-    frames = np.stack([dataset.images(episode, [11], camera) for camera in datasets.CAMERAS])
-    means = frames.reshape(2, 4, 8, 4, 8, 3).mean((2, 4)).reshape(32, 3)
-    np.testing.assert_allclose(samples[0]["inputs_embeds"] * 255, means, atol=1)

@@ -9,7 +9,7 @@ from PIL import Image
 
 import calib
 from calib.contracts.observation import Observation
-from calib.nn.qwen_vision import resized
+from calib.processing.resizing import resize
 from tests.conformance.reference import MODELS, assert_close, read, writable_copy
 from tests.conformance.test_models import stored
 from tests.support.running import edit_json
@@ -56,8 +56,7 @@ def test_groot(name, format_name, tmp_path):
     about = read(folder / "golden.json")
     shown = zip(inputs.pictures, about["image_sizes"], about["image_sha256"], strict=True)
     for picture, size, digest in shown:
-        final = resized(policy.network.framed(picture), *size, "bicubic").permute(1, 2, 0)
-        assert hashlib.sha256(final.numpy().tobytes()).hexdigest() == digest
+        assert hashlib.sha256(resize(picture, size, "bicubic").tobytes()).hexdigest() == digest
     targets = processor.normalized(np.float32(case["action"]["action"])[: processor.chunk], state)
     is_real = ~np.array(case["action_is_pad"][: processor.chunk])
     assert_close(

@@ -12,8 +12,8 @@ from calib.base import registry
 from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Segment
-from calib.nn.letterbox import letterbox
 from calib.plugins.models.rynnvalue.processor import Answer, time_targets
+from calib.processing.resizing import letterbox
 from calib.quantize.language.export import export_gguf
 from tests.conformance.reference import (
     MODELS,
@@ -67,8 +67,9 @@ def acted(policy, case):
 
 def stored(model, prepared, case, format_name, tmp_path):
     """The sample as a set gives it back, and what the language model makes of that alone."""
+    inputs = Inputs(prepared, case["pictures"], pixels=model.processor().pixels)
     with torch.inference_mode():
-        (added,) = model.embedder(Runtime())([Inputs(prepared, case["pictures"])])
+        (added,) = model.embedder(Runtime())([inputs])
     samples = write_set(tmp_path / "set", [prepared | added], format_name)
     (prediction,) = model.language_model().predict(samples)
     return samples[0], prediction
@@ -88,7 +89,8 @@ def upstreams_image_rows(case, golden):
     for part in ("vision_model", "connector"):
         module, prefix = model.get_submodule(part), f"model.vlm_with_expert.vlm.model.{part}."
         module.load_state_dict({name: stored[prefix + name] for name in module.state_dict()})
-    pixels = torch.stack([letterbox(p, 512, 512, "cpu", centred=False) for p in case["pictures"]])
+    padded = [letterbox(picture, (512, 512), centred=False) for picture in case["pictures"]]
+    pixels = torch.tensor(np.stack(padded))
     assert_close(pixels[..., ::8, ::8], golden["pixels_stride8"][: len(pixels)], 1e-6)
     rows = model.connector(model.vision_model(pixels).last_hidden_state).flatten(0, 1)
     return (rows * rows.shape[1] ** 0.5).numpy()

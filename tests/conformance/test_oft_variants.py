@@ -8,9 +8,14 @@ import torch
 from PIL import Image
 
 import calib
+from calib.base.runtime import Runtime
 from calib.contracts.observation import Observation
+from calib.contracts.sample import Inputs
 from calib.plugins.models.openvla import pictures
+from calib.policy.weights import load
 from tests.conformance.reference import MODELS, OPENVLA, assert_close, read, writable_copy
+from tests.support.observations import embeddings, outputs
+from tests.support.targets import model_at
 
 CASES = MODELS / "oft_variants"
 
@@ -34,7 +39,7 @@ def picture(case, file):
 def rows_of(policy, seen, noise=None, **sample):
     inputs = policy.processor.inputs(seen, noise)
     inputs.sample.update(sample)
-    return inputs.sample, policy.network.embed([inputs])[0]["inputs_embeds"]
+    return inputs.sample, embeddings(policy, [inputs])[0]
 
 
 def test_film(built):
@@ -58,9 +63,9 @@ def test_diffusion(steps, suffix, built):
         assert_close(rows_of(policy, seen, noise)[1], golden["inputs_embeds"], 1e-4)
         actions = np.float32(case["train_actions_normalized"])
         sample, rows = rows_of(policy, seen, noise, actions=actions, diffusion_time=case["t"])
-        policy.network.use = "calibrate"
-        (seen_noise,) = policy.network.predict([sample], [{"inputs_embeds": rows}])
-        assert_close(seen_noise.actions, golden["train_noise"], 1e-4)
+        network = load(model_at(built / "diffusion").network("calibrate"), Runtime())
+        (seen_noise,) = outputs(network, [Inputs(sample | {"inputs_embeds": rows})])
+        assert_close(seen_noise, golden["train_noise"], 1e-4)
 
 
 def test_diffusion_from_the_simulators_own_pictures(built):

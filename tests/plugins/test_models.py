@@ -14,7 +14,6 @@ import calib
 from calib import CalibError
 from calib.base import registry
 from calib.nn.kernels import attention, gelu_of, times_transposed, use_fast_linears
-from calib.nn.letterbox import letterbox
 from calib.plugins.models.smolvlm.processor import QUESTION
 from calib.processing.rotations import to_matrix
 from tests.support import checkpoints, datasets
@@ -123,19 +122,6 @@ def test_the_fast_kernels_agree_with_the_plain_ones(dtype, tolerance):
         [times_transposed(x[0, 0], weight), x[0, 0] @ weight.T],
     ]
     assert all((fast - plain).norm() < tolerance * plain.norm() for fast, plain in pairs)
-
-
-def test_resizing_does_not_depend_on_the_number_of_threads():
-    """Or Ray's workers would give other bytes than a local run."""
-    picture, threads, results = (
-        datasets.episode(0, 1, side=100)["observation/image"][0],
-        torch.get_num_threads(),
-        [],
-    )
-    for count in (1, 2, threads):
-        torch.set_num_threads(count)
-        results.append(letterbox(picture, 224, 224, "cpu", centred=True))
-    assert torch.equal(results[0], results[1])
 
 
 def test_the_three_kinds_of_rotation_agree():

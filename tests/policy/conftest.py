@@ -24,6 +24,7 @@ def tiny(tmp_path_factory):
     root = tmp_path_factory.mktemp("policies")
     builders = BUILDERS | {"eo1_for_lerobot": policies.eo1_for_lerobot}
     builders["openvla_oft_film"] = lambda path: checkpoints.add_film(checkpoints.openvla(path))
+    builders["openvla_oft_diffusion"] = lambda p: checkpoints.add_diffusion(checkpoints.openvla(p))
     return lambda name: root / name if (root / name).exists() else builders[name](root / name)
 
 

@@ -12,7 +12,7 @@ import calib
 from calib.base.runtime import Runtime
 from calib.nn.lanes import in_lanes
 from calib.policy.recognition import open_model
-from tests.support.observations import observe
+from tests.support.observations import embeddings, observe
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +70,6 @@ def test_a_sets_samples_take_lanes_and_keep_their_own_pictures_and_task(tiny, mo
     monkeypatch.setattr(network, "image_rows", watched)
     torch.set_num_threads(2)
     with torch.inference_mode():
-        for ours, plain in zip(embed(batch), policy.network.embed(batch), strict=True):
-            np.testing.assert_allclose(ours["inputs_embeds"], plain["inputs_embeds"], atol=1e-5)
+        for ours, plain in zip(embed(batch), embeddings(policy, batch), strict=True):
+            np.testing.assert_allclose(ours["inputs_embeds"], plain, atol=1e-5)
     assert sizes == [("embed", 2)] * 2 + [("act", 4)]

@@ -6,30 +6,24 @@ import torch
 
 import calib
 from calib.base.runtime import Runtime
+from calib.contracts.engine import answers
 from calib.contracts.model import Moment
 from calib.contracts.sampler import Pick
 from calib.policy.recognition import open_model
-from calib.policy.weights import streamed
-from tests.support.observations import noise_for, observe
-
-READS_NO_VALUES = "openvla_autoregressive"
+from calib.policy.weights import load, streamed
+from tests.support.observations import embeddings, noise_for, observe, outputs
 
 
 def model_at(path):
     return open_model({"plugin": "auto", "checkpoint": str(path)})
 
 
-def differentiable_answer(family, network, batch):
-    if family == READS_NO_VALUES:
-        return network.predict([batch[0].sample], network.embed(batch))[0].logits
-    return network.act(batch)[0]
-
-
 def test_gradients_reach_every_matrix_and_agree_with_finite_differences(family, tiny):
-    policy = model_at(tiny(family)).policy(Runtime(), fast=False)
-    network = policy.network.float().requires_grad_()
+    model = model_at(tiny(family))
+    policy, network = model.policy(Runtime()), model.network("calibrate")
+    load(network, Runtime(), fast=False).float().requires_grad_()
     batch = [policy.processor.inputs(observe(policy), noise_for(policy))]
-    answer = differentiable_answer(family, network, batch)
+    (answer,) = outputs(network, batch)
     weighting = torch.randn(answer.shape, generator=torch.Generator().manual_seed(0))
     (answer * weighting).sum().backward()
     matrices = {name: value for name, value in network.named_parameters() if value.ndim > 1}
@@ -43,7 +37,7 @@ def test_gradients_reach_every_matrix_and_agree_with_finite_differences(family, 
             length, own, ends = min(1e-3 * float(answer.norm()) / slope, 0.02), value.clone(), []
             for sign in (1, -1):
                 value.copy_(own + sign * length * value.grad / slope)
-                moved = differentiable_answer(family, network, batch)
+                (moved,) = outputs(network, batch)
                 ends.append(float((moved.double() * weighting).sum()))
             value.copy_(own)
         assert (ends[0] - ends[1]) / (2 * length) == pytest.approx(slope, 0.01), name
@@ -54,11 +48,9 @@ def test_parameters_have_the_checkpoints_names_and_every_linear_layer_is_in_one_
     network = model.network()
     for name, parameter in network.named_parameters():
         assert parameter.is_meta and model.tensors.shape(name) == parameter.shape
-    blocks = [block for names in network.parts.values() for block in names]
-    assert all(network.parts.values())
+    assert all(network.parts.values()) and len(set(network.blocks)) == len(network.blocks)
     for name, module in network.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            assert sum(f"{name}.".startswith(f"{block}.") for block in blocks) == 1, name
+        assert network.block_of(name) or not isinstance(module, torch.nn.Linear), name
 
 
 def test_an_answer_does_not_depend_on_its_batch(family, tiny):
@@ -93,25 +85,28 @@ def test_a_replayed_sample_gives_the_policys_own_answer(family, tiny, libero):
 def test_a_streamed_network_holds_one_block_and_gives_the_same_answer(family, tiny):
     model = model_at(tiny(family))
     policy, network = model.policy(Runtime(), fast=False), model.network()
-    blocks = streamed(network, Runtime()).blocks
+    streamed(network, Runtime())
     batch = [policy.processor.inputs(observe(policy), noise_for(policy))]
     with torch.no_grad():
-        assert torch.equal(network.act(batch)[0], policy.network.act(batch)[0])
-    assert sum(not next(network.get_submodule(b).parameters()).is_meta for b in blocks) == 1
+        assert torch.equal(*outputs(network, batch), *outputs(policy.network, batch))
+    held = {network.block_of(name) for name, p in network.named_parameters() if not p.is_meta}
+    assert len(held - {None}) == 1
 
 
 def test_bfloat16_gives_nearly_the_same_answer(family, tiny):
     exact, rough = (calib.load_policy(tiny(family), dtype=t) for t in ("float32", "bfloat16"))
     batch = [exact.processor.inputs(observe(exact), noise_for(exact))]
     with torch.no_grad():
-        a, b = (differentiable_answer(family, p.network, batch)[0].float() for p in (exact, rough))
+        model, types = model_at(tiny(family)), ("float32", "bfloat16")
+        networks = (load(model.network("calibrate"), Runtime(dtype=t)) for t in types)
+        a, b = (outputs(network, batch)[0][0].float() for network in networks)
     assert 0 < (a - b).norm() < 0.1 * a.norm() and rough.nbytes < exact.nbytes
 
 
 def test_plain_openvla_decodes_each_token_from_its_own_earlier_ones(tiny):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from calib.plugins.models.openvla.scaling import decode
+    from calib.plugins.models.openvla.scaling import BIN_CENTRES
 
     model = model_at(tiny("openvla_autoregressive"))
     policy = model.policy(Runtime(), fast=False)
@@ -121,11 +116,11 @@ def test_plain_openvla_decodes_each_token_from_its_own_earlier_ones(tiny):
     seen = observe(policy)
     inputs = policy.processor.inputs(seen)
     with torch.no_grad():
-        prompt = policy.network.embed([inputs])[0]["inputs_embeds"][None, :-8]
+        prompt = torch.tensor(embeddings(policy, [inputs])[0][None, :-8])
         ids = llama.generate(inputs_embeds=prompt, max_new_tokens=7, do_sample=False)[0]
-        (prediction,) = policy.network.predict([inputs.sample], policy.network.embed([inputs]))
-    assert prediction.logits.argmax(1).tolist() == ids.tolist() and len(set(ids.tolist())) > 1
-    expected = decode(ids.numpy()) * ([1.5] * 6 + [1])
+        (decoded,) = answers(policy.engine, [inputs], ["tokens"])
+    assert decoded["tokens"].tolist() == ids.tolist() and len(set(ids.tolist())) > 1
+    expected = BIN_CENTRES[np.clip(31999 - ids.numpy(), 0, 254)] * ([1.5] * 6 + [1])
     np.testing.assert_allclose(policy.act(seen.images, task=seen.task)[0], expected, atol=1e-6)
 
 

@@ -12,7 +12,7 @@ from calib.policy.description import describe_checkpoint
 from calib.policy.weights import read_tensor
 from calib.testing import check_model
 from tests.support import checkpoints
-from tests.support.observations import noise_for, observe
+from tests.support.observations import embeddings, noise_for, observe
 from tests.support.targets import model_at, write
 
 FILM = "openvla_oft_film"
@@ -77,8 +77,8 @@ def test_only_film_lets_the_task_change_the_image_rows(tiny):
     for name, differs in ((FILM, True), ("openvla_oft", False)):
         policy = calib.load_policy(tiny(name))
         batch = [policy.processor.inputs(observe(policy, task=task)) for task in ("push", "go on")]
-        first, second = (one["inputs_embeds"][1:513] for one in policy.network.embed(batch))
-        assert torch.allclose(first, second, atol=1e-5) != differs
+        first, second = (rows[1:513] for rows in embeddings(policy, batch))
+        assert np.allclose(first, second, atol=1e-5) != differs
 
 
 def test_upstream_gets_films_rounded_matrices_with_nothing_added(tiny, tmp_path):

@@ -1,13 +1,11 @@
 """The language model's errors are those of what each policy reads."""
 
-import numpy as np
 import pytest
-import torch
 
 from calib.base.runtime import Runtime
 from calib.policy.recognition import open_model
 from calib.quantize.language.quality import measure
-from tests.support.observations import noise_for, observe
+from tests.support.observations import embeddings, noise_for, observe
 
 
 @pytest.mark.parametrize("name", ["smolvla", "pi05"])
@@ -15,8 +13,7 @@ def test_an_action_expert_reads_the_last_layers_values_and_not_its_output(name, 
     model = open_model({"plugin": "auto", "checkpoint": str(tiny(name))})
     policy, exact = model.policy(Runtime(), fast=False), model.language_model()
     inputs = policy.processor.inputs(observe(policy), noise_for(policy))
-    with torch.no_grad():
-        rows = np.asarray(policy.network.embed([inputs])[0]["inputs_embeds"])
+    (rows,) = embeddings(policy, [inputs])
 
     def doubling(module):
         key = f"layers.{exact.config.num_hidden_layers - 1}.{module}.weight"

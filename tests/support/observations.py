@@ -1,8 +1,10 @@
-"""Made-up observations that fit a policy."""
+"""Made-up observations that fit a policy, and what its network makes of them."""
 
 import numpy as np
 
+from calib.contracts.engine import answers
 from calib.contracts.observation import Observation
+from calib.nn.engine import TorchEngine
 
 
 def observe(policy, seed=0, task="open the drawer"):
@@ -16,3 +18,15 @@ def observe(policy, seed=0, task="open the drawer"):
 def noise_for(policy, seed=0):
     shape = policy.processor.noise_shape
     return np.random.default_rng(seed).standard_normal(shape, np.float32) if shape else None
+
+
+def embeddings(policy, batch):
+    """Each sample's `inputs_embeds`."""
+    with policy.engine.acting():
+        return [one["inputs_embeds"] for one in policy.engine.embeddings(batch)]
+
+
+def outputs(network, batch):
+    """Each sample's logits if there are any, or else its actions or values, with gradients."""
+    found = answers(TorchEngine(network), batch, ["logits", "actions", "values"])
+    return [next(iter(one.values())) for one in found]

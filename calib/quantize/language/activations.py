@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from calib.base.errors import CalibError
-from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
+from calib.policy.language_model import LanguageModel
 from calib.quantize.language.names import SHARING_AN_INPUT
 
 

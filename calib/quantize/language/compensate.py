@@ -12,11 +12,12 @@ import torch
 from calib.base.errors import DamagedDataError
 from calib.base.notices import log
 from calib.base.terminal import progress
-from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
 from calib.files.fingerprints import fingerprint
 from calib.nn.layouts import LAYOUTS
 from calib.quantize.ggml import InputStatistics, choose_codes_again, gram_matrix, naming
+from calib.policy.language_model import LanguageModel
+from calib.quantize.ggml import InputStatistics, choose_codes_again, gram_matrix
 from calib.quantize.language.activations import activations
 from calib.quantize.language.gguf_file import GgufFile
 from calib.quantize.language.names import gguf_names, weight_name

@@ -9,9 +9,9 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 
 from calib.base.errors import CalibError
 from calib.base.terminal import progress
-from calib.contracts.language_model import LanguageModel
 from calib.files.arrays import Array
 from calib.nn.blocks import KEPT, TYPES
+from calib.policy.language_model import LanguageModel
 from calib.quantize.drafts import drafting
 from calib.quantize.language.names import TABLE, gguf_names, matrix_names, reorder
 from calib.quantize.language.vocabulary import add_vocabulary

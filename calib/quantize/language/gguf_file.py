@@ -15,9 +15,9 @@ import torch
 
 from calib.base.errors import CalibError, DamagedDataError
 from calib.base.paths import user_path
-from calib.contracts.language_model import LanguageModel
 from calib.files.arrays import Array, StoredArray
 from calib.nn.blocks import KEPT
+from calib.policy.language_model import LanguageModel
 from calib.quantize.language.names import HEAD, TABLE, gguf_names, matrix_names, reorder
 
 _ROUNDING = 4e-3  # Above bfloat16's relative error, and below what fine-tuning changes.

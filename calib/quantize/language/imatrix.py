@@ -8,8 +8,8 @@ from gguf import GGUFWriter
 
 from calib.base.errors import CalibError
 from calib.base.terminal import progress
-from calib.contracts.language_model import LanguageModel
 from calib.contracts.sample import Sample
+from calib.policy.language_model import LanguageModel
 from calib.quantize.drafts import drafting
 from calib.quantize.language.activations import activations
 from calib.quantize.language.names import gguf_names, weight_name

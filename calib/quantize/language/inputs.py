@@ -6,12 +6,13 @@ from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.base.version import __version__
-from calib.contracts.language_model import LanguageModel
 from calib.contracts.model import Model
 from calib.contracts.sample import Attention
 from calib.files.code import fingerprint_code
 from calib.files.descriptions import recorded_adapter_base
 from calib.files.fingerprints import fingerprint
+from calib.policy.language_model import LanguageModel
+from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences
@@ -48,6 +49,8 @@ def open_language_model(
     """
     made = samples.provenance.get("model")
     model = _recorded_model(made, checkpoint, base) if made else _given_model(samples, checkpoint)
+    if not isinstance(model, PolicyModel):
+        raise CalibError("This model has no language model, so there is nothing to quantize.")
     language_model = model.language_model(device)
     if language_model.config.hidden_size != samples.metadata["hidden_dim"]:
         raise CalibError(

@@ -8,8 +8,9 @@ import torch
 
 from calib.base.errors import CalibError
 from calib.base.terminal import progress
-from calib.contracts.language_model import LanguageModel, Prediction
+from calib.contracts.language_model import Prediction
 from calib.contracts.sample import Sample
+from calib.policy.language_model import LanguageModel
 
 _AT_ONCE = 64  # samples that are copied to look their text up again
 

@@ -2,7 +2,7 @@
 
 import re
 
-from calib.contracts.language_model import LanguageModel
+from calib.policy.language_model import LanguageModel
 from calib.sets.calibration_set import CalibrationSet
 
 

@@ -1,13 +1,8 @@
-from collections.abc import Sequence
-
-import numpy as np
-
-from calib.contracts.language_model import Prediction
-from calib.contracts.model import Inputs
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.nn.decoder import Decoder, Rows, llama_config
-from calib.nn.network import SIGNAL_ROWS, Embedded, Network, last_rows
+from calib.nn.decoder import Decoder, llama_config
+from calib.nn.network import Network
+from calib.nn.tensors import Tensors
 
 
 class PatchworkNetwork(Network):
@@ -23,20 +18,13 @@ class PatchworkNetwork(Network):
             self.mount_linear("action_head", "action_head")
         self.mount_table()
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        embedded, side = [], self.patch
-        for inputs in batch:
-            pixels = self.on_device(np.stack(inputs.pictures)).to(self.dtype) / 255
-            patches = pixels.unfold(1, side, side).unfold(2, side, side).flatten(3)
-            state = self.on_device(inputs.sample["state"]).to(self.dtype)
-            rows = {Segment.IMAGE: self.patch_proj(patches), Segment.STATE: self.state_proj(state)}
-            embedded.append({"inputs_embeds": self.assemble(inputs.sample, rows)})
-        return embedded
+    def embed(self, inputs: Tensors) -> Tensors:
+        pixels, side = inputs["pictures"].to(self.dtype) / 255, self.patch
+        patches = pixels.unfold(2, side, side).unfold(3, side, side).flatten(4)
+        state = inputs["state"].to(self.dtype)
+        others = {Segment.IMAGE: self.patch_proj(patches), Segment.STATE: self.state_proj(state)}
+        return {"inputs_embeds": self.assemble(inputs, others)}
 
-    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
-        predictions = []
-        for hidden in (sequence.hidden for sequence in sequences):
-            readout, signal = last_rows(1, len(hidden)), last_rows(SIGNAL_ROWS, len(hidden) - 1)
-            actions = self.action_head(hidden[-1:]).reshape(self.chunk, -1)
-            predictions.append(Prediction(hidden, readout, signal, actions=actions))
-        return predictions
+    def step(self, context: Tensors) -> Tensors:
+        actions = self.action_head(context["hidden"][:, -1])
+        return {"actions": actions.unflatten(1, (self.chunk, -1))}

@@ -13,6 +13,7 @@ from pydantic import Field
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
+from calib.contracts.engine import Loop
 from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
@@ -102,6 +103,10 @@ class EO1(PolicyModel):
         return self._path("merger.ln_q.weight", "visual", "model.visual")
 
     @property
+    def usual_steps(self) -> int:
+        return int(self.config["num_denoise_steps"])
+
+    @property
     def tensors(self) -> TensorIndex:
         return TensorIndex(
             self.checkpoint,
@@ -129,6 +134,10 @@ class EO1(PolicyModel):
         feed.layout |= {"layout": options.layout, "robot": options.robot}
         feed.choices |= {"robot": name} if name else {}
         return feed
+
+    def loop(self, use: Use, sample: Sample) -> Loop:
+        """A video has no noise, and its answer comes from `prefill`."""
+        return super().loop(use, sample) if "noise" in sample else Loop(())
 
     def build(self, use: Use) -> "Network":
         from calib.plugins.models.eo1.network import EO1Network
@@ -179,5 +188,5 @@ class EO1Feed(RobotFeed):
             return model.options.flow_time
         if model.options.layout == "training":
             return 0.001 + 0.999 * float(random.beta(1.5, 1))
-        steps: int = model.config["num_denoise_steps"]
+        steps = model.num_steps or model.usual_steps
         return 1 - int(random.integers(steps)) / steps

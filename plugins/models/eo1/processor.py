@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from calib.contracts.processor import Size
-from calib.contracts.sample import NO_LABEL, Sample, Segment, token_rows
+from calib.contracts.sample import NO_LABEL, Inputs, Sample, Segment, token_rows
 from calib.files.arrays import Array
 from calib.processing.robot import Robot, RobotProcessor
 from calib.processing.text import render_chat
@@ -28,6 +28,7 @@ _KINDS = {
     "<|state_pad|>": Segment.STATE,
     "<|action_pad|>": Segment.ACTION,
 }
+_USUAL_WINDOW = 112
 Grids = Sequence[Sequence[int]]
 
 
@@ -35,6 +36,17 @@ class EO1Processor(RobotProcessor):
     def __init__(self, robot: Robot, model: "EO1") -> None:
         super().__init__(robot, model.chunk, model.padded_widths)
         self.model = model
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        """Upstream resizes with Pillow, but for videos and in the native code's inference."""
+        model, window = self.model, self.model.vision_config.get("window_size", _USUAL_WINDOW)
+        if (grids := inputs.sample.get("video_grid_thw")) is not None:
+            return model.videos.patches(inputs.pictures, grids, "bicubic", window)
+        with_pillow = model.options.layout == "training" or not model.is_native
+        grids = inputs.sample["image_grid_thw"]
+        return model.images.patches(
+            inputs.pictures, grids, "pillow" if with_pillow else "bicubic", window
+        )
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
         """At inference the sequence ends with the action rows: nothing after them is computed."""

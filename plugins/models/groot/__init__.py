@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
+from calib.contracts.engine import Flow
 from calib.contracts.model import ModelOptions
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
@@ -185,6 +186,10 @@ class Groot(PolicyModel):
         return f"{self.root}backbone.model.model.visual"
 
     @property
+    def usual_steps(self) -> int:
+        return self.sizes.num_inference_timesteps
+
+    @property
     def tensors(self) -> TensorIndex:
         vlm, visual = f"{self.root}backbone.model", self.visual
         return EmbodiedTensors(
@@ -216,6 +221,11 @@ class Groot(PolicyModel):
         processor = self.processor()
         processor.require_complete()
         return GrootFeed(dataset, processor, self.is_native)
+
+    def loop(self, use: Use, sample: Sample) -> Flow:
+        """Its time rises from the noise to the actions, and is given as the number of a bucket."""
+        steps, buckets = self.num_steps or self.usual_steps, self.sizes.num_timestep_buckets
+        return Flow([int(step / steps * buckets) for step in range(steps)], direction=1)
 
     def build(self, use: Use) -> "Network":
         from calib.plugins.models.groot.network import GrootNetwork

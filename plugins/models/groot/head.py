@@ -1,40 +1,40 @@
-"""The layers of GR00T's action head. Samples' rows are joined end to end, so none is padding."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""The layers of GR00T's action head."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calib.nn.decoder import merged
 from calib.nn.flow import waves
 from calib.plugins.models.groot.settings import Blocks
 
 _TIME_WAVES = 128
 
 
-class Joined(NamedTuple):
-    rows: Tensor
-    counts: Sequence[int]
-    """Of each sample's."""
-
-
 class Attention(nn.Module):
     def __init__(self, sizes: Blocks, seen_width: int | None = None) -> None:
+        """With `seen_width` it attends to features, whose keys and values no step changes."""
         super().__init__()
+        self.called_apart = ("to_k", "to_v") if seen_width else ()
         self.heads, width = sizes.num_attention_heads, width_of(sizes)
         self.to_q = nn.Linear(width, width)
         self.to_k, self.to_v = (nn.Linear(seen_width or width, width) for _ in "kv")
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
-    def forward(self, own: Joined, seen: Joined) -> Tensor:
-        def heads(layer: nn.Module, joined: Joined) -> Sequence[Tensor]:
-            rows: Tensor = layer(joined.rows).view(1, len(joined.rows), self.heads, -1)
-            return torch.split(rows.transpose(1, 2), list(joined.counts), dim=2)
+    def forward(
+        self, x: Tensor, keys: Tensor | None = None, values: Tensor | None = None
+    ) -> Tensor:
+        queries = self._heads(self.to_q(x))
+        if keys is None or values is None:
+            keys, values = self.keys_values(x)
+        seen = functional.scaled_dot_product_attention(queries, keys, values)
+        return torch.as_tensor(self.to_out(merged(seen)))
 
-        q, k, v = heads(self.to_q, own), heads(self.to_k, seen), heads(self.to_v, seen)
-        attended = torch.cat(list(map(functional.scaled_dot_product_attention, q, k, v)), dim=2)
-        return torch.as_tensor(self.to_out(attended[0].transpose(0, 1).flatten(1)))
+    def keys_values(self, seen: Tensor) -> tuple[Tensor, Tensor]:
+        return self._heads(self.to_k(seen)), self._heads(self.to_v(seen))
+
+    def _heads(self, rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 2, (self.heads, -1)).transpose(1, 2)
 
 
 class FeedForward(nn.Module):
@@ -49,7 +49,7 @@ class FeedForward(nn.Module):
 
 
 class FeatureBlock(nn.Module):
-    """Lets the language model's rows see each other, once for all steps."""
+    """Lets the language model's tokens see each other, once for all steps."""
 
     def __init__(self, sizes: Blocks) -> None:
         super().__init__()
@@ -57,27 +57,29 @@ class FeatureBlock(nn.Module):
         self.norm1, self.attn1 = nn.LayerNorm(width), Attention(sizes)
         self.norm3, self.ff = nn.LayerNorm(width), FeedForward(width)
 
-    def forward(self, x: Tensor, counts: Sequence[int]) -> Tensor:
-        normed = Joined(self.norm1(x), counts)
-        x = x + self.attn1(normed, normed)
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn1(self.norm1(x))
         return torch.as_tensor(x + self.ff(self.norm3(x)))
 
 
 class FlowBlock(nn.Module):
-    """Its rows see either each other, or some of the features."""
+    """Its tokens see either each other, or some of the features. `norm1` turns the time into the
+    scale and the shift that modulate them."""
+
+    called_apart = ("norm1",)
 
     def __init__(self, sizes: Blocks, feature_width: int | None) -> None:
         super().__init__()
         width = width_of(sizes)
-        self.norm1 = nn.ModuleDict({"linear": nn.Linear(width, 2 * width)})
+        self.norm1 = nn.Sequential()
+        self.norm1.add_module("linear", nn.Linear(width, 2 * width))
         self.attn1, self.ff = Attention(sizes, feature_width), FeedForward(width)
 
     def forward(
-        self, x: Tensor, counts: Sequence[int], time: Tensor, features: Joined | None
+        self, x: Tensor, modulation: Tensor, keys: Tensor | None, values: Tensor | None
     ) -> Tensor:
-        scale, shift = self.norm1["linear"](time).chunk(2, dim=1)
-        normed = Joined(plain_norm(x) * (1 + scale) + shift, counts)
-        x = x + self.attn1(normed, features or normed)
+        scale, shift = modulation.chunk(2)
+        x = x + self.attn1(plain_norm(x) * (1 + scale) + shift, keys, values)
         return torch.as_tensor(x + self.ff(plain_norm(x)))
 
 
@@ -87,12 +89,11 @@ class TimeEncoder(nn.Module):
         self.linear_1, self.linear_2 = nn.Linear(2 * _TIME_WAVES, width), nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        """What the norms read."""
         return functional.silu(self.linear_2(functional.silu(self.linear_1(x))))
 
     @staticmethod
-    def inputs(bucket: int) -> Tensor:
-        return torch.cat(waves(bucket, _TIME_WAVES, _TIME_WAVES - 1)[::-1])[None]
+    def features(times: Tensor) -> Tensor:
+        return torch.cat(waves(times, _TIME_WAVES, _TIME_WAVES - 1)[::-1], dim=1)
 
 
 class EmbodiedLinear(nn.Module):
@@ -121,11 +122,10 @@ class ActionEncoder(nn.Module):
         super().__init__()
         self.W1, self.W2, self.W3 = (EmbodiedLinear(n, width) for n in (inputs, 2 * width, width))
 
-    def forward(self, noisy: Tensor, bucket: int) -> Tensor:
+    def forward(self, noisy: Tensor, time: Tensor) -> Tensor:
         rows = self.W1(noisy)
-        half = rows.shape[-1] // 2
-        time = torch.cat(waves(bucket, half, half)).to(rows).expand_as(rows)
-        return torch.as_tensor(self.W3(functional.silu(self.W2(torch.cat([rows, time], dim=-1)))))
+        both = torch.cat([rows, time.expand_as(rows)], dim=-1)
+        return torch.as_tensor(self.W3(functional.silu(self.W2(both))))
 
 
 def width_of(sizes: Blocks) -> int:

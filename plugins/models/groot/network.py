@@ -1,26 +1,19 @@
 """GR00T's weights at work: Qwen3-VL's first layers, and the flow from noise to actions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from calib.base.errors import CalibError
-from calib.contracts.language_model import Prediction
-from calib.contracts.model import Inputs
-from calib.contracts.processor import Size
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import Use
-from calib.files.arrays import Array
-from calib.nn.decoder import Rows
-from calib.nn.network import SIGNAL_ROWS, Embedded, Network, TokenTable, last_rows
-from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_rows, resized
+from calib.nn.flow import at_step, padded, waves
+from calib.nn.network import SIGNAL_ROWS, Network, TokenTable, last_rows
+from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_embed
+from calib.nn.tensors import Tensors, places_of, take
 from calib.plugins.models.groot import head
-from calib.plugins.models.groot.head import Joined
-from calib.processing.robot import padded
 
 if TYPE_CHECKING:
     from calib.plugins.models.groot import Groot
@@ -40,8 +33,7 @@ class GrootNetwork(Network):
 
     def __init__(self, model: "Groot", use: Use) -> None:
         super().__init__(model.tensors, use)
-        self._sizes, self._images = model.sizes, model.backbone.images
-        self._framing, config = model.embodiments.framing, model.backbone.config
+        self._sizes, config = model.sizes, model.backbone.config
         text = config["text_config"]
         if text["hidden_size"] != model.width:
             raise CalibError(
@@ -57,71 +49,55 @@ class GrootNetwork(Network):
             self._mount_head(f"{model.root}action_head")
         self.mount_table()
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        framed = [replace(i, pictures=list(map(self.framed, i.pictures))) for i in batch]
-        return qwen3_rows(self, framed, self._images)
+    def embed(self, inputs: Tensors) -> Tensors:
+        return qwen3_embed(self, inputs)
 
-    def framed(self, picture: Array) -> Array:
-        """The rest of what `GrootProcessor.picture` does."""
-        framing = self._framing
+    def prefill(self, inputs: Tensors) -> Tensors:
+        """The keys and values that the flow's blocks read, and all that depends on time alone."""
+        hidden, times = self.read(inputs)["hidden"], inputs["times"]
+        context = {"hidden": hidden} if self.use == "replay" else {}
+        for number, features in self._features_by_block(inputs, hidden).items():
+            keys, values = self.flow_blocks[number].attn1.keys_values(features)  # type: ignore[union-attr, operator]
+            context |= {f"keys.{number}": keys, f"values.{number}": values}
+        time = self.time_encoder(head.TimeEncoder.features(times))
+        modulations = [block.norm1(time.to(self.dtype)) for block in self.flow_blocks]  # type: ignore[operator]
+        state = padded(inputs["state"][:, None], self._sizes.max_state_dim)
+        half = head.width_of(self._sizes.diffusion_model_cfg) // 2
+        return context | {
+            "state": self.state_encoder(state),
+            "time": torch.cat(waves(times, half, half), dim=1),
+            "modulations": torch.stack(modulations, dim=1),
+            "final_modulation": self.proj_out_1(time),
+        }
 
-        def resize(frame: Array, size: Size) -> Array:
-            return resized(frame, *size, framing.filter).permute(1, 2, 0).numpy()
-
-        return picture if framing.filter == "area" else framing.apply(picture, resize)
-
-    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
-        """Time runs from noise at 0 to actions at 1, the other way than in `FlowNetwork`."""
-        sizes, steps = self._sizes, self._sizes.num_inference_timesteps
-        seen = self._seen_by_blocks(samples, [one.hidden for one in sequences])
-        states = padded(np.stack([sample["state"] for sample in samples]), sizes.max_state_dim)
-        state_rows = self.state_encoder(self.on_device(states[:, None]))
-        noisy = self.on_device(np.stack([sample["noise"] for sample in samples]))
-        for step in range(steps):
-            bucket = int(step / steps * sizes.num_timestep_buckets)
-            noisy = noisy + self._velocity(state_rows, noisy, bucket, seen) / steps
-        return [
-            Prediction(
-                one.hidden,
-                range(len(one.hidden)),
-                last_rows(SIGNAL_ROWS, len(one.hidden)),
-                actions=chunk[: sample["action_units"].shape[1]],
-            )
-            for sample, one, chunk in zip(samples, sequences, noisy, strict=True)
-        ]
-
-    def _seen_by_blocks(
-        self, samples: Sequence[Sample], hidden: list[Tensor]
-    ) -> list[Joined | None]:
-        """Every other block of the flow reads features: by turns the text's and the images'."""
-        sizes, counts, features = self._sizes, list(map(len, hidden)), torch.cat(hidden)
-        features = self.feature_norm(features) if sizes.use_vlln else features
-        for block in self.feature_blocks:
-            features = block(features, counts)
-        text = images = Joined(features, counts)
-        if sizes.use_alternate_vl_dit:
-            is_image = [sample["segments"] == Segment.IMAGE for sample in samples]
-            images, text = (
-                Joined(features[np.concatenate(masks)], [int(mask.sum()) for mask in masks])
-                for masks in (is_image, [~mask for mask in is_image])
-            )
-        period, numbers = 2 * sizes.attend_text_every_n_blocks, range(len(self.flow_blocks))
-        return [None if n % 2 else images if n % period else text for n in numbers]
-
-    def _velocity(
-        self, state_rows: Tensor, noisy: Tensor, bucket: int, seen: Sequence[Joined | None]
-    ) -> Tensor:
-        rows = self.action_encoder(noisy, bucket)
+    def step(self, context: Tensors) -> Tensors:
+        rows = self.action_encoder(context["actions"], at_step(context, "time"))
         if self._sizes.add_pos_embed:
             rows = rows + self.step_table.weight[: rows.shape[1]]
-        rows = torch.cat([state_rows, rows], dim=1)
-        time = self.time_encoder(self.time_encoder.inputs(bucket).to(noisy))
-        x, counts = rows.flatten(0, 1).to(self.dtype), [rows.shape[1]] * len(rows)
-        for block, features in zip(self.flow_blocks, seen, strict=True):
-            x = block(x, counts, time.to(self.dtype), features)
-        shift, scale = self.proj_out_1(time).chunk(2, dim=1)
-        final = head.plain_norm(x.view(rows.shape)[:, 1:].float(), eps=1e-6) * (1 + scale) + shift
-        return torch.as_tensor(self.action_decoder(self.proj_out_2(final)))
+        x = torch.cat([context["state"], rows], dim=1).to(self.dtype)
+        modulations = at_step(context, "modulations")[0]
+        for n, block in enumerate(self.flow_blocks):
+            x = block(x, modulations[n], context.get(f"keys.{n}"), context.get(f"values.{n}"))
+        shift, scale = at_step(context, "final_modulation").chunk(2, dim=1)
+        final = head.plain_norm(x[:, 1:].float(), eps=1e-6) * (1 + scale) + shift
+        return {"velocity": self.action_decoder(self.proj_out_2(final))}
+
+    def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
+        end = len(sample["segments"])
+        return range(end), last_rows(SIGNAL_ROWS, end)
+
+    def _features_by_block(self, inputs: Tensors, hidden: Tensor) -> dict[int, Tensor]:
+        """Every other block of the flow reads features: by turns the text's and the images'."""
+        sizes = self._sizes
+        text = images = self.feature_norm(hidden) if sizes.use_vlln else hidden
+        for block in self.feature_blocks:
+            text = images = block(text)
+        if sizes.use_alternate_vl_dit:
+            is_image, count = inputs["segments"] == Segment.IMAGE, inputs["deepstack"].shape[2]
+            images = take(images, places_of(is_image, count))
+            text = take(text, places_of(~is_image, hidden.shape[1] - count))
+        period = 2 * sizes.attend_text_every_n_blocks
+        return {n: images if n % period else text for n in range(0, len(self.flow_blocks), 2)}
 
     def _mount_head(self, root: str) -> None:
         def mount_exact(alias: str, module: nn.Module, path: str | None = None) -> None:

@@ -12,6 +12,7 @@ from calib.base.errors import CalibError
 from calib.contracts.processor import Size
 from calib.files.arrays import Array
 from calib.plugins.models.groot.settings import Pictures
+from calib.processing.resizing import resize
 
 _ONE = 2048  # OpenCV's weights for enlarging are whole numbers of this many parts.
 
@@ -60,14 +61,20 @@ class Framing:
             kept = max(1, int(first[0] * kept)), max(1, int(first[1] * kept))
         return first, kept, _fitted(kept, self.last)
 
-    def apply(self, frame: Array, resize: Callable[[Array, Size], Array]) -> Array:
+    def apply(self, frame: Array) -> Array:
         first, kept, last = self.sizes((frame.shape[0], frame.shape[1]))
         if self.pads:
             lacking = (max(frame.shape[:2]) - side for side in frame.shape[:2])
             frame = np.pad(frame, [*((n // 2, n - n // 2) for n in lacking), (0, 0)])
         to_whole: Callable[[float], int] = round if self.filter == "bilinear" else int
         top, left = (to_whole((a - b) / 2) for a, b in zip(first, kept, strict=True))
-        return resize(resize(frame, first)[top : top + kept[0], left : left + kept[1]], last)
+        middle = self._resized(frame, first)[top : top + kept[0], left : left + kept[1]]
+        return self._resized(middle, last)
+
+    def _resized(self, frame: Array, size: Size) -> Array:
+        if self.filter == "area":
+            return resize_by_area(frame, size)
+        return resize(frame, size, self.filter)
 
 
 def _fitted(size: Size, wanted: Size | int) -> Size:

@@ -9,10 +9,9 @@ import numpy as np
 from calib.base.errors import CalibError
 from calib.contracts.conventions import Convention
 from calib.contracts.processor import Size
-from calib.contracts.sample import Sample, Segment, token_rows
+from calib.contracts.sample import Inputs, Sample, Segment, token_rows
 from calib.files.arrays import Array
 from calib.plugins.models.groot.embodiments import Embodiment
-from calib.plugins.models.groot.pictures import resize_by_area
 from calib.processing.robot import RobotProcessor
 from calib.processing.rotations import pose_from_frame, pose_in_frame
 from calib.processing.text import render_chat
@@ -63,9 +62,11 @@ class GrootProcessor(RobotProcessor):
         return [(camera, own[time % len(own)]) for time in times for camera, own in frames.items()]
 
     def picture(self, frame: Array) -> Array:
-        """The other filters are torch's, so the network applies them."""
-        framing = self._model.embodiments.framing
-        return framing.apply(frame, resize_by_area) if framing.filter == "area" else frame
+        return self._model.embodiments.framing.apply(frame)
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        grids = inputs.sample["image_grid_thw"]
+        return self._model.backbone.images.patches(inputs.pictures, grids, "bicubic")
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
         embodiments, backbone = self._model.embodiments, self._model.backbone

@@ -1,5 +1,6 @@
 """OpenVLA and OpenVLA-OFT, read straight from the checkpoint's files."""
 
+import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -13,14 +14,21 @@ from calib.base.notices import log, warn
 from calib.base.options import Options
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
+from calib.contracts.engine import Loop
 from calib.contracts.model import PolicyOptions
 from calib.contracts.processor import Processor
+from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use, count_layers
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR, Schedule
 from calib.plugins.models.openvla.feed import OpenVLAFeed
 from calib.plugins.models.openvla.film import FILM, FilmTensors, film_scale
-from calib.plugins.models.openvla.processor import ALOHA_JOINTS, OpenVLAProcessor, action_width
+from calib.plugins.models.openvla.processor import (
+    ALOHA_JOINTS,
+    OpenVLAProcessor,
+    action_width,
+    chunk_shape,
+)
 from calib.policy.model import PolicyModel
 from calib.processing.text import Vocabulary
 
@@ -94,7 +102,8 @@ class OpenVLA(PolicyModel):
                 "Leave out model.head=tokens."
             )
         if self._is_variant("diffusion", "noisy_action_projector"):
-            self.schedule = Schedule(options.diffusion_training_steps, options.diffusion_steps)
+            steps = options.num_steps or options.diffusion_steps
+            self.schedule = Schedule.of(options.diffusion_training_steps, steps)
         self.uses_jpeg = bool(self.variant) if options.jpeg == "auto" else options.jpeg
         self.vocabulary = Vocabulary(checkpoint)
         # The `means` and `stds` beside these differ in the third digit, and are not what runs.
@@ -154,6 +163,10 @@ class OpenVLA(PolicyModel):
         return list(self.statistics)
 
     @property
+    def usual_steps(self) -> int | None:
+        return len(self.schedule.times) if self.schedule else None
+
+    @property
     def tensors(self) -> TensorIndex:
         return FilmTensors(
             self.checkpoint,
@@ -190,11 +203,20 @@ class OpenVLA(PolicyModel):
     def feed(self, dataset: Dataset) -> OpenVLAFeed:
         return OpenVLAFeed(dataset, self)
 
+    def loop(self, use: Use, sample: Sample) -> Loop:
+        if use == "calibrate":
+            return Loop()
+        if not self.is_oft:  # `prefill` gives the first of the action tokens.
+            return Loop(range(math.prod(chunk_shape(sample)) - 1))
+        return self.schedule or Loop()
+
     def build(self, use: Use) -> "Network":
-        from calib.plugins.models.openvla.network import DiffusionNetwork, OpenVLANetwork
+        from calib.plugins.models.openvla import network
 
         self._require_matching_head()
-        return (DiffusionNetwork if self.schedule else OpenVLANetwork)(self, use)
+        if not self.is_oft and use != "calibrate":
+            return network.AutoregressiveNetwork(self, use)
+        return (network.DiffusionNetwork if self.schedule else network.OpenVLANetwork)(self, use)
 
     def policy(
         self,

@@ -1,36 +1,38 @@
 """OpenVLA's weights at work: two towers, a Llama, and actions from OFT's head or from tokens."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from calib.base.errors import CalibError
-from calib.contracts.language_model import Prediction
-from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import Use
-from calib.files.arrays import Array
-from calib.nn.decoder import Decoder, Rows, llama_config
-from calib.nn.flow import waves
+from calib.nn.decoder import Decoder, kv_cache, llama_config
+from calib.nn.decoding import first_token, next_token
+from calib.nn.flow import at_step, waves
 from calib.nn.lanes import in_lanes
-from calib.nn.network import SIGNAL_ROWS, Embedded, Network, by_sample, last_rows
+from calib.nn.network import SIGNAL_ROWS, Network, last_rows
+from calib.nn.tensors import Tensors, spread
 from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR
 from calib.plugins.models.openvla.film import FILM
 from calib.plugins.models.openvla.heads import Projector, Regressor
-from calib.plugins.models.openvla.scaling import decode
+from calib.plugins.models.openvla.processor import chunk_shape
+from calib.plugins.models.openvla.scaling import BIN_CENTRES, VOCABULARY
 from calib.plugins.models.openvla.tower import Tower
 
 if TYPE_CHECKING:
     from calib.plugins.models.openvla import OpenVLA
 
-_ORIGINAL_CHUNK = (8, 7)  # For a bare .bin that came without its targets.
-
 
 class OpenVLANetwork(Network):
+    """Reads all of a chunk's actions in one pass, as OFT does. Plain OpenVLA is calibrated that
+    way too, with the recorded actions as its action tokens."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    bin_centres: Tensor
     dino: Tower
     siglip: Tower
     projector: Projector
@@ -40,7 +42,10 @@ class OpenVLANetwork(Network):
     def __init__(self, model: "OpenVLA", use: Use) -> None:
         super().__init__(model.tensors, use)
         self._model, tensors = model, self.tensors
-        self.keeps_cache = not model.is_oft and use != "calibrate"
+        for name in ("pixel_mean", "pixel_std"):
+            values = torch.tensor(getattr(model, name))[..., None, None]
+            self.register_buffer(name, values, persistent=False)
+        self.register_buffer("bin_centres", torch.tensor(BIN_CENTRES).float(), persistent=False)
         if use != "replay":
             towers = f"{FILM}.vision_backbone" if model.uses_film else "vision_backbone"
             for alias, name in (("dino", "featurizer"), ("siglip", "fused_featurizer")):
@@ -63,135 +68,148 @@ class OpenVLANetwork(Network):
                 self.mount_lm_head()
         self.mount_table()
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        pictures = np.stack([picture for inputs in batch for picture in inputs.pictures])
-        seen = [self.on_device(pictures), *([self._tasks(batch)] if self._model.uses_film else [])]
+    def embed(self, inputs: Tensors) -> Tensors:
+        seen = [inputs["pictures"].flatten(0, 1)]
+        if self._model.uses_film:
+            # FiLM is told the mean of a sample's text embeddings, with BOS and EOS among them.
+            is_text = self.is_token(inputs["segments"])[..., None]
+            total = self.token_rows(inputs).float().where(is_text, 0).sum(1)
+            task = (total / is_text.sum(1)).to(self.dtype)
+            seen.append(task.repeat_interleave(inputs["pictures"].shape[1], dim=0))
         # For other uses the blocks may be streamed or watched, which takes one caller at a time.
         images = in_lanes(self.image_rows, *seen) if self.use == "embed" else self.image_rows(*seen)
-        embedded: list[Embedded] = []
-        for sample, own in by_sample(images, batch):
-            others = {Segment.IMAGE: own}
-            if Segment.STATE in sample["segments"]:
-                self._model.require_state_width(len(sample["proprio"]))
-                state = self.on_device(sample["proprio"][None]).to(self.dtype)
-                others[Segment.STATE] = self.proprio_projector(state)
-            embedded.append({"inputs_embeds": self.assemble(sample, others)})
-        return embedded
+        others = {Segment.IMAGE: images}
+        if "proprio_projector" in self.paths and "proprio" in inputs:
+            self._model.require_state_width(inputs["proprio"].shape[1])
+            others[Segment.STATE] = self.proprio_projector(inputs["proprio"].to(self.dtype))
+        return {"inputs_embeds": self.assemble(inputs, others)}
 
     def image_rows(self, pictures: Tensor, *tasks: Tensor) -> Tensor:
         """uint8 [images, 224, 224, 3] to [images, 256, width]."""
-        pixels = pictures.permute(0, 3, 1, 2) / 255
-        scales = (
-            self.on_device(v)[..., None, None]
-            for v in (self._model.pixel_mean, self._model.pixel_std)
-        )
+        pixels, towers = pictures.permute(0, 3, 1, 2) / 255, (self.dino, self.siglip)
         features = [
-            tower(((pixels - mean) / std).to(self.dtype), *tasks)
-            for tower, mean, std in zip((self.dino, self.siglip), *scales, strict=True)
+            tower(((pixels - self.pixel_mean[n]) / self.pixel_std[n]).to(self.dtype), *tasks)
+            for n, tower in enumerate(towers)
         ]
         return torch.as_tensor(self.projector(torch.cat(features, dim=2)))
 
-    def is_token(self, sample: Sample) -> Array:
-        """OFT's action rows are zero, or hold noisy actions."""
-        kinds = [Segment.TEXT] if self._model.is_oft else [Segment.TEXT, Segment.ACTION]
-        return np.isin(sample["segments"], kinds)
+    def is_token(self, segments: Tensor) -> Tensor:
+        """OFT's action tokens are zero, or hold noisy actions."""
+        is_text = segments == Segment.TEXT
+        return is_text if self._model.is_oft else is_text | (segments == Segment.ACTION)
 
-    def token_rows(self, sample: Sample) -> Tensor:
-        has_id = np.isin(sample["segments"], [Segment.TEXT, Segment.ACTION])
-        return self.look_up(sample["input_ids"][self.is_token(sample)[has_id]])
+    def token_rows(self, inputs: Tensors) -> Tensor:
+        has_id = (inputs["segments"] == Segment.TEXT) | (inputs["segments"] == Segment.ACTION)
+        return spread(self.look_up(inputs["input_ids"]), has_id)
 
-    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
-        shape = samples[0]["actions"].shape if "actions" in samples[0] else _ORIGINAL_CHUNK
-        # Each action is read from the row before its own, and the last row is EOS.
-        places = [last_rows(shape[0] * shape[1], len(one.hidden) - 2) for one in sequences]
-        read = torch.stack(
-            [one.hidden[r.start : r.stop] for one, r in zip(sequences, places, strict=True)]
-        )
-        logits = None
+    def prefill(self, inputs: Tensors) -> Tensors:
+        hidden = self.read(inputs)["hidden"]
+        return {"hidden": hidden, "states": _action_states(hidden, chunk_shape(inputs))}
+
+    def step(self, context: Tensors) -> Tensors:
+        states = context["states"]
         if "regressor" in self.paths:
-            chunks = self.regressor(read.reshape(len(read), shape[0], -1))
+            return {"actions": self.regressor(states.flatten(2))}
+        logits = self.lm_head(states)
+        return {"logits": logits.flatten(1, 2), "actions": self.decode(logits.argmax(dim=3))}
+
+    def decode(self, ids: Tensor) -> Tensor:
+        """The normalised action that each token stands for."""
+        return self.bin_centres[(VOCABULARY - ids - 1).clamp(0, len(BIN_CENTRES) - 1)]
+
+    def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
+        chunk, width = chunk_shape(sample)
+        read = last_rows(chunk * width, len(sample["inputs_embeds"]) - 2)
+        # Real action tokens differ between frames, so only earlier ones isolate the image.
+        return read, read if self._model.is_oft else last_rows(SIGNAL_ROWS, read.start + 1)
+
+
+class AutoregressiveNetwork(OpenVLANetwork):
+    """Plain OpenVLA, which decodes each action token from its own earlier ones."""
+
+    def prefill(self, inputs: Tensors) -> Tensors:
+        """A replay also gives the logits that follow the recorded tokens, so that two models'
+        can be compared."""
+        chunk, width = chunk_shape(inputs)
+        end = -chunk * width - 1  # The action tokens and EOS follow the prompt.
+        if self.use == "replay":
+            read = self.read(inputs, cache=True)
+            logits = self.lm_head(read["hidden"][:, end - 1 : -2])
+            prompt = {name: heads[:, :, :end] for name, heads in kv_cache(read).items()}
+            context = first_token(inputs, prompt, logits[:, 0])
+            context |= {"hidden": read["hidden"], "logits": logits}
         else:
-            logits, ids = self._tokens(read, sequences, places)
-            chunks = torch.from_numpy(decode(ids.cpu().numpy())).reshape(-1, *shape)
-        predictions = []
-        for n, (one, rows) in enumerate(zip(sequences, places, strict=True)):
-            # Real action tokens differ between frames, so only earlier rows isolate the image.
-            signal = rows if self._model.is_oft else last_rows(SIGNAL_ROWS, rows.start + 1)
-            own = None if logits is None else logits[n]
-            predictions.append(Prediction(one.hidden, rows, signal, own, chunks[n]))
-        return predictions
+            read = self.read(inputs, cache=True, end=end)
+            context = first_token(inputs, read, self.lm_head(read["hidden"][:, -1]))
+        return context | {"actions": self.decode(context["tokens"]).unflatten(1, (chunk, width))}
 
-    def _tasks(self, batch: Sequence[Inputs]) -> Tensor:
-        """For each picture, the mean of its sample's text rows, BOS and EOS included."""
-        return torch.cat(
-            [self.token_rows(i.sample).mean(0).expand(len(i.pictures), -1) for i in batch]
-        )
-
-    def _tokens(
-        self, read: Tensor, sequences: Sequence[Rows], places: Sequence[range]
-    ) -> tuple[Tensor, Tensor]:
-        """Logits, and the ids chosen. Replayed, the logits follow the recorded tokens, so that two
-        models' can be compared, while the ids follow the model's own."""
-        if not self.keeps_cache:
-            logits = self.lm_head(read)
-            return logits, logits.argmax(dim=2)
-        prompts = [one.before(rows.start + 1) for one, rows in zip(sequences, places, strict=True)]
-        decoded = self.generate(prompts, read[:, 0], read.shape[1])
-        return self.lm_head(read) if self.use == "replay" else decoded, decoded.argmax(dim=2)
+    def step(self, context: Tensors) -> Tensors:
+        decoded = next_token(self, context)
+        return decoded | {"actions": self.decode(decoded["tokens"]).view_as(context["actions"])}
 
 
 class DiffusionNetwork(OpenVLANetwork):
-    """Every row sees the noisy actions, so each step runs the whole language model again."""
+    """Every token sees the noisy actions, so each step runs the whole language model again.
+
+    A step gives the `noise` that the head sees in the actions. To calibrate, one pass on the
+    embedded actions stands for all the steps, and gives that noise as its `actions`.
+    """
 
     noisy_action_projector: Projector
+    mixtures: Tensor
 
     def __init__(self, model: "OpenVLA", use: Use) -> None:
         super().__init__(model, use)
         assert model.schedule is not None
-        self._schedule = model.schedule
+        self._first_time = model.schedule.times[0]
+        signal = torch.tensor(model.schedule.signal, dtype=torch.float64)
+        mixtures = torch.stack([signal, 1 - signal], dim=1).sqrt().float()
+        self.register_buffer("mixtures", mixtures[..., None, None], persistent=False)
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
+    def embed(self, inputs: Tensors) -> Tensors:
         """A sample that has no `diffusion_time` is at the first step of sampling."""
-        samples, schedule = [inputs.sample for inputs in batch], self._schedule
-        times = [int(sample.get("diffusion_time", schedule.times[0])) for sample in samples]
-        noisy = [
-            schedule.noised(s["actions"], s["noise"], time) if "diffusion_time" in s else s["noise"]
-            for s, time in zip(samples, times, strict=True)
-        ]
-        return self._at(samples, super().embed(batch), self.on_device(np.stack(noisy)), times)
+        noisy, times = inputs["noise"], inputs.get("diffusion_time")
+        if times is None:
+            times = noisy.new_full((1,), self._first_time)
+        else:
+            of_actions, of_noise = self.mixtures[times].unbind(1)
+            noisy = of_actions * inputs["actions"] + of_noise * noisy
+        embedded = {**inputs, **super().embed(inputs)}
+        return {"inputs_embeds": self._with_actions(embedded, noisy, self._time_rows(times))}
 
-    def predict(self, samples: Sequence[Sample], embedded: Sequence[Embedded]) -> list[Prediction]:
-        """To calibrate, one pass stands for all the steps, and its `actions` are the noise seen."""
-        if "noise" not in samples[0]:
-            raise CalibError("This set has no rows for a diffusion head. Make it from this model.")
-        first = super().predict(samples, embedded)
+    def prefill(self, inputs: Tensors) -> Tensors:
+        if "noise" not in inputs:
+            raise CalibError("This set is not of a diffusion head. Make it from this model.")
         if self.use == "calibrate":
-            return first
-        noisy = self.on_device(np.stack([sample["noise"] for sample in samples]))
-        is_first_step = not any("diffusion_time" in sample for sample in samples)
-        for time in self._schedule.times:
-            said = first
-            if not (is_first_step and time == self._schedule.times[0]):
-                rows = self._at(samples, embedded, noisy, [time] * len(samples))
-                said = super().predict(samples, rows)
-            noise = torch.stack([one.actions for one in said if one.actions is not None])
-            noisy = self._schedule.step(noisy, noise.float(), time)
-        return [replace(one, actions=chunk) for one, chunk in zip(first, noisy, strict=True)]
+            return super().prefill(inputs)
+        return {
+            **(self.read(inputs) if self.use == "replay" else {}),
+            **self.language_context(inputs),
+            "inputs_embeds": inputs["inputs_embeds"],
+            "segments": inputs["segments"],
+            "time": self._time_rows(inputs["times"]),
+        }
 
-    def _at(
-        self,
-        samples: Sequence[Sample],
-        embedded: Sequence[Embedded],
-        noisy: Tensor,
-        times: Sequence[int],
-    ) -> list[Embedded]:
-        """The same rows, but for those of the actions and the time."""
+    def step(self, context: Tensors) -> Tensors:
+        if self.use == "calibrate":
+            return super().step(context)
+        rows = self._with_actions(context, context["actions"], at_step(context, "time"))
+        states = _action_states(self.language(rows, context)["hidden"], chunk_shape(context))
+        return {"noise": self.regressor(states.flatten(2)).float()}
+
+    def _time_rows(self, times: Tensor) -> Tensor:
+        half = self._model.width // 2
+        return torch.cat(waves(times, half, half - 1), dim=1).to(self.dtype)
+
+    def _with_actions(self, embedded: Tensors, noisy: Tensor, time: Tensor) -> Tensor:
+        """The same embeddings, but for the tokens of the actions and the time."""
         actions = self.noisy_action_projector(noisy.flatten(1)[..., None].to(self.dtype))
-        half = actions.shape[-1] // 2
-        changed: list[Embedded] = []
-        for sample, before, own, time in zip(samples, embedded, actions, times, strict=True):
-            rows, kinds = before["inputs_embeds"].clone(), sample["segments"]
-            rows[kinds == Segment.ACTION] = own
-            rows[kinds == Segment.TIME] = torch.cat(waves(time, half, half - 1)).to(rows)
-            changed.append({"inputs_embeds": rows})
-        return changed
+        is_action, is_time = (embedded["segments"] == k for k in (Segment.ACTION, Segment.TIME))
+        rows = spread(actions, is_action).where(is_action[..., None], embedded["inputs_embeds"])
+        return time[:, None].where(is_time[..., None], rows)
+
+
+def _action_states(hidden: Tensor, shape: tuple[int, int]) -> Tensor:
+    """[batch, chunk, action width, width]. Each action is read from the token before its own, and
+    the last token is EOS."""
+    return torch.unflatten(hidden[:, -2 - shape[0] * shape[1] : -2], 1, shape)

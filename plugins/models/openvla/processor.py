@@ -50,6 +50,12 @@ def chunk_of(key: str, statistics: Mapping[str, Any]) -> int:
     return next((chunk for word, chunk in _CHUNKS.items() if word in name), DEFAULT_CHUNK)
 
 
+def chunk_shape(sample: Mapping[str, Any]) -> tuple[int, int]:
+    """The steps and the width of a sample's actions. A bare `.bin` has the original script's."""
+    steps, width = sample["actions"].shape[-2:] if "actions" in sample else (DEFAULT_CHUNK, 7)
+    return steps, width
+
+
 def _is_of_joints(key: str, statistics: Mapping[str, Any]) -> bool:
     return "aloha" in key.lower() or action_width(statistics) == ALOHA_JOINTS
 

@@ -9,8 +9,9 @@ from calib.base.errors import CalibError
 from calib.files.arrays import Array
 from calib.processing.ranges import sound_statistics
 
-_VOCABULARY = 32000
+VOCABULARY = 32000
 _EDGES = np.linspace(-1, 1, 256)
+BIN_CENTRES = (_EDGES[:-1] + _EDGES[1:]) / 2
 _MOTIONS = 6
 
 
@@ -61,9 +62,4 @@ class Scaling:
 
 
 def encode(actions: Array) -> Array:
-    return np.asarray(_VOCABULARY - _EDGES.searchsorted(actions.clip(-1, 1), "right"), np.int64)
-
-
-def decode(ids: Array) -> Array:
-    midpoints = (_EDGES[:-1] + _EDGES[1:]) / 2
-    return np.asarray(midpoints[np.clip(_VOCABULARY - ids - 1, 0, len(midpoints) - 1)])
+    return np.asarray(VOCABULARY - _EDGES.searchsorted(actions.clip(-1, 1), "right"), np.int64)

@@ -101,6 +101,10 @@ class Pi0(PolicyModel):
         return usual or self.tensors.shape(self.tensors.table)[1]
 
     @property
+    def usual_steps(self) -> int:
+        return int(self.config["num_inference_steps"])
+
+    @property
     def tensors(self) -> TensorIndex:
         vlm = f"{self.paligemma}model."
         return TensorIndex(

@@ -1,23 +1,17 @@
 """pi0's weights at work. No file gives its sizes, so they come from the tensors' shapes."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers import GemmaConfig, SiglipVisionConfig, SiglipVisionModel
 
-from calib.contracts.model import Inputs
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
-from calib.nn.decoder import Decoder, KeyValues, following
-from calib.nn.flow import FlowNetwork, TimeEmbedding
-from calib.nn.letterbox import letterbox
-from calib.nn.network import Embedded, by_sample
+from calib.nn.decoder import Decoder, kv_cache
+from calib.nn.flow import FlowNetwork, TimeEmbedding, at_step, padded
+from calib.nn.tensors import Tensors, spread
 from calib.plugins.models.pi0.processor import PATCH
-from calib.processing.robot import padded
 
 if TYPE_CHECKING:
     from calib.plugins.models.pi0 import Pi0
@@ -39,7 +33,6 @@ class PaliGemmaNetwork(FlowNetwork):
     def __init__(self, model: "Pi0", use: Use) -> None:
         super().__init__(model.tensors, use)
         self._size = model.config["image_resolution"]
-        self._fill = -1.0 if model.is_of_lerobot_0_4 else 0.0
         if use != "replay":
             self._mount_vision(f"{model.paligemma}model.")
         if use != "embed":
@@ -48,22 +41,14 @@ class PaliGemmaNetwork(FlowNetwork):
             self._mount_expert(model)
         self.mount_table()
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        height, width = self._size
-        pixels = [
-            letterbox(picture, height, width, self.device, centred=True, fill=self._fill)
-            for inputs in batch
-            for picture in inputs.pictures
-        ]
-        images = self.projector(self.tower(torch.stack(pixels)).last_hidden_state)
-        return [
-            {"inputs_embeds": self.assemble(sample, {Segment.IMAGE: own})}
-            for sample, own in by_sample(images, batch)
-        ]
+    def embed(self, inputs: Tensors) -> Tensors:
+        images = self.projector(self.tower(inputs["pixels"].flatten(0, 1)).last_hidden_state)
+        return {"inputs_embeds": self.assemble(inputs, {Segment.IMAGE: images})}
 
-    def token_rows(self, sample: Sample) -> Tensor:
-        rows = self.look_up(sample["input_ids"])
-        return rows * rows.new_tensor(math.sqrt(rows.shape[1]))
+    def token_rows(self, inputs: Tensors) -> Tensor:
+        rows = self.look_up(inputs["input_ids"])
+        scaled = rows * rows.new_tensor(math.sqrt(rows.shape[2]))
+        return spread(scaled, self.is_token(inputs["segments"]))
 
     def _mount_vision(self, root: str) -> None:
         """Upstream keeps the tower and the projector in float32 even when the rest is bfloat16."""
@@ -92,7 +77,6 @@ class PaliGemmaNetwork(FlowNetwork):
         path = f"{model.root}paligemma_with_expert.gemma_expert.model"
         expert = self.mount("expert", path, Decoder("gemma", self._gemma(path)))
         self.mount_projections(model.root, "action_out_proj")
-        self.steps = model.config["num_inference_steps"]
         self.time = TimeEmbedding(expert.config.hidden_size, model.config)
 
     def _gemma(self, path: str) -> GemmaConfig:
@@ -113,20 +97,16 @@ class Pi0Network(PaliGemmaNetwork):
     expert_inputs = ("state_proj", "action_in_proj", "action_time_mlp_in", "action_time_mlp_out")
     state_proj: nn.Linear
 
-    def denoise(self, samples: Sequence[Sample], prefixes: Sequence[KeyValues]) -> Tensor:
+    def prefill(self, inputs: Tensors) -> Tensors:
+        """The state's token does not see the actions, so it passes the expert once, here."""
+        context, expert = self.prefix(inputs), self.expert
         width = self.tensors.shape(f"{self.paths['state_proj']}.weight")[1]
-        states = self.on_device(padded(np.stack([sample["state"] for sample in samples]), width))
-        rows = self.state_proj(states).to(self.dtype).split(1)
-        return super().denoise(samples, list(zip(prefixes, rows, strict=True)))
+        state = self.state_proj(padded(inputs["state"][:, None], width)).to(self.dtype)
+        positions = self.positions_after(inputs, 1 + inputs["noise"].shape[1])
+        read = expert(state, context | expert.rotation(positions[:, :1], self.dtype), cache=True)
+        rotation = expert.rotation(positions[:, 1:], self.dtype)
+        return context | kv_cache(read) | rotation | {"time": self.time(inputs["times"])}
 
-    def velocity(
-        self, prefixes: Sequence[tuple[KeyValues, Tensor]], noisy: Tensor, time: float
-    ) -> Tensor:
-        """The state's row comes first. It sees the prefix, and not the actions."""
-        steps = []
-        for (prefix, state), rows in zip(prefixes, self.action_rows(noisy, time), strict=True):
-            step = following(prefix, torch.cat([state, rows]), causal=True)
-            assert step.allowed is not None
-            step.allowed[1:] = True
-            steps.append(step)
-        return torch.as_tensor(self.action_out_proj(torch.stack(self.expert(steps))[:, 1:].float()))
+    def step(self, context: Tensors) -> Tensors:
+        rows = self.action_rows(context["actions"], at_step(context, "time"))
+        return {"velocity": self.action_out_proj(self.expert(rows, context)["hidden"].float())}

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from calib.contracts.processor import Size
-from calib.contracts.sample import Sample, Segment, runs, token_rows
+from calib.contracts.sample import Inputs, Sample, Segment, runs, token_rows
 from calib.files.arrays import Array
+from calib.processing.resizing import letterbox
 from calib.processing.robot import Robot, RobotProcessor
 
 if TYPE_CHECKING:
@@ -27,6 +28,11 @@ class Pi0Processor(RobotProcessor):
         self.model, self.centres_frames = model, not model.is_of_lerobot_0_4
         height, width = config["image_resolution"]
         self.image_size: Size = height, width
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        fill = -1.0 if self.model.is_of_lerobot_0_4 else 0.0
+        pixels = [letterbox(p, self.image_size, centred=True, fill=fill) for p in inputs.pictures]
+        return {"pixels": np.stack(pixels)}
 
     def prompt(self, task: str, state: Array) -> str:
         """`state` is normalised."""

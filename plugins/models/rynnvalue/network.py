@@ -9,13 +9,11 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from calib.base.errors import CalibError
-from calib.contracts.language_model import Prediction
-from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.nn.decoder import Rows
-from calib.nn.network import Embedded, Network
-from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_rows
+from calib.nn.network import Network
+from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_embed
+from calib.nn.tensors import Tensors, places_of, take
 from calib.plugins.models.rynnvalue.processor import VALUE
 
 if TYPE_CHECKING:
@@ -29,8 +27,9 @@ class RynnValueNetwork(Network):
 
     def __init__(self, model: "RynnValue", use: Use) -> None:
         super().__init__(model.tensors, use)
-        self._images, self._value_id = model.images, model.vocabulary.id_of(VALUE)
         config = self._config = model.config
+        self._value_id = model.vocabulary.id_of(VALUE)
+        self._repeat: int = config.get("value_token_repeat", 1)
         if use != "replay":
             mount_qwen3_tower(self, "model.visual", config["vision_config"])
         if use != "embed":
@@ -45,20 +44,23 @@ class RynnValueNetwork(Network):
             )
         self.mount_table()
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        return qwen3_rows(self, batch, self._images)
+    def embed(self, inputs: Tensors) -> Tensors:
+        return qwen3_embed(self, inputs)
 
-    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
-        places = [np.flatnonzero(s["input_ids"] == self._value_id).tolist() for s in samples]
-        repeat = self._config.get("value_token_repeat", 1)
-        slots = torch.cat([one.hidden[rows] for one, rows in zip(sequences, places, strict=True)])
-        slots = slots.reshape(len(slots) // repeat, -1).float()
-        values = torch.stack([head(slots) for head in self.value_heads]).mean(dim=0)
-        shares = values.split([len(rows) // repeat for rows in places])
-        return [
-            Prediction(one.hidden, rows, rows[-repeat:], values=own)
-            for one, rows, own in zip(sequences, places, shares, strict=True)
-        ]
+    def prefill(self, inputs: Tensors) -> Tensors:
+        """`slots` has a row for each frame: the states of its value tokens, side by side."""
+        hidden, frames = self.read(inputs)["hidden"], inputs["image_grid_thw"].shape[1]
+        places = places_of(inputs["input_ids"] == self._value_id, frames * self._repeat)
+        slots = take(hidden, places).unflatten(1, (frames, self._repeat)).flatten(2)
+        return {"hidden": hidden, "slots": slots.float()}
+
+    def step(self, context: Tensors) -> Tensors:
+        values = [head(context["slots"]) for head in self.value_heads]
+        return {"values": torch.stack(values).mean(dim=0)}
+
+    def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
+        places = np.flatnonzero(sample["input_ids"] == self._value_id).tolist()
+        return places, places[-self._repeat :]
 
     def time_steps(self, hidden: Tensor, sample: Sample) -> Tensor:
         """The predicted seconds between each frame and the one shown before it."""

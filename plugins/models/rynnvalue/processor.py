@@ -9,7 +9,7 @@ from PIL import Image
 
 from calib.base.errors import CalibError
 from calib.contracts.processor import Processor, Size
-from calib.contracts.sample import NO_LABEL, Sample, Segment, token_rows
+from calib.contracts.sample import NO_LABEL, Inputs, Sample, Segment, token_rows
 from calib.files.arrays import Array
 from calib.processing.text import render_chat
 
@@ -89,6 +89,10 @@ class RynnValueProcessor(Processor):
     def picture(self, frame: Array) -> Array:
         height, width = self._shown_size(*frame.shape[:2])
         return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        grids = inputs.sample["image_grid_thw"]
+        return self._model.images.patches(inputs.pictures, grids, "bicubic")
 
     def rows(
         self, task: str, state: Array | None, sizes: Sequence[Size], answer: Answer | None = None

@@ -74,6 +74,10 @@ class SmolVLA(PolicyModel):
         return int(self.backbone["text_config"]["hidden_size"])
 
     @property
+    def usual_steps(self) -> int:
+        return int(self.config["num_steps"])
+
+    @property
     def tensors(self) -> TensorIndex:
         vlm = self.vlm
         return TensorIndex(

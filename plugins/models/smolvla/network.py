@@ -1,23 +1,18 @@
 """SmolVLA's weights at work: the prefix's embeddings, its Llama, and the action expert."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from calib.base.errors import CalibError
-from calib.contracts.model import Inputs
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
-from calib.nn.decoder import Attention, Batch, Decoder, KeyValues, following, llama_config, merged
-from calib.nn.flow import FlowNetwork, TimeEmbedding
-from calib.nn.letterbox import letterbox
-from calib.nn.network import Embedded, by_sample
+from calib.nn.decoder import Attention, Decoder, causal_after, llama_config, merged, rotated
+from calib.nn.flow import FlowNetwork, TimeEmbedding, at_step, padded
 from calib.nn.smol_vision import mount_smol_vision, smol_image_rows
-from calib.processing.robot import padded
+from calib.nn.tensors import Tensors, spread
 
 if TYPE_CHECKING:
     from calib.plugins.models.smolvla import SmolVLA
@@ -31,11 +26,14 @@ class SmolVLANetwork(FlowNetwork):
     state_proj: nn.Linear
     expert: Decoder
     action_out_proj: nn.Linear
+    marks: Tensor
 
     def __init__(self, model: "SmolVLA", use: Use) -> None:
         super().__init__(model.tensors, use)
-        self._config, self._vocabulary = model.config, model.vocabulary
-        self._scale = math.sqrt(model.width)
+        self._config, self._scale = model.config, math.sqrt(model.width)
+        has_marks = model.config.get("add_image_special_tokens")
+        marks = [model.vocabulary.id_of(mark) for mark in _MARKS if has_marks]
+        self.register_buffer("marks", torch.tensor(marks, dtype=torch.int64), persistent=False)
         if use != "replay":
             mount_smol_vision(self, f"{model.vlm}model.", model.backbone)
             self.mount_projections("model.", "state_proj")
@@ -43,29 +41,39 @@ class SmolVLANetwork(FlowNetwork):
             self._mount_decoders(model.backbone["text_config"])
         self.mount_table()
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        width, height = self._config["resize_imgs_with_padding"]
-        pictures = (picture for inputs in batch for picture in inputs.pictures)
-        pixels = [letterbox(p, height, width, self.device, centred=False) for p in pictures]
-        images = smol_image_rows(self, torch.stack(pixels))
-        embedded: list[Embedded] = []
-        for sample, own in by_sample(images * images.new_tensor(self._scale), batch):
-            state = self.on_device(padded(sample["state"], self._config["max_state_dim"]))
-            others = {Segment.IMAGE: own, Segment.STATE: self.state_proj(state)}
-            embedded.append({"inputs_embeds": self.assemble(sample, others)})
-        return embedded
+    def embed(self, inputs: Tensors) -> Tensors:
+        images = smol_image_rows(self, inputs["pixels"])
+        state = self.state_proj(padded(inputs["state"], self._config["max_state_dim"]))
+        others = {Segment.IMAGE: images * images.new_tensor(self._scale), Segment.STATE: state}
+        return {"inputs_embeds": self.assemble(inputs, others)}
 
-    def token_rows(self, sample: Sample) -> Tensor:
-        """The task is scaled, and the marks around images are not."""
-        task = self.look_up(sample["input_ids"]) * self._scale
-        images = (np.count_nonzero(self.is_token(sample)) - len(task)) // len(_MARKS)
-        ids = [self._vocabulary.id_of(mark) for mark in _MARKS * int(images)]
-        return torch.cat([self.look_up(np.array(ids)), task]) if ids else task
+    def token_rows(self, inputs: Tensors) -> Tensor:
+        """The task's tokens come last, and are scaled. The marks around the images are not."""
+        is_text, task = self.is_token(inputs["segments"]), self.look_up(inputs["input_ids"])
+        place = is_text.cumsum(1) - 1
+        is_task = is_text & (place >= is_text.sum(1, keepdim=True) - task.shape[1])
+        rows = spread(task * self._scale, is_task)
+        if not len(self.marks):
+            return rows
+        return rows.where(is_task[..., None], self.look_up(self.marks)[place % len(_MARKS)])
 
-    def velocity(self, prefixes: Sequence[KeyValues], noisy: Tensor, time: float) -> Tensor:
-        pairs = zip(prefixes, self.action_rows(noisy, time), strict=True)
-        final = self.expert([following(prefix, rows, causal=True) for prefix, rows in pairs])
-        return torch.as_tensor(self.action_out_proj(torch.stack(final).float()))
+    def prefill(self, inputs: Tensors) -> Tensors:
+        context, chunk = self.prefix(inputs), inputs["noise"].shape[1]
+        for attention in (layer.self_attn for layer in self.expert.layers):
+            context |= attention.project(context) if isinstance(attention, CrossAttention) else {}
+        positions = self.positions_after(inputs, chunk)
+        from_zero = self.expert.rotation(positions - positions[:, :1], self.dtype)
+        return {
+            **context,
+            **self.expert.rotation(positions, self.dtype),
+            **{f"cross_{name}": angles for name, angles in from_zero.items()},
+            "mask": causal_after(torch.ones_like(inputs["inputs_embeds"][..., 0]).bool(), chunk),
+            "time": self.time(inputs["times"]),
+        }
+
+    def step(self, context: Tensors) -> Tensors:
+        rows = self.action_rows(context["actions"], at_step(context, "time"))
+        return {"velocity": self.action_out_proj(self.expert(rows, context)["hidden"].float())}
 
     def _mount_decoders(self, text: dict[str, Any]) -> None:
         policy, asked = self._config, self._config["num_vlm_layers"]
@@ -93,11 +101,13 @@ class SmolVLANetwork(FlowNetwork):
             if "cross" in policy["attention_mode"] and not (every > 0 and index % every == 0):
                 layer.self_attn = CrossAttention(layer.self_attn)
         self.mount_projections("model.", "action_out_proj")
-        self.steps, self.time = policy["num_steps"], TimeEmbedding(narrow.hidden_size, policy)
+        self.time = TimeEmbedding(narrow.hidden_size, policy)
 
 
 class CrossAttention(Attention):
     """Sees only the prefix, through projections of the language model's keys and values."""
+
+    called_apart = ("k_proj", "v_proj")
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
@@ -106,12 +116,12 @@ class CrossAttention(Attention):
             nn.Linear(width, width, stock.k_proj.bias is not None) for _ in "kv"
         )
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        from_zero = [one.positions - one.positions[0] for one in batch.sequences]
-        queries = batch.rotated(self.heads(self.q_proj(x)), from_zero).split(batch.lengths, 2)
-        keys, values = zip(*(one.earlier[self.layer_idx] for one in batch.sequences), strict=True)
-        projected = (
-            self.heads(project(merged(torch.cat(heads, 2)))).split([k.shape[2] for k in keys], 2)
-            for project, heads in ((self.k_proj, keys), (self.v_proj, values))
-        )
-        return self.attend(queries, list(zip(*projected, strict=True)), [None] * len(keys))
+    def project(self, cache: Tensors) -> dict[str, Tensor]:
+        """This layer's part of the KV cache, as the expert reads it in every step."""
+        pairs = zip(self.cache_names, (self.k_proj, self.v_proj), strict=True)
+        return {name: self.heads(layer(merged(cache[name]))) for name, layer in pairs}
+
+    def forward(self, x: Tensor, context: Tensors) -> tuple[Tensor, Tensor, Tensor]:
+        queries = rotated(self.heads(self.q_proj(x)), context["cross_cos"], context["cross_sin"])
+        keys, values = (context[name] for name in self.cache_names)
+        return self.attend(queries, keys, values, None), keys, values

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from calib.contracts.processor import Size
-from calib.contracts.sample import Sample, Segment, runs, token_rows
+from calib.contracts.sample import Inputs, Sample, Segment, runs, token_rows
 from calib.files.arrays import Array
 from calib.processing.lerobot import LeRobotFiles
+from calib.processing.resizing import letterbox
 from calib.processing.robot import Robot, RobotProcessor
 from calib.processing.text import Vocabulary
 
@@ -22,7 +23,11 @@ class SmolVLAProcessor(RobotProcessor):
         super().__init__(robot, files.config["chunk_size"], files.padded_widths)
         self._files, self._vocabulary = files, vocabulary
         width, height = files.config["resize_imgs_with_padding"]
-        self._image_rows = (width // cell) * (height // cell)
+        self._size, self._image_rows = (height, width), (width // cell) * (height // cell)
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        pixels = [letterbox(picture, self._size, centred=False) for picture in inputs.pictures]
+        return {"pixels": np.stack(pixels)}
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
         """All rows see each other, except that only the state row sees the state row."""

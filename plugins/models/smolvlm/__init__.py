@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from calib.contracts.dataset import Dataset
+from calib.contracts.engine import Loop
 from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
@@ -58,6 +59,10 @@ class SmolVLM(PolicyModel):
         feed.processor = self._processor(slots)
         feed.processor.aliases = dict(zip(feed.cameras, slots, strict=True))
         return feed
+
+    def loop(self, use: Use, sample: Sample) -> Loop:
+        """The next token's logits come from `prefill`. Steps only decode a longer answer."""
+        return Loop(())
 
     def build(self, use: Use) -> "Network":
         from calib.plugins.models.smolvlm.network import SmolVLMNetwork

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
-
-from calib.contracts.language_model import Prediction
-from calib.contracts.model import Inputs
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import Use
-from calib.nn.decoder import Decoder, Rows, llama_config
-from calib.nn.network import SIGNAL_ROWS, Embedded, Network, by_sample, last_rows
+from calib.nn.decoder import Decoder, llama_config
+from calib.nn.decoding import first_token, next_token
+from calib.nn.network import SIGNAL_ROWS, Network, last_rows
 from calib.nn.smol_vision import mount_smol_vision, smol_image_rows
+from calib.nn.tensors import Tensors
 
 if TYPE_CHECKING:
     from calib.plugins.models.smolvlm import SmolVLM
@@ -30,22 +27,23 @@ class SmolVLMNetwork(Network):
             self.mount_lm_head()
         self.mount_table()
 
-    def embed(self, batch: Sequence[Inputs]) -> list[Embedded]:
-        pixels = self.on_device(np.stack([p for inputs in batch for p in inputs.pictures])) / 255
+    def embed(self, inputs: Tensors) -> Tensors:
+        pixels = inputs["pictures"] / 255
         pixels = (pixels - pixels.new_tensor(self._mean)) / pixels.new_tensor(self._std)
-        images = smol_image_rows(self, pixels.permute(0, 3, 1, 2).contiguous())
-        return [
-            {"inputs_embeds": self.assemble(sample, {Segment.IMAGE: own})}
-            for sample, own in by_sample(images, batch)
-        ]
+        images = smol_image_rows(self, pixels.permute(0, 1, 4, 2, 3).contiguous())
+        return {"inputs_embeds": self.assemble(inputs, {Segment.IMAGE: images})}
 
-    def read_out(self, samples: Sequence[Sample], sequences: Sequence[Rows]) -> list[Prediction]:
-        """Logits at the prompt's last row, and at each row of the answer if it was appended."""
-        counts = [1 + len(sample.get("answer_ids", ())) for sample in samples]
-        read = [one.hidden[-count:] for one, count in zip(sequences, counts, strict=True)]
-        predictions = []
-        for one, logits in zip(sequences, self.lm_head(torch.cat(read)).split(counts), strict=True):
-            rows = last_rows(len(logits), len(one.hidden))
-            signal = last_rows(SIGNAL_ROWS, rows.start + 1)
-            predictions.append(Prediction(one.hidden, rows, signal, logits))
-        return predictions
+    def prefill(self, inputs: Tensors) -> Tensors:
+        """Logits at the prompt's last token, and at each of the answer's if that was appended."""
+        answered = inputs["answer_ids"].shape[1] if "answer_ids" in inputs else 0
+        read = self.read(inputs, cache=True)
+        logits = self.lm_head(read["hidden"][:, -1 - answered :])
+        decoding = first_token(inputs, read, logits[:, -1])
+        return decoding | {"hidden": read["hidden"], "logits": logits}
+
+    def step(self, context: Tensors) -> Tensors:
+        return next_token(self, context)
+
+    def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
+        read = last_rows(1 + len(sample.get("answer_ids", ())), len(sample["inputs_embeds"]))
+        return read, last_rows(SIGNAL_ROWS, read.start + 1)

@@ -66,7 +66,7 @@ class FlowArchitecture(Architecture):
             "expert_h": expert.hidden_size,
             "expert_inter": expert.intermediate_size,
             "chunk_size": processor.chunk,
-            "num_steps": network.steps,
+            "num_steps": self.model.num_steps,
             "max_state_dim": processor.padded_widths[0],
             "max_action_dim": processor.padded_widths[1],
             "real_state_dim": processor.state_width,

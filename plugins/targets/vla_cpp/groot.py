@@ -140,7 +140,7 @@ class Groot(Architecture):
             "action_horizon": sizes.action_horizon,
             "action_dim": sizes.max_action_dim,
             "max_state_dim": sizes.max_state_dim,
-            "num_inference_timesteps": sizes.num_inference_timesteps,
+            "num_inference_timesteps": self.model.num_steps,
             "num_timestep_buckets": sizes.num_timestep_buckets,
             "max_seq_len": _LONGEST_PROMPT,
             "max_num_embodiments": 1,

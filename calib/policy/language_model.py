@@ -1,0 +1,179 @@
+"""A policy from its language model on, which replays a set of embeddings a layer at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from calib.base.runtime import Runtime
+from calib.contracts.engine import Loop, answers
+from calib.contracts.language_model import Prediction
+from calib.contracts.sample import Inputs, Sample
+from calib.files.arrays import Array
+from calib.nn.engine import TorchEngine
+from calib.nn.network import Network
+from calib.policy.weights import check_weights, fill, leave_table_in_file, read_tensor, stream
+
+if TYPE_CHECKING:
+    from calib.policy.model import PolicyModel
+
+WeightSource = Callable[[str], Tensor | None]
+
+_CACHED_VALUES = 2**27  # How large a KV cache the samples that run together may have.
+
+
+class LanguageModel:
+    """Computes in float32, and reads each weight only when it is needed.
+
+    Tensors have transformers' names without a prefix: `embed_tokens.weight`,
+    `layers.0.mlp.up_proj.weight`, `norm.weight`, `lm_head.weight`.
+    """
+
+    def __init__(
+        self, model: "PolicyModel", device: str, replacements: WeightSource = lambda name: None
+    ) -> None:
+        self._model, self.device, self._replacements = model, device, replacements
+        self._empty = model.network("replay")
+        self._empty.device = device
+        self._empty.language.rotary.to(device)
+        self.family = self._empty.language.family
+        """`llama`, `gemma`, `qwen2` or `qwen3`."""
+        self.config = self._empty.language.config
+        """The transformers configuration that the policy really runs with."""
+        check_weights(self._empty)
+
+    @property
+    def head_size(self) -> int:
+        usual = self.config.hidden_size // self.config.num_attention_heads
+        return int(getattr(self.config, "head_dim", usual))
+
+    @cached_property
+    def network(self) -> Network:
+        network, prefix = self._model.network("replay"), f"{self._empty.tensors.language}."
+        tensors, paths = network.tensors, network.paths
+        own_names = {tensors.table: "embed_tokens.weight"}
+        streamed = list(network.parts["language"])
+        if "lm_head" in paths:
+            own_names[f"{paths['lm_head']}.weight"] = "lm_head.weight"
+            streamed.append(paths["lm_head"])
+
+        def read(name: str) -> Tensor:
+            if name in own_names or name.startswith(prefix):
+                return self.tensor(own_names.get(name) or name.removeprefix(prefix))
+            return read_tensor(tensors.stored(name))
+
+        if not self._has_other_table:
+            leave_table_in_file(network)
+        return stream(network, Runtime(self.device), streamed, read)
+
+    @cached_property
+    def _has_other_table(self) -> bool:
+        return self._replacements("embed_tokens.weight") is not None
+
+    def with_weights(self, source: WeightSource) -> Self:
+        """The same model, with each tensor that `source` gives in place of its own."""
+        return type(self)(self._model, self.device, source)
+
+    def stored(self, name: str) -> Tensor:
+        """A tensor of the checkpoint, in its own type."""
+        tensors = self._empty.tensors
+        full_name = tensors.lm_head if name == "lm_head.weight" else f"{tensors.language}.{name}"
+        return read_tensor(tensors.stored(full_name))
+
+    def tensor(self, name: str) -> Tensor:
+        replaced = self._replacements(name)
+        return (self.stored(name) if replaced is None else replaced).to(self.device, torch.float32)
+
+    def tokenizer_file(self) -> Path:
+        return self._model.vocabulary.path
+
+    def rows(self, sample: Sample) -> Tensor:
+        return torch.tensor(sample["inputs_embeds"], dtype=torch.float32, device=self.device)
+
+    def layer(self, index: int) -> nn.Module:
+        layer = deepcopy(self._empty.language.layers[index])
+        fill(layer, lambda name: self.tensor(f"layers.{index}.{name}"))
+        return layer
+
+    @torch.no_grad()
+    def run_layer(self, layer: nn.Module, index: int, hidden: Tensor, sample: Sample) -> Tensor:
+        inputs = TorchEngine(self._empty).batched([Inputs(sample)])
+        return torch.as_tensor(layer(hidden[None], self._empty.language_context(inputs))[0])
+
+    def predict(self, samples: Sequence[Sample]) -> Iterator[Prediction]:
+        names = ("hidden", "logits", "actions", "values", "read")
+        for sample, found in self._answers(samples, names):
+            if "actions" in found and "action_units" in sample:
+                actions = self._model.in_real_units(found["actions"].cpu().numpy(), sample)
+                found["actions"] = torch.from_numpy(actions)
+            yield Prediction(found.pop("hidden"), *self.network.compared_tokens(sample), **found)
+
+    @torch.no_grad()
+    def with_table(self, sample: Sample) -> Sample:
+        """The sample with its text looked up again, if the token table was replaced."""
+        if not self._has_other_table or not {"input_ids", "segments"} <= sample.keys():
+            return sample
+        network = self.network
+        inputs = TorchEngine(network).batched([Inputs(sample)])
+        is_token = network.is_token(inputs["segments"])[..., None]
+        rows = network.token_rows(inputs).where(is_token, inputs["inputs_embeds"])
+        return sample | {"inputs_embeds": rows[0].cpu().numpy()}
+
+    @torch.no_grad()
+    def answered(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """The samples, continued by the model's own answer if its sets hold only the question."""
+        if not (count := self._model.answer_tokens) or "answer_ids" in samples[0]:
+            return samples
+        decoded = self._answers(samples, ["tokens"], Loop(range(count - 1)))
+        ids, look_up = [found["tokens"] for _, found in decoded], self.network.look_up
+        return _Answered(samples, [(one.cpu().numpy(), look_up(one).cpu().numpy()) for one in ids])
+
+    def _answers(
+        self, samples: Sequence[Sample], names: Sequence[str], loop: Loop | None = None
+    ) -> Iterator[tuple[Sample, dict[str, Tensor]]]:
+        """As many samples run together as fit a fixed budget, since each run reads every layer."""
+        config, engine = self.config, TorchEngine(self.network)
+        cached = 2 * config.num_hidden_layers * config.num_key_value_heads * self.head_size
+        group: list[Sample] = []
+        for count, sample in enumerate(samples, 1):
+            group.append(sample)
+            tokens = sum(len(one["inputs_embeds"]) for one in group)
+            if tokens * cached > _CACHED_VALUES or count == len(samples):
+                with torch.no_grad():
+                    found = answers(engine, list(map(Inputs, group)), names, loop)
+                yield from zip(group, found, strict=True)
+                group = []
+
+
+class _Answered(Sequence[Sample]):
+    """Joins each sample with its answer when it is read, so that the set stays on disk."""
+
+    def __init__(self, samples: Sequence[Sample], answers: list[tuple[Array, Array]]) -> None:
+        self._samples, self._answers = samples, answers
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Sample]: ...
+    def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        (ids, rows), sample = self._answers[index], self._samples[index]
+        joined = np.concatenate([sample["inputs_embeds"], rows])
+        answered = {
+            "inputs_embeds": joined,
+            "attention_allowed": np.tri(len(joined), dtype=bool),
+            "answer_ids": ids,
+        }
+        if {"input_ids", "segments"} <= sample.keys():  # A bare .bin has only rows.
+            answered["input_ids"] = np.append(sample["input_ids"], ids)
+            answered["segments"] = np.pad(sample["segments"], (0, len(ids)))
+        return answered

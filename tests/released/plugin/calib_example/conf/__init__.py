@@ -1,1 +1,0 @@
-"""One YAML file per option, in a folder named for its group."""

@@ -1,3 +1,0 @@
-# A toy model whose rows are the mean colours of a grid of cells.
-plugin: colours
-grid: 4

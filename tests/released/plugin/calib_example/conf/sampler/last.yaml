@@ -1,3 +1,0 @@
-# The last usable step of each episode.
-defaults: [stratified]
-plugin: last
