@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from calib.base.runtime import Runtime
-from calib.policy.weights import fill, read_tensor, streamed
+from calib.policy.weights import read_tensor, streamed
 from calib.quantize.policy.frames import Frames
 from calib.quantize.policy.plan import Plan
 from calib.quantize.policy.stacks import find_stacks
@@ -59,8 +59,7 @@ def tuned(
     group: int,
     steps: int = _LIGHT_STEPS,
 ) -> Iterator[Mapping[str, Tensor]]:
-    every = range(len(frames))
-    frames.spans = [every[n : n + _FRAMES_A_STEP] for n in every[::_FRAMES_A_STEP]]
+    frames.size = _FRAMES_A_STEP
     streams = [
         Stream(streamed(plan.model.network("calibrate"), Runtime()), frames, scratch / name)
         for name in ("tuned", "original")
@@ -72,7 +71,9 @@ def tuned(
         for block in stack.blocks if waiting else ():
             if names := waiting.pop(block, None):
                 module = plain.get_submodule(block)
-                fill(module, _reader(plan, block))
+                read = _reader(plan, block)
+                own = {name: read(name) for name, _ in module.named_parameters()}
+                module.load_state_dict(own, assign=True)
                 paths = [n.removeprefix(block).removesuffix(".weight").lstrip(".") for n in names]
                 calls = [
                     [call for n in range(len(frames.spans)) for call in stream.calls(block, n)]

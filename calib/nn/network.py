@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from calib.contracts.engine import Loop
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Inputs, Sample, Segment
 from calib.contracts.tensor_index import PARTS, Part, TensorIndex, Use
 from calib.nn.decoder import Decoder
 from calib.nn.tensors import Tensors, spread
@@ -74,6 +74,11 @@ class Network(nn.Module, ABC):
         few after the images that are the same in every frame of an instruction."""
         end = len(sample["inputs_embeds"])
         return last_rows(1, end), last_rows(SIGNAL_ROWS, end - 1)
+
+    def of_equal_length(self, batch: Sequence[Inputs]) -> Sequence[Inputs]:
+        """The samples padded so that they run together, if the network can ignore padding. That
+        pays where its weights are read from disk again for each run."""
+        return batch
 
     def read(self, inputs: Tensors, *, cache: bool = False, end: int | None = None) -> Tensors:
         """Run the language model on the tokens before `end`, as `Decoder.forward` does."""

@@ -1,14 +1,13 @@
 """A policy from its language model on, which replays a set of embeddings a layer at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, overload
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from calib.base.runtime import Runtime
 from calib.contracts.engine import Loop, answers
@@ -17,7 +16,7 @@ from calib.contracts.sample import Inputs, Sample
 from calib.files.arrays import Array
 from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
-from calib.policy.weights import check_weights, fill, leave_table_in_file, read_tensor, stream
+from calib.policy.weights import check_weights, leave_table_in_file, read_tensor, stream
 
 if TYPE_CHECKING:
     from calib.policy.model import PolicyModel
@@ -54,13 +53,18 @@ class LanguageModel:
 
     @cached_property
     def network(self) -> Network:
+        """It holds one layer of the language model at a time, and all of an action expert."""
+        return self.streamed(self._empty.parts["language"])
+
+    def streamed(self, blocks: Sequence[str] | None = None) -> Network:
+        """A new network that holds only one of these blocks at a time, by default of all."""
         network, prefix = self._model.network("replay"), f"{self._empty.tensors.language}."
         tensors, paths = network.tensors, network.paths
         own_names = {tensors.table: "embed_tokens.weight"}
-        streamed = list(network.parts["language"])
+        streamed = list(network.blocks if blocks is None else blocks)
         if "lm_head" in paths:
             own_names[f"{paths['lm_head']}.weight"] = "lm_head.weight"
-            streamed.append(paths["lm_head"])
+            streamed = list(dict.fromkeys([*streamed, paths["lm_head"]]))
 
         def read(name: str) -> Tensor:
             if name in own_names or name.startswith(prefix):
@@ -92,25 +96,14 @@ class LanguageModel:
     def tokenizer_file(self) -> Path:
         return self._model.vocabulary.path
 
-    def rows(self, sample: Sample) -> Tensor:
-        return torch.tensor(sample["inputs_embeds"], dtype=torch.float32, device=self.device)
-
-    def layer(self, index: int) -> nn.Module:
-        layer = deepcopy(self._empty.language.layers[index])
-        fill(layer, lambda name: self.tensor(f"layers.{index}.{name}"))
-        return layer
-
-    @torch.no_grad()
-    def run_layer(self, layer: nn.Module, index: int, hidden: Tensor, sample: Sample) -> Tensor:
-        inputs = TorchEngine(self._empty).batched([Inputs(sample)])
-        return torch.as_tensor(layer(hidden[None], self._empty.language_context(inputs))[0])
-
     def predict(self, samples: Sequence[Sample]) -> Iterator[Prediction]:
         names = ("hidden", "logits", "actions", "values", "read")
         for sample, found in self._answers(samples, names):
             if "actions" in found and "action_units" in sample:
                 actions = self._model.in_real_units(found["actions"].cpu().numpy(), sample)
                 found["actions"] = torch.from_numpy(actions)
+            for name in found.keys() & {"hidden", "read"}:  # Any padding is at the start.
+                found[name] = found[name][-len(sample["inputs_embeds"]) :]
             yield Prediction(found.pop("hidden"), *self.network.compared_tokens(sample), **found)
 
     @torch.no_grad()
@@ -144,8 +137,9 @@ class LanguageModel:
             group.append(sample)
             tokens = sum(len(one["inputs_embeds"]) for one in group)
             if tokens * cached > _CACHED_VALUES or count == len(samples):
+                batch = self.network.of_equal_length([Inputs(one) for one in group])
                 with torch.no_grad():
-                    found = answers(engine, list(map(Inputs, group)), names, loop)
+                    found = answers(engine, batch, names, loop)
                 yield from zip(group, found, strict=True)
                 group = []
 

@@ -19,6 +19,7 @@ from calib.quantize.policy.sensitivity import _projection, measure_sensitivity
 from calib.quantize.policy.stacks import find_stacks
 from calib.quantize.policy.streams import Stream
 from calib.quantize.target import Target
+from tests.support.observations import outputs as outputs_of
 from tests.support.running import python
 
 
@@ -30,7 +31,7 @@ def calibration(tiny, libero):
         job = ["model=auto", "dataset=libero_spatial", "content=observations", "sampler.frames=5"]
         samples = calib.collect(*job, *where)
         frames = Frames(samples, {samples.metadata["dataset"]: model.processor()})
-        frames.spans = [range(4), range(4, 5)]
+        frames.size = 4
         return model, frames
 
     return make
@@ -44,7 +45,7 @@ def test_each_block_is_called_as_in_a_whole_pass(family, calibration, tmp_path):
     for block, outputs in expected.items():
         whole.get_submodule(block).register_forward_hook(lambda _, __, y, to=outputs: to.append(y))
     for batch in frames.batches():
-        whole.act(batch)
+        outputs_of(whole, batch)
     stream, stacks = (
         Stream(network, frames, tmp_path / "rows"),
         find_stacks(network, frames.inputs(0)),
@@ -54,7 +55,11 @@ def test_each_block_is_called_as_in_a_whole_pass(family, calibration, tmp_path):
     for stack in stacks:
         stream.enter(stack)
         for block in stack.blocks:
-            found = [call() for number in range(2) for call in stream.calls(block, number)]
+            found = [
+                call()
+                for number in range(len(frames.spans))
+                for call in stream.calls(block, number)
+            ]
             torch.testing.assert_close(found, expected[block], rtol=0, atol=0)
             stream.advance(block)
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from calib.base.errors import CalibError
+from calib.contracts.sample import Inputs
 from calib.nn.blocks import TYPES
+from calib.nn.engine import TorchEngine
 from calib.policy.weights import read_tensor
 from tests.support import checkpoints, llama
 from tests.support.targets import model_at, read_gguf, target, values_of, write
@@ -31,11 +33,9 @@ def test_the_file_computes_what_the_compact_policys_language_model_does(name, ti
     language = written.original.language_model().with_weights(rounded)
     rows = np.random.default_rng(0).standard_normal((5, written.original.width), np.float32)
     sample = {"inputs_embeds": rows, "attention_allowed": np.tri(5, dtype=bool)}
-    hidden = language.rows(sample)
-    for number in range(language.config.num_hidden_layers):
-        hidden = language.run_layer(language.layer(number), number, hidden, sample)
+    inputs = TorchEngine(language.network).batched([Inputs(sample)])
     found = llama.llama_from_gguf(written.file, rows, sample["attention_allowed"])
-    np.testing.assert_allclose(found, language.network.language.norm(hidden), atol=1e-4)
+    np.testing.assert_allclose(found, language.network.read(inputs)["hidden"][0], atol=1e-4)
 
 
 def test_llama_cpp_runs_it(tiny, tmp_path, llama_cpp):

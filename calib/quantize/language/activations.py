@@ -1,74 +1,69 @@
-"""A set's hidden states between two layers, kept on disk so that memory holds one layer's needs."""
+"""A set of embeddings on its way through the language model's layers."""
 
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from calib.base.errors import CalibError
+from calib.contracts.engine import Loop
 from calib.contracts.sample import Sample
+from calib.nn.engine import TorchEngine
+from calib.nn.tensors import Tensors
 from calib.policy.language_model import LanguageModel
-from calib.quantize.language.names import SHARING_AN_INPUT
+from calib.policy.weights import release
+from calib.quantize.language.names import SHARING_AN_INPUT, weight_name
+from calib.quantize.policy.frames import Embeddings
+from calib.quantize.policy.stacks import Stack
+from calib.quantize.policy.streams import Stream
 
 
-class Activations:
-    def __init__(self, model: LanguageModel, samples: Sequence[Sample], file: IO[bytes]) -> None:
-        self._model, self._samples, self._file = model, samples, file
-        self.rows = 0
-        for sample in samples:
-            np.save(file, model.rows(sample).cpu().numpy())
-            self.rows += len(sample["inputs_embeds"])
+class LayerStream(Stream):
+    """Names a layer by its number, and a matrix as `LanguageModel` does."""
 
-    def run(
-        self,
-        layer: torch.nn.Module,
-        index: int,
-        statistic: Callable[[torch.Tensor], torch.Tensor] | None,
-        *,
-        advance: bool,
-    ) -> dict[tuple[str, ...], torch.Tensor]:
-        """Run a layer on every sample, summing `statistic` over each input of its matrices."""
-        totals: dict[tuple[str, ...], torch.Tensor] = {}
-        with ExitStack() as hooks:
-            for group in SHARING_AN_INPUT if statistic else ():
+    def forward(self, engine: TorchEngine, loop: Loop, inputs: Tensors) -> None:
+        """A stored set passes the language model once, and no head."""
+        engine.network.read(inputs)
 
-                def observe(
-                    _: object, inputs: tuple[torch.Tensor], group: tuple[str, ...] = group
-                ) -> None:
-                    assert statistic is not None
-                    value = statistic(inputs[0].flatten(0, -2))
-                    totals[group] = totals[group].add_(value) if group in totals else value
+    def block(self, layer: int) -> str:
+        return self._whole(f"layers.{layer}")
 
-                hooks.enter_context(
-                    layer.get_submodule(group[0]).register_forward_pre_hook(observe)
-                )
-            self._file.seek(0)
-            for position, sample in enumerate(self._samples):
-                start = self._file.tell()
-                hidden = torch.from_numpy(np.load(self._file)).to(self._model.device)
-                output = self._model.run_layer(layer, index, hidden, sample)
-                if not output.sum().isfinite():
-                    raise CalibError(
-                        f"Sample {position} is NaN or infinite after layer {index}. "
-                        "Check the set with `calib verify`, and the checkpoint's weights."
-                    )
-                if advance:
-                    self._file.seek(start)
-                    np.save(self._file, output.to(hidden).cpu().numpy())
+    def sums(
+        self, layer: int, statistic: Callable[[Tensor], Tensor], *, advance: bool
+    ) -> dict[tuple[str, ...], Tensor]:
+        """`statistic` summed over the inputs of each group of matrices that share theirs."""
+        groups = [tuple(weight_name(layer, name) for name in group) for group in SHARING_AN_INPUT]
+        firsts, totals = [self._whole(group[0]) for group in groups], {}
+        for seen in self.through(self.block(layer), firsts, advance=advance):
+            for group, first in zip(groups, firsts, strict=True):
+                value = statistic(seen[first])
+                totals[group] = totals[group].add_(value) if group in totals else value
         return totals
+
+    def advance_with(self, layer: int, weight: Callable[[str], Tensor]) -> None:
+        """Pass a layer that has other matrices than the checkpoint's."""
+        self.sharing_an_input(self.block(layer), ())
+        for name in (weight_name(layer, name) for group in SHARING_AN_INPUT for name in group):
+            self.layer(self._whole(name)).weight.copy_(weight(name))
+        self.advance(self.block(layer))
+
+    def _whole(self, name: str) -> str:
+        return f"{self.network.tensors.language}.{name}"
 
 
 @contextmanager
-def activations(
+def layer_stream(
     model: LanguageModel, samples: Sequence[Sample], near: Path
-) -> Iterator[Activations]:
-    """The file has no name, so that even a killed run leaves nothing behind.
-
-    It lies beside `near`, as the temporary folder is often small or in memory.
-    """
-    with tempfile.TemporaryFile(dir=near.parent, buffering=0) as file:
-        yield Activations(model, samples, file)
+) -> Iterator[LayerStream]:
+    """Its files lie beside `near`, as the temporary folder is often small or in memory."""
+    folder, layers = near.with_name(f"{near.name}.activations"), model.config.num_hidden_layers
+    stream = LayerStream(model.streamed(), Embeddings(samples), folder)
+    try:
+        with torch.no_grad():
+            stream.enter(Stack(tuple(map(stream.block, range(layers))), in_a_loop=False))
+            yield stream
+    finally:
+        release(stream.network)
+        shutil.rmtree(folder)

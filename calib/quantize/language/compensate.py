@@ -15,12 +15,11 @@ from calib.base.terminal import progress
 from calib.contracts.sample import Sample
 from calib.files.fingerprints import fingerprint
 from calib.nn.layouts import LAYOUTS
-from calib.quantize.ggml import InputStatistics, choose_codes_again, gram_matrix, naming
 from calib.policy.language_model import LanguageModel
-from calib.quantize.ggml import InputStatistics, choose_codes_again, gram_matrix
-from calib.quantize.language.activations import activations
+from calib.quantize.ggml import InputStatistics, choose_codes_again, gram_matrix, naming
+from calib.quantize.language.activations import layer_stream
 from calib.quantize.language.gguf_file import GgufFile
-from calib.quantize.language.names import gguf_names, weight_name
+from calib.quantize.language.names import gguf_names
 
 _COPIED_AT_ONCE = 2**24  # bytes
 
@@ -46,26 +45,23 @@ def compensate(
     else:
         shutil.copyfile(stock.path, path)
     with (
-        activations(model, samples, path) as stream,
+        layer_stream(model, samples, path) as stream,
         progress("Compensating", layers, "layer") as bar,
     ):
         for index in range(layers if done < layers else 0):
             if index >= done:
-                layer = model.layer(index)
-                grams = stream.run(layer, index, gram_matrix, advance=feed == "original")
-                del layer
-                for group in list(grams):
-                    names = [weight_name(index, module) for module in group]
+                hessians = stream.sums(index, gram_matrix, advance=feed == "original")
+                for names in list(hessians):
                     with naming(" or ".join(names)):
-                        inputs = InputStatistics(grams.pop(group), damping)
+                        inputs = InputStatistics(hessians.pop(names), damping)
                         _round_again(model, names, inputs, result)
                     del inputs
                 if resume:
                     _mark_done(result, index)
             elif feed == "original":
-                stream.run(model.layer(index), index, None, advance=True)
+                stream.advance(stream.block(index))
             if feed == "quantized" and index + 1 < layers:
-                stream.run(result.applied_to(model).layer(index), index, None, advance=True)
+                stream.advance_with(index, result.applied_to(model).tensor)
             bar.update()
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from calib.base.notices import warn
 from calib.files.fingerprints import checksum
-from calib.quantize.holdout import action_columns
 from calib.policy.language_model import LanguageModel
+from calib.quantize.holdout import action_columns
 from calib.quantize.language.gguf_file import GgufFile
 from calib.quantize.language.names import matrix_names
 from calib.quantize.language.page import deployment_needs

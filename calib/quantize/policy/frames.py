@@ -1,17 +1,69 @@
-"""A set of observations as the batches that a network takes."""
+"""A set as the batches that a network takes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Literal
 
-from calib.contracts.model import Inputs
+from calib.contracts.engine import alike
 from calib.contracts.processor import Processor
+from calib.contracts.sample import Inputs, Sample
 from calib.sets.calibration_set import CalibrationSet
 
 _FRAMES_TOGETHER = 16
-_ROWS_TOGETHER = 4096  # Gradients keep each block's input, for every row of a batch.
+_TOKENS_TOGETHER = 4096  # Gradients keep each block's input, for every token of a batch.
 
 
-class Frames:
+class Batches(ABC):
+    size: int
+    """The most samples that a batch has."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def inputs(self, index: int) -> Inputs: ...
+
+    @cached_property
+    def spans(self) -> list[Sequence[int]]:
+        """The samples of each batch. Their shapes are equal, so no Hessian sees any padding."""
+        return [span for group in self._groups for span in self._split(group)]
+
+    @property
+    def full_spans(self) -> list[Sequence[int]]:
+        """The fewest batches, for a pass that only wants answers."""
+        return self._split(list(chain.from_iterable(self._groups)))
+
+    def batches(self) -> Iterator[Sequence[Inputs]]:
+        return ([self.inputs(index) for index in span] for span in self.spans)
+
+    @cached_property
+    def _groups(self) -> list[list[int]]:
+        return alike(map(self.inputs, range(len(self))))
+
+    def _split(self, indices: Sequence[int]) -> list[Sequence[int]]:
+        return [indices[start : start + self.size] for start in range(0, len(indices), self.size)]
+
+
+class Embeddings(Batches):
+    """The samples of a set of embeddings, which enter the network at its language model."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = samples
+        # A wide model's Hessians leave less memory for a batch than gradients do.
+        self.size = max(1, _TOKENS_TOGETHER // 4 // len(samples[0]["inputs_embeds"]))
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def inputs(self, index: int) -> Inputs:
+        return Inputs(dict(self._samples[index]))
+
+
+class Frames(Batches):
+    """The samples of a set of observations."""
+
     def __init__(
         self,
         samples: CalibrationSet,
@@ -27,9 +79,8 @@ class Frames:
         self.rows = samples.frames.take(list(self.indices)).to_pylist()
         self.processors = [processors[row["dataset"]] for row in self.rows]
         longest = max(1, *(row["seq_len"] for row in self.rows))
-        usual = max(1, min(_FRAMES_TOGETHER, _ROWS_TOGETHER // longest))
-        size = usual if batch_size == "auto" else batch_size
-        self.spans = [range(len(self))[n : n + size] for n in range(0, len(self), size)]
+        usual = max(1, min(_FRAMES_TOGETHER, _TOKENS_TOGETHER // longest))
+        self.size = usual if batch_size == "auto" else batch_size
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,6 +92,3 @@ class Frames:
         if "actions" in stored:
             inputs.sample.update(processor.with_actions(inputs.sample, stored["actions"]))
         return inputs
-
-    def batches(self) -> Iterator[Sequence[Inputs]]:
-        return ([self.inputs(index) for index in span] for span in self.spans)

@@ -141,7 +141,7 @@ class _Run:
             return
         sensitivity = self._sensitivity if method == "action" else None
         damping = None if method == "imatrix" else plan.damping
-        shutil.rmtree(scratch := writer.folder.with_name("activations"), ignore_errors=True)
+        scratch = writer.folder.with_name("activations")
         try:
             rounding.round_on(plan.calibration, damping, sensitivity, scratch)
         finally:

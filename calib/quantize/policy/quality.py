@@ -13,8 +13,10 @@ import torch
 from calib.base.errors import CalibError
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
-from calib.contracts.model import Inputs
+from calib.contracts.engine import answers as run_network
+from calib.contracts.sample import Inputs
 from calib.files.arrays import Array, StoredArray
+from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
@@ -117,15 +119,18 @@ def _answers(
     advance: Callable[[int], object],
     noise_seed: int | None = None,
 ) -> list[Array]:
-    answers: list[Array] = []
-    random = np.random.default_rng(noise_seed)
-    for batch in frames.batches():
+    engine, kind, found = TorchEngine(network), frames.processors[0].answer, {}
+    for span in frames.full_spans:
+        batch = [frames.inputs(index) for index in span]
         if noise_seed is not None:
-            batch = [_with_other_noise(inputs, random) for inputs in batch]
-        for inputs, answer in zip(batch, network.act(batch), strict=True):
-            processor = frames.processors[len(answers)]
-            answers.append(processor.actions(answer.float().cpu().numpy(), inputs.sample))
+            pairs = zip(span, batch, strict=True)
+            batch = [_with_other_noise(inputs, [noise_seed, index]) for index, inputs in pairs]
+        said = run_network(engine, network.of_equal_length(batch), [kind])
+        for index, inputs, own in zip(span, batch, said, strict=True):
+            normalized = engine.array(own[kind].reshape(len(own[kind]), -1))
+            found[index] = frames.processors[index].actions(normalized, inputs.sample)
         advance(len(batch))
+    answers = [found[index] for index in range(len(frames))]
     if not all(np.isfinite(answer).all() for answer in answers):
         raise CalibError(
             "The policy gives NaN or infinity on the holdout. Check the checkpoint's statistics "
@@ -134,8 +139,8 @@ def _answers(
     return answers
 
 
-def _with_other_noise(inputs: Inputs, random: np.random.Generator) -> Inputs:
-    noise = random.standard_normal(inputs.sample["noise"].shape, np.float32)
+def _with_other_noise(inputs: Inputs, seed: list[int]) -> Inputs:
+    noise = np.random.default_rng(seed).standard_normal(inputs.sample["noise"].shape, np.float32)
     return replace(inputs, sample=inputs.sample | {"noise": noise})
 
 

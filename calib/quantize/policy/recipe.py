@@ -129,7 +129,8 @@ def matrices(network: Network, parts: Sequence[Part]) -> dict[str, str]:
         for block in blocks
         if part != "head" or not f"{block}.".startswith(precise)
         for name, module in network.get_submodule(block).named_modules(prefix=block)
-        if isinstance(module, nn.Linear) and tensors.stored_name(f"{name}.weight") != tensors.table
+        if isinstance(module, nn.Linear) and network.block_of(name) == block
+        if tensors.stored_name(f"{name}.weight") != tensors.table
     }
 
 

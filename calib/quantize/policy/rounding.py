@@ -65,7 +65,8 @@ class Rounding:
             for stack in find_stacks((original or rounded).network, frames.inputs(0)):
                 if not waiting:
                     break
-                if stack.in_a_loop and waiting.keys().isdisjoint(stack.blocks):
+                is_worth_saving = len(stack.blocks) > 1 and not stack.in_a_loop
+                if waiting.keys().isdisjoint(stack.blocks) and not is_worth_saving:
                     continue
                 self._enter(rounded, stack)
                 if original:
@@ -87,10 +88,10 @@ class Rounding:
         if not stack.in_a_loop:
             rounded.enter(stack)
             return
-        own = tuple(f"{block}." for block in stack.blocks)
 
         def stored(name: str) -> StoredArray:
-            return (self.model.tensors if name.startswith(own) else self.writer).stored(name)
+            is_own = rounded.network.block_of(name) in stack.blocks
+            return (self.model.tensors if is_own else self.writer).stored(name)
 
         before = streamed(self.model.network("calibrate"), Runtime(self.device), stored)
         rounded.enter(stack, before)

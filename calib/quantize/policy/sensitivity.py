@@ -23,9 +23,11 @@ from torch.utils.checkpoint import checkpoint
 
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
-from calib.contracts.model import Inputs
+from calib.contracts.engine import answers
+from calib.contracts.sample import Inputs
 from calib.files.arrays import index_safetensors
 from calib.files.publishing import holding, written_whole
+from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
@@ -196,18 +198,19 @@ def _measure(
 
 
 def _projection(network: Network, batch: Sequence[Inputs], random: np.random.Generator) -> Tensor:
-    samples, terms = [inputs.sample for inputs in batch], []
-    for sample, said in zip(samples, network.predict(samples, network.embed(batch)), strict=True):
-        if said.logits is not None:
+    found, terms = answers(TorchEngine(network), batch, ("logits", "actions", "values")), []
+    for inputs, said in zip(batch, found, strict=True):
+        if "logits" in said:
             # Its squared gradient is then the curvature of the KL divergence.
-            logs = said.logits.float().log_softmax(dim=-1)
+            logs = said["logits"].float().log_softmax(dim=-1)
             answer = logs * (logs.detach() / 2).exp()
-        elif said.actions is not None:
-            scale = sample["action_units"][0].astype(np.float32)
-            answer = said.actions[:, : scale.shape[-1]] * network.on_device(scale)
+        elif "actions" in said:
+            # The scale is [width] or [chunk, width], and any further actions are padding.
+            scale = inputs.sample["action_units"][0].astype(np.float32)
+            real = said["actions"][(..., *map(slice, scale.shape))]
+            answer = real * to_torch(scale, network.device)
         else:
-            assert said.values is not None
-            answer = said.values
+            answer = said["values"]
         signs = random.choice(np.array([-1, 1], np.float32), answer.shape)
-        terms.append((answer * network.on_device(signs)).sum())
+        terms.append((answer * to_torch(signs, network.device)).sum())
     return torch.stack(terms).sum()

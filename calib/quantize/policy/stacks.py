@@ -14,10 +14,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from calib.contracts.model import Inputs
+from calib.contracts.engine import answers
+from calib.contracts.sample import Inputs
+from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
+"""A block takes its tokens first. It gives them back, alone or at the head of a tuple."""
 
 
 @dataclass(frozen=True)
@@ -35,23 +38,26 @@ def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
     follows: dict[str, bool] = defaultdict(lambda: True)
     last: Callable[[], Tensor | None] = lambda: None  # noqa: E731
 
-    def trace(block: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def trace(block: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         nonlocal last
         parent = block.rpartition(".")[0]
         follows[block] &= x is last() and calls[-1].rpartition(".")[0] == parent
         calls.append(block)
-        last = weakref.ref(output := forward(x, *args, **kwargs))
+        last = weakref.ref(tokens_of(output := forward(x, *args, **kwargs)))
         return output
 
     with replacing(network, {block: partial(trace, block) for block in network.blocks}):
-        network.act([inputs])
-        once, order = list(calls), list(dict.fromkeys(calls))
-        starts = accumulate(not follows[block] for block in order)
-        runs = groupby(zip(starts, order, strict=True), key=itemgetter(0))
-        stacks = [tuple(block for _, block in run) for _, run in runs]
-        calls.clear()
-        network.act([inputs, inputs])  # A block on its own may be called for each sample.
-    return [Stack(s, (calls if len(s) == 1 else once).count(s[0]) > 1) for s in stacks]
+        answers(TorchEngine(network), [inputs], ())
+    order = list(dict.fromkeys(calls))
+    starts = accumulate(not follows[block] for block in order)
+    runs = groupby(zip(starts, order, strict=True), key=itemgetter(0))
+    stacks = [tuple(block for _, block in run) for _, run in runs]
+    return [Stack(blocks, calls.count(blocks[0]) > 1) for blocks in stacks]
+
+
+def tokens_of(output: Any) -> Tensor:
+    tokens: Tensor = output[0] if isinstance(output, tuple) else output
+    return tokens
 
 
 @contextmanager
@@ -72,9 +78,7 @@ def remembering(stacks: Sequence[Stack], known: dict[str, Tensor]) -> dict[str, 
     these stacks may share what is `known`."""
     key = ""
 
-    def call(
-        stack: Stack, block: str, forward: Forward, x: Tensor, *args: Any, **kw: Any
-    ) -> Tensor:
+    def call(stack: Stack, block: str, forward: Forward, x: Tensor, *args: Any, **kw: Any) -> Any:
         nonlocal key
         if block == stack.blocks[0]:
             digest = xxhash.xxh3_128(block.encode())

@@ -1,10 +1,11 @@
 """A set's activations between two blocks of a network, kept on disk.
 
-A stack's inputs are found by running the network as far as that stack, with the stacks before it
-giving their known results.
+A stack's inputs are found by running the network as far as that stack. The stacks before it do not
+run again: they give the results that were saved when the stream passed them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from calib.base.errors import CalibError
-from calib.contracts.model import Inputs
+from calib.contracts.engine import Loop, run
+from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
-from calib.quantize.policy.frames import Frames
-from calib.quantize.policy.stacks import Forward, Stack, replacing
+from calib.nn.tensors import Tensors
+from calib.quantize.policy.frames import Batches
+from calib.quantize.policy.stacks import Forward, Stack, replacing, tokens_of
 
 
 class StopRunningError(Exception):
@@ -25,28 +28,33 @@ class StopRunningError(Exception):
 
 
 class Stream:
-    def __init__(self, network: Network, frames: Frames, folder: Path) -> None:
-        self.network, self._frames, self._folder = network, frames, folder
+    def __init__(self, network: Network, batches: Batches, folder: Path) -> None:
+        """`folder` is the stream's own, and whatever a killed run left there is deleted."""
+        self.network, self._batches, self._folder = network, batches, folder
+        self._numbers = range(len(batches.spans))
         self._passed: list[Stack] = []
+        self._embedded: dict[int, Loop] = {}
+        """The batches whose embeddings are final and saved, each with its loop."""
+        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
 
     def enter(self, stack: Stack, through: Network | None = None) -> None:
-        """Record what each block of the stack is called with, and the first one's rows.
+        """Record what each block of the stack is called with, and the first one's tokens.
 
         `through` is run for that in place of the stream's own network.
         """
         self._stack = stack
-        for number, batch in enumerate(self._frames.batches()):
-            calls = self._record(through or self.network, batch, number)
-            self._save(self._rows_name, number, [x for x, *_ in calls[stack.blocks[0]]])
+        for number in self._numbers:
+            calls = self._record(through or self.network, number)
+            self._save(self._tokens_name, number, [x for x, *_ in calls[stack.blocks[0]]])
             arguments = {block: [call[1:] for call in own] for block, own in calls.items()}
-            self._save(self._arguments_name, number, arguments)
+            self._save(f"{self._tokens_name}.arguments", number, arguments)
 
-    def calls(self, block: str, number: int) -> list[Callable[[], Tensor]]:
+    def calls(self, block: str, number: int) -> list[Callable[[], Any]]:
         """Each of a batch's calls of a block of the stack, ready to be made."""
         module = self.network.get_submodule(block)
-        arguments = self._load(self._arguments_name, number, mapped=True)[block]
-        pairs = zip(self._load(self._rows_name, number), arguments, strict=True)
+        arguments = self._load(f"{self._tokens_name}.arguments", number, mapped=True)[block]
+        pairs = zip(self._load(self._tokens_name, number), arguments, strict=True)
         return [partial(module, x, *args, **kwargs) for x, (args, kwargs) in pairs]
 
     def layer(self, matrix: str) -> nn.Linear:
@@ -55,7 +63,7 @@ class Stream:
         return layer
 
     def sharing_an_input(self, block: str, matrices: Sequence[str]) -> list[list[str]]:
-        """A block's matrices in groups, in the order of their use."""
+        """A block's matrices in groups, in the order of their use. This also loads the block."""
         with self._watching(matrices) as seen:
             self.calls(block, 0)[0]()
         groups: dict[int, list[str]] = {}
@@ -64,40 +72,56 @@ class Stream:
         return list(groups.values())
 
     def inputs_of(self, block: str, matrix: str) -> Iterator[Tensor]:
-        """The rows of each batch that go into a matrix. The block is run only that far."""
-        for number in range(len(self._frames.spans)):
+        """The tokens of each batch that go into a matrix. The block is run only that far."""
+        for number in self._numbers:
             with self._watching([matrix], then_stop=True) as seen:
                 for call in self.calls(block, number):
                     with suppress(StopRunningError):
                         call()
             yield _as_rows(seen[matrix])
 
-    def kept(self, matrix: str) -> Iterator[Tensor]:
-        """The same for a matrix whose inputs were kept in the last advance."""
-        name = f"kept{self._kept.index(matrix)}"
-        return (self._load(name, number) for number in range(len(self._frames.spans)))
+    def through(
+        self, block: str, matrices: Sequence[str], *, advance: bool
+    ) -> Iterator[dict[str, Tensor]]:
+        """Run the whole block on each batch, and give the tokens that went into these matrices.
 
-    def advance(self, block: str, keeping: Sequence[str] = ()) -> None:
-        self._kept = keeping
-        for number in range(len(self._frames.spans)):
-            with self._watching(keeping) as seen:
+        With `advance`, its outputs become the next block's inputs.
+        """
+        for number in self._numbers:
+            with self._watching(matrices) as seen:
                 outputs = [call() for call in self.calls(block, number)]
-            if not all(output.sum().isfinite() for output in outputs):
-                raise CalibError(f"{block} gives NaN or infinity. Check the checkpoint's weights.")
-            for position, matrix in enumerate(keeping):
-                self._save(f"kept{position}", number, _as_rows(seen[matrix]))
-            self._save(self._rows_name, number, outputs)
-        leaves_keys = self.network.keeps_cache and block in self.network.parts["language"]
-        if block == self._stack.blocks[-1] and not (self._stack.in_a_loop or leaves_keys):
+            if not all(tokens_of(output).sum().isfinite() for output in outputs):
+                raise CalibError(
+                    f"{block} gives NaN or infinity. Check the checkpoint's weights, and the set "
+                    "with `calib verify`."
+                )
+            if advance:
+                self._save(self._tokens_name, number, list(map(tokens_of, outputs)))
+            if advance and not self._stack.in_a_loop:
+                (output,) = outputs
+                self._save(f"{block}.rest", number, output[1:] if type(output) is tuple else None)
+            yield {matrix: _as_rows(seen[matrix]) for matrix in matrices}
+        if advance and block == self._stack.blocks[-1] and not self._stack.in_a_loop:
             self._passed.append(self._stack)
 
-    @property
-    def _rows_name(self) -> str:
-        return self._stack.blocks[-1]
+    def advance(self, block: str, keeping: Sequence[str] = ()) -> None:
+        """Pass a block. The inputs of the matrices in `keeping` are saved, for `kept`."""
+        self._kept = keeping
+        for number, seen in enumerate(self.through(block, keeping, advance=True)):
+            for position, matrix in enumerate(keeping):
+                self._save(f"kept{position}", number, seen[matrix])
+
+    def kept(self, matrix: str) -> Iterator[Tensor]:
+        """The tokens of each batch that went into a matrix in the last `advance`."""
+        return (self._load(f"kept{self._kept.index(matrix)}", number) for number in self._numbers)
+
+    def forward(self, engine: TorchEngine, loop: Loop, inputs: Tensors) -> None:
+        """The pass from the embeddings on."""
+        run(engine, loop, inputs)
 
     @property
-    def _arguments_name(self) -> str:
-        return f"{self._rows_name}.arguments"
+    def _tokens_name(self) -> str:
+        return self._stack.blocks[-1]
 
     @contextmanager
     def _watching(
@@ -115,36 +139,45 @@ class Stream:
                 hooks.enter_context(self.layer(name).register_forward_pre_hook(partial(note, name)))
             yield seen
 
-    def _record(
-        self, network: Network, batch: Sequence[Inputs], number: int
-    ) -> dict[str, list[Any]]:
-        stack = self._stack
+    def _record(self, network: Network, number: int) -> dict[str, list[Any]]:
+        stack, engine = self._stack, TorchEngine(network)
         calls: dict[str, list[Any]] = {block: [] for block in stack.blocks}
 
-        def note(block: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def note(block: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Any:
             calls[block].append((x if block == stack.blocks[0] else None, args, kwargs))
             if stack.in_a_loop:
                 return forward(x, *args, **kwargs)
+            if block == stack.blocks[-1]:
+                raise StopRunningError
             return x
+
+        def recall(passed: Stack, block: str, _: Forward, x: Tensor, *args: Any, **kw: Any) -> Any:
+            (x,) = self._load(block, number, mapped=True) if block == passed.blocks[-1] else [x]
+            rest = self._load(f"{block}.rest", number, mapped=True)
+            return x if rest is None else (x, *rest)
 
         stand_ins: dict[str, Forward] = {block: partial(note, block) for block in stack.blocks}
         for passed in self._passed:
-            results = iter(self._load(passed.blocks[-1], number))
-            stand_ins |= dict.fromkeys(passed.blocks, lambda _, x, *args, **kwargs: x)
-            stand_ins[passed.blocks[-1]] = lambda *_, results=results, **kwargs: next(results)
-
-        def stop_when_complete(*_: object) -> None:
-            if not stack.in_a_loop and len(calls[stack.blocks[-1]]) == len(calls[stack.blocks[0]]):
-                raise StopRunningError
-
-        last = network.get_submodule(stack.blocks[-1])
-        with (
-            replacing(network, stand_ins),
-            last.register_forward_hook(stop_when_complete),
-            suppress(StopRunningError),
-        ):
-            network.act(batch)
+            stand_ins |= {block: partial(recall, passed, block) for block in passed.blocks}
+        with replacing(network, stand_ins), suppress(StopRunningError):
+            self.forward(engine, *self._start(engine, number, calls))
         return calls
+
+    def _start(
+        self, engine: TorchEngine, number: int, calls: Mapping[str, list[Any]]
+    ) -> tuple[Loop, Tensors]:
+        """A batch's loop, and its tensors after `embed`. Once no block of the present stack is
+        called for those, no later rounding changes them, so they are saved."""
+        if number in self._embedded:
+            return self._embedded[number], self._load("embedded", number, mapped=True)
+        batch = [self._batches.inputs(index) for index in self._batches.spans[number]]
+        loop, inputs = engine.loop(batch[0].sample), engine.batched(batch)
+        if "inputs_embeds" not in inputs:
+            inputs = {name: inputs[name] for name in batch[0].sample} | engine.embed(inputs)
+            if not any(calls.values()):
+                self._save("embedded", number, inputs)
+                self._embedded[number] = loop
+        return loop, inputs
 
     def _save(self, name: str, number: int, value: object) -> None:
         # Given a path, torch would hide that a disk is full.
@@ -152,7 +185,7 @@ class Stream:
             torch.save(value, file)
 
     def _load(self, name: str, number: int, mapped: bool = False) -> Any:
-        """Only a file that is written once may be mapped, since Windows cannot then replace it."""
+        """A file that will be written again may not be mapped, since Windows forbids that."""
         # This process wrote the pickle, into a folder that it made.
         return torch.load(self._folder / f"{name}.{number}", weights_only=False, mmap=mapped)
 

@@ -1,13 +1,15 @@
 """OpenVLA's weights at work: two towers, a Llama, and actions from OFT's head or from tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from calib.base.errors import CalibError
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Inputs, Sample, Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Decoder, kv_cache, llama_config
 from calib.nn.decoding import first_token, next_token
@@ -117,6 +119,13 @@ class OpenVLANetwork(Network):
         """The normalised action that each token stands for."""
         return self.bin_centres[(VOCABULARY - ids - 1).clamp(0, len(BIN_CENTRES) - 1)]
 
+    def of_equal_length(self, batch: Sequence[Inputs]) -> Sequence[Inputs]:
+        """Padding goes first, since every answer is read from the last tokens."""
+        if not all("segments" in inputs.sample for inputs in batch):  # As in a bare `.bin`.
+            return batch
+        longest = max(len(inputs.sample["segments"]) for inputs in batch)
+        return [replace(inputs, sample=_padded(inputs.sample, longest)) for inputs in batch]
+
     def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
         chunk, width = chunk_shape(sample)
         read = last_rows(chunk * width, len(sample["inputs_embeds"]) - 2)
@@ -207,6 +216,19 @@ class DiffusionNetwork(OpenVLANetwork):
         is_action, is_time = (embedded["segments"] == k for k in (Segment.ACTION, Segment.TIME))
         rows = spread(actions, is_action).where(is_action[..., None], embedded["inputs_embeds"])
         return time[:, None].where(is_time[..., None], rows)
+
+
+def _padded(sample: Sample, length: int) -> Sample:
+    """The added tokens are of no kind, and are in block 0, which no other block attends to."""
+    count = length - len(sample["segments"])
+    padded = dict(sample) | {"input_ids": np.pad(sample["input_ids"], (0, count))}
+    padded["segments"] = np.pad(sample["segments"], (count, 0), constant_values=len(Segment))
+    for name in sample.keys() & {"attention_blocks", "position_ids", "inputs_embeds"}:
+        padded[name] = np.pad(sample[name], [(count, 0), (0, 0)][: sample[name].ndim])
+    if "attention_allowed" in sample:
+        padded["attention_allowed"] = np.eye(length, dtype=bool)
+        padded["attention_allowed"][count:, count:] = sample["attention_allowed"]
+    return padded
 
 
 def _action_states(hidden: Tensor, shape: tuple[int, int]) -> Tensor:
