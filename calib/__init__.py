@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
+import lazy_loader
+
 from calib.base.errors import CalibError
 from calib.base.exhaustion import explaining_exhaustion
 from calib.base.version import __version__ as __version__
@@ -14,14 +16,18 @@ from calib.base.version import __version__ as __version__
 if TYPE_CHECKING:
     from os import PathLike
 
+    from calib.contracts.conventions import CONVENTIONS
     from calib.contracts.dataset import Dataset
+    from calib.contracts.observation import Observation
     from calib.evaluate.results import Evaluation
     from calib.policy.policy import Policy
     from calib.quantize.result import Result
     from calib.sets.calibration_set import CalibrationSet
 
 __all__ = [
+    "CONVENTIONS",
     "CalibError",
+    "Observation",
     "collect",
     "evaluate_policy",
     "load",
@@ -29,6 +35,15 @@ __all__ = [
     "open_dataset",
     "quantize_policy",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__, _, _ = lazy_loader.attach(
+        __name__,
+        submod_attrs={
+            "contracts.conventions": ["CONVENTIONS"],
+            "contracts.observation": ["Observation"],
+        },
+    )
 
 
 @explaining_exhaustion()
@@ -71,6 +86,7 @@ def load_policy(
     device: str = "auto",
     dtype: str = "float32",
     unpack: bool = False,
+    threads: int | None = None,
     **model_options: Any,
 ) -> Policy:
     """Load a whole policy, whose model is told from its files. Keywords are the `model.*` keys.
@@ -79,9 +95,8 @@ def load_policy(
     """
     from calib.cli import policy
 
-    return policy.load_policy(
-        checkpoint, model=model, device=device, dtype=dtype, unpack=unpack, **model_options
-    )
+    how: dict[str, Any] = {"device": device, "dtype": dtype, "unpack": unpack, "threads": threads}
+    return policy.load_policy(checkpoint, model=model, **how, **model_options)
 
 
 @explaining_exhaustion()

@@ -10,7 +10,7 @@ import pytest
 from calib.cli.main import main
 from tests.support import policies
 from tests.support.hub import serving
-from tests.support.running import ROOT, contents, run
+from tests.support.running import ROOT, contents, run, succeed
 from tests.support.wandb_server import WandB
 
 README = (ROOT / "README.md").read_text("utf-8")
@@ -53,3 +53,20 @@ def test_the_readmes_commands(tmp_path, monkeypatch):
         main(serve)
     exec(re.search(r"```python\n(.*?)```", README, re.S)[1], names := {})
     assert len(names["samples"]) == 64
+
+
+def test_the_docs_and_examples_import_through_three_modules_only():
+    for path in [*PAGES, *ROOT.glob("examples/**/*.py")]:
+        imported = re.findall(r"(?m)^\s*(?:from|import) (calib\b[\w.]*)", path.read_text("utf-8"))
+        assert set(imported) <= {"calib", "calib.plugin", "calib.testing"}, path
+
+
+def test_calib_plugin_gives_each_name_and_loads_torch_only_when_one_needs_it():
+    script = """
+import sys
+from calib import CONVENTIONS, Observation, plugin
+from calib.plugin import Dataset, EpisodeSampler, Format, PolicyModel, Processor, Simulator
+assert "torch" not in sys.modules
+assert all(getattr(plugin, name) is not None for name in plugin.__all__) and plugin.Network
+"""
+    succeed("-c", script, fresh=True)

@@ -44,3 +44,13 @@ def test_the_wheel_holds_every_file_and_runs_from_an_empty_folder(openvla_job, t
         text=True,
     )
     assert output.splitlines()[-1].startswith(str(tmp_path / "site"))
+
+
+def test_the_top_level_has_the_required_layout():
+    for name in ("pyproject.toml", "conf", "calib", "plugins", "tests"):
+        assert (ROOT / name).exists(), name
+    assert (ROOT / "outputs/.gitignore").read_text().split() == ["*", "!.gitignore"]
+    # A rule for the whole folder would keep that file out of every clone.
+    assert not any(
+        rule.strip("/") == "outputs" for rule in (ROOT / ".gitignore").read_text().split()
+    )

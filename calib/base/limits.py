@@ -12,6 +12,7 @@ SHARDS = 10**6
 SAMPLES = 10**8
 ROWS = 2**17  # of one sample
 WIDTH = 2**17  # of a row, a state or an action
+THREADS = 1024
 CHUNK = 2**10  # actions predicted at once; policies use up to about 100
 INSTRUCTION = 2**14  # characters; datasets have up to a few hundred
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from calib.base import limits
 from calib.base.errors import CalibError, first_line
 from calib.base.notices import log
 
@@ -37,16 +38,22 @@ class Runtime:
 
 
 def resolve_runtime(
-    device: str, dtype: DType | Literal["auto"], batch_size: int | Literal["auto"]
+    device: str,
+    dtype: DType | Literal["auto"],
+    batch_size: int | Literal["auto"],
+    threads: int | None = None,
 ) -> Runtime:
     """Replace each `auto` by what suits this machine."""
+    if threads is not None and not (type(threads) is int and 1 <= threads <= limits.THREADS):
+        raise CalibError(f"threads={threads} is not valid. Give from 1 to {limits.THREADS}.")
     device = resolve_device(device)
     if dtype == "auto":
         dtype = "bfloat16" if has_bfloat16(device) else "float32"
     if batch_size != "auto":
-        return Runtime(device, dtype, batch_size)
+        return Runtime(device, dtype, batch_size, threads=threads)
     # On a CPU one sample's activations stay in the cache, and larger batches run slower.
-    return Runtime(device, dtype, 1 if device == "cpu" else _GPU_BATCH, may_shrink=True)
+    batch = 1 if device == "cpu" else _GPU_BATCH
+    return Runtime(device, dtype, batch, may_shrink=True, threads=threads)
 
 
 def resolve_device(device: str) -> str:

@@ -19,6 +19,7 @@ def load_policy(
     device: str = "auto",
     dtype: Any = "float32",
     unpack: bool = False,
+    threads: int | None = None,
     **model_options: Any,
 ) -> "Policy":
     dtype = str(dtype).removeprefix("torch.")
@@ -32,9 +33,8 @@ def load_policy(
     given = {"checkpoint": checkpoint, **model_options}
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in given.items()}
     given["checkpoint"] = local_checkpoint(str(given["checkpoint"]))
-    return open_model(_preset(model) | given).policy(
-        resolve_runtime(str(device), dtype, "auto"), unpack=unpack
-    )
+    runtime = resolve_runtime(str(device), dtype, "auto", threads)
+    return open_model(_preset(model) | given).policy(runtime, unpack=unpack)
 
 
 def _preset(name: str) -> dict[str, Any]:

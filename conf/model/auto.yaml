@@ -2,6 +2,7 @@
 plugin: auto
 checkpoint: null # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
+num_steps: null # steps of the flow or of diffusion; null is as many as the checkpoint says
 absent_cameras: null # those that the policy is to run without, such as [camera3]
 adapter_base: null # the checkpoint that a PEFT adapter is applied to, if not the one that it names
 lora_alpha: null # for LoRA among the weights, where no adapter_config.json gives it

@@ -2,6 +2,7 @@
 plugin: groot
 checkpoint: nvidia/GR00T-N1.7-3B # a folder, or a Hugging Face id, which may end in a subfolder
 revision: null # a branch, tag or commit on the hub; null is the latest
+num_steps: null # steps of the flow or of diffusion; null is as many as the checkpoint says
 embodiment: null # which of the checkpoint's robots, such as libero_sim; null is the only one
 base: null # the backbone's config and tokenizer; null is the gated model that the checkpoint names
 base_model: null # for a LeRobot checkpoint's sizes; null is its base_model_path

@@ -2,6 +2,7 @@
 plugin: openvla
 checkpoint: openvla/openvla-7b # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
+num_steps: null # steps of the flow or of diffusion; null is as many as the checkpoint says
 layout: oft # oft: zeroed action rows that see each other; autoregressive: real tokens, causal
 num_images: 2 # cameras, 1 to 3: the main one, then the wrists
 chunk: null # actions per sample; null is the preset's, the head's or 8; 1 if autoregressive

@@ -6,11 +6,19 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from calib.base.errors import CalibError, DamagedDataError
-from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signal, Signals
-from calib.files.documents import read_text
-from calib.files.source import Source
-from calib.plugins.datasets.images import decode_rgb
+from calib.plugin import (
+    CalibError,
+    DamagedDataError,
+    Dataset,
+    DatasetOptions,
+    Episode,
+    Index,
+    Signal,
+    Signals,
+    Source,
+    decode_rgb,
+    read_text,
+)
 
 Table = dict[str, list[str]]  # Each column's cells, by its heading.
 

@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.base.options import Options
-from calib.contracts.format import Format, Place, Reader
-from calib.contracts.sample import Sample
+from calib.plugin import Format, Options, Place, Reader, Sample
 
 
 class NpzOptions(Options):

@@ -4,12 +4,21 @@ import numpy as np
 from PIL import Image
 from pydantic import PositiveInt
 
-from calib.base.options import Options
-from calib.base.runtime import Runtime
-from calib.contracts.dataset import Dataset
-from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
-from calib.contracts.sample import Sample, Segment, runs, token_rows
-from calib.policy.needs import any_cameras
+from calib.plugin import (
+    Dataset,
+    Embedder,
+    Feed,
+    Inputs,
+    Model,
+    Moment,
+    Options,
+    Runtime,
+    Sample,
+    Segment,
+    any_cameras,
+    runs,
+    token_rows,
+)
 
 
 class ColoursOptions(Options):

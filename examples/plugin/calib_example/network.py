@@ -1,8 +1,4 @@
-from calib.contracts.sample import Segment
-from calib.contracts.tensor_index import TensorIndex, Use
-from calib.nn.decoder import Decoder, llama_config
-from calib.nn.network import Network
-from calib.nn.tensors import Tensors
+from calib.plugin import Decoder, Network, Segment, TensorIndex, Tensors, Use, llama_config
 
 
 class PatchworkNetwork(Network):

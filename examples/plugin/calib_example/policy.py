@@ -3,17 +3,27 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from calib.contracts.dataset import Dataset
-from calib.contracts.model import ModelOptions, Moment
-from calib.contracts.processor import Processor, Size
-from calib.contracts.sample import Sample, Segment, runs, token_rows
-from calib.contracts.tensor_index import TensorIndex, Use
-from calib.files.checkpoint import Checkpoint
-from calib.policy.feed import PolicyFeed, chunk_from
-from calib.policy.model import PolicyModel
-from calib.policy.needs import named_cameras, require_width
-from calib.processing.normalization import Normalizer
-from calib.processing.text import Vocabulary
+from calib.plugin import (
+    Checkpoint,
+    Dataset,
+    ModelOptions,
+    Moment,
+    Normalizer,
+    PolicyFeed,
+    PolicyModel,
+    Processor,
+    Sample,
+    Segment,
+    Size,
+    TensorIndex,
+    Use,
+    Vocabulary,
+    chunk_from,
+    named_cameras,
+    require_width,
+    runs,
+    token_rows,
+)
 
 
 class Patchwork(PolicyModel):

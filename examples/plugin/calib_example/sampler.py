@@ -1,5 +1,4 @@
-from calib.contracts.sampler import Pick, Pool
-from calib.plugins.samplers.episodes import EpisodeSampler
+from calib.plugin import EpisodeSampler, Pick, Pool
 
 
 class Last(EpisodeSampler):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calib.contracts.simulator import Environment, Simulator, SimulatorOptions
+from calib.plugin import Environment, Simulator, SimulatorOptions
 
 COLOURS = {"red": (255, 60, 60), "blue": (60, 120, 255)}
 
