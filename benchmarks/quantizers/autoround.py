@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from calib.base.runtime import Runtime
-from calib.policy.weights import read_tensor, streamed
+from calib.policy.weights import fill, read_tensor, streamed
 from calib.quantize.policy.frames import Frames
 from calib.quantize.policy.plan import Plan
-from calib.quantize.policy.stacks import find_stacks
+from calib.quantize.policy.stacks import find_stacks, tokens_of
 from calib.quantize.policy.streams import Stream
 
 _FRAMES_A_STEP, _LIGHT_STEPS, _LIGHT_RATE = 8, 50, 5e-3
@@ -37,7 +37,7 @@ class _Layer(nn.Module):
         with ExitStack() as hooks:
             for layer in map(self.block.get_submodule, self._layers):
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, y: seen.append(y)))
-            output = self.block(*call.args, **call.keywords)
+            output = tokens_of(self.block(*call.args, **call.keywords))
         # The last layer under an action expert gives only keys and values.
         return (torch.cat(seen, -1) if output is call.args[0] else output).flatten(0, -2)[None]
 
@@ -71,9 +71,7 @@ def tuned(
         for block in stack.blocks if waiting else ():
             if names := waiting.pop(block, None):
                 module = plain.get_submodule(block)
-                read = _reader(plan, block)
-                own = {name: read(name) for name, _ in module.named_parameters()}
-                module.load_state_dict(own, assign=True)
+                fill(module, _reader(plan, block))
                 paths = [n.removeprefix(block).removesuffix(".weight").lstrip(".") for n in names]
                 calls = [
                     [call for n in range(len(frames.spans)) for call in stream.calls(block, n)]

@@ -30,15 +30,18 @@ class Block(nn.Module):
         heads = self.attn.qkv(self.norm1(x)).unflatten(2, (3, self.attn.num_heads, -1))
         queries, keys, values = heads.unbind(2)
         queries, keys = (rotated(h.float(), cos, sin).to(x.dtype) for h in (queries, keys))
-        # Each group is one sequence of a batch. Only attention sees the filling of short groups.
-        grouped = (
-            take(h, members.flatten(1).clamp(min=0)).reshape(-1, members.shape[2], *h.shape[2:])
-            for h in (queries, keys, values)
-        )
+        queries, keys, values = (_grouped(own, members) for own in (queries, keys, values))
         mask = members.flatten(0, 1)[:, None, None] >= 0
-        seen = functional.scaled_dot_product_attention(*(h.transpose(1, 2) for h in grouped), mask)  # type: ignore[call-arg]
+        seen = functional.scaled_dot_product_attention(queries, keys, values, mask)
         x = x + self.attn.proj(take(merged(seen).reshape(x.shape[0], -1, x.shape[2]), places))
         return x + self.mlp(self.norm2(x))  # type: ignore[no-any-return]
+
+
+def _grouped(heads: Tensor, members: Tensor) -> Tensor:
+    """[batch, patches, heads, size] to [batch × groups, heads, longest, size]. Only attention sees
+    the filling of short groups, so no matrix's statistics count it."""
+    picked = take(heads, members.flatten(1).clamp(min=0))
+    return picked.reshape(-1, members.shape[2], *heads.shape[2:]).transpose(1, 2)
 
 
 class Tower(nn.Module):

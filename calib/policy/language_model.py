@@ -1,9 +1,10 @@
 """A policy from its language model on, which replays a set of embeddings a layer at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, overload
+from typing import Self, overload
 
 import numpy as np
 import torch
@@ -18,14 +19,12 @@ from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 from calib.policy.weights import check_weights, leave_table_in_file, read_tensor, stream
 
-if TYPE_CHECKING:
-    from calib.policy.model import PolicyModel
-
 WeightSource = Callable[[str], Tensor | None]
 
 _CACHED_VALUES = 2**27  # How large a KV cache the samples that run together may have.
 
 
+@dataclass
 class LanguageModel:
     """Computes in float32, and reads each weight only when it is needed.
 
@@ -33,13 +32,16 @@ class LanguageModel:
     `layers.0.mlp.up_proj.weight`, `norm.weight`, `lm_head.weight`.
     """
 
-    def __init__(
-        self, model: "PolicyModel", device: str, replacements: WeightSource = lambda name: None
-    ) -> None:
-        self._model, self.device, self._replacements = model, device, replacements
-        self._empty = model.network("replay")
-        self._empty.device = device
-        self._empty.language.rotary.to(device)
+    build: Callable[[], Network]
+    tokenizer_file: Path
+    in_real_units: Callable[[Array, Sample], Array]
+    answer_tokens: int
+    """For a model whose sets hold only the question, how long an answer it is given."""
+    device: str
+    replacements: WeightSource | None = None
+
+    def __post_init__(self) -> None:
+        self._empty = self.build()
         self.family = self._empty.language.family
         """`llama`, `gemma`, `qwen2` or `qwen3`."""
         self.config = self._empty.language.config
@@ -58,7 +60,7 @@ class LanguageModel:
 
     def streamed(self, blocks: Sequence[str] | None = None) -> Network:
         """A new network that holds only one of these blocks at a time, by default of all."""
-        network, prefix = self._model.network("replay"), f"{self._empty.tensors.language}."
+        network, prefix = self.build(), f"{self._empty.tensors.language}."
         tensors, paths = network.tensors, network.paths
         own_names = {tensors.table: "embed_tokens.weight"}
         streamed = list(network.blocks if blocks is None else blocks)
@@ -77,11 +79,11 @@ class LanguageModel:
 
     @cached_property
     def _has_other_table(self) -> bool:
-        return self._replacements("embed_tokens.weight") is not None
+        return bool(self.replacements and self.replacements("embed_tokens.weight") is not None)
 
     def with_weights(self, source: WeightSource) -> Self:
         """The same model, with each tensor that `source` gives in place of its own."""
-        return type(self)(self._model, self.device, source)
+        return replace(self, replacements=source)
 
     def stored(self, name: str) -> Tensor:
         """A tensor of the checkpoint, in its own type."""
@@ -90,21 +92,19 @@ class LanguageModel:
         return read_tensor(tensors.stored(full_name))
 
     def tensor(self, name: str) -> Tensor:
-        replaced = self._replacements(name)
+        replaced = self.replacements(name) if self.replacements else None
         return (self.stored(name) if replaced is None else replaced).to(self.device, torch.float32)
-
-    def tokenizer_file(self) -> Path:
-        return self._model.vocabulary.path
 
     def predict(self, samples: Sequence[Sample]) -> Iterator[Prediction]:
         names = ("hidden", "logits", "actions", "values", "read")
         for sample, found in self._answers(samples, names):
             if "actions" in found and "action_units" in sample:
-                actions = self._model.in_real_units(found["actions"].cpu().numpy(), sample)
+                actions = self.in_real_units(found["actions"].cpu().numpy(), sample)
                 found["actions"] = torch.from_numpy(actions)
             for name in found.keys() & {"hidden", "read"}:  # Any padding is at the start.
                 found[name] = found[name][-len(sample["inputs_embeds"]) :]
-            yield Prediction(found.pop("hidden"), *self.network.compared_tokens(sample), **found)
+            readout, signal = self.network.compared_tokens(sample)
+            yield Prediction(readout_rows=readout, signal_rows=signal, **found)
 
     @torch.no_grad()
     def with_table(self, sample: Sample) -> Sample:
@@ -120,7 +120,7 @@ class LanguageModel:
     @torch.no_grad()
     def answered(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """The samples, continued by the model's own answer if its sets hold only the question."""
-        if not (count := self._model.answer_tokens) or "answer_ids" in samples[0]:
+        if not (count := self.answer_tokens) or "answer_ids" in samples[0]:
             return samples
         decoded = self._answers(samples, ["tokens"], Loop(range(count - 1)))
         ids, look_up = [found["tokens"] for _, found in decoded], self.network.look_up

@@ -185,4 +185,5 @@ class PolicyModel(Model):
     def language_model(self, device: str = "cpu") -> "LanguageModel":
         from calib.policy.language_model import LanguageModel
 
-        return LanguageModel(self, device)
+        build, tokenizer = partial(self.network, "replay"), self.vocabulary.path
+        return LanguageModel(build, tokenizer, self.in_real_units, self.answer_tokens, device)

@@ -112,6 +112,12 @@ def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Re
     return network.eval()
 
 
+def fill(module: nn.Module, read: Read) -> None:
+    """Give a module's parameters the tensors of their names, as they come."""
+    for name, parameter in list(module.named_parameters()):
+        _assign(module, name, _checked(name, read(name), parameter))
+
+
 def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...] = ()) -> None:
     float32 = tuple(f"{path}." for path in network.in_float32)
     for name, parameter in _parameters(network, under):

@@ -18,6 +18,7 @@ from calib.contracts.grippers import (
 )
 from calib.contracts.processor import Processor
 from calib.policy.model import PolicyModel
+from calib.policy.policy import Policy
 from calib.policy.recognition import open_model
 from calib.serve.door import Door
 from calib.serve.layouts import Layout
@@ -65,7 +66,7 @@ def prepared(settings: ServeSettings) -> Iterator[Service]:
             stack.callback(recorder.close)
         runtime = resolve_runtime(settings.device, settings.dtype, 1)
         stand_in = model.policy(runtime, unpack=settings.unpack)
-        policy = type(stand_in)(processor, stand_in.network)
+        policy = Policy(processor, stand_in.engine)
 
         from calib.policy.memory import running  # It imports torch, which no refusal waits for.
 

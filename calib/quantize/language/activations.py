@@ -35,7 +35,8 @@ class LayerStream(Stream):
     ) -> dict[tuple[str, ...], Tensor]:
         """`statistic` summed over the inputs of each group of matrices that share theirs."""
         groups = [tuple(weight_name(layer, name) for name in group) for group in SHARING_AN_INPUT]
-        firsts, totals = [self._whole(group[0]) for group in groups], {}
+        firsts = [self._whole(group[0]) for group in groups]
+        totals: dict[tuple[str, ...], Tensor] = {}
         for seen in self.through(self.block(layer), firsts, advance=advance):
             for group, first in zip(groups, firsts, strict=True):
                 value = statistic(seen[first])

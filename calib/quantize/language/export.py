@@ -94,4 +94,4 @@ def _describe(writer: GGUFWriter, model: LanguageModel, vocabulary: int, kind: s
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(vocabulary)
-    add_vocabulary(writer, model.tokenizer_file(), vocabulary)
+    add_vocabulary(writer, model.tokenizer_file, vocabulary)

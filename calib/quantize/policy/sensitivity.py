@@ -207,7 +207,7 @@ def _projection(network: Network, batch: Sequence[Inputs], random: np.random.Gen
         elif "actions" in said:
             # The scale is [width] or [chunk, width], and any further actions are padding.
             scale = inputs.sample["action_units"][0].astype(np.float32)
-            real = said["actions"][(..., *map(slice, scale.shape))]
+            real = said["actions"][: len(scale) if scale.ndim == 2 else None, : scale.shape[-1]]
             answer = real * to_torch(scale, network.device)
         else:
             answer = said["values"]
