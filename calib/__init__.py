@@ -5,9 +5,8 @@ The functions here import what they need when called, so that importing `calib` 
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
-
-import lazy_loader
 
 from calib.base.errors import CalibError
 from calib.base.exhaustion import explaining_exhaustion
@@ -36,14 +35,12 @@ __all__ = [
     "quantize_policy",
 ]
 
-if not TYPE_CHECKING:
-    __getattr__, _, _ = lazy_loader.attach(
-        __name__,
-        submod_attrs={
-            "contracts.conventions": ["CONVENTIONS"],
-            "contracts.observation": ["Observation"],
-        },
-    )
+
+def __getattr__(name: str) -> object:
+    """These two need NumPy, so they too are imported only when they are asked for."""
+    if name not in ("CONVENTIONS", "Observation"):
+        raise AttributeError(f"module 'calib' has no attribute {name!r}")
+    return getattr(import_module("calib.plugin"), name)
 
 
 @explaining_exhaustion()
