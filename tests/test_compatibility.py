@@ -37,3 +37,15 @@ def test_a_released_compact_policy_is_whole_and_acts_the_same(unpack):
     policy = calib.load_policy(folder / "policy", unpack=unpack)
     actions = policy.act_on(seen, [sample["noise"] for sample in samples])
     np.testing.assert_allclose(actions, np.load(folder / "actions.npy"), atol=1e-4)
+
+
+def test_a_released_recording_opens_whole():
+    """Each value of a step is its number, and ten more in the second episode."""
+    recording = calib.open_dataset(RELEASED / "1.1.0/recording")
+    assert [(episode.task, episode.length) for episode in recording.episodes] == [("wave", 3)] * 2
+    for episode, levels in enumerate([[0, 1, 2], [10, 11, 12]]):
+        signals = recording.signals(episode)
+        assert signals.state.tolist() == [[level, 0.5] for level in levels]
+        assert signals.action.tolist() == [[step] * 4 for step in range(3)]
+        frames = recording.images(episode, range(3), "top")
+        assert frames.shape == (3, 8, 8, 3) and (frames.T == levels).all()
