@@ -14,12 +14,11 @@ from pydantic import (
 )
 
 from calib.base.errors import CalibError
-from calib.base.options import Name, Options
 from calib.base.runtime import DType
 from calib.contracts.sample import Attention
 from calib.contracts.tensor_index import Part as PolicyPart
+from calib.job.command import CommandSettings
 from calib.job.settings import Part
-from calib.tracking.options import TrackingOptions
 
 EXPORT = "EXPORT"
 _IN_PLACE_OF_TYPE = ("bits", "size", "recipe")
@@ -31,7 +30,7 @@ _FOR_EMBEDDINGS = ("feed", "gguf", "llama_cpp", "checkpoint", "base", "attention
 _SIZE = re.compile(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*")
 
 
-class QuantizeSettings(Options):
+class QuantizeSettings(CommandSettings):
     model: dict[str, Any] = Field(default_factory=lambda: {"plugin": "auto"})
     datasets: list[Part] = Field(default_factory=list)
     sampler: dict[str, Any] = Field(default_factory=lambda: {"plugin": "stratified"})
@@ -44,7 +43,6 @@ class QuantizeSettings(Options):
     parts: Annotated[list[PolicyPart], Field(min_length=1)] | None = None
     target: list[str] = Field(default_factory=list)
     seed: NonNegativeInt = 42
-    dtype: Literal["auto", DType] = "auto"
     batch_size: PositiveInt | Literal["auto"] = "auto"
     dry_run: bool = False
 
@@ -59,12 +57,9 @@ class QuantizeSettings(Options):
     checkpoint: str | None = None
     base: str | None = None
     attention: Attention | None = None
-    device: str = "auto"
-    name: Name | None = None
     output_dir: str | None = None
     cache_dir: str | None = None
     overwrite: bool = False
-    wandb: TrackingOptions = TrackingOptions()
     typed: frozenset[str] = frozenset()
     """The keys that the user gave a value, even if that is the default one."""
 

@@ -39,7 +39,7 @@ from calib.quantize.settings import QuantizeSettings
 
 def quantize(settings: QuantizeSettings, command: str, in_sweep: bool, report: Progress) -> Result:
     settings.check_for_policy(in_sweep)
-    runtime = resolve_runtime(settings.device, settings.dtype, "auto")
+    runtime = resolve_runtime(settings.device, settings.dtype, "auto", settings.threads)
     playing = ways_to_play(settings) if settings.simulator else []
     with recording() as warnings, exact_float32():
         plan = Plan(settings, runtime, in_sweep, [command, warnings])
@@ -163,7 +163,9 @@ class _Run:
     def _measured(self, types: Types, folder: Path) -> dict[str, Any]:
         """On the saved files, loaded as a user loads them."""
         plan, holdout = self._plan, self._plan.sources.holdout
-        runtime = Runtime(plan.runtime.device, plan.settings.report_dtype)
+        runtime = Runtime(
+            plan.runtime.device, plan.settings.report_dtype, threads=plan.runtime.threads
+        )
         key = fingerprint(plan.hash, holdout and holdout.fingerprint(), runtime.dtype)
         if self._earlier.get("measured") == key:
             return self._earlier
