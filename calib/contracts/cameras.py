@@ -17,6 +17,9 @@ _MASK_OR_GOAL = re.compile(
     r"(?<![a-z])(seg|segmented|masks?|goals?)(?![a-z])|segmentation", re.IGNORECASE
 )
 _USUAL_WRIST = (r"wrist45_image|wrist_image$", r"left")
+# Ports to other formats keep these words, and may join them otherwise.
+_BGR_DATASETS = re.compile(r"utaustin.?mutex|berkeley.?fanuc.?manipulation|stanford.?hydra", re.I)
+_BGR_WRIST_DATASETS = re.compile(r"berkeley.?autolab.?ur5", re.I)
 
 
 def short_name(camera: str) -> str:
@@ -37,6 +40,14 @@ def is_mask_or_goal(camera: str) -> bool:
     return bool(_MASK_OR_GOAL.search(camera))
 
 
+def published_as_bgr(names: Iterable[str], cameras: Iterable[str]) -> list[str]:
+    """Those of the cameras that Open-X has in BGR, for a dataset that goes by these names."""
+    text = " ".join(names)
+    if _BGR_DATASETS.search(text):
+        return list(cameras)
+    return list(filter(is_wrist, cameras)) if _BGR_WRIST_DATASETS.search(text) else []
+
+
 def find_camera(name: str, cameras: Sequence[str]) -> str | None:
     """The camera with this full name, or the only one with this short name."""
     if name in cameras:
@@ -45,11 +56,11 @@ def find_camera(name: str, cameras: Sequence[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def require_camera(name: str, cameras: Sequence[str]) -> str:
+def require_camera(name: str, cameras: Sequence[str], key: str = "cameras") -> str:
     if found := find_camera(name, cameras):
         return found
     raise CalibError(
-        f"The dataset has no camera '{name}'; correct dataset.cameras. {suggest(name, cameras)}"
+        f"The dataset has no camera '{name}'; correct dataset.{key}. {suggest(name, cameras)}"
     )
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from calib.base import limits
-from calib.base.errors import DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.episodes import Episode, Signals
-from calib.files.arrays import Array
+from calib.contracts.sample import Sample, sequence_length
+from calib.files.arrays import BFLOAT16, Array
 
 
 def check_episode(episode: Episode) -> None:
@@ -62,3 +63,25 @@ def check_size(frame: Array, step: int, size: Sequence[int]) -> None:
             f"the frame of step {step} is {frame.shape[1]}×{frame.shape[0]} pixels, and another "
             f"is {size[1]}×{size[0]}. A camera's frames must have one size in an episode."
         )
+
+
+def require_sound(sample: Sample, origin: str) -> None:
+    """`origin` says which sample it is."""
+    tokens = max(sequence_length(sample), len(sample.get("inputs_embeds", ())))
+    if tokens > limits.ROWS:
+        raise CalibError(
+            f"The sample of {origin} has {tokens:,} tokens, and the limit is {limits.ROWS:,}. "
+            "Shorten its instruction, or give the model fewer frames or a shorter chunk."
+        )
+    for key, array in sample.items():
+        if not _is_finite(array):
+            raise CalibError(
+                f"{key} is NaN or infinite for {origin}. "
+                "Check the checkpoint's weights and statistics, and the data."
+            )
+
+
+def _is_finite(array: Array) -> bool:
+    if array.dtype == BFLOAT16:  # An exponent of all ones is infinity or NaN.
+        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7F80)
+    return array.dtype.kind not in "fc" or bool(np.isfinite(array).all())

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError, first_line
 
-_PARSER_ERRORS = (OSError, EOFError, ValueError, csv.Error, struct.error, zlib.error)
+_DAMAGE = (DamagedDataError, OSError, EOFError, ValueError, csv.Error, struct.error, zlib.error)
 _STRUCTURE_ERRORS = (
     *(LookupError, TypeError, AttributeError),
     *(ValueError, ArithmeticError, RuntimeError),
@@ -28,7 +28,16 @@ def blaming(label: str, origin: str, *, whole: bool) -> Iterator[None]:
         yield
     except DamagedEpisodeError:
         raise
-    except (DamagedDataError, *_PARSER_ERRORS) as error:
+    except Exception as error:
+        # Parsers raise subclasses of ValueError, such as JSONDecodeError. A plain one is as
+        # likely to be a bug, which dataset.on_error=skip must never hide.
+        if type(error) is ValueError or not isinstance(error, _DAMAGE):
+            if not isinstance(error, CalibError):
+                error.add_note(
+                    f"The dataset's reader raised this on {label}: {origin}. "
+                    "If the data is at fault, the reader should raise DamagedDataError."
+                )
+            raise
         if failure := _machine_failure(error):
             raise CalibError(
                 f"{label}: {origin} could not be read: {failure.strerror}. That is no fault of "
@@ -41,11 +50,6 @@ def blaming(label: str, origin: str, *, whole: bool) -> Iterator[None]:
         if whole:
             raise DamagedDataError(f"{label}: {origin}: {cause} Restore the file.") from error
         raise DamagedEpisodeError(f"{label}: {origin}: {cause}") from error
-    except CalibError:
-        raise
-    except Exception as error:
-        error.add_note(f"The dataset's reader raised this on {label}: {origin}.")
-        raise
 
 
 @contextmanager

@@ -8,15 +8,18 @@ from typing import Literal, Self
 
 import numpy as np
 
-from calib.base.errors import CalibError, DamagedEpisodeError, suggest
+from calib.base.errors import CalibError, DamagedEpisodeError
 from calib.base.notices import warn
 from calib.base.spacing import evenly_spaced
 from calib.contracts import checks
-from calib.contracts.cameras import CameraRig, find_camera, require_camera, short_name
-from calib.contracts.colours import published_as_bgr
+from calib.contracts.cameras import (
+    CameraRig,
+    published_as_bgr,
+    require_camera,
+    short_name,
+)
 from calib.contracts.conventions import CONVENTIONS, Convention
-from calib.contracts.dataset_options import DatasetOptions, Keys
-from calib.contracts.dataset_reader import DatasetReader
+from calib.contracts.dataset_reader import DatasetOptions, DatasetReader, Keys
 from calib.contracts.episodes import Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent
@@ -122,12 +125,7 @@ class Dataset(DatasetReader):
         """The cameras whose red and blue `upright_images` swaps."""
         chosen, cameras = self.options.bgr, self.index.cameras
         if isinstance(chosen, list):
-            if unknown := [name for name in chosen if not find_camera(name, cameras)]:
-                raise CalibError(
-                    f"The dataset has no camera '{unknown[0]}'; correct dataset.bgr. "
-                    + suggest(unknown[0], cameras)
-                )
-            return [require_camera(name, cameras) for name in chosen]
+            return [require_camera(name, cameras, "bgr") for name in chosen]
         return list(cameras) if chosen else []
 
     def colour_doubt(self, cameras: Iterable[str]) -> str | None:
@@ -148,8 +146,8 @@ class Dataset(DatasetReader):
         return kept.copy()
 
     def _signals(self, episode: Episode) -> Signals:
-        signals = self._read(episode, episode.origin, self.read_signals)
         with self.reading(episode.origin):
+            signals = self.read_signals(episode)
             checks.check_signals(signals, episode.length)
         text = self.options.instruction or ""
         signals = replace(signals, task=[task if task.strip() else text for task in signals.task])
@@ -194,13 +192,9 @@ class Dataset(DatasetReader):
         distinct = sorted(set(map(int, steps)))
         if not distinct or distinct[0] < 0 or distinct[-1] >= listed.length:
             raise IndexError(f"Episode {episode} has steps 0 to {listed.length - 1}, not {steps}.")
-        origin = f"{listed.origin}, camera {camera}"
-        read = self._read(
-            listed, origin, lambda e: self.read_images(e, distinct if e is listed else [0], camera)
-        )
-        stored = dict(zip(distinct, read, strict=True))
-        with self.reading(origin):
-            frames = {step: checks.rgb_frame(frame, step) for step, frame in stored.items()}
+        with self.reading(f"{listed.origin}, camera {camera}"):
+            stored = zip(distinct, self.read_images(listed, distinct, camera), strict=True)
+            frames = {step: checks.rgb_frame(frame, step) for step, frame in stored}
             size = self._recent_sizes.get((episode, camera), lambda: frames[distinct[0]].shape[:2])
             for step, frame in frames.items():
                 checks.check_size(frame, step, size)
@@ -240,9 +234,9 @@ class Dataset(DatasetReader):
         same = split == self.split
         return self if same else type(self)(self.options.model_copy(update={"split": split}))
 
-    def every_split(self) -> Sequence["Dataset"]:
+    def every_split(self) -> list[Self]:
         """Datasets that together hold each episode once, whichever split is in use."""
-        return [self]
+        return [self.with_split(split) for split in self.split_names or [self.split]]
 
 
 def _held_bytes(signals: Signals) -> int:

@@ -1,18 +1,22 @@
 """What a dataset's reader implements, and the index of episodes that is built and kept from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
-from calib.base.errors import CalibError, DamagedEpisodeError
+from pydantic import Field, PositiveFloat, field_validator
+
+from calib.base import limits
+from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError, suggest
 from calib.base.options import Options, Plugin
+from calib.base.terminal import progress
 from calib.contracts import checks
+from calib.contracts.conventions import CONVENTIONS
 from calib.contracts.damage import blaming, causes
-from calib.contracts.dataset_options import DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Watch, recall, remember
@@ -22,6 +26,54 @@ from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.files.source import Source, open_source
 
 T = TypeVar("T")
+Keys = Annotated[list[str], Field(min_length=1)]
+
+
+class DatasetOptions(Options):
+    locations = frozenset({"path", "revision"})
+
+    path: str | None = None
+    revision: str | None = None
+    name: str | None = None
+    split: str | None = None
+    cameras: Keys | Annotated[dict[str, str], Field(min_length=1)] | None = None
+    state: Keys | None = None
+    action: Keys | None = None
+    column_order: Literal["auto", "stored"] | Keys = "auto"
+    instruction: str | None = None
+    fps: PositiveFloat | None = None
+    convention: str | None = None
+    orientation: Literal["auto", "stored", "rotate_180", "flip_vertical", "mirror"] = "auto"
+    bgr: bool | Keys | None = None
+    chunk: Annotated[int, Field(gt=0, le=limits.CHUNK)] | None = None
+    on_error: Literal["fail", "skip"] = "fail"
+
+    @property
+    def named_cameras(self) -> list[str]:
+        """The dataset's cameras that `cameras` names, in either of its forms."""
+        return list(self.cameras.values() if isinstance(self.cameras, dict) else self.cameras or ())
+
+    @field_validator("cameras", "state", "action", "bgr", mode="before")
+    @classmethod
+    def _one_key_is_a_list(cls, value: object) -> object:
+        return [value] if type(value) in (str, int) else value
+
+    @field_validator("convention")
+    @classmethod
+    def _known_convention(cls, name: str | None) -> str | None:
+        if name is not None and name not in CONVENTIONS:
+            raise ValueError(suggest(name, CONVENTIONS))
+        return name
+
+    @field_validator("instruction")
+    @classmethod
+    def _usable_instruction(cls, text: str | None) -> str | None:
+        try:
+            limits.require_instruction(text or "")
+        except DamagedDataError as error:
+            # Not a ValueError, whose message would repeat the whole text.
+            raise DamagedDataError(f"dataset.instruction is not valid. {error}") from None
+        return text
 
 
 class DatasetReader(Plugin, ABC):
@@ -38,6 +90,8 @@ class DatasetReader(Plugin, ABC):
         self.source = self.open_source()
         self.name = options.name or Path(self.source.label).name.encode(errors="replace").decode()
         self.split = "train"
+        self.split_names: Sequence[str] = ()
+        """The splits that together hold each episode once, if the reader knows of others."""
         self._watch = Watch()
         self._may_cache = True
 
@@ -47,7 +101,7 @@ class DatasetReader(Plugin, ABC):
         if not issubclass(options, DatasetOptions):
             raise CalibError(
                 f"{options.__name__}, the options of the reader {cls.__name__}, must be a subclass "
-                "of calib.contracts.dataset.DatasetOptions, which has the keys of every dataset."
+                "of calib.plugin.DatasetOptions, which has the keys of every dataset."
             )
         return options
 
@@ -133,28 +187,8 @@ class DatasetReader(Plugin, ABC):
                 remember("indexes", key, index, self.cache_stamp)
         return index
 
-    def _scan(self) -> Index:
-        """As in `_read`, a bare ValueError is a bug if none of several episodes gets past it."""
-
-        def under(on_error: str) -> DatasetReader:
-            return type(self)(self.options.model_copy(update={"on_error": on_error}))
-
-        try:
-            index = self.scan()
-        except DamagedEpisodeError as error:
-            if type(cause := error.__cause__) is not ValueError:
-                raise
-            if (rest := under("skip").scan()).episodes or len(rest.damaged) < 2:
-                raise
-            cause.add_note(f"The reader raised this, and finds no episode in {self.source.label}.")
-            raise cause from None
-        if self.options.on_error == "skip" and index.damaged and not index.episodes:
-            with suppress(CalibError):
-                under("fail")._scan()
-        return index
-
     def _build_index(self) -> Index:
-        index, sound = self._scan(), []
+        index, sound = self.scan(), []
         for episode in index.episodes:
             with self.tolerating(index.damaged), self.reading(episode.origin):
                 checks.check_episode(episode)
@@ -205,20 +239,12 @@ class DatasetReader(Plugin, ABC):
             )
         return split
 
-    def _read(self, episode: Episode, origin: str, read: Callable[[Episode], T]) -> T:
-        """A bare ValueError is a bad value or a bug. It is a bug if other episodes raise it too."""
-        try:
-            with self.reading(origin):
-                return read(episode)
-        except DamagedEpisodeError as error:
-            cause = error.__cause__
-            if type(cause) is not ValueError:
-                raise
-            others = [e for e in self.episodes[:: len(self.episodes) // 4 + 1] if e is not episode]
-            if not others or any(_succeeds(read, other) for other in others):
-                raise
-        cause.add_note(f"The reader raised this on {origin}, and fails on other episodes too.")
-        raise cause
+    def with_progress(self, items: Sequence[T], unit: str, verb: str = "Indexing") -> Iterator[T]:
+        """Yield the items, and show a progress bar if going through them takes a while."""
+        with progress(f"{verb} {self.name}", len(items), unit) as bar:
+            for item in items:
+                yield item
+                bar.update()
 
     def reading(self, origin: str, *, whole: bool = False) -> AbstractContextManager[None]:
         """Turn what a parser raises into an error that names the file and the episode.
@@ -238,10 +264,3 @@ class DatasetReader(Plugin, ABC):
             # What the system said of a file may not hold next time.
             self._may_cache &= not any(isinstance(cause, OSError) for cause in causes(error))
             damaged.append(error.args[0].removeprefix(f"{self.source.label}: "))
-
-
-def _succeeds(read: Callable[[Episode], object], episode: Episode) -> bool:
-    with suppress(Exception):
-        read(episode)
-        return True
-    return False

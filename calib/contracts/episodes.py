@@ -1,6 +1,6 @@
 """An episode, its signals, and the index that lists a dataset's episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
@@ -31,6 +31,10 @@ class Episode:
         """The stored steps in use."""
         every = range(self.length)
         return sorted(set(every) - set(self.idle)) if self.idle else every
+
+
+def first_instruction(tasks: Iterable[str]) -> str:
+    return next((text for text in tasks if text.strip()), "")
 
 
 @dataclass

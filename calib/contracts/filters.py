@@ -3,10 +3,9 @@
 import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from inspect import get_annotations
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.options import Options
@@ -42,29 +41,6 @@ class EpisodeFilter(Options):
     exclude_tasks: Texts | None = None
     only_episodes: Annotated[list[str], BeforeValidator(_spans), Field(min_length=1)] | None = None
 
-    _ADDED_LATER: ClassVar[tuple[str, ...]] = ("tasks", "exclude_tasks", "only_episodes", "frames")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """A plugin's YAML inherits these keys as null, whether or not its options expect that."""
-        return {k: v for k, v in values.items() if v is not None or k not in cls._ADDED_LATER}
-
-    def identity(self) -> dict[str, Any]:
-        found = super().identity()
-        return {k: v for k, v in found.items() if v is not None or k not in self._ADDED_LATER}
-
-    @classmethod
-    def of(cls, options: Options) -> Self:
-        """These keys of a sampler's options. One that a plugin declares itself is the plugin's."""
-
-        def is_ours(key: str) -> bool:
-            owners = (base for base in type(options).__mro__ if key in get_annotations(base))
-            return next(owners, None) in cls.__mro__
-
-        keys = filter(is_ours, cls.model_fields)
-        return cls.model_construct(**{key: getattr(options, key) for key in keys})
-
     def given(self) -> str:
         """The filters in use, for a message; empty if there is none."""
         keys = (key for key in EpisodeFilter.model_fields if getattr(self, key))
@@ -73,8 +49,8 @@ class EpisodeFilter(Options):
     def passing(self, datasets: Sequence[Sequence[Episode]]) -> list[set[int]]:
         """The numbers of each dataset's episodes that pass. What matches nothing is an error."""
         known = sorted({episode.task for episodes in datasets for episode in episodes})
-        wanted = _matching("tasks", self.tasks, known) if self.tasks else set(known)
-        wanted -= _matching("exclude_tasks", self.exclude_tasks or (), known)
+        wanted = matching(self.tasks, known, "sampler.tasks") if self.tasks else set(known)
+        wanted -= matching(self.exclude_tasks or (), known, "sampler.exclude_tasks")
         numbers = self._numbers(max(map(len, datasets)))
         found = [
             {n for n, episode in enumerate(episodes) if episode.task in wanted and n in numbers}
@@ -98,19 +74,20 @@ def name_tasks(tasks: Collection[str]) -> str:
     return f"The tasks are: {shortlist(map(repr, sorted(tasks)), _TASKS_SHOWN)}."
 
 
-def _matching(key: str, patterns: Sequence[str], tasks: Sequence[str]) -> set[str]:
+def matching(patterns: Sequence[str], tasks: Sequence[str], key: str) -> set[str]:
+    """The tasks that any of the patterns matches. `key` says where the user gave them."""
     matched: set[str] = set()
     for pattern in patterns:
-        if not (found := meant_by(pattern, tasks)):
+        if not (found := _meant_by(pattern, tasks)):
             raise CalibError(
-                f"{pattern!r} of sampler.{key} matches no task. Give a whole text or a pattern "
+                f"{pattern!r} of {key} matches no task. Give a whole text or a pattern "
                 f"such as '*drawer*', and several as [a,b]. {name_tasks(tasks)}"
             )
         matched.update(found)
     return matched
 
 
-def meant_by(pattern: str, tasks: Sequence[str]) -> list[str]:
+def _meant_by(pattern: str, tasks: Sequence[str]) -> list[str]:
     """The most literal reading that matches, so that a task's own `?` or `[` is no wildcard."""
 
     def loose(text: str) -> str:

@@ -49,6 +49,7 @@ class Pool:
 
 
 class Sampler(Plugin, ABC):
+    options: EpisodeFilter
     shared_options: ClassVar[type[Options]] = EpisodeFilter
     """Keys that are added to those which a subclass declares."""
 
@@ -70,7 +71,7 @@ class Sampler(Plugin, ABC):
         The others stay in their pool, without usable steps, so that no episode changes its number
         or its side of a split.
         """
-        filters = EpisodeFilter.of(self.options)
+        filters = self.options
         if not filters.given():
             return self.plan(pools, seed)
         passing = filters.passing([pool.episodes for pool in pools])

@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from calib.base.options import Options, Plugin
 from calib.contracts.conventions import Convention
+from calib.contracts.filters import Texts
 from calib.files.arrays import Array
 
 
 class SimulatorOptions(Options):
-    tasks: Annotated[list[str], Field(min_length=1)] | None = None
+    tasks: Annotated[Texts, Field(min_length=1)] | None = None
     episodes: Annotated[int, Field(gt=0, le=100_000)] = 10
     first_seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
     max_steps: PositiveInt = 160
@@ -22,11 +23,6 @@ class SimulatorOptions(Options):
     blank_images: bool = False
     model_options: dict[str, Any] | None = None
     """Each goes to a policy that has this option, unless the user sets it under `model.`."""
-
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _one_task_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
 
 class Environment(ABC):

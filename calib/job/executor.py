@@ -1,16 +1,17 @@
 """Executors: where the slices of a plan are computed."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, Self
+from contextlib import AbstractContextManager
+from typing import Literal
 
 from calib.base.options import Plugin
 from calib.base.runtime import DType, Runtime, resolve_runtime
 from calib.job.producer import Producer, Slice
 
 
-class Executor(Plugin, ABC):
+class Executor(Plugin, AbstractContextManager["Executor"]):
     """A context manager, so that it can release what it started."""
 
     def runtime(
@@ -24,9 +25,6 @@ class Executor(Plugin, ABC):
         self, producer: Producer, spans: Sequence[range], advance: Callable[[int], object]
     ) -> Iterator[Slice]:
         """The finished slices in order, with only a few in memory at a time."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         return

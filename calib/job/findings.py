@@ -22,7 +22,7 @@ class Findings:
 
     seq_len: list[int] = field(default_factory=list)
     tally: dict[str, int] = field(default_factory=Counter)
-    looks: dict[str, str] = field(default_factory=dict)
+    picture_hashes: dict[str, str] = field(default_factory=dict)
     """Per camera, a hash of the one picture that it showed throughout; empty if it varied."""
     thumbnails: list[Thumbnails] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -32,12 +32,12 @@ class Findings:
     def note_frame(self, camera: str, image: Array) -> None:
         self.tally[f"frames:{camera}"] += 1
         self.tally[f"flat:{camera}"] += _is_flat(image)
-        self._note_look(camera, fingerprint(image.tobytes()))
+        self._note_hash(camera, fingerprint(image.tobytes()))
 
     def note_sample(self, sample: Sample, feed: Feed) -> None:
         self.seq_len.append(sequence_length(sample))
-        for kind, rows in rows_by_kind(sample).items():
-            self.tally[f"rows:{kind}"] += rows
+        for kind, tokens in tokens_by_kind(sample).items():
+            self.tally[f"tokens:{kind}"] += tokens
         if (clipped := feed.clipped(sample)) is not None:
             self.tally["actions:clipped"] += int(clipped.sum())
             self.tally["actions:all"] += clipped.size
@@ -48,21 +48,21 @@ class Findings:
         self.batch_size = min(self.batch_size or later.batch_size, later.batch_size)
         for key, count in later.tally.items():
             self.tally[key] += count
-        for camera, look in later.looks.items():
-            self._note_look(camera, look)
+        for camera, digest in later.picture_hashes.items():
+            self._note_hash(camera, digest)
 
     def counted(self, kind: str) -> dict[str, int]:
         prefix = f"{kind}:"
         found = ((key, count) for key, count in self.tally.items() if key.startswith(prefix))
         return {key.removeprefix(prefix): count for key, count in found if count}
 
-    def doubts(self) -> Iterator[str]:
+    def final_warnings(self) -> Iterator[str]:
         """Warnings that only the whole set can give."""
         flat = self.counted("flat")
         for camera, frames in self.counted("frames").items():
             if camera in flat:
                 how = f"is one constant colour in {flat[camera]} of {frames} frames"
-            elif frames > 1 and self.looks[camera]:
+            elif frames > 1 and self.picture_hashes[camera]:
                 how = f"is constant: all {frames} frames show the same picture"
             else:
                 continue
@@ -74,13 +74,14 @@ class Findings:
                 "Check that the statistics belong to this dataset (model.statistics)."
             )
 
-    def _note_look(self, camera: str, look: str) -> None:
-        self.looks[camera] = look if self.looks.get(camera, look) == look else ""
+    def _note_hash(self, camera: str, digest: str) -> None:
+        is_same = self.picture_hashes.get(camera, digest) == digest
+        self.picture_hashes[camera] = digest if is_same else ""
 
 
-def rows_by_kind(sample: Sample) -> dict[str, int]:
+def tokens_by_kind(sample: Sample) -> dict[str, int]:
     counts = np.bincount(sample["segments"]).tolist() if "segments" in sample else []
-    return {_KINDS[kind]: rows for kind, rows in enumerate(counts) if rows}
+    return {_KINDS[kind]: count for kind, count in enumerate(counts) if count}
 
 
 def _is_flat(image: Array) -> bool:

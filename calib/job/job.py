@@ -11,14 +11,15 @@ from calib.base.notices import log
 from calib.base.runtime import Runtime
 from calib.base.spacing import evenly_spaced
 from calib.base.version import __version__
+from calib.contracts.checks import require_sound
 from calib.contracts.format import Format
 from calib.contracts.model import Feed, Model
+from calib.contracts.opening import build_dataset, report_faults
 from calib.contracts.sample import COMPUTED, Content, Sample
 from calib.contracts.sampler import Sampler
 from calib.files.cache import Watch
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
-from calib.job.datasets import build_dataset, report_faults
 from calib.job.executor import Executor
 from calib.job.planning import Plan, UsableEpisodes
 from calib.job.producer import Producer
@@ -29,9 +30,8 @@ from calib.policy.model import PolicyModel
 from calib.policy.recognition import resolve_model
 from calib.policy.robot_feed import RobotFeed
 from calib.processing.robot import SIGNALS
-from calib.sets.soundness import require_sound
 
-_SIZE_PROBES = 8
+_SIZE_EXAMPLES = 8
 
 
 class Job:
@@ -67,7 +67,7 @@ class Job:
             _log_choices(feed)
         quotas = [part.episodes for part in settings.parts]
         self.plan = Plan(self.feeds, self.sampler, settings.seed, quotas)
-        self._examples = self._probe()
+        self._examples = self._try_samples()
         own = self.model.checkpoint
         checkpoints = filter(None, (own, own and own.adapted, self.model.base))
         self._checkpoints = [(files.source, files.describe()) for files in checkpoints]
@@ -102,14 +102,14 @@ class Job:
                 "Run the command again when nothing writes to the checkpoint."
             )
 
-    def _probe(self) -> list[Sample]:
+    def _try_samples(self) -> list[Sample]:
         """A few prepared samples. Picks that do not suit the model fail here, before any work."""
         positions = range(len(self.plan))
         for part in {item.part for item in self.plan}:  # Those likely to give the most rows.
             own = [index for index in positions if self.plan[index].part == part]
             self._prepared(max(own, key=lambda index: len(self.plan[index].task.encode())))
             self._prepared(max(own, key=lambda index: len(self.plan[index].pick.steps)))
-        examples = [self._prepared(index) for index in evenly_spaced(positions, _SIZE_PROBES)]
+        examples = [self._prepared(index) for index in evenly_spaced(positions, _SIZE_EXAMPLES)]
         if self.content in ("inputs", "observations"):
             return [self.producer(Runtime()).prepare(range(1)).inputs[0].sample]
         return examples
@@ -130,7 +130,7 @@ class Job:
         return float(np.mean(sizes)) * len(self.plan)
 
     @cached_property
-    def rows_hash(self) -> str:
+    def samples_hash(self) -> str:
         """A hash of what determines the samples, but for how their embeddings are computed."""
         plugins: list[type] = [type(self.model), type(self.sampler)]
         plugins += [type(feed.dataset) for feed in self.feeds]
@@ -145,10 +145,11 @@ class Job:
             self.settings.seed,
         )
 
-    def recipe(self, runtime: Runtime) -> str:
+    def content_hash(self, runtime: Runtime) -> str:
+        """A hash of all that determines the stored samples. A set records it as `recipe`."""
         computed = [runtime.device.split(":")[0], runtime.dtype, runtime.batch_size]
         stored = [fingerprint_code(type(self.format)), self.format.options.identity()]
-        return fingerprint(self.rows_hash, self.content, computed, stored)
+        return fingerprint(self.samples_hash, self.content, computed, stored)
 
     @staticmethod
     def _dataset_identity(usable: UsableEpisodes) -> list[Any]:

@@ -10,7 +10,7 @@ from calib.base.errors import CalibError
 from calib.base.spacing import evenly_spaced
 from calib.contracts.format import Place
 from calib.files.fingerprints import fingerprint
-from calib.job.findings import rows_by_kind
+from calib.job.findings import tokens_by_kind
 from calib.report.advice import advise
 from calib.report.set_report import SAMPLES_PICTURED, SetReport, thumbnails_in
 from calib.sets.calibration_set import CalibrationSet
@@ -53,7 +53,7 @@ def merge(
         pages = (source.place.file(REPORT) for source in sources)
         pictured = [found for page in pages if page.is_file() for found in thumbnails_in(page)]
         thumbnails = evenly_spaced(pictured, SAMPLES_PICTURED)
-        report = SetReport(name, origin, frames, _rows_by_kind(sources), thumbnails)
+        report = SetReport(name, origin, frames, _tokens_by_kind(sources), thumbnails)
         attachments[REPORT] = report.html().encode()
     place, format_name = Place(folder, name, len(rows)), format_name or first.record.set.format
     return rewrite(sources, place, format_name, overwrite, frames, origin, attachments)
@@ -78,9 +78,9 @@ def _join_datasets(
     return list(joined.values()), rows
 
 
-def _rows_by_kind(sources: Sequence[CalibrationSet]) -> Counter[str]:
+def _tokens_by_kind(sources: Sequence[CalibrationSet]) -> Counter[str]:
     total: Counter[str] = Counter()
     for source in sources:
         for index in range(len(source) if source.content == "embeddings" else 0):
-            total.update(rows_by_kind(source.stored(index)))
+            total.update(tokens_by_kind(source.stored(index)))
     return total

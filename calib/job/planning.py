@@ -1,12 +1,11 @@
 """From datasets and a sampler to the ordered picks, with a record of all that was left out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import overload
 
-from calib.base.errors import CalibError, DamagedEpisodeError
+from calib.base.errors import CalibError
 from calib.base.notices import recording, warn
 from calib.base.terminal import progress
 from calib.contracts.episodes import Signals
@@ -26,7 +25,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedPick:
     """A pick, the position of its dataset in the job, and its instruction."""
 
     part: int
@@ -86,22 +85,15 @@ class UsableEpisodes:
         ]
 
     def _trajectory(self, episode: int) -> Signals:
-        try:
+        with self.feed.dataset.tolerating(self.damage):
             return self.feed.dataset.trajectory(episode)
-        except DamagedEpisodeError as error:
-            self._drop(episode, error)
-            raise _PlanAgainError from error
-
-    def _drop(self, episode: int, error: DamagedEpisodeError) -> None:
-        if self.feed.dataset.options.on_error == "fail":
-            raise error
         self.left_out[_DAMAGED].append(episode)
-        self.damage.append(error.args[0].removeprefix(f"{self.feed.dataset.source.label}: "))
+        raise _PlanAgainError
 
     def read(self, episode: int, picks: Sequence[Pick], seed: int) -> list[tuple[Pick, str]] | None:
         """Each pick with its instruction; None if the episode turns out damaged and is dropped."""
         dataset = self.feed.dataset
-        try:
+        with dataset.tolerating(self.damage):
             signals = dataset.trajectory(episode)
             moments = [Moment(pick, signals, seed) for pick in picks]
             if dataset.options.on_error == "skip":  # The plan is fixed once the work starts.
@@ -113,10 +105,9 @@ class UsableEpisodes:
                 idle_steps=list(listed.idle),
                 fingerprint=dataset.episode_fingerprint(episode),
             )
-        except DamagedEpisodeError as error:
-            self._drop(episode, error)
-            return None
-        return [(moment.pick, moment.task) for moment in moments]
+            return [(moment.pick, moment.task) for moment in moments]
+        self.left_out[_DAMAGED].append(episode)
+        return None
 
     def _try_decoding(self, episode: int, moments: Sequence[Moment]) -> None:
         for camera, step in sorted({view for m in moments for view in self.feed.views(m)}):
@@ -130,7 +121,7 @@ class _PlanAgainError(Exception):
     """An episode was found damaged and left out, so another takes its place."""
 
 
-class Plan(Sequence[Planned]):
+class Plan(list[PlannedPick]):
     """What a sampler picks of some datasets for one model. It needs no weights and no set."""
 
     def __init__(
@@ -144,22 +135,9 @@ class Plan(Sequence[Planned]):
         self.feeds, self.seed = list(feeds), seed
         pairs = zip(feeds, quotas or [None] * len(feeds), strict=True)
         self.usable = [UsableEpisodes(feed, quota) for feed, quota in pairs]
-        self._items = _make_plan(self.usable, sampler, seed)
+        super().__init__(_make_plan(self.usable, sampler, seed))
 
-    def __len__(self) -> int:
-        return len(self._items)
-
-    @overload
-    def __getitem__(self, index: int) -> Planned: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Planned]: ...
-    def __getitem__(self, index: int | slice) -> Planned | list[Planned]:
-        return self._items[index]
-
-    def __iter__(self) -> Iterator[Planned]:
-        return iter(self._items)
-
-    def moment(self, item: Planned) -> Moment:
+    def moment(self, item: PlannedPick) -> Moment:
         signals = self.feeds[item.part].dataset.trajectory(item.pick.episode)
         return Moment(item.pick, signals, self.seed)
 
@@ -175,7 +153,7 @@ class Plan(Sequence[Planned]):
         return count_tasks((names[item.part], item.task, item.pick.episode) for item in self)
 
 
-def _make_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[Planned]:
+def _make_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[PlannedPick]:
     while True:
         try:
             with recording(quiet=True) as warnings:  # An abandoned attempt's counts are stale.
@@ -187,7 +165,7 @@ def _make_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> 
         return _without_blank_steps(plan, parts)
 
 
-def _try_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[Planned]:
+def _try_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[PlannedPick]:
     chosen = sampler.choose([usable.pool() for usable in parts], seed)
     plan, complete = [], True
     with progress("Planning", sum(map(len, chosen)), "frame") as bar:
@@ -197,14 +175,16 @@ def _try_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> l
             for episode, group in groupby(ordered, key=lambda pick: pick.episode):
                 read = usable.read(episode, list(group), seed)
                 complete &= read is not None
-                plan += [Planned(part, pick, task) for pick, task in read or ()]
+                plan += [PlannedPick(part, pick, task) for pick, task in read or ()]
                 bar.update(len(read or ()))
     if not complete:
         raise _PlanAgainError
     return plan
 
 
-def _without_blank_steps(plan: list[Planned], parts: Sequence[UsableEpisodes]) -> list[Planned]:
+def _without_blank_steps(
+    plan: list[PlannedPick], parts: Sequence[UsableEpisodes]
+) -> list[PlannedPick]:
     """An episode with an instruction may still have steps without one."""
     kept = [item for item in plan if item.task or not parts[item.part].feed.needs_instruction]
     if len(kept) < len(plan):

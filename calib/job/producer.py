@@ -20,7 +20,7 @@ from calib.job.planning import Plan
 from calib.policy.feed import PolicyFeed
 from calib.report.set_report import SAMPLES_PICTURED
 from calib.report.thumbnails import thumbnails
-from calib.sets.observations import as_sample
+from calib.sets.calibration_set import as_sample
 
 
 @dataclass

@@ -44,8 +44,8 @@ def describe_job(
     provenance = Provenance(
         command=job.settings.command,
         config=job.settings.recorded,
-        recipe=job.recipe(runtime),
-        rows=job.rows_hash,
+        recipe=job.content_hash(runtime),
+        rows=job.samples_hash,
         runtime=computed if job.content in COMPUTED else None,
         model=ModelRecord(
             plugin=job.model_plugin,

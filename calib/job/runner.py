@@ -31,7 +31,7 @@ _SECONDS_BETWEEN_REPORTS = 5
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     job: Job
     folder: Path
     size: float
@@ -44,7 +44,7 @@ class Outcome:
     report: SetReport | None = None
 
 
-def run(settings: Settings, tracker: Tracker | None = None) -> Outcome:
+def run(settings: Settings, tracker: Tracker | None = None) -> JobResult:
     with recording() as warnings:
         job = Job(settings)
         with job.executor:
@@ -53,32 +53,32 @@ def run(settings: Settings, tracker: Tracker | None = None) -> Outcome:
             writer = _writer(job, runtime)
             folder, size = writer.place.folder, job.estimated_size(runtime)
             if settings.dry_run:
-                return Outcome(job, folder, size)
+                return JobResult(job, folder, size)
             with writer.opened():
                 if writer.is_up_to_date() or _holds_these_targets(writer, job):
                     samples = open_set(writer.path)
                     for message in samples.record.provenance.warnings:  # Some came of making it.
                         warn(message)
-                    return Outcome(job, folder, size, samples)
+                    return JobResult(job, folder, size, samples)
                 writer.check_target()
                 writer.require_space(size)
                 made = len(job.plan) - writer.draft.done
                 findings, seconds = _produce(job, runtime, writer, tracker or Tracker())
                 report = _finish(job, runtime, writer, findings, warnings)
-    return Outcome(job, folder, size, open_set(writer.path), made, seconds, report)
+    return JobResult(job, folder, size, open_set(writer.path), made, seconds, report)
 
 
 def _writer(job: Job, runtime: Runtime) -> SetWriter:
-    settings, recipe = job.settings, job.recipe(runtime)
+    settings, digest = job.settings, job.content_hash(runtime)
     folder = user_path(settings.output_dir or "outputs")
     if not settings.output_dir or settings.sweep:
-        folder /= f"{settings.name}-{set_id(recipe, settings.format['plugin'], settings.name)}"
+        folder /= f"{settings.name}-{set_id(digest, settings.format['plugin'], settings.name)}"
     place = Place(folder, settings.name, len(job.plan))
     return SetWriter(
         place,
         settings.format,
         job.content,
-        recipe,
+        digest,
         overwrite=settings.overwrite,
         conditions=[library_versions(), job.stamp],
     )
@@ -91,7 +91,7 @@ def _holds_these_targets(writer: SetWriter, job: Job) -> bool:
         existing is not None
         and job.content == "targets"
         and not writer.overwrite
-        and existing.provenance.rows == job.rows_hash
+        and existing.provenance.rows == job.samples_hash
         and (existing.set.content, existing.set.format) == ("embeddings", writer.format_name)
         and not find_damage(writer.path)
     )
@@ -143,7 +143,7 @@ def _gather(findings: Findings, of_slice: Findings) -> None:
 def _finish(
     job: Job, runtime: Runtime, writer: SetWriter, findings: Findings, warnings: list[str]
 ) -> SetReport | None:
-    for message in findings.doubts():
+    for message in findings.final_warnings():
         warn(message)
     datasets = [feed.dataset for feed in job.feeds]
     rows = [
@@ -156,7 +156,10 @@ def _finish(
         surveys = survey_set(rows, datasets, pools, job.sampler)
     origin = describe_job(job, runtime, findings.batch_size, warnings, surveys)
     if surveys:
-        kinds, pictured = findings.counted("rows"), findings.thumbnails
+        kinds, pictured = findings.counted("tokens"), findings.thumbnails
         report = SetReport(job.settings.name, origin, frames, kinds, pictured, datasets, surveys)
     writer.finish(frames, origin, {REPORT: report.html().encode()} if report else {})
     return report
+
+
+Outcome = JobResult

@@ -9,7 +9,7 @@ from calib.base.runtime import DType
 from calib.tracking.options import TrackingOptions
 
 
-class Part(Options):
+class DatasetPart(Options):
     """One dataset of a job."""
 
     dataset: dict[str, Any]
@@ -18,7 +18,7 @@ class Part(Options):
 
 class Settings(Options):
     model: dict[str, Any]
-    parts: list[Part]
+    parts: list[DatasetPart]
     sampler: dict[str, Any]
     format: dict[str, Any]
     executor: dict[str, Any]
@@ -39,3 +39,6 @@ class Settings(Options):
     recorded: dict[str, Any] = Field(default_factory=dict)
     """The keys that bear on the data, as the set and W&B record them."""
     sweep: str | None = None
+
+
+Part = DatasetPart

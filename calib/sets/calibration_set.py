@@ -7,6 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+import numpy as np
+
 from calib.base import limits, registry
 from calib.base.errors import CalibError, DamagedDataError
 from calib.base.notices import warn
@@ -23,8 +25,7 @@ from calib.files.arrays import Array, widened
 from calib.files.checksums import fingerprint_contents
 from calib.files.fingerprints import fingerprint
 from calib.sets.metadata import FRAMES, Metadata
-from calib.sets.observations import as_observation
-from calib.sets.rows import LabelledSample, Rows
+from calib.sets.rows import LabelledSample, Selection
 from calib.sets.verify import find_damage
 
 if TYPE_CHECKING:
@@ -32,8 +33,10 @@ if TYPE_CHECKING:
 
     from calib.contracts.dataset import Dataset
 
+_IMAGES = "images."
 
-class CalibrationSet(Rows):
+
+class CalibrationSet(Selection):
     def __init__(
         self,
         place: Place,
@@ -84,11 +87,12 @@ class CalibrationSet(Rows):
         """Where each sample came from."""
         import pyarrow.parquet as pq
 
-        from calib.sets.frames import unknown_frames
+        from calib.sets.frames import frames_table
 
         with self._reading():
-            if self.metadata_path is None:
-                return unknown_frames(self.record.dataset, self.record.set.storage)
+            if self.metadata_path is None:  # The original script records only lengths.
+                dataset, lengths = self.record.dataset, self.record.set.storage["rows"]
+                return frames_table([{"dataset": dataset, "seq_len": n} for n in lengths])
             frames = pq.ParquetFile(self.place.file(FRAMES)).read()
             if len(frames) != len(self):
                 raise ValueError(f"it has {len(self)} samples and {len(frames)} rows of frames")
@@ -98,8 +102,8 @@ class CalibrationSet(Rows):
         sample = {key: widened(array) for key, array in self.stored(index).items()}
         if "attention_blocks" in sample:
             with self._reading():
-                rows = len(sample["attention_blocks"])
-                limits.require_within(rows, limits.ROWS, f"The length of a sample of {self.name}")
+                tokens = len(sample["attention_blocks"])
+                limits.require_within(tokens, limits.ROWS, f"The length of a sample of {self.name}")
                 sample["attention_allowed"] = attention_allowed(sample["attention_blocks"])
         return LabelledSample(sample, self, self.rows[index])
 
@@ -109,15 +113,17 @@ class CalibrationSet(Rows):
         with self._reading():
             sample = self._reader(position)
         if self.attention and "inputs_embeds" in sample and "attention_blocks" not in sample:
-            rows = len(sample["inputs_embeds"])
-            sample["attention_blocks"] = attention_blocks(self.attention, rows)
+            tokens = len(sample["inputs_embeds"])
+            sample["attention_blocks"] = attention_blocks(self.attention, tokens)
         return sample
 
     def observation(self, index: int) -> Observation:
         """What a policy takes, from a set made with `content=observations`."""
         if self.content != "observations":
             raise CalibError(f"{self.name} holds no observations. Add content=observations.")
-        return as_observation(self.stored(index), self.frames["task"][index].as_py())
+        sample = self.stored(index)
+        images = {k.removeprefix(_IMAGES): a for k, a in sample.items() if k.startswith(_IMAGES)}
+        return Observation(images, sample.get("state"), self.frames["task"][index].as_py())
 
     def labels(self, index: int) -> dict[str, Any]:
         """A sample's row of `frames`, and its number as `row`."""
@@ -223,3 +229,11 @@ class CalibrationSet(Rows):
 def _require_pattern(attention: object) -> None:
     if attention not in (None, *get_args(Attention)):
         raise CalibError(f"attention={attention} is not valid. Use causal or bidirectional.")
+
+
+def as_sample(observation: Observation) -> Sample:
+    """The arrays that a set stores for an observation. Its task goes into the frames table."""
+    sample = {_IMAGES + camera: frames for camera, frames in observation.images.items()}
+    if observation.state is not None:
+        sample["state"] = np.asarray(observation.state, np.float32)
+    return sample

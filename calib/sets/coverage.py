@@ -14,7 +14,6 @@ from calib.base.notices import recording
 from calib.base.spacing import evenly_spaced
 from calib.contracts.dataset import Dataset, Signal
 from calib.contracts.episodes import Signals
-from calib.contracts.filters import EpisodeFilter
 from calib.contracts.sampler import Pool, Sampler
 from calib.files.arrays import Array
 from calib.sets.metadata import Coverage
@@ -27,7 +26,7 @@ SIGNALS: tuple[Signal, ...] = ("state", "action")
 
 
 @dataclass(frozen=True)
-class Dimension:
+class ColumnCoverage:
     """One column of a signal: its values at the dataset's steps, and at the set's."""
 
     name: str
@@ -107,12 +106,12 @@ class Survey:
         steps = np.concatenate([signals.step, *(episode.step for episode in self._whole)])
         return np.asarray(signals.step[:, None] / (steps.std() or 1))
 
-    def _dimensions(self, dataset: Dataset, signal: Signal) -> list[Dimension]:
+    def _dimensions(self, dataset: Dataset, signal: Signal) -> list[ColumnCoverage]:
         names = dataset.names(signal)
         whole, sampled = (_joined(part, signal, len(names)) for part in (self._whole, self._picked))
         if not (len(whole) and len(sampled)):
             return []
-        return [Dimension(*column) for column in zip(names, whole.T, sampled.T, strict=True)]
+        return [ColumnCoverage(*column) for column in zip(names, whole.T, sampled.T, strict=True)]
 
 
 def survey_set(
@@ -124,7 +123,7 @@ def survey_set(
     """`rows` is the frames table. Episodes that the sampler's keys rule out are not missed."""
     passing = [set(range(len(pool.episodes))) for pool in pools]
     if sampler:
-        passing = EpisodeFilter.of(sampler.options).passing([pool.episodes for pool in pools])
+        passing = sampler.options.passing([pool.episodes for pool in pools])
     surveys = []
     for dataset, pool, episodes in zip(datasets, pools, passing, strict=True):
         if sampler and any(pool.usable[episode] for episode in episodes):
@@ -169,3 +168,6 @@ def _joined(episodes: Iterable[Signals], signal: Signal, width: int) -> Array:
     found = (getattr(signals, signal) for signals in episodes)
     alike = [values for values in found if values is not None and values.shape[1] == width]
     return np.concatenate([np.empty((0, width)), *alike])
+
+
+Dimension = ColumnCoverage

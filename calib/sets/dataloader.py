@@ -44,7 +44,8 @@ class Batcher:
         batch = collate(samples, dtype or torch.float32, self.device)
         for key in samples[0] if self.targets else ():
             if key not in _INPUTS:
-                batch[key] = torch.from_numpy(_stacked([s[key] for s in samples])).to(self.device)
+                fill = NO_LABEL if samples[0][key].dtype.kind == "i" else 0
+                batch[key] = _padded([sample[key] for sample in samples], self.device, fill)
         if self.rows:
             batch["row"] = torch.tensor([sample["row"] for sample in given], device=self.device)
         return batch
@@ -56,15 +57,14 @@ class Batcher:
         return sample | {"attention_allowed": attention_allowed(blocks)}
 
 
-def _stacked(arrays: Sequence[Array]) -> Array:
-    """Padded at the end of each axis: ids with `NO_LABEL`, anything else with zero."""
+def _padded(arrays: Sequence[Array], device: torch.device | str, fill: int = 0) -> torch.Tensor:
+    """The arrays as one batch, each padded at the end of every axis."""
     shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
-    kind = arrays[0].dtype
-    stacked = np.full([len(arrays), *shape], NO_LABEL if kind.kind == "i" else 0, kind)
+    batch = np.full([len(arrays), *shape], fill, np.result_type(*{a.dtype for a in arrays}))
     for position, array in enumerate(arrays):
         corner: tuple[int | slice, ...] = (position, *(slice(size) for size in array.shape))
-        stacked[corner] = array
-    return stacked
+        batch[corner] = array
+    return torch.from_numpy(batch).to(device)
 
 
 def collate(
@@ -72,33 +72,22 @@ def collate(
 ) -> dict[str, Any]:
     """Pad on the right. The mask is 2-D for causal samples, and 4-D and additive for others."""
     lengths = [len(sample["inputs_embeds"]) for sample in samples]
-    rows = max(lengths)
-
-    def padded(arrays: Sequence[np.ndarray], *axes: int) -> torch.Tensor:
-        def pad(array: np.ndarray) -> np.ndarray:
-            widths = [(0, 0)] * array.ndim
-            for axis in axes:
-                widths[axis] = (0, rows - array.shape[axis])
-            return np.pad(array, widths)
-
-        return torch.from_numpy(np.stack([pad(array) for array in arrays])).to(device)
-
-    batch: dict[str, Any] = {
-        "inputs_embeds": padded([s["inputs_embeds"] for s in samples], 0).to(dtype)
-    }
+    embeddings = _padded([sample["inputs_embeds"] for sample in samples], device)
+    batch: dict[str, Any] = {"inputs_embeds": embeddings.to(dtype)}
     patterns = [sample["attention_allowed"] for sample in samples]
     if all(np.array_equal(pattern, np.tri(len(pattern), dtype=bool)) for pattern in patterns):
-        batch["attention_mask"] = padded([np.ones(length, np.int64) for length in lengths], 0)
+        batch["attention_mask"] = _padded([np.ones(n, np.int64) for n in lengths], device)
     else:
         # A padding row sees itself, because a row that sees nothing gives NaN.
-        allowed = padded(patterns, 0, 1) | torch.eye(rows, dtype=torch.bool, device=device)
+        allowed = _padded(patterns, device) | torch.eye(max(lengths), device=device).bool()
         mask = torch.zeros(allowed.shape, dtype=dtype, device=device)
         batch["attention_mask"] = mask.masked_fill(~allowed, torch.finfo(dtype).min)[:, None]
     positions = [s.get("position_ids", np.arange(n)) for s, n in zip(samples, lengths, strict=True)]
     if any(not np.array_equal(p, np.arange(p.shape[-1])) for p in positions):
-        batch["position_ids"] = padded(positions, -1).movedim(0, -2)
+        batch["position_ids"] = _padded(positions, device).movedim(0, -2)
     if "deepstack" in samples[0]:
         features = np.concatenate([sample["deepstack"] for sample in samples], axis=1)
         batch["deepstack_visual_embeds"] = list(torch.from_numpy(features).to(device, dtype))
-        batch["visual_pos_masks"] = padded([s["segments"] == Segment.IMAGE for s in samples], 0)
+        is_image = [sample["segments"] == Segment.IMAGE for sample in samples]
+        batch["visual_pos_masks"] = _padded(is_image, device)
     return batch

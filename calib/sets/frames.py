@@ -59,8 +59,3 @@ def count_tasks(episodes: Iterable[tuple[str, str, int | None]]) -> list[tuple[s
     for dataset, task, episode in episodes:
         frames[dataset or "", task or ""].append(episode)
     return [(*key, len(set(found) - {None}), len(found)) for key, found in sorted(frames.items())]
-
-
-def unknown_frames(dataset: str | None, storage: Mapping[str, Any]) -> pa.Table:
-    """The table of a set that records nothing but its samples' lengths."""
-    return frames_table([{"dataset": dataset, "seq_len": rows} for rows in storage["rows"]])

@@ -119,8 +119,8 @@ class Lengths(_Record):
     mean: float
 
     @classmethod
-    def of(cls, rows: Sequence[int]) -> "Lengths":
-        return cls(min=min(rows), max=max(rows), mean=sum(rows) / len(rows))
+    def of(cls, lengths: Sequence[int]) -> "Lengths":
+        return cls(min=min(lengths), max=max(lengths), mean=sum(lengths) / len(lengths))
 
 
 class SetRecord(_Record):
@@ -180,9 +180,9 @@ class Origin:
     """For frames that do not record their episodes. Those of others are counted."""
 
 
-def set_id(recipe: str, format_name: str, name: str) -> str:
+def set_id(content_hash: str, format_name: str, name: str) -> str:
     """The hash of all that determines a set's bytes."""
-    return fingerprint(recipe, format_name, name)[:12]
+    return fingerprint(content_hash, format_name, name)[:12]
 
 
 def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """What a set and any selection from it can do: narrow down, show a row, batch, display."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from html import escape
 from operator import index as as_index
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, overload
 import numpy as np
 
 from calib.base.errors import CalibError, suggest
-from calib.contracts.filters import meant_by, name_tasks
+from calib.contracts.filters import matching
 from calib.contracts.sample import Attention, Sample
 from calib.files.arrays import Array
 from calib.sets.metadata import Metadata
@@ -56,18 +55,21 @@ class LabelledSample(dict[str, Array]):
         return dict, (dict(self),)
 
 
-class Rows(Sequence[Sample]):
-    """Some rows of one set, which are read when they are asked for."""
+class Selection(Sequence[Sample]):
+    """Some samples of one set, read on demand. A whole set is the selection of all of them."""
+
+    def __init__(self, source: WholeSet, rows: Sequence[int]) -> None:
+        self._source, self._rows = source, rows
 
     @property
-    @abstractmethod
     def source(self) -> WholeSet:
         """The whole set."""
+        return self._source
 
     @property
-    @abstractmethod
     def rows(self) -> Sequence[int]:
         """Each sample's number in the whole set."""
+        return self._rows
 
     @property
     def frames(self) -> "pa.Table":
@@ -87,7 +89,7 @@ class Rows(Sequence[Sample]):
     def __getitem__(self, index: slice) -> "SampleList": ...
     @overload
     def __getitem__(self, index: Sequence[int]) -> "Selection": ...
-    def __getitem__(self, index: Any) -> "Sample | Rows":
+    def __getitem__(self, index: Any) -> "Sample | Selection":
         if isinstance(index, slice):
             return SampleList((self[n] for n in range(len(self))[index]), self.source)
         if isinstance(index, str):
@@ -120,15 +122,8 @@ class Rows(Sequence[Sample]):
         values = list(wanted) if is_several else [wanted]
         if label != "task":
             return values.__contains__
-        tasks = [
-            task for task in self.source.frames["task"].unique().to_pylist() if task is not None
-        ]
-        meant: set[str] = set()
-        for pattern in values:
-            if not (found := meant_by(str(pattern), tasks)):
-                raise CalibError(f"{pattern!r} matches no task of the set. {name_tasks(tasks)}")
-            meant.update(found)
-        return meant.__contains__
+        known = self.source.frames["task"].drop_null().unique().to_pylist()
+        return matching(list(map(str, values)), known, "where(task=…)").__contains__
 
     def row(self, index: int, dataset: str | PathLike[str] | None = None) -> dict[str, Any]:
         """A row's labels, with its number as `row` and each camera's upright frame in `pictures`.
@@ -185,33 +180,14 @@ class Rows(Sequence[Sample]):
         )
 
 
-class Selection(Rows):
-    """What a list of rows or `where` gives."""
-
-    def __init__(self, source: WholeSet, rows: Sequence[int]) -> None:
-        self._source, self._rows = source, rows
-
-    @property
-    def source(self) -> WholeSet:
-        return self._source
-
-    @property
-    def rows(self) -> Sequence[int]:
-        return self._rows
-
-
-class SampleList(list[Sample], Rows):
+class SampleList(list[Sample], Selection):
     """What a slice gives: a `list` in every way, whose samples are read already."""
 
-    __getitem__ = Rows.__getitem__
+    __getitem__ = Selection.__getitem__
 
     def __init__(self, samples: Iterable[Sample], source: WholeSet) -> None:
         super().__init__(samples)
         self._source = source
-
-    @property
-    def source(self) -> WholeSet:
-        return self._source
 
     @property
     def rows(self) -> Sequence[int]:
@@ -225,3 +201,6 @@ class SampleList(list[Sample], Rows):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
+
+
+Rows = Selection

@@ -4,11 +4,10 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import recording
 from calib.contracts.dataset import Dataset
-from calib.contracts.detection import detect_format
+from calib.contracts.opening import open_reader
 from calib.sets.metadata import DatasetRecord, Provenance
 
 
@@ -25,10 +24,8 @@ def reopen(
         if not Path(record.location).exists():
             raise CalibError(f"{record.name} is no longer at {record.location}.")
         config["path"] = record.location
-    if config["plugin"] == "auto":
-        config["plugin"] = detect_format(config["path"], config.get("revision"))
     with recording(quiet=True):  # The set has its warnings already.
-        dataset: Dataset = registry.build("dataset", config)
+        dataset = open_reader(config)
         if dataset.index.fingerprint != record.fingerprint:
             raise CalibError(f"{dataset.source.label} is not the data that the set was made from.")
     return dataset

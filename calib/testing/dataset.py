@@ -14,6 +14,7 @@ import numpy as np
 from calib.base.errors import CalibError
 from calib.base.spacing import evenly_spaced
 from calib.contracts.dataset import Dataset, Episode
+from calib.contracts.episodes import first_instruction
 from calib.files.arrays import Array
 from calib.files.source import Folder
 from calib.testing.promises import Subject, require, require_same
@@ -68,7 +69,7 @@ def _check_signals(dataset: Dataset, number: int) -> None:
     dataset.trajectory(number)
     signals, where = dataset.read_signals(episode), episode.origin
     require(np.array_equal(signals.step, range(episode.length)), f"{where}: step is not 0, 1, 2, …")
-    first = next((task for task in signals.task if task.strip()), "")
+    first = first_instruction(signals.task)
     require(first == episode.task, f"{where}: its task is {first!r}, listed as {episode.task!r}")
     for signal in ("state", "action"):
         values, names = getattr(signals, signal), dataset.column_names(signal)

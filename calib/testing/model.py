@@ -2,20 +2,24 @@
 
 import pickle
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from calib.base.notices import recording
 from calib.base.runtime import Runtime
+from calib.contracts.checks import require_sound
 from calib.contracts.dataset import Dataset
 from calib.contracts.engine import answers
 from calib.contracts.model import Feed, Inputs, Model, Moment
+from calib.contracts.observation import Observation
 from calib.contracts.sample import Sample, Segment, sequence_length
 from calib.contracts.sampler import Pick
+from calib.files.arrays import Array
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
-from calib.sets.soundness import require_sound
+from calib.policy.policy import Policy
 from calib.testing.promises import Subject, require, require_same
 
 _ROUNDING = 1e-4  # Of the largest value. A batch of another size is summed in another order.
@@ -29,7 +33,10 @@ def check_model(
     with recording(quiet=True):
         model: Model = subject.plugin.for_datasets(subject.options(), [dataset])
         feed = model.feed(dataset)
-        moments = [Moment(p, feed.dataset.trajectory(p.episode), 0) for p in picks or _two(feed)]
+        moments = [Moment(p, feed.dataset.trajectory(p.episode), 0) for p in picks or _ends(feed)]
+        if isinstance(model, PolicyModel):
+            with subject.promises("`build` gives a Network with `embed`, `prefill` and `step`"):
+                model.network()
         samples = _check_samples(subject, model, feed, moments)
         if isinstance(model, PolicyModel):
             _check_policy(subject, model, model.feed(dataset), moments, samples)
@@ -65,7 +72,7 @@ def _check_samples(
         for inputs, arrays in zip(batch, added, strict=True):
             require_same(embed([inputs])[0], arrays, "a sample made alone", _ROUNDING)
     if model.content == "embeddings":
-        with subject.promises("`inputs_embeds` has a row of `width` for each of `segments`"):
+        with subject.promises("`inputs_embeds` has `width` values for each token of `segments`"):
             for sample in samples:
                 shape = sample["inputs_embeds"].shape
                 wanted = (sequence_length(sample), model.width)
@@ -85,17 +92,17 @@ def _check_policy(
     from calib.nn.engine import TorchEngine
 
     processor, sample = feed.processor, samples[0]
-    with subject.promises("a robot's observation gives the rows that a set holds"):
+    with subject.promises("a robot's observation gives the embeddings that a set holds"):
         observation, noise = feed.observation(moments[0]), sample.get("noise")
         inputs = processor.inputs(observation, noise)
         policy = model.policy(Runtime(), processor, fast=False)
         with torch.no_grad():
-            rows = TorchEngine(policy.network).embeddings([inputs])[0]["inputs_embeds"]
+            embedded = TorchEngine(policy.network).embeddings([inputs])[0]["inputs_embeds"]
         require(np.array_equal(inputs.sample["segments"], sample["segments"]), "`segments` differ")
         # In a set, these may hold an answer, and how much noise it was given.
         asked = ~np.isin(sample["segments"], (Segment.ACTION, Segment.TIME))
-        stored = sample["inputs_embeds"][asked]
-        require_same({"rows": rows[asked]}, {"rows": stored}, "the observation", _ROUNDING)
+        live, stored = ({"inputs_embeds": e[asked]} for e in (embedded, sample["inputs_embeds"]))
+        require_same(live, stored, "the observation", _ROUNDING)
     if processor.answer == "actions":
         with subject.promises("`act` and `recorded` give actions [chunk, action_width]"):
             wanted = (processor.chunk, processor.action_width)
@@ -115,9 +122,27 @@ def _check_policy(
         for part, blocks in network.parts.items():
             weights = [w for block in blocks for w in network.get_submodule(block).parameters()]
             require(not blocks or any(w.grad is not None for w in weights), f"{part} gets none")
+    _check_export(subject, policy, observation, noise)
 
 
-def _two(feed: Feed) -> list[Pick]:
+def _check_export(
+    subject: Subject, policy: Policy, observation: Observation, noise: Array | None
+) -> None:
+    from calib.testing.export import ExportingEngine
+
+    exported = Policy(policy.processor, ExportingEngine(policy.network))
+    longer = replace(observation, task=f"{observation.task} and then wait")
+    for seen, promise in (
+        (observation, "each stage exports with `torch.export`, and then gives the eager answer"),
+        (longer, "the exported stages also take an instruction of another length"),
+    ):
+        with subject.promises(promise):
+            batch = [policy.processor.inputs(seen, noise)]
+            expected, found = (one.answer(batch)[0] for one in (policy, exported))
+            require_same({"the answer": found}, {"the answer": expected}, "the export", _ROUNDING)
+
+
+def _ends(feed: Feed) -> list[Pick]:
     """The first usable step of the dataset, and the last."""
     usable = [(n, feed.usable(episode.steps)) for n, episode in enumerate(feed.dataset.episodes)]
     usable = [(number, steps) for number, steps in usable if steps]

@@ -15,7 +15,7 @@ class ContractError(AssertionError):
     """A plugin broke a promise of its contract. Whatever it raised itself is the cause."""
 
 
-class _UnmetError(Exception):
+class UnmetError(Exception):
     """How a promise was broken."""
 
 
@@ -38,15 +38,15 @@ class Subject:
         broken = f"{self.plugin.__name__} breaks the promise that {promise}:"
         try:
             yield
-        except _UnmetError as error:
-            raise ContractError(f"{broken} {error}.") from None
+        except UnmetError as error:
+            raise ContractError(f"{broken} {error}.") from error.__cause__
         except Exception as error:
             raise ContractError(f"{broken} {type(error).__name__}: {first_line(error)}") from error
 
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise _UnmetError(otherwise)
+        raise UnmetError(otherwise)
 
 
 def require_same(

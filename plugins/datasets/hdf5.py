@@ -12,11 +12,13 @@ from typing import Any, Literal
 import h5py
 import numpy as np
 
+from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError, shortlist
 from calib.contracts.damage import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions, Signal
 from calib.contracts.episodes import Episode, Index, Signals
 from calib.files.arrays import Array
+from calib.files.cache import Recent
 from calib.files.fingerprints import fingerprint
 from calib.files.source import Source
 from calib.plugins.datasets.columns import (
@@ -26,7 +28,6 @@ from calib.plugins.datasets.columns import (
     part_names,
     require_keys,
 )
-from calib.plugins.datasets.hdf5_files import Hdf5Files, read_array
 from calib.plugins.datasets.images import UNREAD_CAMERAS, is_camera_view, require_image_size
 
 _LIBERO_STATE = ["obs/ee_states", "obs/gripper_states"]
@@ -47,6 +48,51 @@ class Hdf5Options(DatasetOptions):
     pairing: Literal["stored", "next"] = "stored"
 
 
+class Hdf5Files:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._open: Recent[h5py.File] = Recent(4)
+
+    def node(self, name: str, path: str) -> Any:
+        """HDF5 can link to other files in three ways, and none of them is followed."""
+        node = self._open.get(name, lambda: h5py.File(self._source.path(name), "r", locking=False))
+        for key in filter(None, path.split("/")):
+            if (link := node.get(key, getlink=True)) is None:
+                raise DamagedDataError(f"/{path} is missing.")
+            is_link = not isinstance(link, h5py.HardLink)
+            node = node if is_link else node[key]
+            if is_link or getattr(node, "external", None) or getattr(node, "is_virtual", False):
+                raise CalibError(
+                    f"/{path} in {name} is a link, which could lead outside the dataset's folder. "
+                    "Store the data itself, for example with h5repack."
+                )
+        return node
+
+    def layout(self, name: str) -> Literal["demos", "aloha", "other"]:
+        """A file that cannot be read counts as one of demos, and reading it says what is wrong."""
+        try:
+            with parsing(name):
+                keys = list(self.node(name, ""))
+                if "data" not in keys:
+                    return "aloha" if "observations" in keys and "action" in keys else "other"
+                data = self.node(name, "data")
+                if not isinstance(data, h5py.Group):
+                    return "other"
+                demos = (self._is_demo(name, key) for key in data)
+                return "demos" if not len(data) or any(demos) else "other"
+        except (OSError, DamagedDataError):
+            return "demos"
+
+    def _is_demo(self, name: str, key: str) -> bool:
+        node = self.node(name, f"data/{key}")
+        return isinstance(node, h5py.Group) and ("demo" in key or "actions" in list(node))
+
+
+def read_array(array: h5py.Dataset) -> Array:
+    limits.require_within(array.nbytes, limits.DECOMPRESSED_BYTES, f"The size of {array.name}")
+    return np.asarray(array[()])
+
+
 class Hdf5(Dataset):
     """An episode's address is its file and its demo. A split is one of robomimic's masks."""
 
@@ -59,6 +105,7 @@ class Hdf5(Dataset):
             raise CalibError(f"{self.source.label} holds no .hdf5 file. Correct dataset.path.")
         self._store = Hdf5Files(self.source)
         self.name, self.split = self.name.removesuffix(".hdf5"), options.split or "all"
+        self.split_names = ["all"]
 
     @staticmethod
     def recognises(source: Source) -> bool:
@@ -99,7 +146,7 @@ class Hdf5(Dataset):
 
     @parsing("the demo")
     def _scan_demo(self, name: str, demo: str, index: Index) -> None:
-        data, actions = self._node(name, "data"), self._actions(name, demo)
+        data, actions = self._store.node(name, "data"), self._actions(name, demo)
         arrays = self._arrays(name, demo)
         state = _usual_state(arrays)
         is_libero = _is_libero(arrays)
@@ -120,13 +167,13 @@ class Hdf5(Dataset):
             )
         if rate != index.fps:
             index.fps = None  # The files differ, so each episode gets its times from its own.
-        counted = self._node(name, f"data/{demo}").attrs.get("num_samples", len(actions))
+        counted = self._store.node(name, f"data/{demo}").attrs.get("num_samples", len(actions))
         if int(counted) != len(actions):
             index.warnings.append(f"Demos of {name} have other lengths than their num_samples.")
         _note_cameras(arrays, self.options.named_cameras, index)
         task = (
             (_task_from_file_name(name) if is_libero else "")
-            or _attribute(self._node(name, f"data/{demo}"), "ep_meta").get("lang")
+            or _attribute(self._store.node(name, f"data/{demo}"), "ep_meta").get("lang")
             or _attribute(data, "problem_info").get("language_instruction", "")
         )
         idle = set(idle_steps(actions) if self.options.drop_idle else ())
@@ -164,7 +211,7 @@ class Hdf5(Dataset):
     @parsing("the demo")
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
         name, demo = map(str, episode.address)
-        frames = self._node(name, f"data/{demo}/obs/{camera}")
+        frames = self._store.node(name, f"data/{demo}/obs/{camera}")
         if len(frames) != episode.length:
             raise DamagedDataError(f"it has {len(frames)} frames for {episode.length} steps.")
         require_image_size(*frames.shape[1:3])
@@ -177,25 +224,22 @@ class Hdf5(Dataset):
             return part_names({key: math.prod(arrays[key].shape[1:]) for key in keys})
         return []
 
-    def every_split(self) -> list["Hdf5"]:
-        return [self.with_split("all")]
-
     @parsing("the file")
     def _demos(self, name: str, index: Index) -> list[str]:
-        file, data = self._node(name, ""), self._node(name, "data")
+        file, data = self._store.node(name, ""), self._store.node(name, "data")
         demos = in_number_order(data)
         if (counted := int(data.attrs.get("num_demos", 0))) > len(demos):
             index.missing.append(f"{counted - len(demos)} of the {counted} demos of {name}")
-        masks = list(self._node(name, "mask")) if "mask" in file else ["train"]
+        masks = list(self._store.node(name, "mask")) if "mask" in file else ["train"]
         if self.split == "all" or (self.choose_split([*masks, "all"]) and "mask" not in file):
             return demos
-        listed = set(map(_text, read_array(self._node(name, f"mask/{self.split}"))))
+        listed = set(map(_text, read_array(self._store.node(name, f"mask/{self.split}"))))
         if absent := listed.difference(demos):
             index.notes.append(f"The mask of {name} also names {len(absent)} demos that it lacks.")
         return [demo for demo in demos if demo in listed]
 
     def _rate(self, name: str, arrays: Collection[str]) -> float | None:
-        stated = _attribute(self._node(name, "data"), "env_args").get("env_kwargs", {})
+        stated = _attribute(self._store.node(name, "data"), "env_args").get("env_kwargs", {})
         return (
             float(stated.get("control_freq") or (_LIBERO_FPS if _is_libero(arrays) else 0)) or None
         )
@@ -213,14 +257,11 @@ class Hdf5(Dataset):
         return np.vstack([actions[1:], actions[-1:]]) if self.options.pairing == "next" else actions
 
     def _arrays(self, name: str, demo: str) -> dict[str, h5py.Dataset]:
-        group = self._node(name, f"data/{demo}")
-        observed = self._node(name, f"data/{demo}/obs") if "obs" in group else ()
+        group = self._store.node(name, f"data/{demo}")
+        observed = self._store.node(name, f"data/{demo}/obs") if "obs" in group else ()
         keys = [*group, *(f"obs/{key}" for key in observed)]
-        nodes = {key: self._node(name, f"data/{demo}/{key}") for key in keys}
+        nodes = {key: self._store.node(name, f"data/{demo}/{key}") for key in keys}
         return {key: node for key, node in nodes.items() if isinstance(node, h5py.Dataset)}
-
-    def _node(self, name: str, path: str) -> Any:
-        return self._store.node(name, path)
 
 
 def idle_steps(actions: Array) -> list[int]:

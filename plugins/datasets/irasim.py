@@ -4,12 +4,11 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from calib.base.errors import CalibError, DamagedDataError, shortlist
-from calib.base.terminal import progress
 from calib.contracts.damage import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions
 from calib.contracts.episodes import Episode, Index, Signals
@@ -44,8 +43,8 @@ class IRASim(Dataset):
                 f"The annotations of {self.source.label} have no states, actions or videos, so it "
                 "is not in IRASim's layout. docs/datasets.md shows what each format holds."
             )
-        self._splits = sorted({name.split("/")[1] for name in names})
-        self.split = self.choose_split(self._splits)
+        self.split_names = sorted({name.split("/")[1] for name in names})
+        self.split = self.choose_split(self.split_names)
         # Sorted as text, 10.json before 2.json, which is the order that Cosmos uses.
         self._names = [name for name in names if name.split("/")[1] == self.split]
         self._videos: Recent[Video] = Recent(6)
@@ -57,7 +56,7 @@ class IRASim(Dataset):
     def files(self) -> list[Path]:
         local = self.source.commit is None
         videos = [n for n in self.source.walk("videos") if local and n.endswith(".mp4")]
-        others = set(self._splits) - {self.split}
+        others = set(self.split_names) - {self.split}
         own = [name for name in videos if name.split("/")[1] not in others]
         texts = [name for name in map(_embedding_name, self._names) if self.source.has(name)]
         return [self.source.path(name) for name in (*self._names, *own, *texts)]
@@ -69,16 +68,14 @@ class IRASim(Dataset):
     def scan(self) -> Index:
         index, found = Index(), []
         motions: dict[int | str, dict[str, str]] = defaultdict(dict)
-        with progress(f"Indexing {self.name}", len(self._names), "episode") as bar:
-            for name in self._names:
-                with self.tolerating(index.damaged), self.reading(name):
-                    annotation = read_json(self.source.path(name))
-                    if episode := self._episode(name, annotation, index):
-                        found.append(episode)
-                        motion = fingerprint(_timed(annotation))
-                        for video in filter(None, episode.address[1:]):
-                            motions[video].setdefault(motion, name)
-                bar.update()
+        for name in self.with_progress(self._names, "episode"):
+            with self.tolerating(index.damaged), self.reading(name):
+                annotation = read_json(self.source.path(name))
+                if episode := self._episode(name, annotation, index):
+                    found.append(episode)
+                    motion = fingerprint(_timed(annotation))
+                    for video in filter(None, episode.address[1:]):
+                        motions[video].setdefault(motion, name)
         for episode in found:
             with self.tolerating(index.damaged), self.reading(episode.origin):
                 # Copies of an episode, with other words, may share its video.
@@ -154,9 +151,6 @@ class IRASim(Dataset):
             stored = load_pickle(self.source.path(name))
             with parsing("the pickle"):
                 return numbers(stored[0] if isinstance(stored, list) else stored)
-
-    def every_split(self) -> list[Self]:
-        return [self.with_split(split) for split in self._splits]
 
 
 def _annotations(source: Source) -> list[str]:

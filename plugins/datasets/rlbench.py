@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from calib.base.errors import CalibError, DamagedDataError
-from calib.base.terminal import progress
 from calib.contracts.damage import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions, Signal
 from calib.contracts.episodes import Episode, Index, Signals
@@ -73,12 +72,10 @@ class RLBench(Dataset):
             cameras=list(self._first_pictures()), convention="rlbench", fps=_SIMULATOR_FPS
         )
         index.missing = [posixpath.join(folder, _STEPS) for folder in self._without_steps()]
-        with progress(f"Indexing {self.name}", len(self._folders), "episode") as bar:
-            for folder in self._folders:
-                with self.tolerating(index.damaged), self.reading(folder):
-                    length = len(self._observations(folder))
-                    index.episodes.append(Episode(self._task(folder), length, folder, (folder,)))
-                bar.update()
+        for folder in self.with_progress(self._folders, "episode"):
+            with self.tolerating(index.damaged), self.reading(folder):
+                length = len(self._observations(folder))
+                index.episodes.append(Episode(self._task(folder), length, folder, (folder,)))
         return index
 
     @parsing(_STEPS)

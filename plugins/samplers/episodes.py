@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -12,10 +11,10 @@ from pydantic import BeforeValidator, NonNegativeInt
 from calib.base.errors import CalibError, shortlist
 from calib.base.notices import log, warn
 from calib.base.options import ALL, Count, Options
-from calib.base.spacing import evenly_spaced as evenly
+from calib.base.spacing import evenly_spaced
 from calib.contracts.filters import EpisodeFilter
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.plugins.samplers.frames import Dealer, deal
+from calib.plugins.samplers.frames import Dealer, deal, shuffled_by_task
 
 DEFAULT_EPISODES = 10
 _HOLDOUT_EVERY = 5
@@ -39,7 +38,7 @@ class EpisodeOptions(SplitOptions):
     frames_per_episode: Count = ALL
 
     def identity(self) -> dict[str, Any]:
-        overruled = ("episodes", "frames_per_episode") if EpisodeOptions.of(self).frames else ()
+        overruled = ("episodes", "frames_per_episode") if self.frames else ()
         return {key: value for key, value in super().identity().items() if key not in overruled}
 
 
@@ -59,19 +58,16 @@ class EpisodeSampler(Sampler):
         return episodes
 
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
-        if frames := EpisodeOptions.of(self.options).frames:
+        if frames := self.options.frames:
             return self._by_frames(pools, frames, seed)
         total = self.options.episodes
-        if total is None and EpisodeFilter.of(self.options).only_episodes:
+        if total is None and self.options.only_episodes:
             total = ALL
         counts = shares(pools, total)
         return [self._by_episodes(*pair, seed) for pair in zip(pools, counts, strict=True)]
 
     def _by_frames(self, pools: Sequence[Pool], frames: int, seed: int) -> list[list[Pick]]:
-        dealers = [
-            Dealer(pool, self.open_to(pool), partial(self._picks_of, pool, seed), seed)
-            for pool in pools
-        ]
+        dealers = [Dealer(pool, self.open_to(pool), self.picks, seed) for pool in pools]
         plans = deal(dealers, _weights(pools), None if frames == ALL else frames)
         if (found := sum(map(len, plans))) < frames:
             said = shortage(frames, "frames", pools, found, self.options)
@@ -84,31 +80,26 @@ class EpisodeSampler(Sampler):
         episodes, options = self.open_to(pool), self.options
         if count > len(episodes):
             # A holdout is meant to be small, and a filter need not leave the default number.
-            is_expected = (options.part == "holdout" and count <= len(pool.episodes)) or (
-                options.episodes is None and EpisodeFilter.of(options).given()
-            )
-            say = log.info if is_expected else warn
+            is_holdout = options.part == "holdout" and count <= len(pool.episodes)
+            say = log.info if is_holdout or (options.episodes is None and options.given()) else warn
             say(shortage(count, "episodes", [pool], len(episodes), options))
         offered = (self.picks(pool, e, seed) for e in balanced(pool, episodes, count, seed))
-        return [p for picks in offered for p in evenly(picks, options.frames_per_episode)]
+        return [p for picks in offered for p in evenly_spaced(picks, options.frames_per_episode)]
 
     def open_to(self, pool: Pool) -> list[int]:
         return self.fitting(pool, candidates(pool, self.options))
-
-    def _picks_of(self, pool: Pool, seed: int, episode: int) -> Sequence[Pick]:
-        return self.picks(pool, episode, seed)
 
 
 def shortage(
     asked: int, unit: str, pools: Sequence[Pool], found: int, options: SplitOptions
 ) -> str:
     """Says that fewer exist than were asked for, and what was counted."""
-    one, part = len(pools) == 1, _PARTS.get(options.part)
-    if part:
+    one = len(pools) == 1
+    if part := _PARTS.get(options.part):
         has = f"its {part} has" if one else f"their {part}s have"
     else:
         has = "it has" if one else "they have"
-    filters = EpisodeFilter.of(options).given()
+    filters = options.given()
     return (
         f"{asked} {unit} were asked of {shortlist(pool.name for pool in pools)}; {has} {found} "
         f"to choose from{f' with {filters}' if filters else ''}, so all are used."
@@ -122,7 +113,7 @@ def candidates(pool: Pool, options: SplitOptions) -> list[int]:
         held = holdout([episode.task for episode in pool.episodes], options.split_seed)
         found = [episode for episode in found if (episode in held) == (options.part == "holdout")]
     if not found:
-        filters = EpisodeFilter.of(options).given()
+        filters = options.given()
         raise CalibError(
             f"sampler.part={options.part}{f' with {filters}' if filters else ''} leaves no usable "
             f"episode of {pool.name}, which has {len(pool.episodes)}. Use sampler.part=all, or "
@@ -145,9 +136,8 @@ def balanced(pool: Pool, episodes: Sequence[int], count: int, seed: int) -> list
     """Deal episodes to the tasks in rounds. A task that runs out drops from later rounds."""
     if count == ALL or count >= len(episodes):
         return list(episodes)
-    random, by_task = np.random.default_rng(seed), defaultdict(list)
-    for episode in random.permutation(episodes).tolist():
-        by_task[pool.episodes[episode].task].append(episode)
+    random = np.random.default_rng(seed)
+    by_task = shuffled_by_task(pool, episodes, random)
     turns = dict(zip(sorted(by_task), random.permutation(len(by_task)).tolist(), strict=True))
     dealt = sorted(
         (round_, turns[task], episode)

@@ -13,21 +13,19 @@ from calib.base.notices import log
 from calib.contracts.sampler import Pick, Pool
 
 T = TypeVar("T")
+Offer = Callable[[Pool, int, int], Sequence[Pick]]  # As `EpisodeSampler.picks`.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples, modulo 1, are spread evenly however many are taken.
 
 
 class Dealer:
     """Hands out one pool's picks singly. It reads an episode only when its turn comes."""
 
-    def __init__(
-        self, pool: Pool, episodes: Sequence[int], offer: Callable[[int], Sequence[Pick]], seed: int
-    ) -> None:
-        self._pool, self._offer = pool, offer
+    def __init__(self, pool: Pool, episodes: Sequence[int], offer: Offer, seed: int) -> None:
+        self._pool, self._offer, self._seed = pool, offer, seed
         self._offered: dict[int, dict[bool, list[Pick]]] = {}
         self._taken: Counter[tuple[int, bool]] = Counter()
-        random, by_task = np.random.default_rng(seed), defaultdict(list)
-        for episode in random.permutation(episodes).tolist():
-            by_task[pool.episodes[episode].task].append(episode)
+        random = np.random.default_rng(seed)
+        by_task = shuffled_by_task(pool, episodes, random)
         self._tasks = [by_task[task] for task in sorted(by_task)]
         random.shuffle(self._tasks)
         # Or every episode would be seen at the same point of its motion.
@@ -74,7 +72,7 @@ class Dealer:
         if episode not in self._offered:
             first, last = self._pool.usable[episode][0], self._pool.episodes[episode].steps[-1]
             self._offered[episode] = {True: [], False: []}
-            for pick in instructed(self._pool, self._offer(episode)):
+            for pick in instructed(self._pool, self._offer(self._pool, episode, self._seed)):
                 self._offered[episode][first < pick.step and pick.steps[-1] < last].append(pick)
         yield from [(episode, is_inner)] * len(self._offered[episode][is_inner])
 
@@ -96,6 +94,15 @@ def in_turns(sources: Sequence[Iterator[T]], weights: Sequence[int] = ()) -> Ite
         for item in islice(sources[index], 1):
             yield item
             heapq.heappush(due, ((2 * taken + 3) / weights[index], index, taken + 1))
+
+
+def shuffled_by_task(
+    pool: Pool, episodes: Sequence[int], random: np.random.Generator
+) -> dict[str, list[int]]:
+    by_task = defaultdict(list)
+    for episode in random.permutation(episodes).tolist():
+        by_task[pool.episodes[episode].task].append(episode)
+    return by_task
 
 
 def instructed(pool: Pool, picks: Sequence[Pick]) -> list[Pick]:

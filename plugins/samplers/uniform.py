@@ -12,9 +12,11 @@ from calib.contracts.sampler import Pick, Pool, Sampler
 from calib.plugins.samplers.episodes import SplitOptions, candidates, shares, shortage
 from calib.plugins.samplers.frames import instructed
 
+_DEFAULT_FRAMES = 160
+
 
 class UniformOptions(SplitOptions):
-    frames: Count = 160
+    frames: Count | None = _DEFAULT_FRAMES
 
 
 class Uniform(Sampler):
@@ -24,8 +26,8 @@ class Uniform(Sampler):
         return candidates(pool, self.options)
 
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
-        plans = []
-        for pool, count in zip(pools, shares(pools, self.options.frames), strict=True):
+        plans, counts = [], shares(pools, self.options.frames or _DEFAULT_FRAMES)
+        for pool, count in zip(pools, counts, strict=True):
             episodes = self.open_to(pool)
             picks = _spread(pool, episodes, count, seed)
             if count != ALL:

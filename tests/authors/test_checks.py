@@ -79,6 +79,9 @@ READER = "    def reader("
 PLAN = "    def plan(self, pools, seed):\n        return {}\n\n" + PICKS
 FINISH = "    def finish(self, place, frames, metadata):\n        {}\n\n" + READER
 SAVE = "save(path, **sample)"
+IS_EXPORTING = "__import__('torch').compiler.is_exporting()"
+STEP = "        actions = self.action_head("
+EMBED = "        state = inputs["
 FAULTS = [
     ("dataset", "origin=name", "origin=name, checksum=str(np.random.rand())", "same ones each"),
     ("dataset", "[self.source.path(name) for", "[name for", "files that exist"),
@@ -123,7 +126,7 @@ FAULTS = [
     ("model", "np.float32(255)", "np.float32('nan')", "finite NumPy arrays"),
     ("model", "np.float32(255)", "np.float32(len(batch))", "on its batch"),
     ("model", "return 3", "return 4", "(16, 3), not (16, 4)"),
-    ("policy", "rows(moment.task,", "rows(moment.task.upper(),", "rows that a set holds"),
+    ("policy", "rows(moment.task,", "rows(moment.task.upper(),", "embeddings that a set holds"),
     ("policy", "self.processor.chunk)", "1)", "`recorded` gave (1, 3)"),
     ("network", "(hidden[-1:])", "(hidden[-1:] * len(self.use))", "replaying"),
     (
@@ -132,6 +135,11 @@ FAULTS = [
         "self.patch_proj(patches).detach()",
         "vision gets none",
     ),
+    ("network", STEP, f"        bool(context['hidden'].sum() > 0)\n{STEP}", "`step` fails"),
+    ("network", "/ 255", f"/ (255 + 99 * {IS_EXPORTING})", "the eager answer"),
+    ("network", EMBED, f"        int(inputs['segments'].shape[1])\n{EMBED}", "another length"),
+    ("network", "def step(", "def read_out(", "CHANGELOG.md"),
+    ("network", "from calib", "from calib.nn.decoder import Rows\nfrom calib", "CHANGELOG.md"),
 ]
 
 

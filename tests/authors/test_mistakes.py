@@ -107,20 +107,17 @@ def test_the_command_shows_a_bugs_traceback(place, sweep, job, package, capsys):
     assert_shown_as_a_bug(capsys.readouterr().err, frame, "NameError")
 
 
-def test_a_value_error_in_one_episode_is_damage_and_in_all_a_bug(package, recording):
+def test_a_plain_value_error_is_never_skipped_and_says_how_to_report_damage(package, recording):
     line = "                table = self._table(name)"
     edit(package / "dataset.py", line, f"                int(name[8].replace('1', 'x'))\n{line}")
-    with pytest.raises(CalibError, match=r"episode_1/steps\.csv: invalid literal"):
-        calib.open_dataset(recording)
-    edit(package / "dataset.py", "name[8]", "name")
-    with pytest.raises(ValueError, match="finds no episode"):
-        calib.open_dataset(recording)
+    with pytest.raises(ValueError, match=r"episode_1/steps\.csv.* raise DamagedDataError"):
+        calib.open_dataset(recording, on_error="skip")
 
 
 def test_a_reader_with_plain_options_is_told_of_dataset_options(job, package):
     edit(package / "dataset.py", "import csv\n", "import csv\nfrom calib.base import options\n")
     edit(package / "dataset.py", "(DatasetOptions)", "(options.Options)")
-    with pytest.raises(CalibError, match=r"subclass of calib\.contracts\.dataset\.DatasetOptions"):
+    with pytest.raises(CalibError, match=r"subclass of calib\.plugin\.DatasetOptions"):
         calib.collect(*job)
 
 

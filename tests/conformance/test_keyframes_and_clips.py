@@ -9,7 +9,7 @@ import calib
 from calib.contracts.episodes import Signals
 from calib.plugins.models.bc_lang import next_pose
 from calib.plugins.models.video_clip import VideoClip, VideoClipOptions, motions
-from calib.plugins.samplers import keyframe_discovery as discovery
+from calib.plugins.samplers import keyframe as discovery
 from calib.plugins.samplers.window import Window
 from calib.processing.rotations import to_angles, to_matrix
 from tests.conformance.reference import DATASETS, assert_close, assert_picture, read

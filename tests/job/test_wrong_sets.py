@@ -100,7 +100,7 @@ def test_the_longest_sample_is_refused_while_planning(collect, monkeypatch, tmp_
     longest = max(collect(*job, "targets_only=true").frames["seq_len"].to_pylist())
     monkeypatch.setattr(limits, "ROWS", longest - 1)
     monkeypatch.delattr(Job, "producer")
-    with pytest.raises(CalibError, match=f"episode 1, .* {longest} rows, and the limit is"):
+    with pytest.raises(CalibError, match=f"episode 1, .* {longest} tokens, and the limit is"):
         collect(*job)
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import json
 import os
 import shutil
 import sys
@@ -84,10 +85,8 @@ def test_a_bug_in_a_subclass_of_calibs_reader(tmp_path):
 
 
 def test_a_bad_value_or_picture_is_damage(reader):
-    dataset = reader(
-        state=lambda n: float("n/a" if n == 1 else n), frame=lambda _: Image.open(__file__)
-    )
-    with pytest.raises(DamagedEpisodeError, match=r"1\.csv: could not convert .*'n/a'"):
+    dataset = reader(state=lambda _: json.loads("n/a"), frame=lambda _: Image.open(__file__))
+    with pytest.raises(DamagedEpisodeError, match=r"1\.csv: Expecting value"):
         dataset.signals(1)
     with pytest.raises(DamagedEpisodeError, match=r"0\.csv, camera front: cannot identify"):
         dataset.images(0, [0], "front")

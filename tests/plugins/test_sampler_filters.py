@@ -11,7 +11,7 @@ from calib import CalibError
 from calib.base import notices
 from calib.base.options import Options
 from calib.contracts.sampler import Pick, Sampler
-from calib.plugins.samplers.episodes import EpisodeOptions, EpisodeSampler
+from calib.plugins.samplers.episodes import EpisodeSampler
 from tests.support import datasets
 from tests.support.pools import SAMPLERS, episode_lists, plan, plans, pool, seeds
 
@@ -132,20 +132,8 @@ class Fixed(EpisodeSampler):
         return [Pick(episode, (self.options.step,))]
 
 
-class OwnKeys(EpisodeOptions):
-    tasks: int = 2
-    frames: int = 4
-
-
-class WithOwnKeys(EpisodeSampler):
-    options: OwnKeys
-
-    def picks(self, pool, episode, seed):
-        return [Pick(episode, (self.options.tasks + self.options.frames,))]
-
-
 def outside(sampler, **keys):
-    inherited = dict.fromkeys(["frames", "tasks", "exclude_tasks", "only_episodes"])
+    inherited = dict.fromkeys(["tasks", "exclude_tasks", "only_episodes"])
     options = sampler.options_class().parse(inherited | keys, "sampler")
     return [(pick.episode, pick.step) for pick in sampler(options).choose([NAMED], 0)[0]]
 
@@ -154,11 +142,6 @@ def test_an_outside_sampler_gains_the_shared_keys():
     assert outside(Bare, tasks="ok*") == [(3, 0), (4, 0)]
     assert outside(Fixed, tasks="ok*", step=5) == [(3, 5), (4, 5)]
     assert len(outside(Fixed, episodes=4)) == len(outside(Fixed, frames=4)) == 4
-
-
-def test_an_outside_samplers_own_keys_keep_their_meaning():
-    assert outside(WithOwnKeys, tasks=1) == [(n, 5) for n in range(6)]
-    assert outside(WithOwnKeys, only_episodes=2) == [(2, 6)]
 
 
 def test_filters_from_the_command_line_and_on_a_replay(collect):
@@ -174,3 +157,7 @@ def test_filters_from_the_command_line_and_on_a_replay(collect):
     assert episodes(*replay, f"sampler.exclude_tasks={datasets.TASKS[0]}")[1] == [4]
     with pytest.raises(CalibError, match=r"No frame of .* passes sampler\.only_episodes"):
         episodes(*replay, "sampler.only_episodes=1")
+
+
+def test_uniform_takes_its_default_for_null_frames():
+    assert len(plan({"plugin": "uniform"}, pool([("task", 200)]), frames=None)) == 160

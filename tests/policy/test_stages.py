@@ -5,12 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from torch.export import Dim
 
 import calib
 from calib.base.runtime import Runtime
-from calib.nn.engine import TorchEngine
 from calib.policy.policy import Policy
+from calib.testing.export import ExportingEngine
 from tests.policy.conftest import BUILDERS
 from tests.support.observations import noise_for, observe
 from tests.support.running import ROOT, succeed
@@ -19,53 +18,11 @@ from tests.support.targets import model_at
 FLOWS = ["smolvla", "pi0", "pi05", "groot", "eo1"]
 
 
-class Stage(torch.nn.Module):
-    def __init__(self, network, name):
-        super().__init__()
-        self.network, self.name = network, name
-
-    def forward(self, tensors):
-        return dict(getattr(self.network, self.name)(tensors))
-
-
-class Exporting(TorchEngine):
-    """Exports each stage at its first call, and from then on runs only the exported program."""
-
-    def __init__(self, network):
-        super().__init__(network)
-        self.programs = {}
-
-    def acting(self):
-        return torch.no_grad()
-
-    def embed(self, inputs):
-        return self._call("embed", inputs)
-
-    def prefill(self, inputs):
-        return self._call("prefill", inputs)
-
-    def step(self, context):
-        return self._call("step", context)
-
-    def _call(self, name, tensors):
-        tensors = {key: tensor.clone() for key, tensor in tensors.items()}
-        if name not in self.programs:
-            fixed = ("pixels", "pictures", "noise", "actions", "states", "slots", "modulations")
-            free = {
-                key: None if key in fixed else dict.fromkeys(range(1, tensor.ndim), Dim.AUTO)
-                for key, tensor in tensors.items()
-            }
-            stage = Stage(self.network, name)
-            program = torch.export.export(stage, (tensors,), dynamic_shapes=(free,))
-            self.programs[name] = program.module()
-        return self.programs[name](tensors)
-
-
 @pytest.mark.parametrize("name", [*BUILDERS, "openvla_oft_film", "openvla_oft_diffusion"])
 def test_the_exported_stages_give_the_eager_actions_for_any_instruction(name, tiny):
     steps = {"num_steps": 2} if name in (*FLOWS, "openvla_oft_diffusion") else {}
     eager = model_at(tiny(name), **steps).policy(Runtime(), fast=False)
-    exported = Policy(eager.processor, Exporting(eager.network))
+    exported = Policy(eager.processor, ExportingEngine(eager.network))
     for seed, task in enumerate(["open the drawer", "push the cup and then open the drawer"]):
         seen, noise = [observe(eager, seed, task)], [noise_for(eager, seed)]
         expected = eager.act_on(seen, noise)[0]

@@ -6,7 +6,7 @@ import pytest
 import calib
 from calib.cli.main import main
 from calib.job.merge import merge
-from calib.sets.coverage import Dimension
+from calib.sets.coverage import ColumnCoverage
 from tests.support import datasets
 
 
@@ -34,8 +34,8 @@ def page(samples):
 
 def test_coverage_counts_the_steps_whose_band_has_a_pick():
     values = np.arange(200.0) ** 3
-    assert Dimension("x", values, values[[0, 1, 55, 199]]).coverage == pytest.approx(3 / 20)
-    assert Dimension("gripper", np.repeat([-1, 1], [70, 30]), np.array([1])).coverage == 0.3
+    assert ColumnCoverage("x", values, values[[0, 1, 55, 199]]).coverage == pytest.approx(3 / 20)
+    assert ColumnCoverage("gripper", np.repeat([-1, 1], [70, 30]), np.array([1])).coverage == 0.3
 
 
 @pytest.mark.parametrize("content", ["embeddings", "observations"])

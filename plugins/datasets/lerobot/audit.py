@@ -3,16 +3,19 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from calib.base.errors import CalibError, shortlist
+from calib.base.errors import CalibError, DamagedDataError, shortlist
 from calib.contracts.episodes import Index
 from calib.files.arrays import Array
+from calib.files.documents import read_json, read_json_lines
+from calib.plugins.datasets.lerobot.data_files import DataFiles
 from calib.plugins.datasets.lerobot.info import INFO, Info
-from calib.plugins.datasets.lerobot.metadata import Metadata
-from calib.plugins.datasets.lerobot.rows import Rows
+from calib.plugins.datasets.lerobot.metadata import MetaFolder
 from calib.plugins.datasets.lerobot.tables import column, scalars
 from calib.plugins.datasets.video import Video
 
@@ -21,9 +24,11 @@ OTHER_TASKS = (
     "The list of episodes gives other tasks than the rows' task_index does, as after a faulty "
     "merge, for {}. The rows' are used, as in LeRobot."
 )
+_WHOLE, _BY_EPISODE = "meta/stats.json", "meta/episodes_stats.jsonl"
+_STATISTICS = ("mean", "std", "min", "max")
 
 
-def audit_tasks(meta: Metadata, index: Index) -> None:
+def audit_tasks(meta: MetaFolder, index: Index) -> None:
     differing = []
     for episode in index.episodes:
         listed = meta.listing.rows[int(episode.address[0])]["tasks"]
@@ -34,10 +39,10 @@ def audit_tasks(meta: Metadata, index: Index) -> None:
         index.warnings.append(OTHER_TASKS.format(shortlist(differing)))
 
 
-def audit_totals(meta: Metadata, rows: Rows, index: Index) -> None:
+def audit_totals(meta: MetaFolder, data: DataFiles, index: Index) -> None:
     """The list of episodes against the totals, and against the data files."""
     listed, info = meta.listing.rows, meta.info
-    unlisted = _stored_episodes(meta, rows) - listed.keys()
+    unlisted = _stored_episodes(meta, data) - listed.keys()
     counted = len(listed) if info.total_episodes is None else info.total_episodes
     is_numbered_in_turn = max(listed, default=0) < counted <= len(listed) + 10**5
     if counted > len(listed) and is_numbered_in_turn:
@@ -52,25 +57,25 @@ def audit_totals(meta: Metadata, rows: Rows, index: Index) -> None:
             index.warnings.append(
                 f"{INFO} counts {info.total_frames} frames, and the listed episodes have {steps}."
             )
-    named = {meta.file_of(row) for row in listed.values()} if rows.unreadable else set()
+    named = {meta.file_of(row) for row in listed.values()} if data.unreadable else set()
     index.missing += [
         f"the episodes of {name} ({reason.rstrip('.')})"
-        for name, reason in rows.unreadable.items()
+        for name, reason in data.unreadable.items()
         if name not in named
     ]
 
 
-def audit_splits(meta: Metadata, splits: Sequence[range], index: Index) -> None:
+def audit_splits(meta: MetaFolder, splits: Sequence[range], index: Index) -> None:
     if outside := [f"episode {n}" for n in meta.listing.rows if not any(n in s for s in splits)]:
         index.warnings.append(f"Left out, being in no split of {INFO}: {shortlist(outside)}.")
 
 
-def _stored_episodes(meta: Metadata, rows: Rows) -> set[int]:
+def _stored_episodes(meta: MetaFolder, data: DataFiles) -> set[int]:
     if not meta.info.is_v3:
-        names = (re.search(r"/episode_(\d{1,15})\.parquet$", name) for name in rows.files)
+        names = (re.search(r"/episode_(\d{1,15})\.parquet$", name) for name in data.files)
         return {int(name[1]) for name in names if name}
-    local = rows.files if meta.source.commit is None else ()
-    return {episode for name in local for episode in rows.contents(name)}
+    local = data.files if meta.source.commit is None else ()
+    return {episode for name in local for episode in data.contents(name)}
 
 
 def audit_widths(info: Info, table: pa.Table, keys: Sequence[str], index: Index) -> None:
@@ -114,3 +119,49 @@ def _even_rate(seconds: Array, counts: Array | None = None) -> float | None:
 
 def _agree(rate: float, other: float) -> bool:
     return math.isclose(rate, other, rel_tol=_RATE_TOLERANCE)
+
+
+def stated_statistics(
+    meta: MetaFolder, keys: Sequence[str], example: Array
+) -> dict[str, list[float]] | None:
+    """The mean, deviation and extremes that the metadata states, if they can be trusted.
+
+    They must count exactly the listed steps, and `example` must lie within their range. Quantiles
+    are never taken, since LeRobot merges them from each episode's and so they are not exact.
+    """
+    with suppress(DamagedDataError, LookupError, TypeError, ValueError):
+        parts = _stated_parts(meta)
+        pooled = np.concatenate([_pooled(parts, key) for key in keys], axis=1)
+        mean, std, low, high = pooled
+        slack = 1e-5 * np.maximum(np.abs(low), np.abs(high))
+        values = np.vstack([example, mean])
+        if np.isfinite(pooled).all() and ((low - slack <= values) & (values <= high + slack)).all():
+            # A spread of 0 in a column that varies is what summing squares in float32 can leave.
+            is_sound = ((std > 0) | (low == high)).all()
+            return dict(zip(_STATISTICS, pooled.tolist(), strict=True)) if is_sound else None
+    return None
+
+
+def _stated_parts(meta: MetaFolder) -> list[tuple[int, Any]]:
+    """Stated statistics, each with the number of steps that they should cover."""
+    lengths = {number: row["length"] for number, row in meta.listing.rows.items()}
+    if not meta.info.is_v3 and meta.source.has(_BY_EPISODE):
+        lines = read_json_lines(meta.source.path(_BY_EPISODE))
+        stated = {line["episode_index"]: line["stats"] for line in lines}
+        return [(length, stated[number]) for number, length in lengths.items()]
+    if not meta.source.has(_WHOLE):
+        raise LookupError(_WHOLE)
+    return [(sum(lengths.values()), read_json(meta.source.path(_WHOLE)))]
+
+
+def _pooled(parts: Sequence[tuple[int, Any]], key: str) -> Array:
+    counts = [count for count, _ in parts]
+    if counts != [np.ravel(stated[key]["count"])[0] for _, stated in parts]:
+        raise ValueError("they were taken over other steps")
+    means, stds, lows, highs = (
+        np.array([np.ravel(stated[key][name]) for _, stated in parts], np.float64)
+        for name in _STATISTICS
+    )
+    mean = np.average(means, 0, counts)
+    variance = np.average(stds**2 + (means - mean) ** 2, 0, counts)
+    return np.stack([mean, np.sqrt(variance), lows.min(axis=0), highs.max(axis=0)])

@@ -17,7 +17,7 @@ import pyarrow as pa
 from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
-from calib.plugins.datasets.lerobot.metadata import Metadata
+from calib.plugins.datasets.lerobot.metadata import MetaFolder
 from calib.plugins.datasets.lerobot.tables import scalars
 from calib.plugins.datasets.video import Video
 
@@ -36,7 +36,7 @@ class Clip:
 class Clips:
     """One camera's."""
 
-    def __init__(self, meta: Metadata, camera: str) -> None:
+    def __init__(self, meta: MetaFolder, camera: str) -> None:
         self._meta, self._camera = meta, camera
         self._videos: Recent[Video] = Recent(2)
         self._shares: Recent[dict[int, range | str]] = Recent(8)

@@ -10,10 +10,9 @@ import pyarrow as pa
 
 from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError
 from calib.base.notices import warn
-from calib.base.terminal import progress
 from calib.contracts.cameras import CameraRig, find_camera, is_named_as_depth
 from calib.contracts.dataset import Dataset, DatasetOptions, Signal
-from calib.contracts.episodes import Episode, Index, Signals
+from calib.contracts.episodes import Episode, Index, Signals, first_instruction
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.source import Source
@@ -21,10 +20,9 @@ from calib.plugins.datasets.columns import joined, part_names, require_keys
 from calib.plugins.datasets.images import decode_rgb
 from calib.plugins.datasets.lerobot import audit
 from calib.plugins.datasets.lerobot.clips import Clips
+from calib.plugins.datasets.lerobot.data_files import DataFiles
 from calib.plugins.datasets.lerobot.info import INFO, read_info
-from calib.plugins.datasets.lerobot.metadata import Metadata, Row
-from calib.plugins.datasets.lerobot.rows import Rows
-from calib.plugins.datasets.lerobot.statistics import stated_statistics
+from calib.plugins.datasets.lerobot.metadata import MetaFolder, Row
 from calib.plugins.datasets.lerobot.tables import column, holds_text, scalars, whole_numbers
 
 _TASK_INDEX = "task_index"
@@ -47,10 +45,10 @@ class LeRobot(Dataset):
             if self.source.commit and options.revision is None:
                 # LeRobot reads the tag of its version, which later uploads may have left behind.
                 self.source = self.source.at_tag(read_info(self.source).codebase_version)
-            self._meta = Metadata(self.source)
+            self._meta = MetaFolder(self.source)
             info = self._info = self._meta.info
-            self._splits = info.splits or {"train": ":"}
-            self.split = self.choose_split(list(self._splits))
+            self.split_names = list(info.splits or ["train"])
+            self.split = self.choose_split(self.split_names)
             self._range = self._range_of(self.split)
             self._keys = {
                 signal: require_keys(given or (), info.numeric_keys(), signal, ["observation."])
@@ -62,7 +60,7 @@ class LeRobot(Dataset):
             }
             self._signal_keys = [*self._keys["state"], *self._keys["action"]]
             info.require_sizes(self._signal_keys)
-        self._rows = Rows(self._meta)
+        self._data = DataFiles(self._meta)
         self._clips = {c: Clips(self._meta, c) for c in self._cameras() if info.is_video(c)}
         self._recent_frames: Recent[Array] = Recent(8)
 
@@ -80,24 +78,22 @@ class LeRobot(Dataset):
         return map(self.source.path, [*self._meta.names, table, *videos])
 
     def scan(self) -> Index:
-        index = Index(fps=self._info.fps, warnings=self._info.doubts())
+        index = Index(fps=self._info.fps, warnings=self._info.warnings())
         listed = self._read_lists(index)
         rig = CameraRig(index.cameras, self.options.cameras)
         needed = [c for c in (rig.in_order() if rig.chosen else index.cameras) if c in self._clips]
-        with progress(f"Indexing {self.name}", len(listed), "episode") as bar:
-            for row in listed:
-                with self.tolerating(index.damaged):
-                    if episode := self._episode(row, [self._clips[c] for c in needed]):
-                        index.episodes.append(episode)
-                    else:
-                        index.missing.append(f"episode {row['episode_index']}")
-                bar.update()
+        for row in self.with_progress(listed, "episode"):
+            with self.tolerating(index.damaged):
+                if episode := self._episode(row, [self._clips[c] for c in needed]):
+                    index.episodes.append(episode)
+                else:
+                    index.missing.append(f"episode {row['episode_index']}")
         with self.reading("data", whole=True):
             if self._task_key == _TASK_INDEX:
                 audit.audit_tasks(self._meta, index)
-            audit.audit_totals(self._meta, self._rows, index)
+            audit.audit_totals(self._meta, self._data, index)
         with suppress(DamagedDataError):  # A bad range stops only those who use its split.
-            audit.audit_splits(self._meta, list(map(self._range_of, self._splits)), index)
+            audit.audit_splits(self._meta, list(map(self._range_of, self.split_names)), index)
         if index.episodes and not self.source.commit:
             # Damage is reported when the episode is read.
             with suppress(DamagedEpisodeError), self.reading(index.episodes[0].origin):
@@ -142,17 +138,15 @@ class LeRobot(Dataset):
         is_doubted = any(split.index.missing or split.index.damaged for split in splits)
         if is_doubted or numbers != list(self._meta.listing.rows):
             return None
-        return stated_statistics(self._meta, self._keys[signal], getattr(self.example(), signal))
-
-    def every_split(self) -> list["LeRobot"]:
-        return [self.with_split(split) for split in self._splits]
+        example = getattr(self.example(), signal)
+        return audit.stated_statistics(self._meta, self._keys[signal], example)
 
     def is_on_disk(self, episode: int) -> bool:
         return self.source.is_on_disk(str(self.episodes[episode].address[1]))
 
     def _range_of(self, split: str) -> range:
         """A lone split often has a wrong range, and can only mean every episode."""
-        text = str(self._splits[split]) if len(self._splits) > 1 else ":"
+        text = str((self._info.splits or {})[split]) if len(self.split_names) > 1 else ":"
         if not (match := re.fullmatch(r" *(\d{0,18}) *: *(\d{0,18}) *", text)):
             raise DamagedDataError(f"the split {split} is {text!r:.40}, and should be like '0:50'.")
         return range(int(match[1] or 0), int(match[2] or 2**62))
@@ -199,10 +193,10 @@ class LeRobot(Dataset):
             has_hint = self._task_key == _TASK_INDEX and len(row["tasks"]) == 1
             if self.source.commit and name and has_hint and length is not None:
                 task = row["tasks"][0]
-            elif name := self._rows.locate(number, name):
-                table = self._checked(number, self._rows.read(number, name, [self._task_key]))
+            elif name := self._data.locate(number, name):
+                table = self._checked(number, self._data.read(number, name, [self._task_key]))
                 tasks, length = self._tasks(number, table), len(table)
-                task = next((text for text in tasks if text.strip()), "")
+                task = first_instruction(tasks)
                 for clips in () if self.source.commit else cameras:
                     if number in clips.crowded:
                         self._match(clips, number, table)
@@ -224,9 +218,9 @@ class LeRobot(Dataset):
 
     def _table(self, episode: Episode, columns: Sequence[str] = ()) -> pa.Table:
         number = int(episode.address[0])
-        if (name := self._rows.locate(number, str(episode.address[1]))) is None:
+        if (name := self._data.locate(number, str(episode.address[1]))) is None:
             raise DamagedDataError("no data file holds its rows.")
-        return self._checked(number, self._rows.read(number, name, columns))
+        return self._checked(number, self._data.read(number, name, columns))
 
     def _checked(self, number: int, table: pa.Table) -> pa.Table:
         if (length := self._meta.listing.rows[number].get("length")) not in (None, len(table)):

@@ -93,7 +93,7 @@ class Info(BaseModel, defer_build=True):
             pixels = math.prod(sorted(self.features[key].sizes)[-2:])
             limits.require_within(pixels, limits.IMAGE_PIXELS, f"The pixel count of {key}")
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Features whose type is not one of LeRobot's, and which would vanish for it."""
         found = []
         for key, feature in self.features.items():

@@ -39,7 +39,7 @@ class Listing:
     """Why other rows could not be read."""
 
 
-class Metadata:
+class MetaFolder:
     def __init__(self, source: Source) -> None:
         self.source, self.info = source, read_info(source)
         usual = _USUAL_V3 if self.info.is_v3 else _USUAL_V2

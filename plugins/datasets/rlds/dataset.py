@@ -5,26 +5,24 @@ import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError, shortlist
-from calib.base.terminal import progress
 from calib.contracts.damage import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions, Signal
-from calib.contracts.episodes import Episode, Index, Signals
+from calib.contracts.episodes import Episode, Index, Signals, first_instruction
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.fingerprints import fingerprint
 from calib.files.source import Source
 from calib.plugins.datasets.columns import joined, part_names, require_keys
 from calib.plugins.datasets.images import UNREAD_CAMERAS
-from calib.plugins.datasets.rlds import folders, usual_keys
+from calib.plugins.datasets.rlds import features, folders
 from calib.plugins.datasets.rlds.example import Example
-from calib.plugins.datasets.rlds.features import read_step_features
 from calib.plugins.datasets.rlds.records import CONTAINERS
 
 
@@ -43,20 +41,20 @@ class RLDS(Dataset):
         names = [name for name in (options.name, *aliases) if name]
         self._folder, folder_name = folders.find_dataset(self.source, names)
         self.name = options.name if options.name and "*" not in options.name else folder_name
-        container, self._splits = folders.read_splits(self.source, self._folder)
+        container, self._shards_by_split = folders.read_splits(self.source, self._folder)
         if container not in CONTAINERS:
             raise CalibError(f"{self.name} is stored as {container}. Rebuild it as tfrecord.")
         self._container = CONTAINERS[container]
-        self.split = self.choose_split(list(self._splits))
-        self._shards = self._splits[self.split]
-        self.features = read_step_features(self._path(folders.FEATURES))
+        self.split_names = list(self._shards_by_split)
+        self.split = self.choose_split(self.split_names)
+        self._shards = self._shards_by_split[self.split]
+        self.features = features.read_step_features(self._path(folders.FEATURES))
         named = [options.instruction_key] if options.instruction_key else None
-        self._instruction = self._keys(named, "instruction_key") or usual_keys.instruction(
-            self.features
-        )
-        self._state = self._keys(options.state, "state") or usual_keys.state(self.features)
-        self._action = self._keys(options.action, "action") or usual_keys.action(self.features)
-        self._cameras = usual_keys.cameras(self.features, options.named_cameras)
+        usual = features.usual_instruction(self.features)
+        self._instruction = self._keys(named, "instruction_key") or usual
+        self._state = self._keys(options.state, "state") or features.usual_state(self.features)
+        self._action = self._keys(options.action, "action") or features.usual_action(self.features)
+        self._cameras = features.camera_keys(self.features, options.named_cameras)
         with self.reading(folders.FEATURES, whole=True):
             self._require_sizes()
         self._recent: Recent[Example] = Recent(1)
@@ -67,12 +65,8 @@ class RLDS(Dataset):
 
     def files(self) -> list[Path]:
         present = [shard.name for shard in self._shards if self.source.has(shard.name)]
-        paths = [self._path(folders.FEATURES)]
-        with progress(f"Fetching {self.name}", len(present), "shard") as bar:
-            for name in present:
-                paths.append(self.source.path(name))
-                bar.update()
-        return paths
+        shards = map(self.source.path, self.with_progress(present, "shard", "Fetching"))
+        return [self._path(folders.FEATURES), *shards]
 
     def episode_files(self, episode: Episode) -> list[Path]:
         shard = self._shards[int(episode.address[0])]
@@ -85,21 +79,19 @@ class RLDS(Dataset):
 
     def scan(self) -> Index:
         index, first = Index(cameras=list(self._cameras)), 0
-        if unread := usual_keys.unread_cameras(self.features):
+        if unread := features.unread_cameras(self.features):
             index.warnings.append(UNREAD_CAMERAS.format(shortlist(unread)))
         if unlisted := self._unlisted():
             index.warnings.append(
                 f"{folders.INFO} does not list {shortlist(unlisted, 3)}; left out."
             )
-        with progress(f"Indexing {self.name}", len(self._shards), "shard") as bar:
-            for number, shard in enumerate(self._shards):
-                if self.source.has(shard.name):
-                    with self.tolerating(index.damaged):
-                        self._scan_shard(number, first, index)
-                else:
-                    index.missing.append(f"{shard.name} ({shard.episodes} episodes)")
-                first += shard.episodes
-                bar.update()
+        for number, shard in enumerate(self.with_progress(self._shards, "shard")):
+            if self.source.has(shard.name):
+                with self.tolerating(index.damaged):
+                    self._scan_shard(number, first, index)
+            else:
+                index.missing.append(f"{shard.name} ({shard.episodes} episodes)")
+            first += shard.episodes
         return index
 
     def _scan_shard(self, number: int, first: int, index: Index) -> None:
@@ -115,7 +107,7 @@ class RLDS(Dataset):
             with self.tolerating(index.damaged), self.reading(origin):
                 payload = records.read(position)
                 example = Example(payload, self.features)
-                task = next((text for text in self._tasks(example) if text.strip()), "")
+                task = first_instruction(self._tasks(example))
                 checksum = xxhash.xxh3_64_hexdigest(payload)
                 episode = Episode(task, example.length, origin, (number, position), checksum)
                 index.episodes.append(episode)
@@ -152,9 +144,6 @@ class RLDS(Dataset):
         keys = self._state if signal == "state" else self._action
         return part_names({key: self.features[key].width for key in keys})
 
-    def every_split(self) -> list[Self]:
-        return [self.with_split(split) for split in self._splits]
-
     def _require_sizes(self) -> None:
         for key in (*self._state, *self._action):
             limits.require_within(self.features[key].width, limits.WIDTH, f"The width of {key}")
@@ -163,7 +152,7 @@ class RLDS(Dataset):
             limits.require_within(pixels, limits.IMAGE_PIXELS, f"The pixel count of {key}")
 
     def _unlisted(self) -> list[str]:
-        return folders.unlisted_shards(self.source, self._folder, self._splits)
+        return folders.unlisted_shards(self.source, self._folder, self._shards_by_split)
 
     def _example(self, episode: Episode) -> Example:
         def read() -> Example:

@@ -14,11 +14,11 @@ from calib.base.errors import DamagedDataError
 from calib.contracts.damage import parsing
 from calib.files.arrays import BFLOAT16, Array, widened
 from calib.plugins.datasets.images import decode_image, decode_rgb_as_tensorflow
-from calib.plugins.datasets.rlds.features import Feature
+from calib.plugins.datasets.rlds.features import StepFeature
 
 
 class Example:
-    def __init__(self, payload: bytes, features: Mapping[str, Feature]) -> None:
+    def __init__(self, payload: bytes, features: Mapping[str, StepFeature]) -> None:
         from tensorflow_datasets.proto import tf_example_pb2
 
         try:
@@ -70,7 +70,7 @@ class Example:
     def _per_step(self, key: str) -> Sequence[Any]:
         return _counted(self._stored(key), self.length, key)
 
-    def _decode(self, key: str, feature: Feature, count: int) -> Sequence[Any] | Array:
+    def _decode(self, key: str, feature: StepFeature, count: int) -> Sequence[Any] | Array:
         if feature.kind == "text":
             return [_text(text, key) for text in _counted(self._stored(key), count, key)]
         if feature.kind == "image":
@@ -120,7 +120,7 @@ def _numeric(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def _image(file: bytes, feature: Feature) -> Array:
+def _image(file: bytes, feature: StepFeature) -> Array:
     if feature.dtype == "float32":  # Stored as an RGBA PNG whose four bytes are the float.
         return decode_image(file).view("<f4")
     if feature.dtype == "uint8" and feature.shape[-1:] == (3,):

@@ -1,7 +1,7 @@
 """`features.json`, flattened to the keys that a record has under `steps/`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,12 +12,46 @@ from google.protobuf.message import Message
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError
 from calib.files.documents import read_json
+from calib.plugins.datasets.columns import first_present
+from calib.plugins.datasets.images import is_camera_view
 
 M = TypeVar("M", bound=Message)
+# Where Open-X datasets keep their instruction, state and action. The first match wins.
+_INSTRUCTIONS = (
+    "language_instruction",
+    "observation/natural_language_instruction",
+    "natural_language_instruction",
+    "observation/language_instruction",
+    "observation/instruction",
+    "instruction",
+)
+_STATES = (
+    "state",
+    "base_pose_tool_reached gripper_closed",
+    "clip_function_input/base_pose_tool_reached gripper_closed",
+    "cartesian_position gripper_position",
+    "robot_obs",
+    "robot_state",
+    "proprio",
+    "end_effector_cartesian_pos",
+    "present/xyz present/axis_angle present/sensed_close",
+    "eef_pose state_gripper_pose",
+    "joint_states gripper_states",
+    "joint_states",
+    "effector_translation",
+)
+_ACTIONS = (
+    "action_dict/cartesian_velocity action_dict/gripper_position",
+    "action",
+    "actions",
+    "action/rel_actions_world",
+    "action/future/xyz_residual action/future/axis_angle_residual action/future/target_close",
+)
+_ACTION_PARTS = ("world_vector", "rotation_delta", "gripper_closedness_action", "open_gripper")
 
 
 @dataclass(frozen=True)
-class Feature:
+class StepFeature:
     kind: Literal["tensor", "text", "image"]
     dtype: str = "string"
     shape: tuple[int, ...] = ()
@@ -46,7 +80,7 @@ def read_message(path: Path, message: M) -> M:
         raise DamagedDataError(f"{path} is not as TFDS writes it: {reason}") from None
 
 
-def read_step_features(path: Path) -> dict[str, Feature]:
+def read_step_features(path: Path) -> dict[str, StepFeature]:
     from tensorflow_datasets.core.proto import feature_pb2
 
     steps = read_message(path, feature_pb2.Feature()).features_dict.features.get("steps")
@@ -55,7 +89,7 @@ def read_step_features(path: Path) -> dict[str, Feature]:
     return found
 
 
-def _leaves(node: Any, key: str, is_ragged: bool) -> Iterator[tuple[str, Feature]]:
+def _leaves(node: Any, key: str, is_ragged: bool) -> Iterator[tuple[str, StepFeature]]:
     """Kinds of node that hold nothing a robot policy reads are passed over."""
     kind = node.WhichOneof("content")
     if kind == "features_dict":
@@ -64,10 +98,46 @@ def _leaves(node: Any, key: str, is_ragged: bool) -> Iterator[tuple[str, Feature
     elif kind == "sequence" and not is_ragged:
         yield from _leaves(node.sequence.feature, key, True)
     elif kind == "text" or (kind == "tensor" and node.tensor.dtype == "string"):
-        yield key, Feature("text", is_ragged=is_ragged)
+        yield key, StepFeature("text", is_ragged=is_ragged)
     elif kind == "class_label":
-        yield key, Feature("tensor", "int64", is_ragged=is_ragged)
+        yield key, StepFeature("tensor", "int64", is_ragged=is_ragged)
     elif kind in ("tensor", "image"):
         spec = getattr(node, kind)
         encoding = getattr(spec, "encoding", "").lower() or "none"
-        yield key, Feature(kind, spec.dtype, tuple(spec.shape.dimensions), encoding, is_ragged)
+        yield key, StepFeature(kind, spec.dtype, tuple(spec.shape.dimensions), encoding, is_ragged)
+
+
+def usual_instruction(features: Mapping[str, StepFeature]) -> list[str]:
+    texts = [key for key, f in features.items() if f.kind == "text" and not f.is_ragged]
+    others = [key for key in texts if "instruction" in key or "task" in key]
+    return first_present(([key] for key in (*_INSTRUCTIONS, *others)), features)
+
+
+def usual_state(features: Mapping[str, StepFeature]) -> list[str]:
+    groups = ([f"observation/{key}" for key in keys.split()] for keys in _STATES)
+    return first_present(groups, _numeric(features))
+
+
+def usual_action(features: Mapping[str, StepFeature]) -> list[str]:
+    known = _numeric(features)
+    return (
+        first_present(map(str.split, _ACTIONS), known)
+        or [key for part in _ACTION_PARTS if (key := f"action/{part}") in known]
+        or [key for key in known if key.startswith("action/") and "terminate" not in key]
+    )
+
+
+def camera_keys(features: Mapping[str, StepFeature], named: Sequence[str]) -> list[str]:
+    channels = {key: f.shape[2] for key, f in features.items() if f.is_picture}
+    return [key for key in channels if is_camera_view(key, channels[key], named)]
+
+
+def unread_cameras(features: Mapping[str, StepFeature]) -> list[str]:
+    """Keys that are named and shaped as colour pictures, in a type or order that is not read."""
+    shaped = {key for key, f in features.items() if len(f.shape) == 3 and 3 in f.shape[::2]}
+    named = (key for key in features if key in shaped and ("image" in key or "rgb" in key))
+    return [key for key in named if not features[key].is_picture and is_camera_view(key, 3)]
+
+
+def _numeric(features: Mapping[str, StepFeature]) -> list[str]:
+    return [key for key, f in features.items() if f.kind == "tensor" and not f.is_ragged]

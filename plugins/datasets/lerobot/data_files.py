@@ -9,7 +9,7 @@ import pyarrow as pa
 from calib.base.errors import DamagedDataError
 from calib.files.arrays import Array
 from calib.files.cache import Recent
-from calib.plugins.datasets.lerobot.metadata import Metadata
+from calib.plugins.datasets.lerobot.metadata import MetaFolder
 from calib.plugins.datasets.lerobot.tables import open_table, readable, whole_numbers
 
 _LABELS = ("episode_index", "frame_index", "task_index", "timestamp")
@@ -17,7 +17,7 @@ _LABELS = ("episode_index", "frame_index", "task_index", "timestamp")
 
 
 class _DataFile:
-    def __init__(self, meta: Metadata, name: str) -> None:
+    def __init__(self, meta: MetaFolder, name: str) -> None:
         self._meta, self.name = meta, name
         with readable(name):
             self._file = open_table(meta.source.path(name))
@@ -82,8 +82,8 @@ def _take(table: pa.Table, rows: Array) -> pa.Table:
     return table.take(rows)
 
 
-class Rows:
-    def __init__(self, metadata: Metadata) -> None:
+class DataFiles:
+    def __init__(self, metadata: MetaFolder) -> None:
         self._meta = metadata
         self._open: Recent[_DataFile] = Recent(2)
         self._contents: dict[str, frozenset[int]] = {}
