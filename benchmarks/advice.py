@@ -18,8 +18,8 @@ from calib.base.notices import log
 from calib.base.spacing import evenly_spaced
 from calib.base.terminal import print_table
 from calib.contracts.dataset import Dataset
+from calib.contracts.opening import build_dataset
 from calib.contracts.sampler import Pool
-from calib.job.datasets import build_dataset
 from calib.report.advice import advise, by_chance
 from calib.sets.coverage import SIGNALS, Survey, survey_set
 

@@ -15,7 +15,7 @@ from calib.cli.overrides import as_overrides
 from calib.cli.sweep import Row
 
 if TYPE_CHECKING:  # At run time they are imported when needed, so that --help is quick.
-    from calib.job.runner import Outcome
+    from calib.job.runner import JobResult
     from calib.sets.calibration_set import CalibrationSet
 
 
@@ -49,7 +49,7 @@ def _work(request: Request) -> Row:
     return {"frames": len(outcome.job.plan), "size": size, "result": str(outcome.folder)}
 
 
-def _build(request: Request) -> "Outcome":
+def _build(request: Request) -> "JobResult":
     from calib.cli.request import read_settings
     from calib.job.figures import log_result
     from calib.job.job import Job
@@ -72,13 +72,13 @@ def _build(request: Request) -> "Outcome":
     return outcome
 
 
-def _size(outcome: "Outcome") -> float:
+def _size(outcome: "JobResult") -> float:
     if outcome.samples is None:
         return outcome.size
     return outcome.samples.record.size
 
 
-def _print_plan(outcome: "Outcome") -> None:
+def _print_plan(outcome: "JobResult") -> None:
     print_table(("dataset", "task", "episodes", "frames"), outcome.job.plan.tasks())
     print(
         f"Dry run: {len(outcome.job.plan)} frames, about {format_size(outcome.size)} on disk, "
@@ -86,7 +86,7 @@ def _print_plan(outcome: "Outcome") -> None:
     )
 
 
-def _print_summary(outcome: "Outcome", samples: "CalibrationSet") -> None:
+def _print_summary(outcome: "JobResult", samples: "CalibrationSet") -> None:
     metadata = samples.record
     what = (
         f"{len(samples)} frames from {metadata.num_episodes} episodes and "

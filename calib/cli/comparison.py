@@ -80,7 +80,7 @@ def rows_to_compare(locations: Sequence[str]) -> list[Row]:
 
 def _sets_below(folder: Path) -> list[Path]:
     """A dataset or a checkpoint stays one, also if sets were written into it."""
-    from calib.contracts.detection import detect_format
+    from calib.contracts.opening import detect_format
     from calib.sets.metadata import FRAMES, metadata_files
 
     holders = {path.parent for path in folder.glob(f"[!.]*/*{FRAMES}")}

@@ -7,7 +7,7 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.base.notices import recording
-from calib.job.datasets import open_reader
+from calib.contracts.opening import open_reader
 from calib.policy.recognition import open_model
 
 _WORD_BYTES = 60

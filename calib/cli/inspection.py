@@ -47,7 +47,7 @@ def _describe(location: str, split: str | None) -> tuple[dict[str, Any], list[tu
 def _describe_input(
     location: str, split: str | None, not_a_set: CalibError
 ) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    from calib.contracts.detection import UnknownFormatError, detect_format
+    from calib.contracts.opening import UnknownFormatError, detect_format
 
     is_local = user_path(location).exists()
     if not is_local and ("/" not in location or location.startswith(("/", ".", "~"))):
@@ -159,7 +159,7 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _dataset_summary(location: str, format_name: str, split: str | None) -> dict[str, Any]:
-    from calib.job.datasets import build_dataset
+    from calib.contracts.opening import build_dataset
 
     dataset = build_dataset(
         {"plugin": format_name, "path": location, "split": split, "on_error": "skip"}

@@ -11,7 +11,7 @@ from calib.base.notices import log
 from calib.cli.checkpoints import local_checkpoint
 from calib.cli.composition import NOT_RECORDED, Request, compose, options_of, plain
 from calib.cli.default_name import default_name
-from calib.job.settings import Part, Settings
+from calib.job.settings import DatasetPart, Settings
 
 
 def read_settings(request: Request) -> Settings:
@@ -63,11 +63,11 @@ def _drop_foreign_keys(sampler: dict[str, Any], typed: list[str]) -> None:
             del sampler[key]
 
 
-def dataset_parts(request: Request) -> list[Part]:
+def dataset_parts(request: Request) -> list[DatasetPart]:
     """The one dataset that was asked for, or each of a mixture."""
     dataset = plugin_config(request, "dataset")
     if dataset["plugin"] != "mixture":
-        return [Part(dataset=dict(dataset))]
+        return [DatasetPart(dataset=dict(dataset))]
     parts = dataset["parts"]
     if not parts or not isinstance(parts, list):
         raise CalibError(
@@ -84,7 +84,7 @@ def dataset_parts(request: Request) -> list[Part]:
     return [_part(part, shared, request.config_dir) for part in parts]
 
 
-def _part(part: object, shared: Mapping[str, Any], folder: Path | None) -> Part:
+def _part(part: object, shared: Mapping[str, Any], folder: Path | None) -> DatasetPart:
     if not isinstance(part, dict):
         is_preset = part in list(options_of("dataset", folder)) and not Path(str(part)).exists()
         part = {"dataset" if is_preset else "path": part}
@@ -92,7 +92,9 @@ def _part(part: object, shared: Mapping[str, Any], folder: Path | None) -> Part:
     dataset = {**_preset(str(part.get("dataset", "auto")), folder), **shared, **own}
     if dataset["plugin"] == "mixture":
         raise CalibError("A mixture cannot hold another. List all its datasets in dataset.parts.")
-    return Part.parse({"dataset": dataset, "episodes": part.get("episodes")}, "dataset.parts")
+    return DatasetPart.parse(
+        {"dataset": dataset, "episodes": part.get("episodes")}, "dataset.parts"
+    )
 
 
 def _preset(name: str, folder: Path | None) -> dict[str, Any]:

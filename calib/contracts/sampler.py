@@ -72,7 +72,7 @@ class Sampler(Plugin, ABC):
         or its side of a split.
         """
         filters = self.options
-        if not filters.given():
+        if not isinstance(filters, EpisodeFilter) or not filters.given():
             return self.plan(pools, seed)
         passing = filters.passing([pool.episodes for pool in pools])
         narrowed = {}

@@ -13,6 +13,7 @@ from calib.base.notices import recording
 from calib.base.paths import user_path
 from calib.base.runtime import Runtime, resolve_runtime
 from calib.base.version import __version__
+from calib.contracts.opening import build_dataset
 from calib.contracts.simulator import SimulatorOptions
 from calib.evaluate.closed_loop import ClosedLoop
 from calib.evaluate.naming import default_name
@@ -24,7 +25,6 @@ from calib.evaluate.settings import EvaluateSettings
 from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint
 from calib.files.publishing import holding, written_whole
-from calib.job.datasets import build_dataset
 
 _CPU_BATCH = 5
 

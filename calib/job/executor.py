@@ -4,21 +4,21 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Literal
 
 from calib.base.options import Plugin
-from calib.base.runtime import DType, Runtime, resolve_runtime
+from calib.base.runtime import Runtime, resolve_runtime
 from calib.job.producer import Producer, Slice
+from calib.job.settings import Settings
 
 
 class Executor(Plugin, AbstractContextManager["Executor"]):
     """A context manager, so that it can release what it started."""
 
-    def runtime(
-        self, device: str, dtype: DType | Literal["auto"], batch_size: int | Literal["auto"]
-    ) -> Runtime:
+    def runtime(self, settings: Settings) -> Runtime:
         """Resolve each `auto` for the machines that will do the work."""
-        return resolve_runtime(device, dtype, batch_size)
+        return resolve_runtime(
+            settings.device, settings.dtype, settings.batch_size, settings.threads
+        )
 
     @abstractmethod
     def run(

@@ -10,7 +10,7 @@ import numpy as np
 
 from calib.base.exhaustion import FullMemoryError
 from calib.base.notices import log, recording
-from calib.base.runtime import Runtime, exact_float32
+from calib.base.runtime import Runtime, exact_float32, using_threads
 from calib.base.spacing import evenly_spaced
 from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
 from calib.contracts.sample import COMPUTED, Content, Sample
@@ -112,6 +112,7 @@ class Producer:
                 running(self.runtime, batch=self._batch_size),
                 torch.inference_mode(),
                 exact_float32(),
+                using_threads(self.runtime.threads),
             ):
                 return embedder(batch)
         except FullMemoryError:

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import PositiveInt
 
 from calib.base.errors import CalibError, import_extra
 from calib.base.options import Options
-from calib.base.runtime import DType, Runtime, resolve_runtime
+from calib.base.runtime import Runtime, resolve_runtime
 from calib.job.executor import Executor
 from calib.job.producer import Producer, Slice
+from calib.job.settings import Settings
 
 _RETRIES = 3
 _SLICES_PER_WORKER = 2  # One is decoded while the other is computed.
@@ -30,10 +31,8 @@ class Ray(Executor):
         self._ray: Any = import_extra("ray", "ray", "executor=ray")
         self._connected_here = False
 
-    def runtime(
-        self, device: str, dtype: DType | Literal["auto"], batch_size: int | Literal["auto"]
-    ) -> Runtime:
-        has_gpus = self._resources().get("GPU", 0) >= 1
+    def runtime(self, settings: Settings) -> Runtime:
+        device, has_gpus = settings.device, self._resources().get("GPU", 0) >= 1
         if device.startswith("cuda") and (device != "cuda" or not has_gpus):
             raise CalibError(
                 f"device={device} cannot be used: Ray gives each worker one of its GPUs, and it "
@@ -41,9 +40,8 @@ class Ray(Executor):
             )
         gpus = int(has_gpus and device in ("auto", "cuda"))
         ask = self._ray.remote(num_gpus=gpus, num_cpus=0, max_calls=1)(resolve_runtime)
-        runtime: Runtime = self._result(
-            lambda: self._ray.get(ask.remote(device, dtype, batch_size))
-        )
+        asked = (device, settings.dtype, settings.batch_size, settings.threads)
+        runtime: Runtime = self._result(lambda: self._ray.get(ask.remote(*asked)))
         return runtime
 
     def run(

@@ -48,8 +48,7 @@ def run(settings: Settings, tracker: Tracker | None = None) -> JobResult:
     with recording() as warnings:
         job = Job(settings)
         with job.executor:
-            asked = (settings.device, settings.dtype, settings.batch_size)
-            runtime = job.executor.runtime(*asked) if job.content in COMPUTED else Runtime()
+            runtime = job.executor.runtime(settings) if job.content in COMPUTED else Runtime()
             writer = _writer(job, runtime)
             folder, size = writer.place.folder, job.estimated_size(runtime)
             if settings.dry_run:
@@ -160,6 +159,3 @@ def _finish(
         report = SetReport(job.settings.name, origin, frames, kinds, pictured, datasets, surveys)
     writer.finish(frames, origin, {REPORT: report.html().encode()} if report else {})
     return report
-
-
-Outcome = JobResult

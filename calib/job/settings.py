@@ -5,8 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from calib.base.options import Count, Name, Options
-from calib.base.runtime import DType
-from calib.tracking.options import TrackingOptions
+from calib.job.command import CommandSettings
 
 
 class DatasetPart(Options):
@@ -16,7 +15,7 @@ class DatasetPart(Options):
     episodes: Count | None = None
 
 
-class Settings(Options):
+class Settings(CommandSettings):
     model: dict[str, Any]
     parts: list[DatasetPart]
     sampler: dict[str, Any]
@@ -29,16 +28,10 @@ class Settings(Options):
     targets_only: bool = False
     dry_run: bool = False
     overwrite: bool = False
-    device: str = "auto"
-    dtype: Literal["auto", DType] = "auto"
     batch_size: PositiveInt | Literal["auto"] = "auto"
-    wandb: TrackingOptions = TrackingOptions()
 
     command: str = ""
     """A command line that makes the same set."""
     recorded: dict[str, Any] = Field(default_factory=dict)
     """The keys that bear on the data, as the set and W&B record them."""
     sweep: str | None = None
-
-
-Part = DatasetPart

@@ -16,9 +16,9 @@ from pydantic import (
 from calib.base.errors import CalibError
 from calib.base.runtime import DType
 from calib.contracts.sample import Attention
-from calib.contracts.tensor_index import Part as PolicyPart
+from calib.contracts.tensor_index import DatasetPart as PolicyPart
 from calib.job.command import CommandSettings
-from calib.job.settings import Part
+from calib.job.settings import DatasetPart
 
 EXPORT = "EXPORT"
 _IN_PLACE_OF_TYPE = ("bits", "size", "recipe")
@@ -32,7 +32,7 @@ _SIZE = re.compile(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*")
 
 class QuantizeSettings(CommandSettings):
     model: dict[str, Any] = Field(default_factory=lambda: {"plugin": "auto"})
-    datasets: list[Part] = Field(default_factory=list)
+    datasets: list[DatasetPart] = Field(default_factory=list)
     sampler: dict[str, Any] = Field(default_factory=lambda: {"plugin": "stratified"})
     simulator: dict[str, Any] | None = None
     holdout_frames: NonNegativeInt = 64

@@ -16,7 +16,7 @@ from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.report.advice import SHARE_OF_CHANCE, coverage_by_chance
 from calib.report.pages import render
-from calib.sets.coverage import EPISODES_COMPARED, Dimension, Survey
+from calib.sets.coverage import EPISODES_COMPARED, ColumnCoverage, Survey
 from calib.sets.frames import count_tasks, pick_of
 from calib.sets.metadata import Origin
 
@@ -129,7 +129,7 @@ def thumbnails_in(page: Path) -> Iterator[Thumbnails]:
         yield html.unescape(task), int(episode), int(step), encoded
 
 
-def _spread(dataset: str, signal: str, dimension: Dimension) -> Spread:
+def _spread(dataset: str, signal: str, dimension: ColumnCoverage) -> Spread:
     low, high = np.quantile(dimension.whole, [0.005, 0.995]).tolist()
     span = (low, high) if high - low > 1e-9 else (low - 1, high + 1)
 

@@ -168,6 +168,3 @@ def _joined(episodes: Iterable[Signals], signal: Signal, width: int) -> Array:
     found = (getattr(signals, signal) for signals in episodes)
     alike = [values for values in found if values is not None and values.shape[1] == width]
     return np.concatenate([np.empty((0, width)), *alike])
-
-
-Dimension = ColumnCoverage

@@ -201,6 +201,3 @@ class SampleList(list[Sample], Selection):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
-
-
-Rows = Selection

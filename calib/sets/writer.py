@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from calib.base import registry
 from calib.base.errors import CalibError
+from calib.contracts.checks import require_sound
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Content, Sample
 from calib.files.fingerprints import checksum, fingerprint
@@ -31,7 +32,6 @@ from calib.sets.metadata import (
     set_id,
     write_metadata,
 )
-from calib.sets.soundness import require_sound
 from calib.sets.verify import find_damage
 
 SLICE = 16

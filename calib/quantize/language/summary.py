@@ -14,7 +14,7 @@ from calib.quantize.language.names import matrix_names
 from calib.quantize.language.page import deployment_needs
 from calib.quantize.language.quality import Quality, measure
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.rows import Rows
+from calib.sets.rows import Selection
 
 
 def summarize(
@@ -47,7 +47,7 @@ def summarize(
     }
 
 
-def _quality(model: LanguageModel, file: GgufFile, holdout: Rows) -> Quality:
+def _quality(model: LanguageModel, file: GgufFile, holdout: Selection) -> Quality:
     quality = measure(model, file.applied_to(model), holdout, holdout.frames["task"].to_pylist())
     if quality.action_error is not None and "action_units" not in holdout[0]:
         warn("The holdout records no units, so action_error is in normalised ones.")

@@ -9,7 +9,7 @@ from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.contracts.processor import Processor
-from calib.job.runner import Outcome, run
+from calib.job.runner import JobResult, run
 from calib.job.settings import Settings
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model, resolve_model
@@ -151,7 +151,7 @@ def _recorded(samples: CalibrationSet) -> dict[str, Any]:
 
 def _built(
     settings: QuantizeSettings, model: Mapping[str, Any], changes: Mapping[str, Any], cache: Path
-) -> Outcome:
+) -> JobResult:
     is_holdout = changes.get("part") == "holdout"
     job = Settings(
         model=dict(model),

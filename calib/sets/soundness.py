@@ -1,3 +1,0 @@
-from calib.contracts.checks import require_sound
-
-__all__ = ["require_sound"]
