@@ -16,7 +16,7 @@ from pydantic import (
 from calib.base.errors import CalibError
 from calib.base.runtime import DType
 from calib.contracts.sample import Attention
-from calib.contracts.tensor_index import DatasetPart as PolicyPart
+from calib.contracts.tensor_index import Part as PolicyPart
 from calib.job.command import CommandSettings
 from calib.job.settings import DatasetPart
 

@@ -7,7 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import calib
-from calib import CalibError, notices
+from calib import CalibError
+from calib.base import notices
 from calib.contracts.episodes import Signals
 from tests.support import datasets
 from tests.support.pools import SAMPLERS, episode_lists, plan, pool, seeds
