@@ -26,6 +26,8 @@ class Processor(ABC):
     answer: ClassVar[Literal["actions", "values", "logits"]] = "actions"
     needs_every_camera: bool = True
     """False for a policy that has a rule for an absent one."""
+    needs_sizes: bool = True
+    """Whether `rows` depends on the frames' sizes. If it does not, a feed decodes none for it."""
     takes_history: bool = False
     frame_offsets: Sequence[int] = (0,)
     """The steps from now whose frames it sees, if it was trained on fixed ones."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from calib.base.notices import warn
 from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Feed, Moment
 from calib.contracts.observation import Observation
-from calib.contracts.processor import Processor
+from calib.contracts.processor import Processor, Size
 from calib.contracts.sample import Inputs, Sample
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
+from calib.policy.needs import require_width
 
 _OUTLINE = 21  # Evenly ranked values of each column stand for an episode, its extremes among them.
 
@@ -26,9 +28,47 @@ class PolicyFeed(Feed):
     trained_cameras: Sequence[str] = ()
     """Those of the processor's cameras that the checkpoint shows to be in its training data."""
 
+    @cached_property
+    def has_actions(self) -> bool:
+        """Whether the samples get the recorded actions as their targets."""
+        return self.processor.answer == "actions" and self.dataset.example().action is not None
+
+    def prepare(self, moment: Moment) -> Sample:
+        """The processor's `rows`, with the noise and the normalised actions that were recorded."""
+        sample = self.processor.rows(moment.task, self.state(moment), self.sizes(moment))
+        if (noise := self.noise(moment)) is not None:
+            sample["noise"] = noise
+        if self.has_actions:
+            chunk, is_pad = self.recorded(moment)
+            sample |= {"actions": self.normalized(chunk, moment, sample), "action_is_pad": is_pad}
+        return sample
+
+    def sizes(self, moment: Moment) -> list[Size]:
+        """The size of each view. It takes decoding to find one, so that is done only if needed."""
+        episode, views = moment.pick.episode, self.views(moment)
+        if not self.processor.needs_sizes:
+            return [(0, 0)] * len(views)
+        return [self.dataset.frame_size(episode, step, camera) for camera, step in views]
+
     def state(self, moment: Moment) -> Array | None:
-        """Raw, with its columns as the policy takes them."""
-        return None
+        """The raw state, with its columns in the policy's order."""
+        if (width := self.processor.state_width) is None:
+            return None
+        state: Array = require_width(self.dataset, "state", moment.signals.state, width)[moment.row]
+        return state
+
+    def recorded(self, moment: Moment) -> tuple[Array, Array]:
+        """The actions that followed, as the policy would give them, and which are padding."""
+        if self.processor.answer != "actions":
+            raise CalibError("This model gives no actions, so there are none to compare.")
+        width, chunk = self.processor.action_width, self.processor.chunk
+        actions = require_width(self.dataset, "action", moment.signals.action, width)
+        return chunk_from(actions, moment.row, chunk)
+
+    def normalized(self, actions: Array, moment: Moment, sample: Sample) -> Array:
+        """Recorded actions as the network would answer them, by the sample's `action_units`."""
+        scale, offset = sample["action_units"]
+        return np.asarray((actions - offset) / np.where(scale == 0, np.inf, scale), np.float32)
 
     def names(self, signal: Signal) -> list[str]:
         """A name for each column of a signal, in the order in which the policy gets them."""
@@ -39,10 +79,6 @@ class PolicyFeed(Feed):
         """For a policy that takes some. It depends on the seed and the pick alone."""
         shape = self.processor.noise_shape
         return moment.random("noise").standard_normal(shape, np.float32) if shape else None
-
-    def recorded(self, moment: Moment) -> tuple[Array, Array]:
-        """The actions that followed, as the policy would give them, and which are padding."""
-        raise CalibError("This model gives no actions, so there are none to compare.")
 
     def scaled_by_checkpoint(self, signals: Signals) -> Mapping[Signal, Array]:
         """Those of an episode's signals that the checkpoint's statistics must fit."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -20,17 +19,18 @@ from calib.files.code import fingerprint_code
 from calib.policy.column_order import orders_by_name
 from calib.policy.feed import PolicyFeed, chunk_from
 from calib.policy.needs import named_cameras, require_width
-from calib.policy.statistics import dataset_statistics
+from calib.policy.statistics import StatisticsSource, choose_statistics, dataset_statistics
 from calib.processing.normalization import Normalizer
 from calib.processing.robot import SIGNALS, Robot, RobotProcessor
 
-StatisticsSource = Literal["auto", "checkpoint", "dataset"]
-_RAW_CHUNK = 50  # The longest that a reader of raw inputs asks for.
+_RAW_CHUNK = 50  # The longest chunk that a reader of raw inputs asks for.
 
 
 class RobotFeed(PolicyFeed):
     processor: RobotProcessor
     width_hint = ", or scale another robot's by model.statistics=dataset"
+    raw_size: Size | None = None
+    """The size of the pictures in a set of raw inputs, for the families that have such sets."""
 
     def __init__(
         self,
@@ -43,8 +43,7 @@ class RobotFeed(PolicyFeed):
         optional = not given.needs_every_camera
         renames = self._camera_renames(robot)
         super().__init__(dataset, named_cameras(dataset, robot.cameras, renames, optional=optional))
-        example = dataset.example()
-        self.has_actions = example.action is not None
+        self.has_actions = dataset.example().action is not None
         signals = SIGNALS if self.has_actions else SIGNALS[:1]
         self._orders = {signal: self._order(signal, robot.keys[signal]) for signal in signals}
         self._order_by_names(robot)
@@ -65,31 +64,21 @@ class RobotFeed(PolicyFeed):
         if not self.has_actions:
             warn(f"{dataset.name} records no actions, so the samples have no targets.")
 
-    def prepare(self, moment: Moment) -> Sample:
-        processor, state = self.processor, self.state(moment)
-        sample = processor.rows(moment.task, state, self.sizes(moment))
-        if (noise := self.noise(moment)) is not None:
-            sample["noise"] = noise
-        if not self.has_actions:
-            return sample
-        chunk, is_pad = self.recorded(moment)
-        return sample | {"actions": processor.normalized(chunk, state), "action_is_pad": is_pad}
-
-    def sizes(self, moment: Moment) -> list[Size]:
-        """Finding them takes decoding, so a feed overrides this only if its rows depend on them."""
-        return [(0, 0)] * len(self.cameras)
-
     def state(self, moment: Moment) -> Array:
         return np.asarray(self._values(moment.signals, "state")[moment.row])
 
     def recorded(self, moment: Moment) -> tuple[Array, Array]:
         return chunk_from(self._values(moment.signals, "action"), moment.row, self.processor.chunk)
 
-    def raw_inputs(self, moment: Moment, frames: Sequence[Array], size: Size) -> Sample:
-        """For readers that scale the values themselves, and cut the chunk to their own."""
-        pictures = [
-            Image.fromarray(f).resize(size[::-1], Image.Resampling.BILINEAR) for f in frames
-        ]
+    def normalized(self, actions: Array, moment: Moment, sample: Sample) -> Array:
+        return self.processor.normalized(actions, self.state(moment))
+
+    def policy_inputs(self, moment: Moment, frames: Sequence[Array]) -> Sample:
+        """The values stay raw, since their readers scale them and cut the chunk themselves."""
+        if self.raw_size is None:
+            return super().policy_inputs(moment, frames)
+        size = self.raw_size[::-1]
+        pictures = [Image.fromarray(f).resize(size, Image.Resampling.BILINEAR) for f in frames]
         stored = self._values(moment.signals, "action")
         actions, _ = chunk_from(stored, moment.row, max(self.processor.chunk, _RAW_CHUNK))
         state = self.state(moment).astype(np.float32)
@@ -133,10 +122,12 @@ class RobotFeed(PolicyFeed):
     def _fitted(self, robot: Robot, signal: Signal, source: StatisticsSource, most: int) -> Robot:
         """The robot with the statistics and the width that this dataset's signal gets."""
         normalizer = robot.normalizers[signal]
-        is_own = normalizer.is_complete and source != "dataset"
-        missing = f"The checkpoint has no {normalizer.mode} statistics for the {signal}"
-        if not is_own and source == "checkpoint":
-            raise CalibError(f"{missing}. Use the dataset's with model.statistics=dataset.")
+        lacking = None
+        if not normalizer.is_complete:
+            lacking = f"{normalizer.mode} statistics for the {signal}"
+        advice = "Run as it is, the checkpoint would get unscaled values."
+        chosen = choose_statistics(source, self.dataset, lacking, advice)
+        is_own = chosen == "checkpoint"
         if is_own:
             normalizer.require_sound()  # Before their width is believed.
         # With its own statistics, a dataset of any width fits, as it does when fine-tuning.
@@ -150,11 +141,6 @@ class RobotFeed(PolicyFeed):
                     "This checkpoint sets use_relative_actions, so the dataset's statistics do not "
                     "apply to its actions. Use its own, with model.statistics=checkpoint."
                 )
-            if source == "auto":
-                warn(
-                    f"{missing}, so those of {self.dataset.name} are used, as fine-tuning would. "
-                    "Run as it is, the checkpoint would get unscaled values."
-                )
             normalizer = self._of_dataset(normalizer, signal)
             robot = replace(
                 robot,
@@ -162,7 +148,7 @@ class RobotFeed(PolicyFeed):
                 normalizers={**robot.normalizers, signal: normalizer},
                 unnormalizer=None if signal == "action" else robot.unnormalizer,
             )
-        self.choices[f"{signal}_statistics"] = "checkpoint" if is_own else "dataset"
+        self.choices[f"{signal}_statistics"] = chosen
         self.choices[f"{signal}_normalization"] = normalizer.recorded()
         return robot
 

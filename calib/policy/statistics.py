@@ -1,8 +1,8 @@
-"""Statistics over every step of every split of a dataset, computed once and cached."""
+"""Chooses between a checkpoint's statistics and a dataset's, and computes the dataset's."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from calib.files.arrays import Array
 from calib.files.cache import cached
 
 Statistics = Mapping[str, list[float]]
+StatisticsSource = Literal["auto", "checkpoint", "dataset"]
 Extract = Callable[[Signals], Mapping[str, Array | None]]
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q90": 0.9, "q99": 0.99}
 
@@ -24,10 +25,26 @@ class _Result(NamedTuple):
     damaged: list[str]
 
 
+def choose_statistics(
+    asked: StatisticsSource, dataset: Dataset, lacking: str | None, advice: str
+) -> StatisticsSource:
+    """Settle `auto`. `lacking` names the statistics that the checkpoint lacks, if it lacks any."""
+    if asked == "dataset" or not lacking:
+        return "dataset" if asked == "dataset" else "checkpoint"
+    missing = f"The checkpoint has no {lacking}"
+    if asked == "checkpoint":
+        raise CalibError(f"{missing}. Use the dataset's with model.statistics=dataset. {advice}")
+    warn(f"{missing}, so those of {dataset.name} are used, as fine-tuning would. {advice}")
+    return "dataset"
+
+
 def dataset_statistics(
     dataset: Dataset, purpose: str, extract: Extract
 ) -> Mapping[str, Statistics]:
-    """For each signal that `extract` gives. `purpose` tells different extractions apart."""
+    """The statistics of each signal that `extract` gives, over every step of every split.
+
+    They are cached, and `purpose` keeps the results of different extractions apart.
+    """
     splits = dataset.every_split()
     key = (purpose, [split.index.fingerprint for split in splits], dataset.options.identity())
 

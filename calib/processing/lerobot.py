@@ -13,7 +13,6 @@ from calib.files.arrays import Array, index_safetensors, widened
 from calib.files.checkpoint import Checkpoint
 from calib.processing.normalization import Normalizer
 from calib.processing.robot import Robot
-from calib.processing.text import Vocabulary, own_vocabulary
 
 DEFAULTS = {"chunk_size": 50, "max_state_dim": 32, "max_action_dim": 32}
 _PIPELINES = ("policy_preprocessor.json", "policy_postprocessor.json")
@@ -146,9 +145,6 @@ class LeRobotFiles:
             filmed=self.filmed,
             names=self.column_names,
         )
-
-    def own_vocabulary(self) -> Vocabulary | None:
-        return own_vocabulary(self.checkpoint)
 
     def _features(self, side: str, kind: str) -> dict[str, int]:
         features = (self.config.get(f"{side}_features") or {}).items()

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Sample, Segment, token_rows
 from calib.files.arrays import Array
 from calib.processing.resizing import Filter, resize
 
@@ -56,23 +56,29 @@ class ImageSettings:
             units = [math.ceil(side * grow / unit) for side in sides]
         return -(-frames // self.frames_per_patch), units[0] * self.merge, units[1] * self.merge
 
-    def rows(self, grid: Sequence[int]) -> int:
+    def tokens(self, grid: Sequence[int]) -> int:
         return math.prod(grid) // self.merge**2
 
-    def positions(
-        self, segments: Array, grids: Sequence[Sequence[int]], time_step: int = 0
-    ) -> Array:
-        """[3, rows]: time, height and width. `time_step` separates the patches of a video."""
+    def sequence(
+        self, ids: Array, segments: Array, grids: Sequence[Sequence[int]], time_step: int = 0
+    ) -> Sample:
+        """A causal sample whose positions are [3, tokens]: time, height and width.
+
+        `time_step` is how far apart in time the patches of a video are placed.
+        """
         parts: list[Array] = []
-        row = position = 0
+        done = position = 0
         starts = np.flatnonzero(np.diff((segments == Segment.IMAGE).astype(int), prepend=0) == 1)
         for start, (times, height, width) in zip(starts.tolist(), grids, strict=True):
-            parts.append(np.tile(position + np.arange(start - row), (3, 1)))
+            parts.append(np.tile(position + np.arange(start - done), (3, 1)))
             cells = np.indices((times, height // self.merge, width // self.merge)).reshape(3, -1)
-            parts.append(position + start - row + cells * [[time_step], [1], [1]])
-            row, position = start + cells.shape[1], int(parts[-1].max()) + 1
-        parts.append(np.tile(position + np.arange(len(segments) - row), (3, 1)))
-        return np.concatenate(parts, axis=1).astype(np.int64)
+            parts.append(position + start - done + cells * [[time_step], [1], [1]])
+            done, position = start + cells.shape[1], int(parts[-1].max()) + 1
+        parts.append(np.tile(position + np.arange(len(segments) - done), (3, 1)))
+        return token_rows(ids, segments, "causal") | {
+            "position_ids": np.concatenate(parts, axis=1).astype(np.int64),
+            "image_grid_thw": np.array(grids, np.int64),
+        }
 
     def patches(
         self, pictures: Sequence[Array], grids: Array, filter: Filter, window: int | None = None

@@ -119,15 +119,18 @@ class RobotProcessor(Processor):
     def scaled(self, state: Array | None) -> Sample:
         """`state`, normalised, and the `action_units` of an answer to it."""
         assert state is not None
-        sample = {"state": self.robot.normalizers["state"](state)}
+        sample: Sample = {"state": self.normalized_state(state).astype(np.float32)}
         if self._output.is_complete:
             scale, offset = self._output.units(self.action_width)
             sample["action_units"] = np.array([scale, offset + self.origin(state)])
         return sample
 
+    def normalized_state(self, state: Array) -> Array:
+        return self.robot.normalizers["state"](state)
+
     def normalized(self, actions: Array, state: Array) -> Array:
-        """The way back from `actions`."""
-        return self.robot.normalizers["action"](self.as_learnt(actions, state))
+        """The inverse of `actions`: real actions as the network would answer them."""
+        return self.robot.normalizers["action"](self.as_learnt(actions, state)).astype(np.float32)
 
     def as_learnt(self, actions: Array, state: Array) -> Array:
         """Actions in the form that their statistics describe, from one state or from one each."""

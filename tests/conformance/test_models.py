@@ -12,7 +12,7 @@ from calib.base import registry
 from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Segment
-from calib.plugins.models.rynnvalue.processor import Answer, time_targets
+from calib.plugins.models.rynnvalue.processor import Verdict, time_targets
 from calib.processing.resizing import letterbox
 from calib.quantize.language.export import export_gguf
 from tests.conformance.reference import (
@@ -216,7 +216,7 @@ def test_rynnvalue(name, format_name, tmp_path):
     )
     answer, targets = None, {}
     if case["mode"] == "history":
-        answer = Answer(not case["fusion"], case["success"], case["description"])
+        answer = Verdict(not case["fusion"], case["success"], case["description"])
         targets = time_targets(
             np.array(case["frame_timestamps"]), case["goal_timestamp"], answer.match
         )

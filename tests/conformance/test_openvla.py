@@ -180,7 +180,7 @@ def test_acting_gives_ofts_final_actions(full_checkpoint, towers, dataset, numbe
     actions = policy.act(
         dict(zip(policy.cameras, frames, strict=True)), signals.state[step], signals.task[step]
     )
-    scale, offset = policy.processor.action.units
+    scale, offset = policy.processor.action.units(7)
     without = golden["actions_no_proprio"] * scale + offset
     assert_close(actions, golden["actions_unnormalised"] if proprio else without, 1e-4)
 

@@ -9,6 +9,10 @@ import torch
 
 import calib
 from calib import CalibError
+from calib.contracts.model import Moment
+from calib.contracts.sampler import Pick
+from calib.policy.feed import PolicyFeed
+from calib.policy.recognition import open_model
 from tests.support import datasets, groot, policies
 from tests.support.datasets import TASKS, change_table
 
@@ -160,3 +164,16 @@ def test_a_bgr_camera_that_is_not_used_is_not_doubted(tiny, tmp_path):
     assert not samples.provenance["warnings"]
     with pytest.raises(CalibError, match=r"no camera 'hand'; correct dataset\.bgr"):
         collect(tiny("smolvla"), data, "dataset.bgr=[hand]")
+
+
+def test_a_feed_that_only_names_its_processor_prepares_whole_samples(tiny, libero):
+    dataset = calib.open_dataset(libero, convention="libero")
+    own = open_model({"plugin": "auto", "checkpoint": str(tiny("smolvla"))}).feed(dataset)
+    plain = PolicyFeed(dataset, own.cameras)
+    plain.processor = own.processor
+    moment = Moment(Pick(0, (10,)), dataset.trajectory(0), seed=0)
+    expected, sample = own.prepare(moment), plain.prepare(moment)
+    assert list(sample) == list(expected) and sample["action_is_pad"].any()
+    for name, array in sample.items():
+        assert array.dtype == expected[name].dtype
+        np.testing.assert_allclose(array, expected[name], atol=1e-6)

@@ -1,9 +1,11 @@
 """LeRobot's modes, against values that follow from their formulas."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from calib.processing.normalization import Normalizer
+from calib.processing.normalization import Normalizer, Scaler
 
 
 @pytest.mark.parametrize(
@@ -28,3 +30,10 @@ def test_epsilon_stands_in_for_a_range_of_zero_or_is_added_to_every_range(always
     statistics = {"min": [0, 0, 0], "max": [0, 1e-8, 1]}
     scaled = Normalizer("MIN_MAX", statistics, always_add_eps=always)(np.array([2e-8, 1e-8, 1]))
     np.testing.assert_allclose(scaled, [3, narrow, 1], atol=1e-6)
+
+
+def test_a_scaler_clips_leaves_some_columns_alone_and_zeroes_the_constant_ones():
+    scaler = Scaler.over(np.zeros(4), np.array([4, 4, 4, 0]), np.float32)
+    masks = {"is_scaled": np.arange(4) != 2, "is_constant": np.arange(4) == 3}
+    scaled = replace(scaler, clips=True, **masks)(np.array([1, 9, 9, 9]))
+    assert scaled.dtype == np.float32 and scaled.tolist() == [-0.5, 1, 9, 0]

@@ -15,7 +15,7 @@ from calib.base.runtime import Runtime
 from calib.files import compact
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.openvla.processor import OpenVLAProcessor
-from calib.plugins.models.openvla.scaling import Scaling
+from calib.plugins.models.openvla.scaling import OpenVLANormalizer
 from calib.policy.description import describe_checkpoint
 from tests.support.acting import actions_of, assert_acts_as
 from tests.support.adapters import WEIGHTS, save_adapter, tensors_of, with_tensors, without_weights
@@ -193,13 +193,15 @@ def test_oft_without_its_head_runs_only_as_one_trained_on_tokens(copy):
 def test_openvla_needs_only_quantiles_and_scales_every_column_without_a_mask(copy):
     file = copy("openvla_autoregressive") / "dataset_statistics.json"
     file.write_text(json.dumps({"arm": {"action": {"q01": [0] * 7, "q99": [4] * 7}}}))
-    np.testing.assert_allclose(model_at(file.parent).processor().action.units, np.full((2, 7), 2))
+    np.testing.assert_allclose(
+        model_at(file.parent).processor().action.units(7), np.full((2, 7), 2)
+    )
 
 
 def test_the_states_width_is_checked_for_the_processor_in_use(tiny):
     model = model_at(tiny("openvla_oft"))
     sound = model.processor()
-    narrow = Scaling({"q01": [0] * 5, "q99": [1] * 5}, "proprio", of_joints=False)
+    narrow = OpenVLANormalizer.read({"q01": [0] * 5, "q99": [1] * 5}, "proprio", of_joints=False)
     unsound = OpenVLAProcessor(model, sound.action, narrow, 8)
     assert model.policy(Runtime(), sound).processor.state_width == 8
     model.processor()

@@ -15,7 +15,6 @@ from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.engine import Loop
 from calib.contracts.model import ModelOptions, Moment
-from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
 from calib.contracts.tensor_index import TensorIndex, Use
@@ -23,7 +22,8 @@ from calib.plugins.models.eo1.processor import ADDED_BY_LEROBOT, EO1Processor
 from calib.plugins.models.eo1.robots import Robots
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras, require_width
-from calib.policy.robot_feed import RobotFeed, StatisticsSource
+from calib.policy.robot_feed import RobotFeed
+from calib.policy.statistics import StatisticsSource
 from calib.processing.lerobot import LeRobotFiles
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
 from calib.processing.robot import Robot
@@ -169,10 +169,6 @@ class EO1Feed(RobotFeed):
     def views(self, moment: Moment) -> list[tuple[str, int]]:
         return [(camera, step) for camera in self.cameras.values() for step in moment.pick.steps]
 
-    def sizes(self, moment: Moment) -> list[Size]:
-        pick = moment.pick
-        return [self.dataset.frame_size(pick.episode, pick.step, c) for c in self.cameras.values()]
-
     def prepare(self, moment: Moment) -> Sample:
         steps, time = len(moment.pick.steps), moment.signals.time
         if steps == 1:
@@ -180,7 +176,7 @@ class EO1Feed(RobotFeed):
             return super().prepare(moment) | {"flow_time": np.array(flow_time, np.float32)}
         seconds = 0 if time is None else float(np.diff(time[moment.rows]).mean())
         fps = 1 / seconds if seconds > 0 else _DEFAULT_VIDEO_FPS
-        return self.processor.video_rows(moment.task, self.sizes(moment), steps, fps)
+        return self.processor.video_sample(moment.task, self.sizes(moment)[::steps], steps, fps)
 
     def _flow_time(self, random: np.random.Generator) -> float:
         model = self.processor.model

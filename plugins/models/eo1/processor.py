@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from calib.contracts.processor import Size
-from calib.contracts.sample import NO_LABEL, Inputs, Sample, Segment, token_rows
+from calib.contracts.sample import NO_LABEL, Inputs, Sample, Segment
 from calib.files.arrays import Array
 from calib.processing.robot import Robot, RobotProcessor
 from calib.processing.text import render_chat
@@ -62,15 +62,13 @@ class EO1Processor(RobotProcessor):
         ids, segments = self._encode(chat + _ACTIONS, images=grids, chunks=1)
         actions = np.flatnonzero(segments == Segment.ACTION)
         end = len(ids) if training else actions[-1] + 1
-        sample = token_rows(ids[:end], segments[:end], "causal")
-        sample["position_ids"] = model.images.positions(segments[:end], grids)
-        sample["image_grid_thw"] = np.array(grids, np.int64)
+        sample = model.images.sequence(ids[:end], segments[:end], grids)
         if training and model.is_native:
             is_text_of_answer = (np.arange(len(ids)) >= actions[0] - 1) & (segments == Segment.TEXT)
             sample["labels"] = np.where(is_text_of_answer, ids, NO_LABEL)
         return sample | self.scaled(state)
 
-    def video_rows(self, text: str, sizes: Sequence[Size], frames: int, fps: float) -> Sample:
+    def video_sample(self, text: str, sizes: Sequence[Size], frames: int, fps: float) -> Sample:
         videos = self.model.videos
         grids = [videos.grid(*size, frames) for size in sizes]
         chat = self._chat(None, [*[{"type": "video"}] * len(sizes), _text(text)])
@@ -79,10 +77,9 @@ class EO1Processor(RobotProcessor):
         # margin keeps a float32 clock from turning 1 into 0.
         seconds = int(videos.frames_per_patch / fps + 1e-4)
         step = seconds * self.model.vision_config["tokens_per_second"]
-        return token_rows(ids, segments, "causal") | {
-            "position_ids": videos.positions(segments, grids, step),
-            "video_grid_thw": np.array(grids, np.int64),
-        }
+        sample = videos.sequence(ids, segments, grids, step)
+        sample["video_grid_thw"] = sample.pop("image_grid_thw")
+        return sample
 
     def _chat(self, system: str | None, *contents: list[dict[str, str]]) -> str:
         """With no system text, the checkpoint's template supplies its own."""
@@ -100,8 +97,8 @@ class EO1Processor(RobotProcessor):
         """The ids, with each placeholder repeated, and their segments."""
         model, vocabulary = self.model, self.model.vocabulary
         counts = (
-            [model.images.rows(grid) for grid in images],
-            [model.videos.rows(grid) for grid in videos],
+            [model.images.tokens(grid) for grid in images],
+            [model.videos.tokens(grid) for grid in videos],
             [1] * chunks,
             [self.chunk] * chunks,
         )

@@ -15,12 +15,7 @@ from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.arrays import Array, ComputedArray, StoredArray
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.models.groot.embodiments import (
-    Embodiment,
-    Embodiments,
-    LeRobotEmbodiments,
-    NativeEmbodiments,
-)
+from calib.plugins.models.groot.embodiments import Embodiment, LeRobotEmbodiments, NativeEmbodiments
 from calib.plugins.models.groot.feed import GrootFeed
 from calib.plugins.models.groot.processor import GrootProcessor
 from calib.plugins.models.groot.settings import BACKBONE, Sizes
@@ -89,7 +84,7 @@ class Groot(PolicyModel):
         self.config = checkpoint.config("groot", *self.types)
         self.is_native = checkpoint.type == _NATIVE
         self.root = "" if self.is_native else "_groot_model."
-        self.embodiments: Embodiments = (
+        self.embodiments = (
             NativeEmbodiments(checkpoint)
             if self.is_native
             else LeRobotEmbodiments(checkpoint, self.config)

@@ -1,6 +1,5 @@
 """The robots that a checkpoint can drive, from NVIDIA's files or from LeRobot's."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -66,18 +65,9 @@ class Embodiment:
         )
 
 
-class Embodiments(ABC):
-    tags: Sequence[str]
-    framing: Framing
-    formalizes: bool
-    """Whether a task loses its capitals and its punctuation."""
+class NativeEmbodiments:
+    """The robots that NVIDIA's `processor_config.json` describes and has statistics for."""
 
-    @abstractmethod
-    def embodiment(self, tag: str, horizon: int) -> Embodiment:
-        """`horizon` is how many actions the network predicts."""
-
-
-class NativeEmbodiments(Embodiments):
     def __init__(self, checkpoint: Checkpoint) -> None:
         # A training run keeps these files in a folder of their own.
         folder = "" if checkpoint.has("processor_config.json") else "processor/"
@@ -100,9 +90,10 @@ class NativeEmbodiments(Embodiments):
                 "would mean nothing. Put the statistics.json of its training beside it."
             )
         self.framing = Framing.of(self._stated, is_native=True, origin=origin)
-        self.formalizes = self._stated.formalize_language
+        self.simplifies_task = self._stated.formalize_language
 
     def embodiment(self, tag: str, horizon: int) -> Embodiment:
+        """`horizon` is how many actions the network predicts."""
         stated, statistics = self._stated, self._tables.statistics[tag]
         modalities = settings.Modalities.read(
             stated.modality_configs[tag], f"{tag} in {self._origin}"
@@ -130,7 +121,7 @@ class NativeEmbodiments(Embodiments):
         )
 
 
-class LeRobotEmbodiments(Embodiments):
+class LeRobotEmbodiments:
     """There is one, which the processor's steps describe."""
 
     def __init__(self, checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
@@ -154,7 +145,7 @@ class LeRobotEmbodiments(Embodiments):
         self.config = settings.LeRobotConfig.read(config, f"config.json of {label}")
         self._pack = settings.PackStep.read(*self._step(_PACK))
         self.encoding = settings.EncodeStep.read(*self._step(_ENCODE))
-        self.tags, self.formalizes = [self._pack.embodiment_tag], self._pack.formalize_language
+        self.tags, self.simplifies_task = [self._pack.embodiment_tag], self._pack.formalize_language
         self.framing = Framing.of(self.encoding, is_native=False, origin=f"{_ENCODE} of {label}")
 
     def embodiment(self, tag: str, horizon: int) -> Embodiment:
@@ -216,14 +207,12 @@ class LeRobotEmbodiments(Embodiments):
 
     def _whole(self, step: str, key: str, is_scaled: bool) -> Group:
         """A signal as one group. Its `min` and `max` hold the percentiles where those are used."""
-        group = Group.bounded(
-            key, self._files.statistics(step, key), ("min", "max"), self._pack.clip_outliers
-        )
-        return (
-            replace(group, is_constant=np.asarray(group.units[0] == 0))
-            if is_scaled
-            else group.unscaled()
-        )
+        stated = self._files.statistics(step, key)
+        group = Group.read(key, stated, ("min", "max"), self._pack.clip_outliers)
+        if is_scaled:
+            return replace(group, is_constant=group.divisor == 0)
+        zeros = np.zeros_like(group.start)
+        return Group.around(zeros, zeros + 1, name=key, rule="none", extremes=group.extremes)
 
     def _step(self, name: str) -> tuple[Mapping[str, Any], str]:
         return self._files.step(name), f"The step {name} of {self._label}"

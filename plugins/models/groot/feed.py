@@ -1,6 +1,6 @@
 """Feeds GR00T a history, and the columns, cameras and instruction of `meta/modality.json`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
 
@@ -11,8 +11,6 @@ from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Moment
-from calib.contracts.processor import Size
-from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.files.documents import read_json
 from calib.plugins.models.groot.processor import GrootProcessor, openness, signed
@@ -23,12 +21,12 @@ from calib.processing.robot import SIGNALS, Robot
 
 _MODALITIES = "meta/modality.json"
 _USUAL_KEYS = {"state": "observation.state", "action": "action"}
-_RAW_SIZE = (224, 224)
 
 
 class GrootFeed(RobotFeed):
     processor: GrootProcessor
     width_hint = ", or choose another model.embodiment"
+    raw_size = (224, 224)
 
     def __init__(self, dataset: Dataset, processor: GrootProcessor, is_native: bool) -> None:
         """LeRobot takes a dataset's columns as they come, and so does its kind of checkpoint."""
@@ -59,18 +57,11 @@ class GrootFeed(RobotFeed):
         steps = [max(0, moment.pick.step + n) for n in self.processor.embodiment.frame_offsets]
         return [(camera, step) for step in steps for camera in self.cameras.values()]
 
-    def sizes(self, moment: Moment) -> list[Size]:
-        episode = moment.pick.episode
-        return [self.dataset.frame_size(episode, step, name) for name, step in self.views(moment)]
-
     def recorded(self, moment: Moment) -> tuple[Array, Array]:
         offsets = list(self.processor.embodiment.action_offsets)
         actions = self._values(moment.signals, "action")
         chunk, is_pad = chunk_from(actions, moment.row, max(offsets) + 1)
         return chunk[offsets], is_pad[offsets]
-
-    def policy_inputs(self, moment: Moment, frames: Sequence[Array]) -> Sample:
-        return self.raw_inputs(moment, frames, _RAW_SIZE)
 
     def _camera_renames(self, robot: Robot) -> Mapping[str, str]:
         named = self._named.video.items()

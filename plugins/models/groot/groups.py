@@ -8,27 +8,33 @@ import numpy as np
 
 from calib.base.errors import CalibError
 from calib.files.arrays import Array
-from calib.plugins.models.groot.settings import ActionRule, Scaling, Signals, Statistics
-from calib.processing.normalization import Normalizer
+from calib.plugins.models.groot.settings import (
+    ActionRule,
+    Modality,
+    ScalingRules,
+    StateAndAction,
+    Statistics,
+)
+from calib.processing.normalization import Normalizer, Scaler
 from calib.processing.ranges import sound_statistics
 
 _FIX = "Restore the checkpoint's statistics."
 _POSE_WIDTH = 9
-Span = tuple["Group", slice]
+_BY_DEVIATION = ("mean", "std")
+Pair = tuple[str, str]
 
 
-@dataclass(frozen=True)
-class Group:
+@dataclass(frozen=True, kw_only=True)
+class Group(Scaler):
+    """Its terms are [steps or 1, width], since relative actions have statistics for each step."""
+
     name: str
     rule: str
-    """For people."""
-    units: Array
-    """[2, steps or 1, width]: a real value is the scaled one times the first, plus the second."""
+    """How it is scaled, in words."""
     extremes: Array
-    """[2, width], of the training data."""
-    is_constant: Array | bool = False
-    clips_in: bool = False
+    """[2, width]: the least and the greatest values in the training data."""
     clips_out: bool = False
+    """Whether the network's answer is clipped to [-1, 1] before it is turned into real units."""
     is_angle: bool = False
     """Whether it is given as sines and then cosines."""
     origin: slice | None = None
@@ -38,36 +44,36 @@ class Group:
 
     @property
     def width(self) -> int:
-        return int(self.units.shape[-1])
+        return int(self.extremes.shape[1])
+
+    @property
+    def clips_in(self) -> bool:
+        return self.clips
+
+    @property
+    def steps(self) -> int:
+        return len(self.start)
 
     @classmethod
-    def bounded(
-        cls, name: str, stated: Mapping[str, Any], ends: tuple[str, str], clips: bool
+    def read(
+        cls, name: str, stated: Mapping[str, Any], pair: Pair, clips: bool, steps: int | None = None
     ) -> Self:
-        """The two statistics that `ends` names become -1 and 1."""
-        (low, high), extremes = _arrays(name, stated, ends)
-        units = np.array([high - low, high + low]) / 2
-        return cls(name, " to ".join(ends), units, extremes, np.isclose(low, high), clips, True)
+        """Scaled by mean and deviation, or so that the two statistics of `pair` become -1 and 1."""
+        values = np.array(sound_statistics(stated, (*pair, "min", "max"), name, _FIX))
+        values = values.reshape(4, -1, np.atleast_1d(stated[pair[0]]).shape[-1])
+        first, second = values[:2, :steps]
+        extremes = np.array([values[2].min(axis=0), values[3].max(axis=0)])
+        fields = {"name": name, "extremes": extremes, "clips": clips}
+        if pair == _BY_DEVIATION:  # A column without deviation keeps its real values.
+            mean, std = np.where(second == 0, 0, first), np.where(second == 0, 1, second)
+            return cls.around(mean, std, rule="mean and deviation", **fields)
+        fields |= {"rule": " to ".join(pair), "is_constant": np.isclose(first, second)}
+        return cls.around((second + first) / 2, (second - first) / 2, clips_out=True, **fields)
 
-    @classmethod
-    def by_deviation(cls, name: str, stated: Mapping[str, Any], clips: bool) -> Self:
-        (mean, std), extremes = _arrays(name, stated, ("mean", "std"))
-        units = np.where(std == 0, [[[1.0]], [[0.0]]], [std, mean])
-        return cls(name, "mean and deviation", units, extremes, clips_in=clips)
-
-    def unscaled(self) -> Self:
-        units = np.array([[np.ones(self.width)], [np.zeros(self.width)]])
-        return type(self)(self.name, "none", units, self.extremes)
-
-    def scaled(self, values: Array) -> Array:
-        """[steps, width]."""
+    def __call__(self, values: Array) -> Array:
         if self.is_angle:
             return np.hstack([np.sin(values), np.cos(values)])
-        scale, offset = self.units
-        inside = np.where(self.is_constant, 0, values - offset) / np.where(
-            self.is_constant, 1, scale
-        )
-        return np.asarray(inside.clip(-1, 1) if self.clips_in else inside)
+        return super().__call__(values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +97,7 @@ class Groups(Normalizer):
     def widths(self) -> dict[str, int]:
         return {group.name: group.width for group in self.groups}
 
-    def __iter__(self) -> Iterator[Span]:
+    def __iter__(self) -> Iterator[tuple[Group, slice]]:
         """Each group, with its columns."""
         end = 0
         for group in self.groups:
@@ -99,35 +105,35 @@ class Groups(Normalizer):
 
     def __call__(self, values: Array) -> Array:
         rows = np.atleast_2d(values)
-        scaled = np.hstack([group.scaled(rows[:, columns]) for group, columns in self])
+        scaled = np.hstack([group(rows[:, columns]) for group, columns in self])
         return scaled.reshape(*values.shape[:-1], -1).astype(np.float32)
 
     def units(self, width: int) -> Array:
         """[2, steps or 1, width]."""
-        steps = max(group.units.shape[1] for group in self.groups)
+        steps = max(group.steps for group in self.groups)
         return np.dstack([np.broadcast_to(g.units, (2, steps, g.width)) for g in self.groups])
 
     def recorded(self) -> dict[str, Any]:
         return {"mode": self.mode, "groups": self.widths}
 
 
-def state_groups(signals: Signals, statistics: Statistics, scaling: Scaling) -> Groups:
+def state_groups(signals: StateAndAction, statistics: Statistics, scaling: ScalingRules) -> Groups:
     modality, groups = signals.state, []
     angles = modality.sin_cos_embedding_keys if scaling.apply_sincos_state_encoding else None
     for name in modality.modality_keys:
-        stated = _stated(statistics, "state", name)
-        if name in (modality.mean_std_embedding_keys or ()):
-            group = Group.by_deviation(name, stated, clips=False)
-        else:
-            group = Group.bounded(name, stated, _ends(scaling), scaling.clip_outliers)
-        if group.units.shape[1] > 1:
+        pair = _pair(name, modality, scaling.use_percentiles)
+        clips = scaling.clip_outliers and pair != _BY_DEVIATION
+        group = Group.read(name, _stated(statistics, "state", name), pair, clips)
+        if group.steps > 1:
             raise CalibError(f"The statistics of the state's {name} have several rows. {_FIX}")
         is_angle = name in (angles or ())
         groups.append(replace(group, rule="sine and cosine", is_angle=True) if is_angle else group)
     return Groups.of("state", groups)
 
 
-def action_groups(signals: Signals, statistics: Statistics, scaling: Scaling, chunk: int) -> Groups:
+def action_groups(
+    signals: StateAndAction, statistics: Statistics, scaling: ScalingRules, chunk: int
+) -> Groups:
     """A relative group has statistics for each step, and always goes by their extremes."""
     modality, groups = signals.action, []
     names = modality.modality_keys
@@ -137,15 +143,12 @@ def action_groups(signals: Signals, statistics: Statistics, scaling: Scaling, ch
     for name, rule in zip(names, rules, strict=True):
         is_relative = scaling.use_relative_action and rule.rep.upper() == "RELATIVE"
         stated = _stated(statistics, "relative_action" if is_relative else "action", name)
-        if name in (modality.mean_std_embedding_keys or ()):
-            group = Group.by_deviation(name, stated, scaling.clip_outliers)
-        else:
-            ends = ("min", "max") if is_relative else _ends(scaling)
-            group = Group.bounded(name, stated, ends, scaling.clip_outliers)
-        if 1 < (steps := group.units.shape[1]) < chunk:
-            raise CalibError(f"The statistics of {name} cover {steps} of {chunk} steps. {_FIX}")
-        constant = np.atleast_2d(group.is_constant)[:chunk]
-        group = replace(group, units=group.units[:, :chunk], is_constant=constant)
+        pair = _pair(name, modality, scaling.use_percentiles and not is_relative)
+        group = Group.read(name, stated, pair, scaling.clip_outliers, chunk)
+        if 1 < group.steps < chunk:
+            raise CalibError(
+                f"The statistics of {name} cover {group.steps} of {chunk} steps. {_FIX}"
+            )
         if is_relative:
             group = _measured_from(group, rule, state_groups(signals, statistics, scaling))
         groups.append(group)
@@ -169,18 +172,13 @@ def _measured_from(group: Group, rule: ActionRule, state: Groups) -> Group:
     return replace(group, origin=origin, is_pose=is_pose)
 
 
-def _ends(scaling: Scaling) -> tuple[str, str]:
-    return ("q01", "q99") if scaling.use_percentiles else ("min", "max")
+def _pair(name: str, modality: Modality, by_percentiles: bool) -> Pair:
+    if name in (modality.mean_std_embedding_keys or ()):
+        return _BY_DEVIATION
+    return ("q01", "q99") if by_percentiles else ("min", "max")
 
 
 def _stated(statistics: Statistics, kind: str, name: str) -> Mapping[str, Any]:
     if name not in statistics.get(kind, {}):
         raise CalibError(f"The checkpoint has no {kind} statistics for {name}. {_FIX}")
     return statistics[kind][name]
-
-
-def _arrays(name: str, stated: Mapping[str, Any], pair: tuple[str, str]) -> tuple[Array, Array]:
-    """The pair as [2, steps or 1, width], and the extremes over all steps."""
-    values = np.array(sound_statistics(stated, (*pair, "min", "max"), name, _FIX))
-    values = values.reshape(4, -1, np.atleast_1d(stated[pair[0]]).shape[-1])
-    return values[:2], np.array([values[2].min(axis=0), values[3].max(axis=0)])

@@ -9,7 +9,7 @@ import numpy as np
 from calib.base.errors import CalibError
 from calib.contracts.conventions import Convention
 from calib.contracts.processor import Size
-from calib.contracts.sample import Inputs, Sample, Segment, token_rows
+from calib.contracts.sample import Inputs, Sample, Segment
 from calib.files.arrays import Array
 from calib.plugins.models.groot.embodiments import Embodiment
 from calib.processing.robot import RobotProcessor
@@ -72,14 +72,12 @@ class GrootProcessor(RobotProcessor):
         embodiments, backbone = self._model.embodiments, self._model.backbone
         images, vocabulary = backbone.images, backbone.vocabulary
         grids = [images.grid(*embodiments.framing.sizes(size)[-1]) for size in sizes]
-        task = re.sub(r"[^\w\s]", "", task.lower()) if embodiments.formalizes else task
+        task = re.sub(r"[^\w\s]", "", task.lower()) if embodiments.simplifies_task else task
         content = [*[{"type": "image"}] * len(sizes), {"type": "text", "text": task}]
         chat = render_chat(backbone.template, [{"role": "user", "content": content}], answer=False)
-        ids = vocabulary.repeated(vocabulary.encode(chat), IMAGE, list(map(images.rows, grids)))
+        ids = vocabulary.repeated(vocabulary.encode(chat), IMAGE, list(map(images.tokens, grids)))
         segments = np.where(ids == vocabulary.id_of(IMAGE), Segment.IMAGE, Segment.TEXT)
-        sample = token_rows(ids, segments, "causal") | self.scaled(state)
-        sample["position_ids"] = images.positions(segments, grids)
-        return sample | {"image_grid_thw": np.array(grids, np.int64)}
+        return images.sequence(ids, segments, grids) | self.scaled(state)
 
     def scaled(self, state: Array | None) -> Sample:
         assert state is not None

@@ -86,12 +86,12 @@ class Modality(Stated):
     action_configs: list[ActionRule] | None = None
 
 
-class Signals(Stated):
+class StateAndAction(Stated):
     state: Modality
     action: Modality
 
 
-class Modalities(Signals):
+class Modalities(StateAndAction):
     video: Modality
     language: Modality | None = None
 
@@ -105,14 +105,14 @@ class Pictures(Stated):
     crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
-class Scaling(Stated):
+class ScalingRules(Stated):
     use_percentiles: bool = False
     use_relative_action: bool = False
     clip_outliers: bool = True
     apply_sincos_state_encoding: bool = False
 
 
-class Processing(Pictures, Scaling):
+class Processing(Pictures, ScalingRules):
     """A native checkpoint's `processor_kwargs`."""
 
     modality_configs: Mapping[str, Any]
@@ -142,9 +142,9 @@ class PackStep(Stated):
     clip_outliers: bool = True
 
 
-class DecodeStep(Scaling):
+class DecodeStep(ScalingRules):
     raw_stats: Statistics
-    modality_config: Signals
+    modality_config: StateAndAction
     action_decode_transform: Literal["libero"] | None = None
 
 

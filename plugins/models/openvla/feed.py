@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from calib.base.errors import CalibError
-from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signal, Signals
 from calib.contracts.model import Moment
@@ -22,10 +21,10 @@ from calib.plugins.models.openvla.processor import (
     chunk_of,
     has_state_statistics,
 )
-from calib.plugins.models.openvla.scaling import Scaling
+from calib.plugins.models.openvla.scaling import OpenVLANormalizer
 from calib.policy.feed import PolicyFeed, chunk_from
 from calib.policy.needs import named_cameras, require_width
-from calib.policy.statistics import dataset_statistics
+from calib.policy.statistics import choose_statistics, dataset_statistics
 
 if TYPE_CHECKING:
     from calib.plugins.models.openvla import OpenVLA
@@ -52,12 +51,10 @@ class OpenVLAFeed(PolicyFeed):
         super().__init__(dataset, named_cameras(dataset, CAMERAS[options.num_images], hint=hint))
         self._model, self._conversion = model, CONVERSIONS[self._convention.name]
         self._recent: Recent[Mapping[str, Array]] = Recent(1)
-        scalings = self._choose_scalings(self._convert(dataset.example()))
+        normalizers = self._normalizers(self._convert(dataset.example()))
+        action, proprio = normalizers["action"], normalizers.get("proprio")
         usual_chunk = dataset.options.chunk or self._trained_chunk()
-        processor = OpenVLAProcessor(
-            model, scalings["action"], scalings.get("proprio"), usual_chunk
-        )
-        self.processor = processor
+        processor = self.processor = OpenVLAProcessor(model, action, proprio, usual_chunk)
         self.grippers = (6, 13) if self._conversion.has_joint_actions else (6,)
         self.layout = {
             "layout": options.layout,
@@ -70,7 +67,7 @@ class OpenVLAFeed(PolicyFeed):
         }
         self.layout |= {"variant": model.variant} if model.variant else {}
         self.choices |= {"proprio": model.uses_proprio, "chunk": processor.chunk}
-        self.choices |= {f"{name}_scaling": s.recorded() for name, s in scalings.items()}
+        self.choices |= {f"{name}_scaling": own.recorded() for name, own in normalizers.items()}
 
     def usable(self, steps: Sequence[int]) -> Sequence[int]:
         kept = steps[self._conversion.kept(len(steps))]
@@ -78,6 +75,7 @@ class OpenVLAFeed(PolicyFeed):
         return kept if self._model.options.pad_tail else kept[:whole]
 
     def state(self, moment: Moment) -> Array | None:
+        """It is given even to a policy that reads none, since sets of inputs record it."""
         state = moment.signals.state
         return None if state is None else state[moment.row].astype(np.float32)
 
@@ -105,7 +103,7 @@ class OpenVLAFeed(PolicyFeed):
         return {"pixel_values": pixels.astype(np.float16), "input_ids": ids, **kept}
 
     def clipped(self, sample: Sample) -> Array:
-        return np.asarray(np.abs(sample["actions"][:, self.processor.action.scaled]) >= 1)
+        return np.asarray(np.abs(sample["actions"][:, self.processor.action.mask]) >= 1)
 
     def scaled_by_checkpoint(self, signals: Signals) -> Mapping[Signal, Array]:
         if self.choices["statistics"] != "checkpoint":
@@ -123,8 +121,8 @@ class OpenVLAFeed(PolicyFeed):
         return chunk_of(key, model.statistics[key]) if key else DEFAULT_CHUNK
 
     def _proprio(self, moment: Moment) -> Array | None:
-        scaling, state = self.processor.proprio, self.state(moment)
-        return None if scaling is None or state is None else scaling(state)
+        normalizer, state = self.processor.proprio, self.state(moment)
+        return None if normalizer is None or state is None else normalizer(state)
 
     def _pixel_values(self, picture: Array) -> Array:
         """[6, 224, 224]: normalised for DINOv2, then for SigLIP."""
@@ -147,39 +145,34 @@ class OpenVLAFeed(PolicyFeed):
         kept = self._conversion.kept(len(action))
         return {name: values[kept] for name, values in found.items() if values is not None}
 
-    def _choose_scalings(self, example: Mapping[str, Array]) -> dict[str, Scaling]:
-        statistics, scalings = self._statistics(), {}
-        is_computed = self.choices["statistics"] == "dataset"
+    def _normalizers(self, example: Mapping[str, Array]) -> dict[str, OpenVLANormalizer]:
+        statistics, of_joints, found = self._statistics(), self._conversion.has_joint_actions, {}
+        has_state = self.choices["statistics"] == "dataset" or has_state_statistics(statistics)
         for name, values in example.items():
-            is_stated = is_computed or name == "action" or has_state_statistics(statistics)
-            scaling = (
-                Scaling(statistics[name], name, self._conversion.has_joint_actions)
-                if is_stated
-                else None
-            )
-            if scaling and scaling.width == values.shape[1]:
-                scalings[name] = scaling
+            is_stated = name == "action" or has_state
+            own = OpenVLANormalizer.read(statistics[name], name, of_joints) if is_stated else None
+            if own and own.width == values.shape[1]:
+                found[name] = own
             elif name == "action" or self._model.uses_proprio:
                 raise CalibError(
                     f"The checkpoint's statistics for {self.dataset.name} do not fit its "
                     f"{values.shape[1]} {name} values. Check dataset.state and dataset.action, or "
                     "use model.statistics=dataset."
                 )
-        return scalings
+        return found
 
     def _statistics(self) -> Mapping[str, Any]:
         model, name, source = self._model, self.dataset.name, self._model.options.statistics
         key = None if source == "dataset" else model.statistics_key(name)
-        self.choices["statistics"] = "checkpoint" if key else "dataset"
+        if source == "auto" and not (key or model.is_fine_tune or model.has_head):
+            source = "dataset"  # A base model is not expected to know the dataset.
+        example = next(iter(model.robots), "NAME")
+        advice = f"If it was trained on this data, choose its own with model.unnorm_key={example}"
+        lacking = None if key else f"statistics for {name}"
+        self.choices["statistics"] = choose_statistics(source, self.dataset, lacking, advice)
         if key:
             self.choices["unnorm_key"] = key
             stated: Mapping[str, Any] = model.statistics[key]
             return stated
-        missing = f"The checkpoint has no statistics for {name}"
-        choose = f"choose its own with model.unnorm_key={next(iter(model.robots), 'NAME')}"
-        if source == "checkpoint":
-            raise CalibError(f"{missing}. Set model.statistics=dataset, or {choose}")
-        if source == "auto" and (model.is_fine_tune or model.has_head):
-            warn(f"{missing}, so the dataset's are used. If it was trained on this data, {choose}")
         purpose = f"open-x {self._convention.name}, by {fingerprint_code(type(self))}"
         return dataset_statistics(self.dataset, purpose, self._convert)

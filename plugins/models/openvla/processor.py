@@ -13,7 +13,7 @@ from calib.contracts.sample import Sample, Segment, runs, token_rows
 from calib.files.arrays import Array
 from calib.plugins.models.openvla import pictures
 from calib.plugins.models.openvla.conversions import gripper_command
-from calib.plugins.models.openvla.scaling import Scaling, encode
+from calib.plugins.models.openvla.scaling import OpenVLANormalizer, encode
 from calib.processing.ranges import misfit
 from calib.processing.text import Vocabulary
 
@@ -28,7 +28,7 @@ CAMERAS = {
 DEFAULT_CHUNK = 8
 _CHUNKS = {"aloha": 25, "bridge": 5}  # No file records them. Upstream too goes by these words.
 ALOHA_JOINTS = 14
-_IMAGE_ROWS = 256
+_IMAGE_TOKENS = 256
 _EOS = 2
 
 
@@ -69,10 +69,14 @@ def has_state_statistics(statistics: Mapping[str, Any]) -> bool:
 
 class OpenVLAProcessor(Processor):
     def __init__(
-        self, model: "OpenVLA", action: Scaling, proprio: Scaling | None, usual_chunk: int
+        self,
+        model: "OpenVLA",
+        action: OpenVLANormalizer,
+        proprio: OpenVLANormalizer | None,
+        usual_chunk: int,
     ) -> None:
         self._model, self.action, self.proprio = model, action, proprio
-        self.cameras, self.action_width = CAMERAS[model.options.num_images], action.width
+        self.cameras, self.action_width = CAMERAS[model.options.num_images], len(action.mask)
         self.chunk = model.options.chunk or (usual_chunk if model.is_oft else 1)
         self.state_width = proprio.width if proprio and model.uses_proprio else None
         self.noise_shape = (self.chunk, self.action_width) if model.schedule else None
@@ -83,10 +87,11 @@ class OpenVLAProcessor(Processor):
         of_joints = _is_of_joints(key, stated)
         proprio = None
         if model.uses_proprio and has_state_statistics(stated):
-            proprio = Scaling(stated["proprio"], "proprio", of_joints)
-        action = Scaling(stated["action"], "action", of_joints)
+            proprio = OpenVLANormalizer.read(stated["proprio"], "proprio", of_joints)
+        action = OpenVLANormalizer.read(stated["action"], "action", of_joints)
         processor = cls(model, action, proprio, chunk_of(key, stated))
-        processor.statistics = f"those of {key}, by their {action.bounds}"
+        bounds = "extremes" if action.mode == "MIN_MAX" else "quantiles"
+        processor.statistics = f"those of {key}, by their {bounds}"
         return processor
 
     def require_complete(self) -> None:
@@ -108,7 +113,7 @@ class OpenVLAProcessor(Processor):
         prompt = prompt_ids(self._model.vocabulary, task)
         segments = runs(
             (Segment.TEXT, 1),
-            (Segment.IMAGE, _IMAGE_ROWS * len(self.cameras)),
+            (Segment.IMAGE, _IMAGE_TOKENS * len(self.cameras)),
             (Segment.STATE, int(proprio is not None)),
             (Segment.TIME, int(self._model.schedule is not None)),
             (Segment.TEXT, len(prompt) - 1),
@@ -120,7 +125,7 @@ class OpenVLAProcessor(Processor):
             **token_rows(ids, segments, "bidirectional" if self._model.is_oft else "causal"),
             "targets": targets,
             "actions": chunk,
-            "action_units": self.action.units,
+            "action_units": self.action.units(self.action_width),
             **({} if proprio is None else {"proprio": proprio}),
         }
 
@@ -142,8 +147,8 @@ class OpenVLAProcessor(Processor):
         return pictures.center_crop(picture) if self._model.options.center_crop else picture
 
     def misfit(self, signal: Signal, values: Array) -> str | None:
-        scaling = self.proprio if signal == "state" else self.action
-        return misfit(values, scaling.statistics, signal == "state") if scaling else None
+        normalizer = self.proprio if signal == "state" else self.action
+        return misfit(values, normalizer.statistics, signal == "state") if normalizer else None
 
     def commands(self, actions: Array, convention: Convention) -> Array:
         """It was trained on a gripper for which 1 is open, whatever the robot's data said."""

@@ -9,18 +9,17 @@ from pydantic import field_validator
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.contracts.dataset import Dataset
-from calib.contracts.model import ModelOptions, Moment
-from calib.contracts.sample import Sample
+from calib.contracts.model import ModelOptions
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files import openpi
-from calib.files.arrays import Array
 from calib.files.documents import read_json
 from calib.plugins.models.pi0.openpi_configs import OpenpiSettings
 from calib.plugins.models.pi0.openpi_files import OpenpiFiles
 from calib.plugins.models.pi0.openpi_processor import AlohaProcessor, OpenpiProcessor
 from calib.plugins.models.pi0.processor import Pi0Processor
 from calib.policy.model import PolicyModel
-from calib.policy.robot_feed import RobotFeed, StatisticsSource
+from calib.policy.robot_feed import RobotFeed
+from calib.policy.statistics import StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
 from calib.processing.robot import Robot
 from calib.processing.text import Vocabulary, own_vocabulary
@@ -138,7 +137,8 @@ class Pi0(PolicyModel):
                 "An openpi checkpoint's statistics describe the data after its training config's "
                 "transforms, so the dataset's do not replace them. Leave out model.statistics."
             )
-        feed = Pi0Feed(dataset, robot, self._processor, statistics)
+        feed = RobotFeed(dataset, robot, self._processor, statistics)
+        feed.raw_size = tuple(self.config["image_resolution"])
         feed.layout["prompt_style"] = self.options.prompt_style
         return feed
 
@@ -239,10 +239,3 @@ class Pi0(PolicyModel):
             self.checkpoint.label,
         )
         return "lerobot_0_4"
-
-
-class Pi0Feed(RobotFeed):
-    processor: Pi0Processor
-
-    def policy_inputs(self, moment: Moment, frames: Sequence[Array]) -> Sample:
-        return self.raw_inputs(moment, frames, self.processor.image_size)

@@ -1,7 +1,6 @@
 """Settles how an openpi checkpoint is run, from its files, its training config and the keys."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from math import isqrt
 from typing import Any
@@ -12,7 +11,6 @@ from calib.base.errors import CalibError, DamagedDataError, shortlist, suggest
 from calib.base.notices import log, warn
 from calib.contracts.episodes import Signal
 from calib.files import openpi
-from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.pi0.openpi_configs import (
     ALOHA_WIDTH,
@@ -21,7 +19,7 @@ from calib.plugins.models.pi0.openpi_configs import (
     recorded_settings,
 )
 from calib.plugins.models.pi0.processor import PATCH
-from calib.processing.normalization import Normalizer
+from calib.processing.normalization import Normalizer, Scaler
 from calib.processing.ranges import sound_statistics
 from calib.processing.robot import SIGNALS, Robot
 
@@ -37,26 +35,14 @@ _EXAMPLES = {
 """The settings that have no default, each with a value to show its form."""
 
 
-@dataclass(frozen=True)
 class OpenpiNormalizer(Normalizer):
-    """It adds its epsilon both ways, and works in float64, which decides the state's bins."""
-
-    def __call__(self, values: Array) -> Array:
-        first, second = self._exact_pair
-        if self.mode == "MEAN_STD":
-            return np.asarray((values - first) / (second + _EPS))
-        return np.asarray((values - first) / (second - first + _EPS) * 2 - 1)
-
-    def units(self, width: int) -> Array:
-        first, second = self._exact_pair
-        if self.mode == "MEAN_STD":
-            return np.array([second + _EPS, first])
-        half = (second - first + _EPS) / 2
-        return np.array([half, first + half])
-
     @cached_property
-    def _exact_pair(self) -> list[Array]:
-        return sound_statistics(self.statistics, self.needs, self.signal)
+    def scaler(self) -> Scaler:
+        """openpi adds its epsilon both ways. It works in float64, which decides a state's bins."""
+        first, second = self.pair
+        if self.mode == "MEAN_STD":
+            return Scaler.around(first, second + self.eps)
+        return Scaler.over(first, second - first + self.eps)
 
 
 class OpenpiFiles:

@@ -33,7 +33,7 @@ class OpenpiProcessor(Pi0Processor):
     def text_ids(self, task: str, state: Array) -> Array:
         encode = self.model.vocabulary.encode
         if self._spells_state:
-            return encode(prompt_with_state(task, self._normalized_state(state)))
+            return encode(prompt_with_state(task, self.normalized_state(state)))
         return np.append(encode(cleaned(task)), encode("\n"))
 
     def truncated(self, ids: Array, most: int, settings: Mapping[str, Any]) -> Array:
@@ -49,20 +49,6 @@ class OpenpiProcessor(Pi0Processor):
         canvas = Image.new("RGB", (width, height))
         canvas.paste(resized, ((width - columns) // 2, (height - rows) // 2))
         return np.array(canvas)
-
-    def scaled(self, state: Array | None) -> Sample:
-        assert state is not None
-        scale, offset = self.robot.normalizers["action"].units(self.action_width)
-        return {
-            "state": self._normalized_state(state).astype(np.float32),
-            "action_units": np.array([scale, offset + self.origin(state)]),
-        }
-
-    def normalized(self, actions: Array, state: Array) -> Array:
-        return super().normalized(actions, state).astype(np.float32)
-
-    def _normalized_state(self, state: Array) -> Array:
-        return self.robot.normalizers["state"](state)
 
 
 class AlohaProcessor(OpenpiProcessor):
@@ -82,8 +68,8 @@ class AlohaProcessor(OpenpiProcessor):
     def origin(self, state: Array) -> Array:
         return super().origin(_as_learnt_state(state))
 
-    def _normalized_state(self, state: Array) -> Array:
-        return super()._normalized_state(_as_learnt_state(state))
+    def normalized_state(self, state: Array) -> Array:
+        return super().normalized_state(_as_learnt_state(state))
 
 
 def _as_learnt_state(state: Array) -> Array:

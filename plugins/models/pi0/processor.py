@@ -19,7 +19,7 @@ _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
 
 class Pi0Processor(RobotProcessor):
-    needs_every_camera = False
+    needs_every_camera = needs_sizes = False
 
     def __init__(self, robot: Robot, model: "Pi0") -> None:
         config = model.config
@@ -40,7 +40,7 @@ class Pi0Processor(RobotProcessor):
 
     def text_ids(self, task: str, state: Array) -> Array:
         """The prompt's ids after BOS. `state` is raw."""
-        return self.model.vocabulary.encode(self.prompt(task, self.scaled(state)["state"]))
+        return self.model.vocabulary.encode(self.prompt(task, self.normalized_state(state)))
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
         assert state is not None

@@ -15,7 +15,7 @@ from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.sampler import Pick
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.plugins.models.rynnvalue.processor import Answer, RynnValueProcessor, time_targets
+from calib.plugins.models.rynnvalue.processor import RynnValueProcessor, Verdict, time_targets
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras, require_clock
@@ -132,7 +132,7 @@ class RynnValueFeed(PolicyFeed):
             return self.processor.rows(moment.task, None, sizes) | shown
         other = self._other_task(moment)
         # A demonstration is taken to complete its task at its last step.
-        answer = Answer(match=other is None, success=other is None and rows[-1] == len(time) - 1)
+        answer = Verdict(match=other is None, success=other is None and rows[-1] == len(time) - 1)
         prompt = self.processor.rows(other or moment.task, None, sizes, answer)
         return prompt | shown | time_targets(time[rows], float(time[-1]), answer.match)
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from calib.base.errors import CalibError
 from calib.contracts.processor import Processor, Size
-from calib.contracts.sample import NO_LABEL, Inputs, Sample, Segment, token_rows
+from calib.contracts.sample import NO_LABEL, Inputs, Sample, Segment
 from calib.files.arrays import Array
 from calib.processing.text import render_chat
 
@@ -34,7 +34,7 @@ _LONGEST_SIDE = 640
 
 
 @dataclass(frozen=True)
-class Answer:
+class Verdict:
     match: bool
     success: bool | None = None
     description: str | None = None
@@ -95,24 +95,21 @@ class RynnValueProcessor(Processor):
         return self._model.images.patches(inputs.pictures, grids, "bicubic")
 
     def rows(
-        self, task: str, state: Array | None, sizes: Sequence[Size], answer: Answer | None = None
+        self, task: str, state: Array | None, sizes: Sequence[Size], answer: Verdict | None = None
     ) -> Sample:
         """With an answer, the training sequence and its labels; else the inference sequence."""
         vocabulary, images = self._model.vocabulary, self._model.images
         grids = [images.grid(*self._shown_size(*size)) for size in sizes]
         chat = self._chat(task, len(sizes), answer)
         ids = vocabulary.encode(chat if answer else chat[: chat.rindex("<|im_end|>")])
-        ids = vocabulary.repeated(ids, _IMAGE, [images.rows(grid) for grid in grids])
+        ids = vocabulary.repeated(ids, _IMAGE, [images.tokens(grid) for grid in grids])
         for token, slots in ((VALUE, len(sizes)), (RELATIVE_VALUE, len(sizes) - 1)):
             ids = vocabulary.repeated(ids, token, [self._repeats[token]] * slots)
         in_slot = np.isin(ids, [vocabulary.id_of(token) for token in self._repeats])
         segments = np.select(
             [in_slot, ids == vocabulary.id_of(_IMAGE)], [Segment.VALUE, Segment.IMAGE]
         )
-        sample = token_rows(ids, segments, "causal") | {
-            "position_ids": images.positions(segments, grids),
-            "image_grid_thw": np.array(grids, np.int64),
-        }
+        sample = images.sequence(ids, segments, grids)
         if self.isolates:  # A slot's rows see each other, and nothing else sees them.
             blocks = np.cumsum(~(in_slot & (ids == np.roll(ids, 1))))
             sample["attention_blocks"] = np.where(in_slot, -blocks, blocks).astype(np.int32)
@@ -126,7 +123,7 @@ class RynnValueProcessor(Processor):
         scale = 1 if is_training else min(1, _LONGEST_SIDE / max(height, width))
         return max(1, round(height * scale)), max(1, round(width * scale))
 
-    def _chat(self, instruction: str, frames: int, answer: Answer | None) -> str:
+    def _chat(self, instruction: str, frames: int, answer: Verdict | None) -> str:
         task = f"The agent is performing the following task: {instruction}."
         content = [{"type": "text", "text": self._meta + task + _QUESTIONS}]
         for frame in range(frames):

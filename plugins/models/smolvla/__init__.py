@@ -12,10 +12,11 @@ from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.smolvla.processor import SmolVLAProcessor
 from calib.policy.model import PolicyModel
-from calib.policy.robot_feed import RobotFeed, StatisticsSource
+from calib.policy.robot_feed import RobotFeed
+from calib.policy.statistics import StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
 from calib.processing.robot import Robot
-from calib.processing.text import Vocabulary
+from calib.processing.text import Vocabulary, own_vocabulary
 
 if TYPE_CHECKING:
     from calib.nn.network import Network
@@ -58,7 +59,7 @@ class SmolVLA(PolicyModel):
         self.robot = self.files.robot()
         self.base = self.checkpoint.base(options.base, self.config["vlm_model_name"])
         self.backbone = self.base.config("smolvla's model.base", "smolvlm", "idefics3")
-        self.vocabulary = self.files.own_vocabulary() or Vocabulary(self.base)
+        self.vocabulary = own_vocabulary(self.checkpoint) or Vocabulary(self.base)
 
     @classmethod
     def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:

@@ -14,7 +14,7 @@ from calib.processing.text import Vocabulary
 
 
 class SmolVLAProcessor(RobotProcessor):
-    needs_every_camera = False
+    needs_every_camera = needs_sizes = False
 
     def __init__(
         self, robot: Robot, files: LeRobotFiles, vocabulary: Vocabulary, cell: int
@@ -23,7 +23,7 @@ class SmolVLAProcessor(RobotProcessor):
         super().__init__(robot, files.config["chunk_size"], files.padded_widths)
         self._files, self._vocabulary = files, vocabulary
         width, height = files.config["resize_imgs_with_padding"]
-        self._size, self._image_rows = (height, width), (width // cell) * (height // cell)
+        self._size, self._image_tokens = (height, width), (width // cell) * (height // cell)
 
     def pixels(self, inputs: Inputs) -> Sample:
         pixels = [letterbox(picture, self._size, centred=False) for picture in inputs.pictures]
@@ -37,7 +37,7 @@ class SmolVLAProcessor(RobotProcessor):
         marks = int(files.config.get("add_image_special_tokens", False))
         image = [
             (Segment.TEXT, 2 * marks),
-            (Segment.IMAGE, self._image_rows),
+            (Segment.IMAGE, self._image_tokens),
             (Segment.TEXT, marks),
         ]
         # An empty camera's image rows are masked out, but the marks around them are not.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from calib.contracts.dataset import Dataset
 from calib.contracts.engine import Loop
-from calib.contracts.model import ModelOptions, Moment
+from calib.contracts.model import ModelOptions
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.plugins.models.smolvlm.processor import SmolVLMProcessor
@@ -53,7 +53,7 @@ class SmolVLM(PolicyModel):
         return processor
 
     def feed(self, dataset: Dataset) -> PolicyFeed:
-        feed = SmolVLMFeed(dataset, any_cameras(dataset))
+        feed = PolicyFeed(dataset, any_cameras(dataset))
         # Its observations must suit the loaded policy, which knows no dataset's names.
         slots = [*_SLOTS, *list(feed.cameras)[len(_SLOTS) :]][: len(feed.cameras)]
         feed.processor = self._processor(slots)
@@ -72,8 +72,3 @@ class SmolVLM(PolicyModel):
     def _processor(self, cameras: Sequence[str]) -> SmolVLMProcessor:
         cell = self.config["vision_config"]["patch_size"] * self.config["scale_factor"]
         return SmolVLMProcessor(cameras, self.vocabulary, self.template, self.images, cell)
-
-
-class SmolVLMFeed(PolicyFeed):
-    def prepare(self, moment: Moment) -> Sample:
-        return self.processor.rows(moment.task, None, [(0, 0)] * len(self.cameras))

@@ -18,7 +18,7 @@ _TILE = f"<fake_token_around_image><global-img>{_IMAGE}<fake_token_around_image>
 
 class SmolVLMProcessor(Processor):
     answer = "logits"
-    needs_every_camera = False
+    needs_every_camera = needs_sizes = False
 
     def __init__(
         self,
@@ -31,14 +31,16 @@ class SmolVLMProcessor(Processor):
         """`cell` is the side, in pixels, of what one image row stands for."""
         self.cameras, self._vocabulary, self._template = cameras, vocabulary, template
         self._images, self._side = images, images["max_image_size"]["longest_edge"]
-        self._image_rows = (self._side // cell) ** 2
+        self._image_tokens = (self._side // cell) ** 2
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
         vocabulary = self._vocabulary
         question = {"type": "text", "text": QUESTION.format(task=task)}
         turn = {"role": "user", "content": [*[{"type": "image"}] * len(sizes), question]}
         text = render_chat(self._template, [turn], answer=True).replace(_IMAGE, _TILE)
-        ids = vocabulary.repeated(vocabulary.encode(text), _IMAGE, [self._image_rows] * len(sizes))
+        ids = vocabulary.repeated(
+            vocabulary.encode(text), _IMAGE, [self._image_tokens] * len(sizes)
+        )
         is_image = ids == vocabulary.id_of(_IMAGE)
         return token_rows(ids, np.where(is_image, Segment.IMAGE, Segment.TEXT), "causal")
 
