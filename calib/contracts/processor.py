@@ -26,6 +26,8 @@ class Processor(ABC):
     answer: ClassVar[Literal["actions", "values", "logits"]] = "actions"
     needs_every_camera: bool = True
     """False for a policy that has a rule for an absent one."""
+    camera_advice: str = ""
+    """For a policy without such a rule: a sentence on how else it can take fewer cameras."""
     needs_sizes: bool = True
     """Whether `rows` depends on the frames' sizes. If it does not, a feed decodes none for it."""
     takes_history: bool = False
@@ -92,8 +94,8 @@ class Processor(ABC):
         absent.update(self.absent_cameras if names else ())
         if absent and self.needs_every_camera:
             raise CalibError(
-                f"This policy has no way to run without a camera: it needs "
-                f"{', '.join(self.cameras)}. Leave out model.absent_cameras."
+                "This policy has no way to run without a camera that it was trained with: it needs "
+                f"{', '.join(self.cameras)}. Leave out model.absent_cameras.{self.camera_advice}"
             )
         if absent == set(self.cameras):
             raise CalibError("model.absent_cameras names every camera. Keep at least one.")
@@ -208,6 +210,6 @@ def absence_advice(processor: Processor, missing: Collection[str]) -> str:
     """A sentence on how to run without these cameras, to follow another. Empty if it cannot."""
     absent = [c for c in processor.cameras if c in missing or c in processor.absent_cameras]
     if processor.needs_every_camera or len(absent) == len(processor.cameras):
-        return ""
+        return processor.camera_advice
     names = ",".join(map(short_name, absent))
     return f" If the policy is meant to run without it, say so: 'model.absent_cameras=[{names}]'."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from calib.files.arrays import StoredArray
 from calib.files.checkpoint import Checkpoint
@@ -38,9 +38,12 @@ class TensorIndex:
     Once they are given, any other tensor inside a module of the network is refused."""
     keys_only: bool = False
     """Whether an expert reads the last layer's keys and values, and nothing after those."""
+    is_tied: bool = True
+    """Whether the token table and the output matrix are one tensor, saved under either name."""
 
     def __post_init__(self) -> None:
-        self.checkpoint.tie(self.embed_tokens, self.lm_head)
+        if self.is_tied:
+            self.checkpoint.tie(self.embed_tokens, self.lm_head)
 
     @property
     def embed_tokens(self) -> str:
@@ -52,12 +55,15 @@ class TensorIndex:
         compact = self.checkpoint.compact
         held = compact.tensors if compact else self.checkpoint.weight_map
         is_head = self.embed_tokens not in held and self.lm_head in held
-        return self.lm_head if is_head else self.embed_tokens
+        return self.lm_head if is_head and (self.is_tied or compact) else self.embed_tokens
 
     def stored_name(self, name: str) -> str:
-        """A tensor's own name, unless it is the token table's tied twin."""
-        is_tied = name == self.lm_head and name not in self.checkpoint.weight_map
-        return self.table if is_tied or name == self.embed_tokens else name
+        """The name to read a tensor by. The token table stands in for a missing output matrix if
+        they are tied, or if acting never reads that matrix."""
+        if name == self.lm_head and name not in self.checkpoint.weight_map:
+            is_replaceable = self.is_tied or self.checkpoint.compact or self.is_unread(name)
+            return self.table if is_replaceable else name
+        return self.table if name == self.embed_tokens else name
 
     def stored(self, name: str) -> StoredArray:
         """As the network reads it. A subclass may derive it from what the checkpoint holds."""
@@ -97,6 +103,12 @@ class TensorIndex:
             patterns += [f"{last}.{module}.*" for module in _AFTER_KEYS]
             patterns += [f"{self.language}.norm.*"]
         return re.compile("|".join(map(fnmatch.translate, patterns)))
+
+
+def ties_embeddings(config: Mapping[str, Any]) -> bool:
+    """Whether a transformers configuration allows a tie. Releases state it at different levels."""
+    stated = {own.get("tie_word_embeddings") for own in (config, config.get("text_config") or {})}
+    return True in stated or False not in stated
 
 
 def count_layers(checkpoint: Checkpoint, stack: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from calib.base.errors import CalibError
 from calib.contracts.engine import Loop
 from calib.contracts.sample import Inputs, Sample, Segment
 from calib.contracts.tensor_index import PARTS, Part, TensorIndex, Use
@@ -18,6 +19,10 @@ M = TypeVar("M", bound=nn.Module)
 
 SIGNAL_ROWS = 5
 """How many tokens after the images a report's `signal_error` is measured on."""
+OUTDATED = (
+    "was written for an earlier calib. A Network now has `embed`, `prefill` and `step`, on "
+    "tensors. Follow 'For the authors of policy plugins' in CHANGELOG.md."
+)
 
 
 class TokenTable(nn.Module):
@@ -42,6 +47,11 @@ class Network(nn.Module, ABC):
     lm_head: nn.Linear
     loop: Callable[[Sample], Loop]
     """The model's loop for this use. The model sets it."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if hasattr(cls, "read_out"):
+            raise CalibError(f"{cls.__name__} has `read_out`, so it {OUTDATED}")
 
     def __init__(self, tensors: TensorIndex, use: Use) -> None:
         super().__init__()

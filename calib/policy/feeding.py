@@ -1,5 +1,6 @@
 """Opens a model's feed of a dataset, with the checks that every family and command shares."""
 
+import re
 from collections.abc import Sequence
 
 from calib.base.errors import CalibError, shortlist
@@ -9,6 +10,8 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import Feed, Model, PolicyOptions
 from calib.contracts.processor import absence_advice, missing_cameras
 from calib.policy.feed import PolicyFeed
+
+_BASE_MODELS_SLOT = re.compile(r"camera\d+|(base|left_wrist|right_wrist)_0_rgb")
 
 
 def open_feed(model: Model, dataset: Dataset, *, for_acting: bool) -> Feed:
@@ -51,6 +54,11 @@ def _settle_cameras(feed: PolicyFeed, absent: Sequence[str] | None, for_acting: 
             f"The model has room for more cameras, and {dataset.name} has {shortlist(unused)}. If "
             "the policy uses them, list all in its order: "
             f"'dataset.cameras=[{','.join(map(short_name, every))}]'."
+        )
+    elif named := [c for c in missing if not _BASE_MODELS_SLOT.fullmatch(short_name(c))]:
+        warn(
+            f"{dataset.name} has no camera for {', '.join(named)}, so the set lacks tokens that "
+            "the policy probably sees when it acts." + absence_advice(processor, named)
         )
     elif missing:
         log.info("%s has no camera for %s, which stays empty.", dataset.name, ", ".join(missing))

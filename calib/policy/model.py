@@ -130,6 +130,7 @@ class PolicyModel(Model):
         from huggingface_hub.errors import StrictDataclassError
 
         from calib.nn.building import without_weights
+        from calib.nn.network import OUTDATED
 
         _ = self.num_steps  # A number that cannot apply is refused before any weight is read.
         try:
@@ -140,6 +141,10 @@ class PolicyModel(Model):
                 f"The configuration of {self.checkpoint.label} is not valid: "
                 f"{' '.join(str(error).split())} Restore its config.json."
             ) from None
+        except ImportError as error:
+            if error.name not in ("calib.nn.decoder", "calib.nn.network"):
+                raise
+            raise CalibError(f"The network of {type(self).__name__} {OUTDATED}") from error
         network.loop = partial(self.loop, use)
         return network
 

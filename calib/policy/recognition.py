@@ -15,6 +15,7 @@ from calib.files.model_folders import usual_folder
 from calib.policy.model import PolicyModel
 
 _LEFT_OPEN = (None, "auto")
+_FREE_TO_CHANGE = ("plugin", "absent_cameras", "num_steps")
 _WITHOUT_LANGUAGE_MODEL = {
     "act": "ACT",
     "diffusion": "Diffusion Policy",
@@ -87,7 +88,7 @@ def _as_made(config: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
             chosen[key] = value
         elif isinstance(given, Mapping) and isinstance(value, Mapping):
             chosen[key] = {**value, **given}
-        if key in ("plugin", "absent_cameras") or value in _LEFT_OPEN or chosen[key] == value:
+        if key in _FREE_TO_CHANGE or value in _LEFT_OPEN or chosen[key] == value:
             continue
         difference = f"The compact policy was made with model.{key}={value}, and now gets {given}"
         if not is_auto:

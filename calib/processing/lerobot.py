@@ -35,6 +35,11 @@ class LeRobotFiles:
         """`own_steps` are those that the model's processor stands for. `refused` are options that
         change what the model sees in ways that are not implemented."""
         self.checkpoint, self.config = checkpoint, config
+        if checkpoint.has(_PIPELINES[1]) and not checkpoint.has(_PIPELINES[0]):
+            raise CalibError(
+                f"{checkpoint.label} has {_PIPELINES[1]} and no {_PIPELINES[0]}, which says how "
+                "its inputs are scaled. Restore that file from the training run."
+            )
         pipelines = (checkpoint.json(name)["steps"] for name in filter(checkpoint.has, _PIPELINES))
         steps = [step for pipeline in pipelines for step in pipeline]
         self._steps = {str(step.get("registry_name") or step.get("class")): step for step in steps}

@@ -12,6 +12,7 @@ from calib import CalibError
 from calib.files.compact import MANIFEST, read_manifest
 from calib.nn.blocks import GGML_TYPES
 from tests.policy.test_quantizing import answers
+from tests.support.running import edit_json
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,7 @@ def test_a_size_spares_a_table_that_also_gives_the_logits(copy, libero):
     job += ["size=250kB", "dry_run=true"]
     assert calib.quantize_policy(*job).quality["table"] is None
     save_file({k: v.clone() for k, v in load_file(file).items() if k != "lm_head.weight"}, file)
+    edit_json(file.with_name("config.json"), tie_word_embeddings=True)
     assert calib.quantize_policy(*job).quality["table"] == "Q8_0"
 
 

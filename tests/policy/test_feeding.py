@@ -177,3 +177,10 @@ def test_a_feed_that_only_names_its_processor_prepares_whole_samples(tiny, liber
     for name, array in sample.items():
         assert array.dtype == expected[name].dtype
         np.testing.assert_allclose(array, expected[name], atol=1e-6)
+
+
+def test_embeddings_without_a_named_camera_are_warned_of(tiny, one_camera):
+    embedded = ("content=embeddings", "targets_only=true")
+    for keys, count in (((), 1), (("model.absent_cameras=[wrist_image]", "name=meant"), 0)):
+        warnings = collect(tiny("smolvla"), one_camera, *embedded, *keys).provenance["warnings"]
+        assert sum("model.absent_cameras=[wrist_image]" in text for text in warnings) == count

@@ -207,3 +207,46 @@ def test_the_states_width_is_checked_for_the_processor_in_use(tiny):
     model.processor()
     with pytest.raises(CalibError, match=r"The state has 5 values.*takes 8"):
         model.policy(Runtime(), unsound)
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        ("openvla_autoregressive", "lm_head"),
+        ("openvla_autoregressive", "embed_tokens"),
+        ("smolvla", "embed_tokens"),
+    ],
+)
+def test_an_untied_table_and_head_do_not_stand_in_for_each_other(name, lost, tiny, changed):
+    tensor = getattr(model_at(tiny(name)).tensors, lost)
+    with pytest.raises(CalibError, match=f"lacks the tensor {tensor}"):
+        calib.load_policy(changed(name, {tensor: None}))
+
+
+def test_no_module_of_oft_is_passed_over_without_a_key(copy):
+    folder = copy("openvla_oft")
+    with pytest.raises(CalibError, match=r"has an OFT action head.*model=openvla_oft"):
+        calib.load_policy(folder, layout="autoregressive")
+    (folder / "proprio_projector--1_checkpoint.pt").rename(folder / "proprio_projector.pt")
+    with pytest.raises(CalibError, match=r"has proprio_projector\.pt.*model\.ignore"):
+        calib.load_policy(folder)
+    with pytest.raises(CalibError, match=r"no proprio_projector.*model\.proprio=false"):
+        calib.load_policy(folder, ignore="proprio_projector.pt")
+    policy = calib.load_policy(folder, ignore="proprio_projector.pt", proprio=False)
+    with pytest.raises(CalibError, match=r"wrist_image.*model\.num_images=1"):
+        policy.act({"image": np.ones((8, 8, 3), np.uint8)}, task="go")
+
+
+def test_a_lost_preprocessor_is_not_taken_for_an_old_checkpoint(copy):
+    (copy("smolvla") / "policy_preprocessor.json").unlink()
+    with pytest.raises(CalibError, match=r"and no policy_preprocessor\.json"):
+        model_at("copy")
+
+
+@pytest.mark.parametrize("made_with", ["num_steps", "diffusion_steps"])
+def test_a_compact_policy_takes_the_steps_that_it_is_given(made_with, tiny, tmp_path):
+    compacted(model_at(tiny("openvla_oft_diffusion"), **{made_with: 5}), tmp_path / "policy", {})
+    with recording() as warnings:
+        steps = [model_at("policy", **keys).num_steps for keys in ({}, {"num_steps": 2})]
+    assert steps == [5, 2] and not warnings
+    assert model_at("policy", diffusion_steps=3).num_steps == 3

@@ -17,7 +17,7 @@ from calib.contracts.engine import Loop
 from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample
 from calib.contracts.sampler import Pick
-from calib.contracts.tensor_index import TensorIndex, Use
+from calib.contracts.tensor_index import TensorIndex, Use, ties_embeddings
 from calib.plugins.models.eo1.processor import ADDED_BY_LEROBOT, EO1Processor
 from calib.plugins.models.eo1.robots import Robots
 from calib.policy.model import PolicyModel
@@ -66,7 +66,7 @@ class EO1(PolicyModel):
             None if self.is_native else self.checkpoint.base(options.base, config["vlm_base"])
         )
         texts = self.base or self.checkpoint
-        backbone = config.get("vlm_config") or texts.json("config.json")
+        backbone = self._backbone = config.get("vlm_config") or texts.json("config.json")
         self.text_config = backbone.get("text_config") or backbone
         self.vision_config = backbone["vision_config"]
         self.vocabulary = Vocabulary(texts, added=[] if self.is_native else ADDED_BY_LEROBOT)
@@ -114,6 +114,7 @@ class EO1(PolicyModel):
             lm_head=f"{self.root}vlm_backbone.lm_head.weight",
             parts={f"{self.visual}.": "vision", f"{self.visual}.merger.": "connector"},
             unread=[f"{self.root}vlm_backbone.lm_head.*"],
+            is_tied=ties_embeddings(self._backbone),
         )
 
     def processor(self, robot: str | None = None) -> EO1Processor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from calib.contracts.processor import Processor
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use, count_layers
 from calib.files.checkpoint import Checkpoint
+from calib.files.weight_files import SUFFIXES
 from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR, Schedule
 from calib.plugins.models.openvla.feed import OpenVLAFeed
 from calib.plugins.models.openvla.film import FILM, FilmTensors, film_scale
@@ -28,8 +30,10 @@ from calib.plugins.models.openvla.processor import (
     OpenVLAProcessor,
     action_width,
     chunk_shape,
+    has_state_statistics,
 )
 from calib.policy.model import PolicyModel
+from calib.policy.statistics import StatisticsSource
 from calib.processing.text import Vocabulary
 
 if TYPE_CHECKING:
@@ -54,6 +58,10 @@ _OFT_MODULES = {
     FILM: "vision_backbone",
 }
 """The start of each one's file name, by the prefix of its tensors."""
+_HEAD_UNUSED = (
+    "has an OFT action head, so it was not trained to decode action tokens. Use model=openvla_oft, "
+    "and leave out model.layout."
+)
 _Count = Annotated[int, Field(ge=1, le=limits.CHUNK)]
 
 
@@ -67,7 +75,7 @@ class OpenVLAOptions(PolicyOptions):
     pad_tail: bool = False
     head: Literal["auto", "tokens"] = "auto"
     proprio: bool | Literal["auto"] = "auto"
-    statistics: Literal["auto", "checkpoint", "dataset"] = "auto"
+    statistics: StatisticsSource = "auto"
     unnorm_key: str | None = None
     film: bool | Literal["auto"] = "auto"
     diffusion: bool | Literal["auto"] = "auto"
@@ -101,9 +109,12 @@ class OpenVLA(PolicyModel):
                 f"{checkpoint.label} has an action head, so it was not trained on action tokens. "
                 "Leave out model.head=tokens."
             )
+        settled: dict[str, Any] = {}
         if self._is_variant("diffusion", "noisy_action_projector"):
             steps = options.num_steps or options.diffusion_steps
             self.schedule = Schedule.of(options.diffusion_training_steps, steps)
+            # A compact policy records the weaker key, so that either can override it later.
+            settled |= {"num_steps": None, "diffusion_steps": steps}
         self.uses_jpeg = bool(self.variant) if options.jpeg == "auto" else options.jpeg
         self.vocabulary = Vocabulary(checkpoint)
         # The `means` and `stds` beside these differ in the third digit, and are not what runs.
@@ -114,7 +125,8 @@ class OpenVLA(PolicyModel):
         self.is_fine_tune = checkpoint.has(_STATISTICS)
         self.statistics = _statistics(checkpoint)
         if options.center_crop == "auto":
-            self.options = options.model_copy(update={"center_crop": self._was_trained_on_crops})
+            settled["center_crop"] = self._was_trained_on_crops
+        self.options = options.model_copy(update=settled)
 
     @classmethod
     def defaults_for(cls, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,6 +155,8 @@ class OpenVLA(PolicyModel):
                 "layout. Use model=openvla_oft for an OpenVLA-OFT policy, or "
                 "model=openvla_autoregressive for plain OpenVLA."
             )
+        elif model.has_head and not model.is_oft:
+            warn(f"{options.checkpoint} {_HEAD_UNUSED}")
         return model
 
     @property
@@ -174,6 +188,7 @@ class OpenVLA(PolicyModel):
             lm_head="language_model.lm_head.weight",
             parts={"vision_backbone.": "vision", f"{FILM}.": "vision", "projector.": "connector"},
             unread=self._unread(),
+            is_tied=False,
         )
 
     def statistics_key(self, dataset: str) -> str | None:
@@ -189,7 +204,7 @@ class OpenVLA(PolicyModel):
 
     def processor(self, robot: str | None = None) -> OpenVLAProcessor:
         known = self.robots
-        key = robot or self.statistics_key("") or (known[0] if len(known) == 1 else None)
+        key = robot or self.statistics_key("") or self.only_robot
         if key is None:
             raise CalibError(
                 f"{self.checkpoint.label} has statistics for {shortlist(known, 30)}. "
@@ -218,23 +233,28 @@ class OpenVLA(PolicyModel):
             return network.AutoregressiveNetwork(self, use)
         return (network.DiffusionNetwork if self.schedule else network.OpenVLANetwork)(self, use)
 
-    def policy(
-        self,
-        runtime: Runtime,
-        processor: Processor | None = None,
-        *,
-        fast: bool = True,
-        unpack: bool = False,
-    ) -> "Policy":
+    def policy(self, runtime: Runtime, processor: Processor | None = None, **how: bool) -> "Policy":
         processor = processor or self.deployed_processor()
         if processor.state_width:
             self.require_state_width(processor.state_width)
-        return super().policy(runtime, processor, fast=fast, unpack=unpack)
+        return super().policy(runtime, processor, **how)
 
-    def require_head(self) -> None:
-        """No file says whether an OFT run had an action head, and all but a few have one."""
+    def require_modules(self) -> None:
+        """No file says whether an OFT run had an action head or read the state. Nearly all do both,
+        so a policy that lacks either module acts only if a key says that this is meant."""
         checkpoint, file = self.checkpoint, "action_head--*_checkpoint.pt"
-        if self.has_head or checkpoint.compact:
+        if checkpoint.compact:
+            return
+        if self.has_head and not self.is_oft:
+            raise CalibError(f"{checkpoint.label} {_HEAD_UNUSED}")
+        if self.has_head:
+            is_unsaid = self.options.proprio == "auto" and not self.uses_proprio
+            if is_unsaid and any(map(has_state_statistics, self.statistics.values())):
+                raise CalibError(
+                    f"{checkpoint.label} has statistics for a state, and no proprio_projector--*_"
+                    "checkpoint.pt. Restore that file, or add model.proprio=false if it was "
+                    "trained without the state."
+                )
             return
         if self.is_oft and self.options.head != "tokens":
             raise CalibError(
@@ -250,9 +270,12 @@ class OpenVLA(PolicyModel):
                 "model.layout=oft model.head=tokens for a run on action tokens."
             )
 
+    @cached_property
+    def _projected_width(self) -> int:
+        return self.checkpoint.tensor("proprio_projector.fc1.weight").shape[1]
+
     def require_state_width(self, given: int) -> None:
-        takes = self.checkpoint.tensor("proprio_projector.fc1.weight").shape[1]
-        if given != takes:
+        if given != (takes := self._projected_width):
             raise CalibError(
                 f"The state has {given} values, and the checkpoint's proprio_projector takes "
                 f"{takes}. Name the right keys with dataset.state=[KEY,…], or leave the row out "
@@ -329,11 +352,17 @@ def _attach_modules(checkpoint: Checkpoint) -> set[str]:
     """OFT keeps its extra modules in files of their own. Gives the names of those present."""
     files = [name for name in checkpoint.source.walk(depth=1) if not checkpoint.is_ignored(name)]
     for module, start in _OFT_MODULES.items():
-        found = [name for name in files if fnmatch(name, f"*{start}*checkpoint*.pt")]
+        found = [name for name in files if start in name and name.endswith(SUFFIXES)]
         if len(found) > 1:
             raise CalibError(
                 f"{checkpoint.label} has several of one module ({', '.join(found)}). "
-                "Keep only the one that belongs to its weights."
+                "Keep only the one that belongs to its weights, or name the others in model.ignore."
+            )
+        if found and not fnmatch(found[0], f"*{start}*checkpoint*.pt"):
+            raise CalibError(
+                f"{checkpoint.label} has {found[0]}, and OFT reads that module only from "
+                f"{start}--STEP_checkpoint.pt. Restore that file, or if this one is left over, add "
+                f"'model.ignore=[{found[0]}]'."
             )
         checkpoint.attached.update(zip([module], found, strict=False))
     checkpoint.lora_scales[FILM] = film_scale

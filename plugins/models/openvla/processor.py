@@ -80,6 +80,8 @@ class OpenVLAProcessor(Processor):
         self.chunk = model.options.chunk or (usual_chunk if model.is_oft else 1)
         self.state_width = proprio.width if proprio and model.uses_proprio else None
         self.noise_shape = (self.chunk, self.action_width) if model.schedule else None
+        if len(self.cameras) > 1:
+            self.camera_advice = " If it was trained on one camera, add model.num_images=1."
 
     @classmethod
     def from_statistics(cls, model: "OpenVLA", key: str) -> Self:
@@ -95,7 +97,7 @@ class OpenVLAProcessor(Processor):
         return processor
 
     def require_complete(self) -> None:
-        self._model.require_head()
+        self._model.require_modules()
         if self._model.uses_proprio and self.proprio is None:
             raise CalibError(
                 "The checkpoint reads a state, and has no statistics for it. Restore its "

@@ -14,7 +14,7 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import ModelOptions, Moment
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.sampler import Pick
-from calib.contracts.tensor_index import TensorIndex, Use
+from calib.contracts.tensor_index import TensorIndex, Use, ties_embeddings
 from calib.plugins.models.rynnvalue.processor import RynnValueProcessor, Verdict, time_targets
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
@@ -79,6 +79,7 @@ class RynnValue(PolicyModel):
             lm_head="lm_head.weight",
             parts={"model.visual.": "vision", **dict.fromkeys(mergers, "connector")},
             unread=["lm_head.*", "relative_value_head.*"],
+            is_tied=ties_embeddings(self.config),
         )
 
     def processor(self, robot: str | None = None) -> RynnValueProcessor:

@@ -8,7 +8,7 @@ from calib.base.notices import log
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import PolicyOptions
-from calib.contracts.tensor_index import TensorIndex, Use
+from calib.contracts.tensor_index import TensorIndex, Use, ties_embeddings
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.smolvla.processor import SmolVLAProcessor
 from calib.policy.model import PolicyModel
@@ -88,6 +88,7 @@ class SmolVLA(PolicyModel):
             parts={f"{vlm}model.vision_model.": "vision", f"{vlm}model.connector.": "connector"},
             unread=[f"{vlm}lm_head.*", "model.vlm_with_expert.lm_expert.embed_tokens.*"],
             keys_only=True,
+            is_tied=ties_embeddings(self.backbone),
         )
 
     def processor(self, robot: str | None = None) -> SmolVLAProcessor:

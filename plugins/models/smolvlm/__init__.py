@@ -7,7 +7,7 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.engine import Loop
 from calib.contracts.model import ModelOptions
 from calib.contracts.sample import Sample
-from calib.contracts.tensor_index import TensorIndex, Use
+from calib.contracts.tensor_index import TensorIndex, Use, ties_embeddings
 from calib.plugins.models.smolvlm.processor import SmolVLMProcessor
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
@@ -45,6 +45,7 @@ class SmolVLM(PolicyModel):
             lm_head="lm_head.weight",
             parts={"model.vision_model.": "vision", "model.connector.": "connector"},
             unread=(),
+            is_tied=ties_embeddings(self.config),
         )
 
     def processor(self, robot: str | None = None) -> SmolVLMProcessor:
