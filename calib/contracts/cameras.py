@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from calib.base.errors import CalibError, suggest
 
@@ -16,6 +17,7 @@ _DEPTH = re.compile(r"depth(?![_.-]?(cam|sensor))(?!.*(rgb|colou?r))", re.IGNORE
 _MASK_OR_GOAL = re.compile(
     r"(?<![a-z])(seg|segmented|masks?|goals?)(?![a-z])|segmentation", re.IGNORECASE
 )
+_NO_VIEW = re.compile(r"(images?|img|cam|camera|rgb|video|view|[\d_.-])+", re.IGNORECASE)
 _USUAL_WRIST = (r"wrist45_image|wrist_image$", r"left")
 # Ports to other formats keep these words, and may join them otherwise.
 _BGR_DATASETS = re.compile(r"utaustin.?mutex|berkeley.?fanuc.?manipulation|stanford.?hydra", re.I)
@@ -70,6 +72,16 @@ def by_role(cameras: Sequence[str]) -> list[str]:
     wrists = _usual_first(filter(is_wrist, cameras), _USUAL_WRIST)
     others = _usual_first((camera for camera in cameras if camera not in wrists), _USUAL_MAIN)
     return others[:1] + ([camera for camera in wrists if not is_named_as_depth(camera)] or wrists)
+
+
+def _fits(key: str, camera: str) -> bool:
+    """Whether a camera may fill a model's key. It must not show another view than the key names."""
+    if _NO_VIEW.fullmatch(short_name(key)):
+        return True
+    if not (is_wrist(key) and is_wrist(camera)):
+        return is_wrist(key) == is_wrist(camera)
+    sides = [{side for side in ("left", "right") if side in name} for name in (key, camera)]
+    return not all(sides) or sides[0] == sides[1]
 
 
 def _usual_first(cameras: Iterable[str], patterns: Sequence[str]) -> list[str]:
@@ -135,8 +147,9 @@ class CameraRig:
         found = dict(taken)
 
         def pair(slots: Iterable[str], cameras: Iterable[str]) -> None:
-            free = [camera for camera in cameras if camera not in found.values()]
-            found.update(zip([slot for slot in slots if slot not in found], free, strict=False))
+            for slot, camera in product(slots, cameras):
+                if slot not in found and camera not in found.values() and _fits(slot, camera):
+                    found[slot] = camera
 
         cameras, slots = by_role(self.available), by_role(keys)
         wrists = list(filter(is_wrist, cameras))

@@ -92,7 +92,7 @@ def test_an_automatic_batch_shrinks_when_memory_runs_out(collect, monkeypatch):
     embed = OpenVLANetwork.embed
 
     def small_device(self, batch):
-        if len(batch) > 2:
+        if len(batch["segments"]) > 2:
             raise torch.OutOfMemoryError
         return embed(self, batch)
 
