@@ -1,4 +1,4 @@
-"""Which of a dataset's cameras goes where: by key name, else by role."""
+"""Matches a dataset's cameras to a model's, by their names or else by their roles."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ _MASK_OR_GOAL = re.compile(
 )
 _NO_VIEW = re.compile(r"(images?|img|cam|camera|rgb|video|view|[\d_.-])+", re.IGNORECASE)
 _USUAL_WRIST = (r"wrist45_image|wrist_image$", r"left")
-# Ports to other formats keep these words, and may join them otherwise.
+# Open-X stores these datasets in BGR. Their ports to other formats may use other separators.
 _BGR_DATASETS = re.compile(r"utaustin.?mutex|berkeley.?fanuc.?manipulation|stanford.?hydra", re.I)
 _BGR_WRIST_DATASETS = re.compile(r"berkeley.?autolab.?ur5", re.I)
 
@@ -33,17 +33,17 @@ def is_wrist(camera: str) -> bool:
 
 
 def is_named_as_depth(camera: str) -> bool:
-    """As `wrist_depth` is. `depth_camera_rgb` only says what device took the picture."""
+    """True for `wrist_depth`, but not for `depth_camera_rgb`, which only names the device."""
     return bool(_DEPTH.search(camera))
 
 
 def is_mask_or_goal(camera: str) -> bool:
-    """Such pictures are stored as a camera's are, and do not show the scene as it is."""
+    """Masks and goal images are stored like camera frames, but do not show the live scene."""
     return bool(_MASK_OR_GOAL.search(camera))
 
 
 def published_as_bgr(names: Iterable[str], cameras: Iterable[str]) -> list[str]:
-    """Those of the cameras that Open-X has in BGR, for a dataset that goes by these names."""
+    """The cameras that Open-X stores in BGR, if the dataset has one of these names."""
     text = " ".join(names)
     if _BGR_DATASETS.search(text):
         return list(cameras)
@@ -85,7 +85,7 @@ def _fits(key: str, camera: str) -> bool:
 
 
 def _usual_first(cameras: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """A usual name comes before one that only contains it."""
+    """Sort the cameras so that a well-known name comes before one that only contains it."""
 
     def rank(camera: str) -> list[bool]:
         name = short_name(camera)
@@ -111,7 +111,7 @@ class CameraRig:
         return [require_camera(name, self.available) for name in names]
 
     def assign(self, keys: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
-        """A camera for each of a model's keys that can have one, in the model's order."""
+        """Map the model's keys to cameras, in the model's order. Unmatched keys are left out."""
         if isinstance(self.chosen, Mapping):
             found = dict(zip(self._keys_named(keys), self.in_order(), strict=True))
         elif self.chosen is not None:
@@ -123,7 +123,7 @@ class CameraRig:
         return {key: found[key] for key in keys if key in found}
 
     def is_renamed(self, keys: Sequence[str], renames: Mapping[str, str]) -> bool:
-        """Whether a checkpoint's renaming applies. It is then the whole answer, as in LeRobot."""
+        """Whether a checkpoint's renaming applies. As in LeRobot, roles are then not used."""
         return any(find_camera(old, self.available) for old, new in renames.items() if new in keys)
 
     def _keys_named(self, keys: Sequence[str]) -> Iterable[str]:

@@ -1,4 +1,4 @@
-"""What every reader's episodes, signals and frames must be before anything uses them."""
+"""The checks that episodes, signals, frames and samples must pass before they are used."""
 
 import math
 from collections.abc import Sequence
@@ -43,8 +43,10 @@ def check_finite(signals: Signals) -> None:
 
 
 def rgb_frame(frame: Any, step: int) -> Array:
-    """uint8 [H, W, 3]. Grey is repeated and alpha is dropped, as the models' own loaders do."""
-    if getattr(frame, "mode", None) in ("1", "P", "CMYK", "YCbCr"):  # An image of Pillow's.
+    """The frame as uint8 [H, W, 3]. As in the models' loaders, grey is repeated and alpha
+    dropped."""
+    # A reader may give a Pillow image.
+    if getattr(frame, "mode", None) in ("1", "P", "CMYK", "YCbCr"):
         frame = frame.convert("RGB")
     pixels = np.atleast_3d(frame)
     is_picture = np.ndim(frame) in (2, 3) and pixels.size and pixels.shape[2] <= 4
@@ -66,7 +68,7 @@ def check_size(frame: Array, step: int, size: Sequence[int]) -> None:
 
 
 def require_sound(sample: Sample, origin: str) -> None:
-    """`origin` says which sample it is."""
+    """Refuse a sample that is too long or not finite. `origin` names it in the message."""
     tokens = max(sequence_length(sample), len(sample.get("inputs_embeds", ())))
     if tokens > limits.ROWS:
         raise CalibError(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def flat_names(stated: object) -> list[str]:
-    """LeRobot stores them as a list, as lists in a list or a dictionary, or with their places."""
+    """The names as one list. LeRobot may store a list, nested lists, or a map to positions."""
     if isinstance(stated, dict):
         has_places = all(isinstance(place, int) for place in stated.values())
         stated = sorted(stated, key=stated.__getitem__) if has_places else list(stated.values())
@@ -14,7 +14,7 @@ def flat_names(stated: object) -> list[str]:
 
 
 def places_in(stored: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
-    """For each wanted name, the one stored column that has it."""
+    """The stored column of each wanted name, or None where not exactly one column has it."""
     joints = [_joint(name) for name in stored]
     return [
         joints.index(joint) if joints.count(joint) == 1 else None for joint in map(_joint, wanted)
@@ -22,7 +22,7 @@ def places_in(stored: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
 
 
 def misplaced(stored: Sequence[str], wanted: Sequence[str]) -> str | None:
-    """A name that two lists of one length have in different places, if there is one."""
+    """The first name that two lists of equal length have in different places, if any."""
     places = enumerate(places_in(stored, wanted) if len(stored) == len(wanted) else ())
     return next((wanted[column] for column, place in places if place not in (None, column)), None)
 

@@ -29,7 +29,7 @@ class Convention:
     upside_down: bool = False
 
     def names(self, signal: str, width: int) -> dict[int, str]:
-        """The columns of a signal that are known to be grippers."""
+        """Names for the columns of a signal that are known to be grippers."""
         gripper, usual = self.gripper, self.state_width if signal == "state" else self.action_width
         if gripper is None or (gripper.signal, usual) != (signal, width):
             return {}
@@ -37,7 +37,10 @@ class Convention:
         return {c: "gripper" if is_alone else f"gripper {n}" for n, c in enumerate(gripper.columns)}
 
     def doubt(self, action: Array | None) -> str | None:
-        """Grippers commanded from -1 to 1 and from 0 to 1 are easily taken for each other."""
+        """The end of a message, if the actions' gripper range is not this convention's.
+
+        Grippers that run from -1 to 1 and those that run from 0 to 1 are easily confused.
+        """
         gripper = self.gripper
         if action is None or gripper is None or (gripper.signal, action.shape[1]) != ("action", 7):
             return None

@@ -1,4 +1,4 @@
-"""Whose fault a failed read is: the file's, the machine's, or the reader's own."""
+"""Decides whether a failed read is the fault of the file, the machine or the reader's code."""
 
 import csv
 import errno
@@ -14,7 +14,8 @@ _STRUCTURE_ERRORS = (
     *(LookupError, TypeError, AttributeError),
     *(ValueError, ArithmeticError, RuntimeError),
 )
-# An absent file is a fact about the copy, and parsers use the other codes for bad content.
+# These codes mean that a file is absent, or that a parser rejects its content. Any other code means
+# that the machine has failed.
 _ABOUT_THE_FILE = {
     *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG),
     *(errno.EINVAL, errno.EPERM, errno.EOVERFLOW, errno.ENOSYS),
@@ -22,8 +23,8 @@ _ABOUT_THE_FILE = {
 
 
 @contextmanager
-def blaming(label: str, origin: str, *, whole: bool) -> Iterator[None]:
-    """What a parser raises becomes an error that names the file. Anything else is a bug."""
+def naming_damage(label: str, origin: str, *, whole: bool) -> Iterator[None]:
+    """Turn a parser's error into one that names the file. Other errors are bugs, and pass."""
     try:
         yield
     except DamagedEpisodeError:
@@ -54,7 +55,7 @@ def blaming(label: str, origin: str, *, whole: bool) -> Iterator[None]:
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """For code that walks a structure which only the file vouches for, such as a pickle's."""
+    """Treat errors such as KeyError as damage, in code that walks a structure read from a file."""
     try:
         yield
     except _STRUCTURE_ERRORS as error:

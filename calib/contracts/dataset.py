@@ -29,8 +29,8 @@ __all__ = ["Dataset", "DatasetOptions", "Episode", "Index", "Keys", "Signal", "S
 
 _FLIPPED_AXES = {"stored": (), "flip_vertical": (1,), "mirror": (2,), "rotate_180": (1, 2)}
 _EPISODES_JUDGED = 100
-_SIGNAL_BYTES = 2**23  # A job asks for an episode several times: to choose, check and use it.
-_OBJECT_BYTES = 2**14  # A generous guess at what Python adds to an episode's arrays.
+_SIGNAL_BYTES = 2**23  # Signals are cached, since a job reads them to plan, check and use.
+_OBJECT_BYTES = 2**14  # An upper estimate of Python's overhead for one episode's signals.
 
 
 class Dataset(DatasetReader):
@@ -99,15 +99,15 @@ class Dataset(DatasetReader):
             f"{self.name} has gripper values from {lowest}, and those of {convention.name} start "
             f"at {expected}. Check dataset.convention"
         )
-        # Under openx nothing is converted, so a policy may well have learnt these very values.
+        # Under openx nothing is converted, so a policy may have been trained on these values.
         if self.options.convention not in (None, "openx"):
             raise CalibError(f"{doubt}: openx takes the actions as they are stored.")
         warn(f"{doubt}.")
 
     def gripper_floor(self, column: int) -> Literal[-1, 0] | None:
-        """Whether an action's column runs from -1 to 1 or from 0 to 1; None if it stays near 1.
+        """The lower end of a gripper's range, -1 or 0, or None if its values stay near 1.
 
-        One episode cannot tell, as its gripper may never move, so many are read.
+        The gripper may never move in one episode, so many episodes are read.
         """
         spread = evenly_spaced(range(len(self.episodes)), _EPISODES_JUDGED)
         lowest = 1.0
@@ -129,7 +129,8 @@ class Dataset(DatasetReader):
         return list(cameras) if chosen else []
 
     def colour_doubt(self, cameras: Iterable[str]) -> str | None:
-        """Mended copies of a BGR dataset keep its name, so only the user can settle its colours."""
+        """A warning if the frames may be BGR. Corrected copies keep the name, so calib cannot
+        know."""
         suspects = published_as_bgr(self.known_as(), dict.fromkeys(cameras))
         if self.options.bgr is not None or not suspects:
             return None
@@ -141,7 +142,7 @@ class Dataset(DatasetReader):
         )
 
     def signals(self, episode: int) -> Signals:
-        """A row per stored step. Like `trajectory`, it gives arrays that are the caller's own."""
+        """An episode's signals at every stored step. The caller may change the arrays."""
         kept = self._recent_signals.get(episode, lambda: self._signals(self.episodes[episode]))
         return kept.copy()
 
@@ -156,7 +157,7 @@ class Dataset(DatasetReader):
         return signals.interpreted(self.convention) if self.convention else signals
 
     def trajectory(self, episode: int) -> Signals:
-        """A row per step in use, all finite: what samplers and models work from."""
+        """The signals without idle steps, checked to be finite. Samplers and models use these."""
         return self._recent_trajectory.get(episode, lambda: self._trajectory(episode)).copy()
 
     def _trajectory(self, episode: int) -> Signals:
@@ -166,10 +167,10 @@ class Dataset(DatasetReader):
         return signals.select(listed.steps) if listed.idle else signals
 
     def example(self) -> Signals:
-        """One sound episode's signals, for checking their widths."""
-        return self._first_sound(range(len(self.episodes)))
+        """The signals of the first undamaged episode, for checking their widths."""
+        return self._first_undamaged(range(len(self.episodes)))
 
-    def _first_sound(self, episodes: Iterable[int]) -> Signals:
+    def _first_undamaged(self, episodes: Iterable[int]) -> Signals:
         damaged: list[str] = []
         for episode in episodes:
             with self.tolerating(damaged):
@@ -179,7 +180,9 @@ class Dataset(DatasetReader):
     def names(self, signal: Signal) -> list[str]:
         """A name for each column: the dataset's own, or else such as `action 3`."""
         every = range(len(self.episodes))
-        values = getattr(self._first_sound(chain(filter(self.is_on_disk, every), every)), signal)
+        values = getattr(
+            self._first_undamaged(chain(filter(self.is_on_disk, every), every)), signal
+        )
         width, own = 0 if values is None else values.shape[1], self.column_names(signal)
         if len(own) == len(set(own)) == width:
             return list(own)
@@ -187,7 +190,7 @@ class Dataset(DatasetReader):
         return [known.get(column, f"{signal} {column}") for column in range(width)]
 
     def images(self, episode: int, steps: Sequence[int], camera: str) -> Array:
-        """uint8 [steps, H, W, 3], as stored."""
+        """A camera's frames as they are stored: uint8 [steps, H, W, 3]."""
         listed, camera = self.episodes[episode], require_camera(str(camera), self.index.cameras)
         distinct = sorted(set(map(int, steps)))
         if not distinct or distinct[0] < 0 or distinct[-1] >= listed.length:
@@ -214,10 +217,10 @@ class Dataset(DatasetReader):
         return height, width
 
     def episode_fingerprint(self, episode: int) -> str:
-        """Equal for two copies of an episode, whichever split or file they are in.
+        """A hash that is equal for two copies of an episode, whichever split or file they are in.
 
-        It is made of the state and the actions. Where those do not move, they cannot tell one
-        episode from another, and a few of its pictures are taken too.
+        It covers the state and the actions. If those are constant they cannot tell episodes apart,
+        so three frames of each camera are hashed too.
         """
         signals, listed = self.signals(episode), self.episodes[episode]
         recorded = [v.astype("f4") for v in (signals.state, signals.action) if v is not None]
@@ -225,7 +228,7 @@ class Dataset(DatasetReader):
         if any((v != v[:1]).any() for v in recorded) or (listed.checksum and not recorded):
             return fingerprint(listed.length, content)
         steps = evenly_spaced(range(listed.length), 3)
-        with suppress(DamagedEpisodeError):  # These steps need not be among those that are used.
+        with suppress(DamagedEpisodeError):  # Damage in a step that no sample uses is no error.
             if seen := [self.images(episode, steps, c).tobytes() for c in self.rig.in_order()]:
                 return fingerprint(listed.length, content, seen)
         return fingerprint(listed.length, content, self.index.fingerprint, episode)
@@ -240,6 +243,6 @@ class Dataset(DatasetReader):
 
 
 def _held_bytes(signals: Signals) -> int:
-    """A view holds the whole array that it is of."""
+    """The memory that the signals keep alive. A NumPy view counts as its whole base array."""
     owners = (a.base if isinstance(a.base, np.ndarray) else a for a in signals.arrays().values())
     return _OBJECT_BYTES + sum(a.nbytes for a in owners) + sum(map(len, signals.task))

@@ -1,4 +1,4 @@
-"""What a dataset's reader implements, and the index of episodes that is built and kept from it."""
+"""What a dataset's reader implements, the keys that it takes, and its cached index of episodes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from calib.base.options import Options, Plugin
 from calib.base.terminal import progress
 from calib.contracts import checks
 from calib.contracts.conventions import CONVENTIONS
-from calib.contracts.damage import blaming, causes
+from calib.contracts.damage import causes, naming_damage
 from calib.contracts.episodes import Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Watch, recall, remember
@@ -71,17 +71,17 @@ class DatasetOptions(Options):
         try:
             limits.require_instruction(text or "")
         except DamagedDataError as error:
-            # Not a ValueError, whose message would repeat the whole text.
+            # For a ValueError, the message would repeat the whole instruction.
             raise DamagedDataError(f"dataset.instruction is not valid. {error}") from None
         return text
 
 
 class DatasetReader(Plugin, ABC):
-    """The half of `Dataset` that faces the files. A plugin subclasses `Dataset`."""
+    """The methods of `Dataset` that deal with files. A plugin subclasses `Dataset`."""
 
     options: DatasetOptions
     fetches_lazily: ClassVar[bool] = False
-    """Whether, on the hub, `files` leaves some out. The commit then stands for those."""
+    """Whether `files` omits some files of a dataset on the hub. Its commit then identifies them."""
 
     def __init__(self, options: DatasetOptions) -> None:
         if not isinstance(options, DatasetOptions):
@@ -128,10 +128,10 @@ class DatasetReader(Plugin, ABC):
 
     @abstractmethod
     def read_images(self, episode: Episode, steps: Sequence[int], camera: str) -> list[Array]:
-        """uint8 [H, W, 3] frames as stored, for distinct steps in rising order."""
+        """The stored frames as uint8 [H, W, 3]. The steps are distinct and in rising order."""
 
     def depth(self, episode: int, step: int, camera: str) -> Array | None:
-        """[H, W] in metres, if the camera recorded depth."""
+        """The depth map as [H, W] in metres, if the camera recorded one."""
         return None
 
     def camera_matrices(self, episode: int, step: int, camera: str) -> tuple[Array, Array] | None:
@@ -155,7 +155,7 @@ class DatasetReader(Plugin, ABC):
         return ()
 
     def stated_statistics(self, signal: Signal) -> Mapping[str, list[float]] | None:
-        """`mean`, `std`, `min` and `max` over every split, if the metadata spares a download."""
+        """The `mean`, `std`, `min` and `max` in the metadata, if using them spares a download."""
         return None
 
     def episode_files(self, episode: Episode) -> Iterable[Path]:
@@ -172,13 +172,15 @@ class DatasetReader(Plugin, ABC):
 
     @cached_property
     def cache_stamp(self) -> str:
-        """Changes with the files and the reader's code. Valid on this machine only."""
+        """A hash that changes with the files and the reader's code. It holds on this machine
+        only."""
         files = self._watch.add(self._files)
         return fingerprint(files, self.source.commit, fingerprint_code(type(self)))
 
     @cached_property
     def index(self) -> Index:
-        options = self.options.model_dump(exclude={"bgr", "column_order"})  # No reader uses them.
+        # Neither affects the index.
+        options = self.options.model_dump(exclude={"bgr", "column_order"})
         key = (type(self).__qualname__, self.source.label, options)
         index = recall("indexes", key, Index, self.cache_stamp)
         if index is None:
@@ -200,8 +202,10 @@ class DatasetReader(Plugin, ABC):
         return replace(index, episodes=sound, fingerprint=content)
 
     def checksum_of(self, episodes: Iterable[int]) -> str:
-        """A hash of every byte that these episodes are read from. The index's fingerprint only
-        samples a large dataset, so it cannot vouch for a result that is reused."""
+        """A hash of every byte that these episodes are read from.
+
+        The index's fingerprint only samples a large dataset, which is too weak to reuse a result.
+        """
         if self.source.commit and self.fetches_lazily:
             return self.source.commit
         listed = (self.episodes[episode] for episode in sorted(episodes))
@@ -230,7 +234,7 @@ class DatasetReader(Plugin, ABC):
         return [e if e.task.strip() else replace(e, task=text) for e in self.index.episodes]
 
     def choose_split(self, available: Sequence[str]) -> str:
-        """The split asked for; by default `train`, or the only one."""
+        """The split that the user asked for, which by default is `train` or the only one."""
         split = self.options.split or (available[0] if len(available) == 1 else "train")
         if split not in available:
             raise CalibError(
@@ -251,7 +255,7 @@ class DatasetReader(Plugin, ABC):
 
         `whole` is for files that every episode depends on, whose damage cannot be skipped.
         """
-        return blaming(self.source.label, origin, whole=whole)
+        return naming_damage(self.source.label, origin, whole=whole)
 
     @contextmanager
     def tolerating(self, damaged: list[str]) -> Iterator[None]:
@@ -261,6 +265,6 @@ class DatasetReader(Plugin, ABC):
         except DamagedEpisodeError as error:
             if self.options.on_error == "fail":
                 raise
-            # What the system said of a file may not hold next time.
+            # An OSError may be temporary, so an index that met one is not cached.
             self._may_cache &= not any(isinstance(cause, OSError) for cause in causes(error))
             damaged.append(error.args[0].removeprefix(f"{self.source.label}: "))

@@ -15,14 +15,14 @@ Signal = Literal["state", "action"]
 @dataclass(frozen=True, slots=True)
 class Episode:
     task: str
-    """The first instruction in it; empty if it has none."""
+    """The episode's first instruction, or an empty text if it has none."""
     length: int
     origin: str
-    """Its file and its name there, for people."""
+    """The episode's file and its name in that file, for messages."""
     address: tuple[int | str, ...] = ()
-    """Whatever its reader needs to find it again."""
+    """Whatever the reader needs to find the episode again."""
     checksum: str = ""
-    """Of its content, if the reader came by one while indexing."""
+    """A hash of the episode's content, if the reader computed one while indexing."""
     idle: tuple[int, ...] = ()
     """Stored steps that are left out."""
 
@@ -49,10 +49,10 @@ class Index:
     """What the metadata lists and this copy lacks."""
     damaged: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """How the data is being read, where that is a choice."""
+    """The choices that the reader made in reading the data, for the log."""
     fingerprint: str = ""
     warnings: list[str] = field(default_factory=list)
-    """Where the files contradict each other, or hold something that is not read."""
+    """Contradictions between the files, and data in them that is not read."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ class Signals:
     state: Array | None = None
     action: Array | None = None
     time: Array | None = None
-    """Seconds."""
+    """The time of each step, in seconds."""
     pose: Array | None = None
     """[steps, arms, 6 or 7]: position, then rotation as the dataset's convention says."""
     gripper: Array | None = None
     """[steps, arms]: 1 is open, 0 is closed."""
     gripper_travel: Array | None = None
-    """[steps, arms]: how far it has closed, where that is recorded besides; 0 is open."""
+    """[steps, arms]: how far the gripper has closed, if that is recorded too. 0 is open."""
     fingers: Array | None = None
     """[steps, arms, 2]: finger joint positions."""
     joint_velocities: Array | None = None
@@ -93,7 +93,7 @@ class Signals:
         return Signals(task=[self.task[row] for row in rows], **arrays)
 
     def interpreted(self, convention: Convention) -> "Signals":
-        """With the pose and gripper that the convention finds in the state and the action."""
+        """A copy with the pose and gripper that the convention finds in the state and action."""
         pose, gripper, where = self.pose, self.gripper, convention.gripper
         fitting = {
             name: values

@@ -1,4 +1,4 @@
-"""Choosing episodes by task or by number: the keys that every sampler has."""
+"""The keys that every sampler has, which choose episodes by task or by number."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -42,12 +42,13 @@ class EpisodeFilter(Options):
     only_episodes: Annotated[list[str], BeforeValidator(_spans), Field(min_length=1)] | None = None
 
     def given(self) -> str:
-        """The filters in use, for a message; empty if there is none."""
+        """The names of the filters in use, for a message. The text is empty if there are none."""
         keys = (key for key in EpisodeFilter.model_fields if getattr(self, key))
         return " and ".join(f"sampler.{key}" for key in keys)
 
     def passing(self, datasets: Sequence[Sequence[Episode]]) -> list[set[int]]:
-        """The numbers of each dataset's episodes that pass. What matches nothing is an error."""
+        """The numbers of each dataset's episodes that pass. A filter that matches none is
+        refused."""
         known = sorted({episode.task for episodes in datasets for episode in episodes})
         wanted = matching(self.tasks, known, "sampler.tasks") if self.tasks else set(known)
         wanted -= matching(self.exclude_tasks or (), known, "sampler.exclude_tasks")
@@ -88,7 +89,8 @@ def matching(patterns: Sequence[str], tasks: Sequence[str], key: str) -> set[str
 
 
 def _meant_by(pattern: str, tasks: Sequence[str]) -> list[str]:
-    """The most literal reading that matches, so that a task's own `?` or `[` is no wildcard."""
+    """The tasks that a pattern matches. Literal readings are tried first, so that a `?` or `[` in a
+    task's own text is not taken for a wildcard."""
 
     def loose(text: str) -> str:
         return " ".join(text.casefold().split())

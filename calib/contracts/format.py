@@ -59,9 +59,10 @@ class Format(Plugin, ABC):
         """Write the samples numbered from `start`, and return the files that grew."""
 
     def finish(self, place: Place, frames: "pa.Table", metadata: Mapping[str, Any]) -> Any:
-        """Complete the files, and return JSON data for `reader`.
+        """Complete the files, and return JSON data that `reader` gets as `storage`.
 
-        After a kill it is run again, on the files as `append` left them but for their headers.
+        If the process is killed, this runs again. The files are then as `append` left them, except
+        that their headers may have been written.
         """
         return None
 
@@ -71,10 +72,11 @@ class Format(Plugin, ABC):
 
     @abstractmethod
     def reader(self, place: Place, storage: Any) -> Reader:
-        """Gives samples in their stored types."""
+        """A function that reads a sample by its index, in the types in which it is stored."""
 
     def claims(self, name: str) -> list[str]:
-        """Files it writes that another program may have left in the output folder."""
+        """The names of files that it writes and that another program may have left in the
+        folder."""
         return []
 
     def adopt(self, path: Path) -> tuple[Place, dict[str, Any]] | None:

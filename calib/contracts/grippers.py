@@ -1,4 +1,4 @@
-"""Whether the gripper values that a policy answers with are those that a robot takes."""
+"""Checks that a policy's gripper commands have the range that a robot takes."""
 
 import numpy as np
 
@@ -10,10 +10,10 @@ _LIBERO = CONVENTIONS["libero"]
 
 
 def has_open_x_gripper(processor: Processor) -> bool:
-    """Whether its family learns a gripper from 0 to 1, where 1 is open, whatever the robot takes.
+    """Whether the policy's gripper runs from 0 (closed) to 1 (open), as in Open-X.
 
-    Such a policy is known by having to convert its commands for LIBERO. One whose statistics show
-    another robot has learnt that robot's own values.
+    Some families always learn that range, and are recognised by converting their commands for
+    LIBERO. If the statistics are another robot's, the policy has learnt that robot's own values.
     """
     if processor.answer != "actions":
         return False
@@ -23,10 +23,10 @@ def has_open_x_gripper(processor: Processor) -> bool:
 
 
 def may_have_converted_gripper(processor: Processor) -> bool:
-    """Whether it may have learnt other gripper values than its robot takes.
+    """Whether the policy may have learnt other gripper values than its robot takes.
 
-    Besides the families that always do, that is any policy that looks like LIBERO's but for a
-    gripper from 0 to 1: many copies of LIBERO's data were converted for OpenVLA.
+    Besides the Open-X families, this holds for any policy with LIBERO's widths and a gripper from 0
+    to 1, because many copies of LIBERO's data were converted for OpenVLA.
     """
     bounds = processor.action_bounds()
     if bounds is not None and _has_liberos_widths(processor):

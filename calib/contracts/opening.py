@@ -1,4 +1,4 @@
-"""Tells a dataset's format from its files."""
+"""Opens the dataset that a config describes, and detects its format if none is named."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,7 +35,7 @@ def detect_format(path: str | None, revision: str | None = None) -> str:
 
 
 def open_reader(config: Mapping[str, Any]) -> Dataset:
-    """The dataset, before it is indexed."""
+    """Open the dataset without indexing it."""
     if config["plugin"] == "auto":
         config = {**config, "plugin": detect_format(config.get("path"), config.get("revision"))}
     dataset: Dataset = registry.build("dataset", config)
@@ -43,7 +43,7 @@ def open_reader(config: Mapping[str, Any]) -> Dataset:
 
 
 def build_dataset(config: Mapping[str, Any]) -> Dataset:
-    """The dataset, indexed. What it lacks is reported as warnings."""
+    """Open and index the dataset, and warn of whatever is missing or damaged."""
     dataset = open_reader(config)
     index = dataset.index
     if not index.episodes:

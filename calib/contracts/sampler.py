@@ -19,11 +19,11 @@ class Pick:
     episode: int
     steps: tuple[int, ...]
     target_step: int | None = None
-    """The keyframe that follows."""
+    """The next keyframe, which the model is to predict."""
     chain_position: int | None = None
     """How many picks come before this one in its chain of keyframes."""
     terminal: bool | None = None
-    """Whether it ends that chain."""
+    """Whether this pick is the last of its chain."""
 
     @property
     def step(self) -> int:
@@ -32,16 +32,16 @@ class Pick:
 
 @dataclass(frozen=True)
 class Pool:
-    """One dataset, as much as a sampler may know of it."""
+    """What a sampler may know of one dataset."""
 
     name: str
     episodes: Sequence[Episode]
     usable: Sequence[Sequence[int]]
-    """For each episode, the steps at which the model can start a pick; none if it is left out."""
+    """For each episode, the steps at which a pick can start. An excluded episode has none."""
     signals: Callable[[int], Signals]
     fingerprint: str = ""
     quota: int | None = None
-    """Its episodes in a mixture."""
+    """How many episodes this dataset contributes to a mixture."""
     uses_targets: bool = False
     """Whether picks of the same steps give different samples if their targets differ."""
     needs_instruction: bool = False
@@ -51,7 +51,7 @@ class Pool:
 class Sampler(Plugin, ABC):
     options: EpisodeFilter
     shared_options: ClassVar[type[Options]] = EpisodeFilter
-    """Keys that are added to those which a subclass declares."""
+    """The keys that every sampler of this kind has, besides those that a subclass declares."""
 
     @classmethod
     def options_class(cls) -> type[Options]:
@@ -62,14 +62,14 @@ class Sampler(Plugin, ABC):
         """The picks of each pool, in any order of episodes."""
 
     def open_to(self, pool: Pool) -> list[int]:
-        """The episodes that it may pick from, filters aside. A set is judged against these."""
+        """The episodes that it may pick from, before any filter. Coverage is measured on these."""
         return [episode for episode, steps in enumerate(pool.usable) if steps]
 
     def choose(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
-        """What a job calls: the plan for the episodes that pass the user's filters.
+        """Plan over the episodes that pass the user's filters. A job calls this, and not `plan`.
 
-        The others stay in their pool, without usable steps, so that no episode changes its number
-        or its side of a split.
+        The other episodes stay in their pool without usable steps, so that no episode changes its
+        number or its side of a split.
         """
         filters = self.options
         if not isinstance(filters, EpisodeFilter) or not filters.given():

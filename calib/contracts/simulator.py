@@ -1,4 +1,4 @@
-"""The simulator contract: tasks, a seeded reset, pictures on request, a step that may succeed."""
+"""The simulator contract: a list of tasks, and for each a world that is reset, seen and stepped."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,8 @@ class SimulatorOptions(Options):
     cameras: dict[str, str] | None = None
     blank_images: bool = False
     model_options: dict[str, Any] | None = None
-    """Each goes to a policy that has this option, unless the user sets it under `model.`."""
+    """Defaults for the policy's options. Those that it lacks, or that the user sets, are
+    ignored."""
 
 
 class Environment(ABC):
@@ -34,11 +35,12 @@ class Environment(ABC):
 
     @abstractmethod
     def image(self, camera: str) -> Array:
-        """uint8 [H, W, 3], the way up that policies see it. Asked for once a chunk."""
+        """The view as uint8 [H, W, 3], oriented as policies see it. It is asked for once a
+        chunk."""
 
     @abstractmethod
     def state(self) -> Array:
-        """What the robot knows of itself, in the units of the training data."""
+        """The robot's proprioceptive state, in the units of the training data."""
 
     @abstractmethod
     def step(self, action: Array) -> bool:
@@ -49,14 +51,14 @@ class Environment(ABC):
 
 
 class Simulator(Plugin, ABC):
-    """Building one checks its options. Worlds and renderers wait for `open`."""
+    """Building a simulator only checks its options. Worlds and renderers are made in `open`."""
 
     options: SimulatorOptions
     cameras: Sequence[str]
     state_width: int
     action_width: int
     convention: Convention | None = None
-    """What its gripper commands mean, if policies are trained on other values than it takes."""
+    """What its gripper commands mean. Set this if policies may be trained on another range."""
     gripper_advice: ClassVar[str] = "Use a policy that was trained for this robot."
     """What to do about a policy whose gripper values do not fit that convention."""
     packages: ClassVar[Sequence[str]] = ()
@@ -70,5 +72,6 @@ class Simulator(Plugin, ABC):
     def open(self, task: str) -> Environment: ...
 
     def describe(self) -> dict[str, str]:
-        """Whatever decides an episode besides the options and `packages`, such as the renderer."""
+        """What else can change an episode besides the options and `packages`, such as the
+        renderer."""
         return {}

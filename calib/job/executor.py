@@ -1,4 +1,4 @@
-"""Executors: where the slices of a plan are computed."""
+"""An executor decides where the slices of a plan are computed."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from calib.job.settings import Settings
 
 
 class Executor(Plugin, AbstractContextManager["Executor"]):
-    """A context manager, so that it can release what it started."""
+    """An executor is a context manager, so that it can stop the workers that it started."""
 
     def runtime(self, settings: Settings) -> Runtime:
         """Resolve each `auto` for the machines that will do the work."""
@@ -24,7 +24,7 @@ class Executor(Plugin, AbstractContextManager["Executor"]):
     def run(
         self, producer: Producer, spans: Sequence[range], advance: Callable[[int], object]
     ) -> Iterator[Slice]:
-        """The finished slices in order, with only a few in memory at a time."""
+        """Yield the finished slices in order, and hold only a few in memory at a time."""
 
     def __exit__(self, *error: object) -> None:
         return

@@ -1,4 +1,4 @@
-"""What is noticed while samples are made. Each slice's findings go into the journal with it."""
+"""Counts and warnings gathered while samples are made. They are journalled with each slice."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,15 +18,15 @@ _KINDS = {segment.value: segment.name.lower() for segment in Segment}
 
 @dataclass
 class Findings:
-    """Plain JSON values, so that `Findings(**note)` restores them."""
+    """The fields are plain JSON values, so that a resumed run can restore them from the journal."""
 
     seq_len: list[int] = field(default_factory=list)
     tally: dict[str, int] = field(default_factory=Counter)
     picture_hashes: dict[str, str] = field(default_factory=dict)
-    """Per camera, a hash of the one picture that it showed throughout; empty if it varied."""
+    """For each camera, the hash of its picture if all were the same, or else an empty text."""
     thumbnails: list[Thumbnails] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    """What the dataset and the model said."""
+    """The warnings that the dataset and the model gave."""
     batch_size: int = 0
 
     def note_frame(self, camera: str, image: Array) -> None:
@@ -57,7 +57,7 @@ class Findings:
         return {key.removeprefix(prefix): count for key, count in found if count}
 
     def final_warnings(self) -> Iterator[str]:
-        """Warnings that only the whole set can give."""
+        """The warnings that can be given only once every sample has been seen."""
         flat = self.counted("flat")
         for camera, frames in self.counted("frames").items():
             if camera in flat:
@@ -85,5 +85,5 @@ def tokens_by_kind(sample: Sample) -> dict[str, int]:
 
 
 def _is_flat(image: Array) -> bool:
-    """Whether a frame is one colour, but for what compression adds."""
+    """Whether a frame is one colour, apart from compression noise. A sparse grid is tried first."""
     return all(int(np.ptp(part, axis=(0, 1)).max()) <= 2 for part in (image[::16, ::16], image))

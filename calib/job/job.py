@@ -1,4 +1,4 @@
-"""A job with everything checked and planned that can be before weights are loaded."""
+"""A job, with everything checked and planned that does not need the weights."""
 
 from functools import cached_property
 from typing import Any
@@ -62,7 +62,7 @@ class Job:
         _require_one_layout(self.feeds)
         _require_one_order(self.feeds)
         for feed, dataset in zip(self.feeds, datasets, strict=True):
-            if feed.dataset is not dataset:  # The model has it read through other columns.
+            if feed.dataset is not dataset:  # The model reopened it with other columns.
                 report_faults(feed.dataset)
             _log_choices(feed)
         quotas = [part.episodes for part in settings.parts]
@@ -79,7 +79,7 @@ class Job:
         ]
         self._watch = Watch()
         self.stamp = [self._watch.add(self._weights), *(d.cache_stamp for d in datasets)]
-        """Differs between two runs if an input was written in between, however slightly."""
+        """The inputs' sizes and times. A draft is resumed only if these are unchanged."""
 
     @staticmethod
     def check_options(settings: Settings) -> None:
@@ -92,7 +92,7 @@ class Job:
         return Producer(self.model, self.plan, self.content, runtime)
 
     def require_unchanged(self, span: range) -> None:
-        """Call it once a slice is made: its inputs must still be the ones that were hashed."""
+        """Stop if the files of a finished slice have changed since they were hashed."""
         for part, feed in enumerate(self.feeds):
             items = (self.plan[index] for index in span)
             feed.dataset.require_unchanged(i.pick.episode for i in items if i.part == part)
@@ -103,9 +103,9 @@ class Job:
             )
 
     def _try_samples(self) -> list[Sample]:
-        """A few prepared samples. Picks that do not suit the model fail here, before any work."""
+        """Prepare a few samples, so that picks that do not suit the model fail before any work."""
         positions = range(len(self.plan))
-        for part in {item.part for item in self.plan}:  # Those likely to give the most rows.
+        for part in {item.part for item in self.plan}:  # Try the picks with the most tokens.
             own = [index for index in positions if self.plan[index].part == part]
             self._prepared(max(own, key=lambda index: len(self.plan[index].task.encode())))
             self._prepared(max(own, key=lambda index: len(self.plan[index].pick.steps)))
@@ -131,7 +131,7 @@ class Job:
 
     @cached_property
     def samples_hash(self) -> str:
-        """A hash of what determines the samples, but for how their embeddings are computed."""
+        """A hash of what determines the samples, leaving out the device, dtype and batch size."""
         plugins: list[type] = [type(self.model), type(self.sampler)]
         plugins += [type(feed.dataset) for feed in self.feeds]
         return fingerprint(
@@ -183,7 +183,7 @@ def _require_one_layout(feeds: list[Feed]) -> None:
 
 
 def _require_one_order(feeds: list[Feed]) -> None:
-    """A policy takes each joint in one column, so one of two orders must be wrong."""
+    """Refuse datasets that order their joints differently, since one of them must be wrong."""
     judged = [
         feed
         for feed in feeds

@@ -28,7 +28,7 @@ def merge(
     overwrite: bool = False,
 ) -> CalibrationSet:
     first = sources[0]
-    for one, other in combinations(sources, 2):  # Two may share a dataset that the first lacks.
+    for one, other in combinations(sources, 2):  # Two later sets may disagree with each other.
         if found := differences(one, other):
             raise CalibError(
                 f"{one.path / one.name} and {other.path / other.name} cannot be merged:\n"
@@ -62,7 +62,7 @@ def merge(
 def _join_datasets(
     sources: Sequence[CalibrationSet],
 ) -> tuple[list[DatasetRecord], list[dict[str, Any]]]:
-    """The datasets and frames of all sets. Different datasets of one name are told apart."""
+    """The datasets and frames of all sets. Different datasets with one name get a suffix."""
     joined: dict[str, DatasetRecord] = {}
     rows = []
     for source in sources:

@@ -1,4 +1,4 @@
-"""From datasets and a sampler to the ordered picks, with a record of all that was left out."""
+"""Turns datasets and a sampler into the ordered picks, and records what was left out."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class UsableEpisodes:
     damage: list[str] = field(default_factory=list)
     records: dict[int, EpisodeRecord] = field(default_factory=dict)
     """What the set records of each episode that was read."""
-    sound: set[Pick] = field(default_factory=set)
+    decoded: set[Pick] = field(default_factory=set)
     """Picks whose frames are known to decode."""
 
     def pool(self) -> Pool:
@@ -62,7 +62,7 @@ class UsableEpisodes:
             usable.append(steps)
         if not any(usable):
             raise CalibError(
-                f"No episode can be used. {' '.join([*self.losses(), *self.damage[:1]])}"
+                f"No episode can be used. {' '.join([*self.warnings(), *self.damage[:1]])}"
             )
         return Pool(
             dataset.name,
@@ -75,7 +75,7 @@ class UsableEpisodes:
             needs_instruction=self.feed.needs_instruction,
         )
 
-    def losses(self) -> list[str]:
+    def warnings(self) -> list[str]:
         dataset = self.feed.dataset
         return [
             f"{len(episodes)} of {len(dataset.episodes)} episodes of {dataset.name} {reason} "
@@ -91,13 +91,13 @@ class UsableEpisodes:
         raise _PlanAgainError
 
     def read(self, episode: int, picks: Sequence[Pick], seed: int) -> list[tuple[Pick, str]] | None:
-        """Each pick with its instruction; None if the episode turns out damaged and is dropped."""
+        """Each pick with its instruction, or None if the episode is damaged and is dropped."""
         dataset = self.feed.dataset
         with dataset.tolerating(self.damage):
             signals = dataset.trajectory(episode)
             moments = [Moment(pick, signals, seed) for pick in picks]
-            if dataset.options.on_error == "skip":  # The plan is fixed once the work starts.
-                self._try_decoding(episode, [m for m in moments if m.pick not in self.sound])
+            if dataset.options.on_error == "skip":  # Damage must be found before the plan is fixed.
+                self._try_decoding(episode, [m for m in moments if m.pick not in self.decoded])
             listed = dataset.episodes[episode]
             self.records[episode] = EpisodeRecord(
                 origin=listed.origin,
@@ -114,15 +114,15 @@ class UsableEpisodes:
             self.feed.dataset.images(episode, [step], camera)
         for moment in moments:
             self.feed.prepare(moment)
-            self.sound.add(moment.pick)
+            self.decoded.add(moment.pick)
 
 
 class _PlanAgainError(Exception):
-    """An episode was found damaged and left out, so another takes its place."""
+    """An episode was found damaged and left out, so planning starts again without it."""
 
 
 class Plan(list[PlannedPick]):
-    """What a sampler picks of some datasets for one model. It needs no weights and no set."""
+    """The ordered picks that a sampler makes from some datasets for one model."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Plan(list[PlannedPick]):
         seed: int,
         quotas: Sequence[int | None] | None = None,
     ) -> None:
-        """`quotas` gives each dataset's episodes in a mixture."""
+        """`quotas` says how many episodes each dataset contributes to a mixture."""
         self.feeds, self.seed = list(feeds), seed
         pairs = zip(feeds, quotas or [None] * len(feeds), strict=True)
         self.usable = [UsableEpisodes(feed, quota) for feed, quota in pairs]
@@ -148,7 +148,7 @@ class Plan(list[PlannedPick]):
         return f"{name}, episode {item.pick.episode}, step {item.pick.step}"
 
     def tasks(self) -> list[tuple[str, str, int, int]]:
-        """Dataset, task, episodes and frames."""
+        """For each dataset and task, the numbers of episodes and of frames in the plan."""
         names = [feed.dataset.name for feed in self.feeds]
         return count_tasks((names[item.part], item.task, item.pick.episode) for item in self)
 
@@ -156,11 +156,11 @@ class Plan(list[PlannedPick]):
 def _make_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> list[PlannedPick]:
     while True:
         try:
-            with recording(quiet=True) as warnings:  # An abandoned attempt's counts are stale.
+            with recording(quiet=True) as given:  # Only the last attempt's warnings hold.
                 plan = _try_plan(parts, sampler, seed)
         except _PlanAgainError:
             continue
-        for message in (*warnings, *(loss for usable in parts for loss in usable.losses())):
+        for message in (*given, *(text for usable in parts for text in usable.warnings())):
             warn(message)
         return _without_blank_steps(plan, parts)
 
@@ -185,7 +185,7 @@ def _try_plan(parts: Sequence[UsableEpisodes], sampler: Sampler, seed: int) -> l
 def _without_blank_steps(
     plan: list[PlannedPick], parts: Sequence[UsableEpisodes]
 ) -> list[PlannedPick]:
-    """An episode with an instruction may still have steps without one."""
+    """Drop the picks that lack an instruction, which can happen although their episode has one."""
     kept = [item for item in plan if item.task or not parts[item.part].feed.needs_instruction]
     if len(kept) < len(plan):
         warn(

@@ -25,7 +25,8 @@ from calib.sets.calibration_set import as_sample
 
 @dataclass
 class Slice:
-    """Consecutive picks on their way to the set: first as inputs, then as samples."""
+    """Consecutive picks. `Producer.prepare` fills `inputs`, and `embed` turns them into
+    `samples`."""
 
     inputs: list[Inputs] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
@@ -34,7 +35,7 @@ class Slice:
 
 @dataclass
 class Producer:
-    """Can be pickled until it has loaded its weights."""
+    """Makes slices. It can be pickled, for Ray's workers, until it has loaded its weights."""
 
     model: Model
     plan: Plan
@@ -56,7 +57,7 @@ class Producer:
             return self.model.embedder(self.runtime)
 
     def prepare(self, span: range) -> Slice:
-        """Everything that needs no weights."""
+        """Decode and preprocess a slice, which needs no weights."""
         made = Slice()
         with recording(quiet=True) as made.findings.warnings:
             for _, indices in groupby(
@@ -101,12 +102,12 @@ class Producer:
         return made
 
     def _embed_batch(self, batch: Sequence[Inputs]) -> list[Sample] | None:
-        """None if the batch did not fit, and the next try will be smaller."""
+        """Embed a batch. If memory runs out, halve the batch size and return None."""
         import torch
 
         from calib.policy.memory import running
 
-        embedder = self.embedder  # A smaller batch is no help for weights that do not fit.
+        embedder = self.embedder  # Loading is outside `try`, since no smaller batch would help it.
         try:
             with (
                 running(self.runtime, batch=self._batch_size),
@@ -126,7 +127,7 @@ class Producer:
 def _decode(
     feed: Feed, moments: Sequence[Moment], findings: Findings
 ) -> dict[tuple[str, int], Array]:
-    """Each frame that picks of one episode need, decoded once."""
+    """Decode each frame that one episode's picks need, once."""
     wanted = defaultdict(set)
     for camera, step in (view for moment in moments for view in feed.views(moment)):
         wanted[camera].add(step)
@@ -140,7 +141,7 @@ def _decode(
 
 
 def _observe(feed: Feed, moment: Moment, findings: Findings) -> tuple[Sample, list[Array]]:
-    """A sample of raw data, and each camera's latest frame."""
+    """The sample for a set of observations, and each camera's latest frame for the thumbnails."""
     assert isinstance(feed, PolicyFeed)
     processor, observation = feed.processor, feed.observation(moment)
     latest = {camera: frames[-1] for camera, frames in observation.images.items()}

@@ -50,7 +50,7 @@ class Ray(Executor):
         from ray.util import ActorPool
 
         workers = self._start_workers(producer, len(spans))
-        # The pool hands out a worker again only once its result is taken, which bounds memory.
+        # The pool reuses a worker only after its result was taken, which bounds the memory in use.
         pool = ActorPool(workers * _SLICES_PER_WORKER)
         try:
             for span in spans:
@@ -81,7 +81,7 @@ class Ray(Executor):
             max_restarts=-1,
             max_task_retries=_RETRIES,
         )(Worker)
-        self._shared = self._ray.put(producer)  # Kept, since a restarted worker reads it again.
+        self._shared = self._ray.put(producer)  # A restarted worker reads this again.
         return [worker.remote(self._shared) for _ in range(min(count, slices))]
 
     def _resources(self) -> dict[str, float]:
@@ -117,7 +117,7 @@ class Ray(Executor):
 class Worker:
     def __init__(self, producer: Producer) -> None:
         self._producer = producer
-        # A dataset and a model each serve one caller at a time.
+        # Neither a dataset nor a model is thread-safe, so each gets a thread of its own.
         self._decoder, self._device = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def produce(self, span: range) -> Slice:

@@ -1,4 +1,4 @@
-"""Runs a job: plan, produce slice by slice, publish."""
+"""Runs a job: it plans, makes the samples slice by slice, and publishes the set."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,7 +26,8 @@ from calib.sets.verify import find_damage
 from calib.sets.writer import SLICE, SetWriter
 from calib.tracking.runs import Tracker
 
-_TARGETS_SLICE = 256  # Without pictures a slice is so quick that committing it would dominate.
+# Without pictures, committing a slice of the usual size would take longer than making it.
+_TARGETS_SLICE = 256
 _SECONDS_BETWEEN_REPORTS = 5
 
 
@@ -35,9 +36,9 @@ class JobResult:
     job: Job
     folder: Path
     size: float
-    """Bytes on disk, estimated."""
+    """The set's estimated size on disk, in bytes."""
     samples: CalibrationSet | None = None
-    """None after a dry run."""
+    """The set, or None after a dry run."""
     made: int = 0
     """How many samples this run produced: none if the set was up to date."""
     seconds: float = 0.0
@@ -56,7 +57,7 @@ def run(settings: Settings, tracker: Tracker | None = None) -> JobResult:
             with writer.opened():
                 if writer.is_up_to_date() or _holds_these_targets(writer, job):
                     samples = open_set(writer.path)
-                    for message in samples.record.provenance.warnings:  # Some came of making it.
+                    for message in samples.record.provenance.warnings:  # Repeat the first run's.
                         warn(message)
                     return JobResult(job, folder, size, samples)
                 writer.check_target()
@@ -84,7 +85,7 @@ def _writer(job: Job, runtime: Runtime) -> SetWriter:
 
 
 def _holds_these_targets(writer: SetWriter, job: Job) -> bool:
-    """A full set of the same rows already has everything that `targets_only` would write."""
+    """Whether the folder has a full set of the same samples, which includes their targets."""
     existing = writer.existing()
     return (
         existing is not None
@@ -99,7 +100,7 @@ def _holds_these_targets(writer: SetWriter, job: Job) -> bool:
 def _produce(
     job: Job, runtime: Runtime, writer: SetWriter, tracker: Tracker
 ) -> tuple[Findings, float]:
-    """Write the slices that the draft lacks. Gives the findings of all, and the seconds taken."""
+    """Write the slices that the draft lacks. Return all slices' findings and the seconds taken."""
     producer, total, done = job.producer(runtime), len(job.plan), writer.draft.done
     if producer.needs_embedder:
         job.model.fetch_weights()
@@ -116,14 +117,15 @@ def _produce(
     spans = [range(start, min(start + size, total)) for start in range(done, total, size)]
     started, next_report = time.perf_counter(), 0.0
     with progress("Frames", total, "frame", done) as bar, ThreadPoolExecutor(1) as thread:
-        writing: Future[None] = thread.submit(lambda: None)  # It overlaps making the next slice.
+        # A slice is written while the next one is made.
+        writing: Future[None] = thread.submit(lambda: None)
         for made in job.executor.run(producer, spans, bar.update) if spans else ():
             writing.result()
             job.require_unchanged(range(writer.draft.done, writer.draft.done + len(made.samples)))
             note = vars(made.findings)
             writing = thread.submit(writer.append, made.samples, note, job.plan.origin)
             _gather(findings, made.findings)
-            del made  # Or it would stay in memory until the next one is finished.
+            del made  # Otherwise the slice would stay in memory until the next one is finished.
             if (seconds := time.perf_counter() - started) >= next_report:
                 log_progress(tracker, findings.seq_len, total)
                 next_report = seconds + _SECONDS_BETWEEN_REPORTS
@@ -133,7 +135,7 @@ def _produce(
 
 
 def _gather(findings: Findings, of_slice: Findings) -> None:
-    """A slice's warnings are given here, in order, wherever and whenever it was made."""
+    """Add a slice's findings. Its warnings are given only now, so that their order is fixed."""
     findings.extend(of_slice)
     for message in of_slice.warnings:
         warn(message)
@@ -150,7 +152,7 @@ def _finish(
         for item, length in zip(job.plan, findings.seq_len, strict=True)
     ]
     frames, surveys, report = frames_table(rows), [], None
-    if job.content != "targets":  # Those are made in less time than a survey takes.
+    if job.content != "targets":  # A survey would take longer than making the targets did.
         pools = [usable.pool() for usable in job.plan.usable]
         surveys = survey_set(rows, datasets, pools, job.sampler)
     origin = describe_job(job, runtime, findings.batch_size, warnings, surveys)

@@ -9,7 +9,7 @@ from calib.job.command import CommandSettings
 
 
 class DatasetPart(Options):
-    """One dataset of a job."""
+    """One dataset of a job, and how many episodes it contributes to a mixture."""
 
     dataset: dict[str, Any]
     episodes: Count | None = None
@@ -33,5 +33,5 @@ class Settings(CommandSettings):
     command: str = ""
     """A command line that makes the same set."""
     recorded: dict[str, Any] = Field(default_factory=dict)
-    """The keys that bear on the data, as the set and W&B record them."""
+    """The keys that affect the data, as the set and W&B record them."""
     sweep: str | None = None

@@ -1,4 +1,4 @@
-"""A set, opened: a sequence of samples that maps its files instead of reading them."""
+"""An opened set, which is a sequence of samples that are read from its files on demand."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,9 +47,9 @@ class CalibrationSet(Selection):
         _require_pattern(attention)
         self.place, self.attention = place, attention
         self.record = record
-        """`metadata`, typed."""
+        """The same as `metadata`, as typed objects."""
         self.metadata_path = metadata_path
-        """None for a set from the original script, which records no checksums or provenance."""
+        """The path of `<name>.json`. It is None for a bare `.bin` from the original script."""
         self._datasets: dict[tuple[str, object], Dataset] = {}
 
     @property
@@ -84,7 +84,7 @@ class CalibrationSet(Selection):
 
     @cached_property
     def frames(self) -> "pa.Table":
-        """Where each sample came from."""
+        """A table that says where each sample came from."""
         import pyarrow.parquet as pq
 
         from calib.sets.frames import frames_table
@@ -118,7 +118,7 @@ class CalibrationSet(Selection):
         return sample
 
     def observation(self, index: int) -> Observation:
-        """What a policy takes, from a set made with `content=observations`."""
+        """A sample as a policy takes it. The set must be made with `content=observations`."""
         if self.content != "observations":
             raise CalibError(f"{self.name} holds no observations. Add content=observations.")
         sample = self.stored(index)
@@ -185,7 +185,7 @@ class CalibrationSet(Selection):
         )
 
     def pattern_for_batches(self, attention: Attention | None) -> Attention | None:
-        """The pattern that takes the place of the samples' own; None if theirs stands."""
+        """The attention pattern to give the samples, or None if they record their own."""
         _require_pattern(attention)
         self.require_replayable(attention)
         if attention and self.contradicts(attention):
@@ -205,7 +205,8 @@ class CalibrationSet(Selection):
         except (CalibError, MemoryError):
             raise
         except Exception as error:  # The parsers of zip, npy and parquet share no base class.
-            # What calib's own readers raise on intact files comes from the metadata.
+            # If the files are intact, a plugin's reader has a bug. One of calib's own readers can
+            # then only have been misled by the metadata.
             format = registry.find("format", self.record.set.format)
             is_ours = format.__module__.startswith("calib.")
             if not is_ours and self.metadata_path and not find_damage(self.metadata_path):

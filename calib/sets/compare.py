@@ -1,4 +1,4 @@
-"""Whether two sets belong together, and whether they overlap."""
+"""Finds out whether two sets can be merged, and which episodes they share."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +13,8 @@ _LONGEST_SHOWN = 120
 
 
 def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
-    """What keeps two sets' samples from being calibration data for one model."""
-    first, second = _traits(a), _traits(b)
+    """The differences that keep two sets from serving as calibration data for one model."""
+    first, second = _model_facts(a), _model_facts(b)
     found = [
         f"{key}: {first.get(key)} against {second.get(key)}"
         for key in first | second
@@ -43,9 +43,9 @@ def differences(a: CalibrationSet, b: CalibrationSet) -> list[str]:
 
 
 def _read_differently(one: DatasetRecord, two: DatasetRecord, one_version: bool) -> Iterator[str]:
-    """How two sets took the same dataset: its cameras, and the scaling of its signals.
+    """How two sets differ in reading one dataset, such as in its cameras or its scaling.
 
-    A later calib may record more choices, so between versions only the shared ones count.
+    A later calib may record more choices, so across versions only those that both record count.
     """
     first, second = (
         {key: getattr(d, key) for key in ("cameras", "orientation", "bgr", "convention")}
@@ -53,18 +53,18 @@ def _read_differently(one: DatasetRecord, two: DatasetRecord, one_version: bool)
         for d in (one, two)
     )
     for key in first | second if one_version else filter(second.__contains__, first):
-        ours, theirs = str(first.get(key)), str(second.get(key))  # As text, the order counts.
+        ours, theirs = str(first.get(key)), str(second.get(key))  # The order must match too.
         if ours != theirs:
             shown = f"{ours} against {theirs}" if len(ours) < _LONGEST_SHOWN else "other values"
             yield f"{key} of {two.name}: {shown}"
 
 
 def _follows_names(dataset: DatasetRecord) -> bool:
-    """Whether the policy gets these columns one by one, in an order that their names decide."""
+    """Whether the columns were put in order by their names before the policy got them."""
     return "state_statistics" in dataset.choices and dataset.reader.get("column_order") != "stored"
 
 
-def _traits(samples: CalibrationSet) -> dict[str, Any]:
+def _model_facts(samples: CalibrationSet) -> dict[str, Any]:
     model = samples.record.provenance.model
     return {
         "content": samples.content,
@@ -77,22 +77,22 @@ def _traits(samples: CalibrationSet) -> dict[str, Any]:
 def shared_episodes(a: CalibrationSet, b: CalibrationSet) -> set[tuple[str, int]]:
     """The dataset and number of each episode of `b` that `a` has too.
 
-    Episodes are told by their content, so a copy in another split or dataset counts.
+    Episodes are compared by content, so a copy in another split or dataset counts.
     """
-    known = {mark for marks in _episode_marks(a).values() for mark in marks}
-    return {episode for episode, marks in _episode_marks(b).items() if marks & known}
+    known = {one for ids in _episode_ids(a).values() for one in ids}
+    return {episode for episode, ids in _episode_ids(b).items() if ids & known}
 
 
-def _episode_marks(samples: CalibrationSet) -> dict[tuple[str, int], set[str]]:
+def _episode_ids(samples: CalibrationSet) -> dict[tuple[str, int], set[str]]:
     """For each episode, the fingerprint of its content and its place in its dataset.
 
     Where a dataset had no signals, calib 1.1 and earlier recorded a fingerprint of the episode's
     length alone, and only the place can be compared.
     """
-    marks = {}
+    ids = {}
     for dataset in samples.record.provenance.datasets:
         for number, episode in dataset.episodes.items():
             content = {episode.fingerprint} - {fingerprint(episode.length, "")}
             place = f"{dataset.fingerprint} {dataset.split} {number}"
-            marks[dataset.name, int(number)] = content | {place}
-    return marks
+            ids[dataset.name, int(number)] = content | {place}
+    return ids

@@ -1,4 +1,4 @@
-"""How well a set's picks stand for a dataset. It takes only signals: no pictures, no weights."""
+"""Measures how well a set's picks represent a dataset, from its signals alone."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from calib.sets.metadata import Coverage
 
 EPISODES_COMPARED = 100
 NEAR = 0.1
-"""Steps this close, in standard deviations, look alike. benchmarks/advice.py measures it."""
+"""Steps closer than this many standard deviations look alike, as benchmarks/advice.py shows."""
 BANDS = 20
 SIGNALS: tuple[Signal, ...] = ("state", "action")
 
@@ -39,19 +39,19 @@ class ColumnCoverage:
 
     @cached_property
     def coverage(self) -> float:
-        """The share of steps that have a pick in their band. Bands hold equally many steps."""
+        """The share of steps whose band has a pick, where the bands are `BANDS` quantiles."""
         edges = np.quantile(self.whole, np.linspace(0, 1, BANDS + 1)[1:-1])
         whole, sampled = (np.searchsorted(edges, values) for values in (self.whole, self.sampled))
         return float(np.isin(whole, sampled).mean())
 
 
 class Survey:
-    """One dataset's part of a set, against the episodes that it could have been taken from."""
+    """Compares a set's picks from one dataset with the episodes that they could have come from."""
 
     def __init__(
         self, dataset: Dataset, picks: Iterable[tuple[int, int]], usable: Mapping[int, int]
     ) -> None:
-        """`picks` has each sample's episode and step; `usable` counts each such episode's steps."""
+        """`picks` has each sample's episode and step. `usable` has each episode's usable length."""
         steps: dict[int, list[int]] = defaultdict(list)
         for episode, step in picks:
             steps[episode].append(step)
@@ -72,11 +72,11 @@ class Survey:
             if episode in read
         ]
         self.instructions = self.tasks.union(*(s.task for s in read.values())) - {""}
-        """Those of every step that was read. An episode's task is only its first."""
+        """The instructions of all steps that were read. `tasks` has only each episode's first."""
         self.dimensions = {signal: self._dimensions(dataset, signal) for signal in SIGNALS}
 
     def coverage(self, signal: Signal) -> float | None:
-        """The mean over the signal's dimensions that vary; None if there is none."""
+        """The mean coverage of the signal's columns that vary, or None if none does."""
         shares = [dimension.coverage for dimension in self.dimensions[signal] if dimension.varies]
         return float(np.mean(shares)) if shares else None
 
@@ -94,9 +94,9 @@ class Survey:
         return repeated / max(total, 1)
 
     def places(self, signals: Signals) -> Array:
-        """A point for each step, such that their distances are in standard deviations (RMS).
+        """A point for each step, scaled so that a distance is an RMS in standard deviations.
 
-        They come from the state, or else the action, or else the step's number.
+        The points come from the state, or else the action, or else the step's number.
         """
         for signal, dimensions in self.dimensions.items():
             values, varying = getattr(signals, signal), [d.varies for d in dimensions]
@@ -120,14 +120,14 @@ def survey_set(
     pools: Sequence[Pool],
     sampler: Sampler | None,
 ) -> list[Survey]:
-    """`rows` is the frames table. Episodes that the sampler's keys rule out are not missed."""
+    """Survey each dataset, given the rows of the frames table. Filtered episodes do not count."""
     passing = [set(range(len(pool.episodes))) for pool in pools]
     if sampler:
         passing = sampler.options.passing([pool.episodes for pool in pools])
     surveys = []
     for dataset, pool, episodes in zip(datasets, pools, passing, strict=True):
         if sampler and any(pool.usable[episode] for episode in episodes):
-            with recording(quiet=True):  # It gave its warnings as it planned.
+            with recording(quiet=True):  # The sampler has warned already, while planning.
                 episodes.intersection_update(sampler.open_to(pool))
         picks = ((row["episode"], row["step"]) for row in rows if row["dataset"] == pool.name)
         usable = {
@@ -138,7 +138,7 @@ def survey_set(
 
 
 def summarise(surveys: Sequence[Survey], tasks: Iterable[tuple[str, str]]) -> Coverage:
-    """`tasks` has each frame's dataset and instruction. Each dataset counts by its frames."""
+    """Average the surveys, weighted by frames. `tasks` has each frame's dataset and instruction."""
     taken = {(dataset, text) for dataset, text in tasks if text}
     possible = taken | {(survey.name, text) for survey in surveys for text in survey.instructions}
 
@@ -159,7 +159,7 @@ def summarise(surveys: Sequence[Survey], tasks: Iterable[tuple[str, str]]) -> Co
 def _trajectories(dataset: Dataset, episodes: Iterable[int]) -> dict[int, Signals]:
     read = {}
     for episode in episodes:
-        with suppress(DamagedDataError):  # Damage outside the set is not its business.
+        with suppress(DamagedDataError):  # Damage outside the set is no error.
             read[episode] = dataset.trajectory(episode)
     return read
 

@@ -31,7 +31,7 @@ class Batcher:
     dtype: torch.dtype | str | None
     device: torch.device | str
     attention: Attention | None
-    """It replaces the samples' own."""
+    """An attention pattern for samples that record none."""
     targets: bool
     rows: bool
 
@@ -78,7 +78,7 @@ def collate(
     if all(np.array_equal(pattern, np.tri(len(pattern), dtype=bool)) for pattern in patterns):
         batch["attention_mask"] = _padded([np.ones(n, np.int64) for n in lengths], device)
     else:
-        # A padding row sees itself, because a row that sees nothing gives NaN.
+        # A padding token attends to itself, because attending to nothing gives NaN.
         allowed = _padded(patterns, device) | torch.eye(max(lengths), device=device).bool()
         mask = torch.zeros(allowed.shape, dtype=dtype, device=device)
         batch["attention_mask"] = mask.masked_fill(~allowed, torch.finfo(dtype).min)[:, None]

@@ -54,7 +54,7 @@ def frames_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 
 def count_tasks(episodes: Iterable[tuple[str, str, int | None]]) -> list[tuple[str, str, int, int]]:
-    """Dataset, task, episodes and frames, from each sample's dataset, task and episode."""
+    """Count each task's episodes and frames, given every sample's dataset, task and episode."""
     frames: dict[tuple[str, str], list[int | None]] = defaultdict(list)
     for dataset, task, episode in episodes:
         frames[dataset or "", task or ""].append(episode)

@@ -70,7 +70,7 @@ def find_metadata(path: Path) -> Path | None:
 
 
 def _adopt(path: Path, attention: Attention | None) -> CalibrationSet:
-    """A set with no metadata of ours, such as a bare `.bin` from the original script."""
+    """Open a set that has no `<name>.json` from calib, such as the original script's `.bin`."""
     folder = path if path.is_dir() else path.parent
     for name in registry.names("format"):
         format: Format = registry.build("format", {"plugin": name})

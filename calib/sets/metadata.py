@@ -23,7 +23,7 @@ FileName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", m
 
 
 class _Record(BaseModel):
-    """Fields stand in the file's order. Keys that a later calib adds are kept."""
+    """The fields are in the file's order. Keys that a later calib adds are kept."""
 
     model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
@@ -68,7 +68,7 @@ class DatasetRecord(_Record):
     """The cameras whose red and blue were swapped."""
     cameras: dict[str, str] = {}
     names: dict[str, list[str]] = {}
-    """Of the stored columns of the `state` and the `action`."""
+    """The names of the stored columns of the `state` and the `action`."""
     choices: dict[str, Any] = {}
     notes: list[str] = []
     left_out: dict[str, Any] = {}
@@ -78,12 +78,12 @@ class DatasetRecord(_Record):
         """The names of a signal's columns, in the order in which the samples hold them."""
         names = self.names.get(signal, [])
         order = self.choices.get(f"{signal}_columns", range(len(names)))
-        # Earlier releases recorded the names of other keys than GR00T's columns were taken from.
+        # For GR00T, sets of earlier releases may list fewer names than there are columns.
         return [names[column] for column in order] if max(order, default=0) < len(names) else []
 
 
 class Coverage(_Record):
-    """How much a set has of the episodes that its sampler could take."""
+    """How well a set covers the episodes that its sampler could take."""
 
     tasks: int
     possible_tasks: int
@@ -93,14 +93,14 @@ class Coverage(_Record):
 
 
 class Provenance(_Record):
-    """A set that was converted from the original script's has only a recipe."""
+    """How a set was made. One that was converted from the original script's has only `recipe`."""
 
     command: str = ""
     config: dict[str, Any] = {}
     recipe: str = ""
-    """A hash of what determines the samples."""
+    """A hash of all that determines the samples. Stored sets fix the names of this and `rows`."""
     rows: str = ""
-    """The same, but for how their embeddings are computed."""
+    """The same hash, leaving out the device, dtype, batch size and format."""
     runtime: dict[str, Any] | None = None
     model: ModelRecord | None = None
     datasets: list[DatasetRecord] = []
@@ -154,13 +154,16 @@ class Metadata(_Record):
 
     @property
     def size(self) -> int:
-        """Of the files, in bytes."""
+        """The total size of the files, in bytes."""
         return sum(file.size for file in self.files.values())
 
     @property
     def artifact_name(self) -> str:
-        """A name that calib made up from the inputs fits every checkpoint of a family, so in W&B
-        it gets the checkpoint's fingerprint. A name that was chosen or is a preset's stays."""
+        """The set's name in W&B.
+
+        A default name is the same for every checkpoint of a family, so it gets the checkpoint's
+        fingerprint. A name that the user or a preset chose is kept.
+        """
         made = self.provenance
         checkpoint = made.model.checkpoint if made.model else None
         if checkpoint is None or made.config.get("name", self.set.name) is not None:
@@ -177,7 +180,7 @@ class Origin:
     model: str | None
     provenance: Provenance
     num_episodes: int | None = None
-    """For frames that do not record their episodes. Those of others are counted."""
+    """The number of episodes, for a set whose frames table does not record them."""
 
 
 def set_id(content_hash: str, format_name: str, name: str) -> str:

@@ -1,4 +1,4 @@
-"""What a set and any selection from it can do: narrow down, show a row, batch, display."""
+"""Indexing, filtering, batching and display, for a set and for any selection from it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from html import escape
@@ -42,7 +42,7 @@ class WholeSet(Protocol):
 
 
 class LabelledSample(dict[str, Array]):
-    """A sample's arrays. Its labels, such as `sample["task"]`, answer too, but are not keys."""
+    """A sample's arrays. Labels such as `sample["task"]` can be looked up too, but are not keys."""
 
     def __init__(self, arrays: Sample, source: WholeSet, row: int) -> None:
         super().__init__(arrays)
@@ -73,14 +73,14 @@ class Selection(Sequence[Sample]):
 
     @property
     def frames(self) -> "pa.Table":
-        """Where each sample came from."""
+        """A table that says where each sample came from."""
         return self.source.frames.take(np.array(self.rows, np.int64))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __iter__(self) -> Iterator[Sample]:
-        # Sequence's own would take an IndexError from a damaged file for the end of the set.
+        # Sequence's own iterator would take a damaged file's IndexError for the end of the set.
         return (self[index] for index in range(len(self)))
 
     @overload
@@ -103,7 +103,8 @@ class Selection(Sequence[Sample]):
         return self.source[self.rows[index]]
 
     def where(self, **labels: Any) -> "Selection":
-        """The rows whose labels all match: each a value, several values or a test.
+        """The samples whose labels all match. Give each label a value, several values or a
+        function.
 
         A task is a text or a pattern, as for `sampler.tasks`.
         """
@@ -126,9 +127,10 @@ class Selection(Sequence[Sample]):
         return matching(list(map(str, values)), known, "where(task=…)").__contains__
 
     def row(self, index: int, dataset: str | PathLike[str] | None = None) -> dict[str, Any]:
-        """A row's labels, with its number as `row` and each camera's upright frame in `pictures`.
+        """A sample's labels, with its number as `row` and each camera's frame in `pictures`.
 
-        Unless the set holds observations, these come from its dataset. Give `dataset` if it moved.
+        Unless the set holds observations, the pictures are read from its dataset. Give `dataset` if
+        that has moved.
         """
         row = self.rows[index]
         return self.source.labels(row) | {"pictures": self.source.pictures(row, dataset)}
@@ -181,7 +183,7 @@ class Selection(Sequence[Sample]):
 
 
 class SampleList(list[Sample], Selection):
-    """What a slice gives: a `list` in every way, whose samples are read already."""
+    """The result of slicing a set. It is a real `list`, whose samples have been read already."""
 
     __getitem__ = Selection.__getitem__
 

@@ -1,4 +1,4 @@
-"""The way back from a set to the datasets that it was made from."""
+"""Reopens the datasets that a set was made from."""
 
 from os import PathLike, fspath
 from pathlib import Path
@@ -14,13 +14,13 @@ from calib.sets.metadata import DatasetRecord, Provenance
 def reopen(
     record: DatasetRecord, provenance: Provenance, moved_to: str | PathLike[str] | None = None
 ) -> Dataset:
-    """The dataset, read as it was for the set. One that has changed since is refused."""
+    """Open the dataset with the keys that the set used. Refuse it if it has changed since."""
     config = dict(record.reader or _reader_of_release(record, provenance))
     if moved_to is not None:
         config |= {"path": fspath(moved_to), "revision": None}
     elif record.commit:
         config |= {"path": record.location, "revision": record.commit}
-    elif config.get("path") is not None:  # A dataset without one makes itself.
+    elif config.get("path") is not None:  # The demo dataset has no path.
         if not Path(record.location).exists():
             raise CalibError(f"{record.name} is no longer at {record.location}.")
         config["path"] = record.location

@@ -17,7 +17,7 @@ from calib.contracts.dataset import Dataset, Episode
 from calib.contracts.episodes import first_instruction
 from calib.files.arrays import Array
 from calib.files.source import Folder
-from calib.testing.promises import Subject, require, require_same
+from calib.testing.promises import PluginUnderTest, require, require_same
 
 _EPISODES, _STEPS = 3, 3
 
@@ -26,7 +26,7 @@ def check_dataset(plugin: type[Dataset] | str, **options: Any) -> None:
     """Give the `path` of a small, sound dataset. Three episodes of it are read."""
     if "path" in options:
         options["path"] = str(options["path"])
-    subject = Subject("dataset", plugin, options)
+    subject = PluginUnderTest("dataset", plugin, options)
     with subject.promises("`scan` lists the episodes, the same ones each time"):
         dataset: Dataset = subject.build()
         index = dataset.scan()
@@ -87,13 +87,13 @@ def _check_images(dataset: Dataset, number: int) -> None:
 
 
 def _check_files(
-    subject: Subject,
+    subject: PluginUnderTest,
     dataset: Dataset,
     source: Folder,
     chosen: Sequence[int],
     whole: dict[str, Array],
 ) -> None:
-    """Once a reader has stamped a folder, the files that it did not list can be taken away."""
+    """Delete the unlisted files from a linked copy of the folder, which must then read the same."""
     with TemporaryDirectory() as folder:
         root = shutil.copytree(
             source.root, Path(folder) / source.root.name, copy_function=os.symlink
@@ -111,8 +111,8 @@ def _check_files(
         require_same(_contents(copy, chosen), whole, "a folder with those alone")
 
 
-def _check_split(subject: Subject) -> None:
-    """Or a holdout made with dataset.split would silently be the training data."""
+def _check_split(subject: PluginUnderTest) -> None:
+    """If the split were ignored, a holdout made with dataset.split would be the training data."""
     with suppress(CalibError):
         require(not subject.build(split="absent").episodes, "dataset.split=absent has episodes")
 

@@ -15,7 +15,7 @@ from calib.contracts.sample import Content, Sample, Segment, runs, sequence_leng
 from calib.contracts.sampler import Pick
 from calib.files.arrays import BFLOAT16, widened
 from calib.sets.frames import frame_row, frames_table
-from calib.testing.promises import Subject, require, require_same
+from calib.testing.promises import PluginUnderTest, require, require_same
 
 _COUNT, _SLICE = 5, 2
 
@@ -24,7 +24,7 @@ def check_format(
     plugin: type[Format] | str, samples: Sequence[Sample] = (), **options: Any
 ) -> None:
     """Writes made-up samples of each content that it holds, or else `samples`, and reads them."""
-    subject = Subject("format", plugin, options)
+    subject = PluginUnderTest("format", plugin, options)
     with subject.promises("it has a `label`, and `holds` names its contents"):
         holds, known = subject.plugin.holds, get_args(Content)
         require(isinstance(subject.plugin.label, str), "its label is no text")
@@ -34,7 +34,7 @@ def check_format(
             _check_samples(subject, written, Path(folder))
 
 
-def _check_samples(subject: Subject, samples: Sequence[Sample], root: Path) -> None:
+def _check_samples(subject: PluginUnderTest, samples: Sequence[Sample], root: Path) -> None:
     whole, resumed = (Place(root / name, "set", len(samples)) for name in ("whole", "resumed"))
     starts = range(0, len(samples), _SLICE)
     with subject.promises("`append` only makes files longer, and gives each file that grew"):
@@ -96,7 +96,7 @@ def _files(place: Place, hidden: bool = False) -> dict[str, bytes]:
 
 
 def _made_up(content: Content) -> list[Sample]:
-    """Of unequal lengths, and with embeddings in bfloat16."""
+    """Samples of unequal lengths, with embeddings in bfloat16."""
     random, samples = np.random.default_rng(0), []
     for index in range(_COUNT):
         ids, actions = random.integers(0, 99, 2 + index), random.random((4, 7), np.float32)

@@ -20,16 +20,17 @@ from calib.files.arrays import Array
 from calib.policy.feed import PolicyFeed
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
-from calib.testing.promises import Subject, require, require_same
+from calib.testing.promises import PluginUnderTest, require, require_same
 
-_ROUNDING = 1e-4  # Of the largest value. A batch of another size is summed in another order.
+# The tolerance, as a share of the largest value. Another batch size sums in another order.
+_ROUNDING = 1e-4
 
 
 def check_model(
     plugin: type[Model] | str, dataset: Dataset, picks: Sequence[Pick] = (), **options: Any
 ) -> None:
     """Runs `picks`, by default two frames, in float32 on the CPU. Use a small checkpoint."""
-    subject = Subject("model", plugin, options)
+    subject = PluginUnderTest("model", plugin, options)
     with recording(quiet=True):
         model: Model = subject.plugin.for_datasets(subject.options(), [dataset])
         feed = model.feed(dataset)
@@ -43,7 +44,7 @@ def check_model(
 
 
 def _check_samples(
-    subject: Subject, model: Model, feed: Feed, moments: list[Moment]
+    subject: PluginUnderTest, model: Model, feed: Feed, moments: list[Moment]
 ) -> list[Sample]:
     import torch
 
@@ -81,7 +82,7 @@ def _check_samples(
 
 
 def _check_policy(
-    subject: Subject,
+    subject: PluginUnderTest,
     model: PolicyModel,
     feed: PolicyFeed,
     moments: list[Moment],
@@ -99,7 +100,7 @@ def _check_policy(
         with torch.no_grad():
             embedded = TorchEngine(policy.network).embeddings([inputs])[0]["inputs_embeds"]
         require(np.array_equal(inputs.sample["segments"], sample["segments"]), "`segments` differ")
-        # In a set, these may hold an answer, and how much noise it was given.
+        # In a set, action and time tokens may hold the recorded answer and its noise level.
         asked = ~np.isin(sample["segments"], (Segment.ACTION, Segment.TIME))
         live, stored = ({"inputs_embeds": e[asked]} for e in (embedded, sample["inputs_embeds"]))
         require_same(live, stored, "the observation", _ROUNDING)
@@ -126,7 +127,7 @@ def _check_policy(
 
 
 def _check_export(
-    subject: Subject, policy: Policy, observation: Observation, noise: Array | None
+    subject: PluginUnderTest, policy: Policy, observation: Observation, noise: Array | None
 ) -> None:
     from calib.testing.export import ExportingEngine
 
@@ -143,7 +144,7 @@ def _check_export(
 
 
 def _ends(feed: Feed) -> list[Pick]:
-    """The first usable step of the dataset, and the last."""
+    """Picks of the dataset's first usable step and of its last."""
     usable = [(n, feed.usable(episode.steps)) for n, episode in enumerate(feed.dataset.episodes)]
     usable = [(number, steps) for number, steps in usable if steps]
     return [Pick(usable[end][0], (usable[end][1][end],)) for end in (0, -1)]

@@ -16,10 +16,10 @@ class ContractError(AssertionError):
 
 
 class UnmetError(Exception):
-    """How a promise was broken."""
+    """Says how a promise was broken. `PluginUnderTest.promises` adds which promise it was."""
 
 
-class Subject:
+class PluginUnderTest:
     """A plugin under test, with its options."""
 
     def __init__(self, group: registry.Group, plugin: type | str, values: Mapping[str, Any]):
@@ -52,7 +52,8 @@ def require(condition: object, otherwise: str) -> None:
 def require_same(
     found: Mapping[str, Array], expected: Mapping[str, Array], where: str, tolerance: float = 0
 ) -> None:
-    """Equal names, types, shapes and values. `tolerance` is a share of the largest value."""
+    """Require equal names, types, shapes and values. `tolerance` is a share of the largest
+    value."""
     require(found.keys() == expected.keys(), f"{where} has {sorted(found)}, not {sorted(expected)}")
     for key, wanted in expected.items():
         got = found[key]

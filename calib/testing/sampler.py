@@ -8,7 +8,7 @@ import numpy as np
 from calib.base.notices import recording
 from calib.contracts.dataset import Dataset, Episode, Signals
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.testing.promises import Subject, require
+from calib.testing.promises import PluginUnderTest, require
 
 _FRAMES = 7
 
@@ -17,7 +17,7 @@ def check_sampler(
     plugin: type[Sampler] | str, dataset: Dataset | None = None, **options: Any
 ) -> None:
     """Plans over a made-up mixture, or over `dataset` for a sampler that needs particular data."""
-    subject = Subject("sampler", plugin, options)
+    subject = PluginUnderTest("sampler", plugin, options)
     pools = [_pool_of(dataset)] if dataset else [_made_up("first", 20), _made_up("second", 10)]
 
     def plan(seed: int = 0, **changes: Any) -> list[list[Pick]]:
@@ -69,7 +69,7 @@ def _pool_of(dataset: Dataset) -> Pool:
 
 
 def _made_up(name: str, count: int) -> Pool:
-    """With what trips a sampler: idle steps, unusable last steps, and an episode left out."""
+    """A pool with the hard cases: idle steps, unusable last steps, and an excluded episode."""
     episodes = [
         Episode(f"task {n % 2}", 60 + n, f"episode {n}", idle=(0, 1, 2, 30) if n % 3 else ())
         for n in range(count)

@@ -32,12 +32,12 @@ def require_keys(
 
 
 def in_number_order(names: Iterable[str]) -> list[str]:
-    """`demo_2` before `demo_10`."""
+    """Sort names so that `demo_2` comes before `demo_10`."""
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
 
 
 def joined(parts: Sequence[Array]) -> Array | None:
-    """[steps, n], in the stored type if that is a float."""
+    """The parts side by side as [steps, n]. Floats keep their type, and the rest become float64."""
     if not parts:
         return None
     if len(lengths := {len(part) if part.ndim else 0 for part in parts}) > 1:
@@ -51,7 +51,8 @@ def joined(parts: Sequence[Array]) -> Array | None:
 def part_names(
     widths: Mapping[str, int], own: Mapping[str, Sequence[str]] | None = None
 ) -> list[str]:
-    """Names for the columns of joined keys: their `own`, or else made from the keys."""
+    """Names for the columns of joined keys. They are made from the keys unless `own` has them
+    all."""
     stated = {key: (own or {}).get(key, ()) for key in widths}
     names = [name for key in widths for name in stated[key]]
     if len(set(names)) == sum(widths.values()):

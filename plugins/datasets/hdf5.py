@@ -54,7 +54,7 @@ class Hdf5Files:
         self._open: Recent[h5py.File] = Recent(4)
 
     def node(self, name: str, path: str) -> Any:
-        """HDF5 can link to other files in three ways, and none of them is followed."""
+        """The node at a path. HDF5 has three ways to link to other files, and all are refused."""
         node = self._open.get(name, lambda: h5py.File(self._source.path(name), "r", locking=False))
         for key in filter(None, path.split("/")):
             if (link := node.get(key, getlink=True)) is None:
@@ -69,7 +69,8 @@ class Hdf5Files:
         return node
 
     def layout(self, name: str) -> Literal["demos", "aloha", "other"]:
-        """A file that cannot be read counts as one of demos, and reading it says what is wrong."""
+        """The file's layout. An unreadable file counts as `demos`, so that indexing names the
+        damage."""
         try:
             with parsing(name):
                 keys = list(self.node(name, ""))
@@ -109,7 +110,7 @@ class Hdf5(Dataset):
 
     @staticmethod
     def recognises(source: Source) -> bool:
-        """Other programs keep weights and logs in such files, also beside a dataset."""
+        """The layout is checked, since other programs keep weights and logs in HDF5 files too."""
         names, files = _hdf5_names(source), Hdf5Files(source)
         return any(source.commit or files.layout(name) != "other" for name in names)
 
@@ -151,7 +152,7 @@ class Hdf5(Dataset):
         state = _usual_state(arrays)
         is_libero = _is_libero(arrays)
         if is_libero:
-            # Its frames are upside down whatever the actions are, unless it was rendered otherwise.
+            # LIBERO's frames are upside down, unless the file names another image convention.
             usual = _text(data.attrs.get("macros_image_convention", "opengl")) == "opengl"
             convention = "libero_raw" if usual else None
         else:
@@ -191,7 +192,8 @@ class Hdf5(Dataset):
         state = joined([read_array(arrays[key]) for key in self._keys("state", arrays)])
         velocities = [key for key in arrays if re.fullmatch(r"obs/robot\d+_joint_vel", key)]
         action, rate = self._actions(name, demo), self._rate(name, arrays)
-        # The simulator goes by the sign of a command. Other values are left to the convention.
+        # The simulator opens or closes the gripper by the sign of the command alone. If the user
+        # chose other actions or another convention, the convention decides instead.
         is_command = (
             self.index.convention is not None
             and self.options.convention in (None, "libero", "libero_raw", "robomimic")
@@ -280,7 +282,7 @@ def _hdf5_names(source: Source) -> list[str]:
 
 
 def _task_from_file_name(name: str) -> str:
-    """LIBERO's benchmark does this too, so it is the wording that the models saw."""
+    """The instruction in a file's name. LIBERO derives it this way, so models saw this wording."""
     match = re.fullmatch(r"(?:.*SCENE\d+_)?(.+)_demo\.hdf5", posixpath.basename(name))
     return match[1].replace("_", " ") if match else ""
 
@@ -290,7 +292,7 @@ def _is_libero(arrays: Collection[str]) -> bool:
 
 
 def _usual_state(arrays: Collection[str]) -> list[str]:
-    """Position, quaternion and gripper of each arm in turn. Of one robot's two, right is first."""
+    """The keys of each arm's position, quaternion and gripper. A right arm comes before a left."""
     arms = [match[1] for match in map(_ARM_POSITION.fullmatch, arrays) if match]
     arms = [arm for arm in in_number_order(arms) if arm + _ARM[1] in arrays]
     arms.sort(key=lambda arm: (int(arm[len("obs/robot") :].split("_")[0]), "left" in arm))

@@ -18,7 +18,8 @@ UNREAD_CAMERAS = "Left out, since they are not uint8 [height, width, 3] pictures
 
 
 def is_camera_view(name: str, channels: int, named: Iterable[str] = ()) -> bool:
-    """For 8-bit pictures with no flag for depth. A mask or goal counts if the user `named` it."""
+    """Whether 8-bit pictures are a camera's view. A mask or goal is one only if the user names
+    it."""
     is_depth = "depth" in name.lower() if channels == 1 else is_named_as_depth(name)
     is_named = any(find_camera(given, [name]) for given in named)
     return not is_depth and (is_named or not is_mask_or_goal(name))
@@ -30,7 +31,7 @@ def decode_image(data: bytes) -> Array:
 
 
 def decode_rgb(data: bytes) -> Array:
-    """Grey is repeated and alpha is dropped, as the models' own loaders do."""
+    """Decode to uint8 RGB. As in the models' own loaders, grey is repeated and alpha dropped."""
     image = _open(data)
     if image.mode.startswith(("I", "F")):
         raise DamagedDataError("the image has more than 8 bits a channel, as depth does.")
@@ -38,7 +39,7 @@ def decode_rgb(data: bytes) -> Array:
 
 
 def decode_rgb_as_tensorflow(data: bytes) -> Array:
-    """TensorFlow uses libjpeg's fast DCT, which is up to 20 grey levels from Pillow's."""
+    """Decode JPEG with the fast DCT, as TensorFlow does. Pillow differs by up to 20 grey levels."""
     if not data.startswith(b"\xff\xd8"):
         return decode_rgb(data)
     try:

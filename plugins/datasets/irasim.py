@@ -45,7 +45,7 @@ class IRASim(Dataset):
             )
         self.split_names = sorted({name.split("/")[1] for name in names})
         self.split = self.choose_split(self.split_names)
-        # Sorted as text, 10.json before 2.json, which is the order that Cosmos uses.
+        # The names stay sorted as text, with 10.json before 2.json, which is Cosmos's order.
         self._names = [name for name in names if name.split("/")[1] == self.split]
         self._videos: Recent[Video] = Recent(6)
 
@@ -78,7 +78,7 @@ class IRASim(Dataset):
                         motions[video].setdefault(motion, name)
         for episode in found:
             with self.tolerating(index.damaged), self.reading(episode.origin):
-                # Copies of an episode, with other words, may share its video.
+                # Two annotations may share a video only if their motion is the same.
                 for video in filter(lambda video: len(motions[video]) > 1, episode.address[1:]):
                     claimants = shortlist(motions[video].values())
                     raise DamagedDataError(f"{claimants} all claim the frames of {video}.")

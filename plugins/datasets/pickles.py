@@ -60,7 +60,7 @@ _STAND_INS: dict[str, Any] = {
 
 
 def load_pickle(path: Path) -> Any:
-    """Plain values, `Record`s, and arrays that `numbers` opens."""
+    """Load a pickle as plain values, `Record`s, and stand-ins for arrays that `numbers` reads."""
     limits.require_within(path.stat().st_size, limits.DOCUMENT_BYTES, f"The size of {path}")
     return unpickle(path.read_bytes(), _stand_in, str(path))
 

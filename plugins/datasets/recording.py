@@ -1,4 +1,4 @@
-"""What `calib serve record=DIR` saved. A step is one request."""
+"""Reads what `calib serve record=DIR` saved. A step is one request."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -103,12 +103,12 @@ class Recording(Dataset):
     ) -> dict[str, list[Any]]:
         table = read_steps(self._path(episode.origin), steps, columns)
         found: dict[str, list[Any]] = table.to_pydict()
-        # No checksum covers a page's header, and pyarrow passes over a page of an unknown kind.
+        # A damaged page header has no checksum, and pyarrow silently skips such a page.
         if any(len(values) != len(steps) for values in found.values()):
             raise DamagedDataError("some of its rows are missing.")
         return found
 
     def _path(self, name: str) -> Path:
-        """A server that still runs may have finished a journal since the folder was listed."""
+        """The episode's file. A running server may have turned its journal into parquet by now."""
         finished = name.rpartition(".")[0] + ".parquet"
         return self.source.path(finished if self.source.has(finished) else name)

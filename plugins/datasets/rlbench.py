@@ -54,7 +54,7 @@ class RLBench(Dataset):
         return bool(_episode_folders(source))
 
     def files(self) -> list[Path]:
-        """Images are too many to list. Those of planned episodes count in `episode_fingerprint`."""
+        """The images are too many to list, so `episode_fingerprint` hashes those that are used."""
         names = [posixpath.join(folder, _STEPS) for folder in self._folders]
         names += filter(None, map(self._descriptions, self._folders))
         return [self.source.path(name) for name in (*names, *self._first_pictures().values())]
@@ -87,7 +87,7 @@ class RLBench(Dataset):
         ]
 
         def field(name: str) -> Array | None:
-            """[steps, arms, …], or None if any step lacks it."""
+            """One field of the observations as [steps, arms, …], or None if any step lacks it."""
             values = [
                 [arm.get(name, arm.get(_OLD_NAMES.get(name, name))) for arm in step]
                 for step in arms
@@ -157,7 +157,7 @@ class RLBench(Dataset):
         return [self.source.path(name) for name in names if re.search("_(rgb|depth)/", name)]
 
     def _without_steps(self) -> list[str]:
-        """Episode folders beside the others that lack their steps."""
+        """The episode folders that lack their `low_dim_obs.pkl`."""
         last = self._folders[-1]
         if self.source.commit or not last:
             return []
@@ -212,7 +212,8 @@ class RLBench(Dataset):
         return next(filter(self.source.has, names), None)
 
     def _task(self, folder: str) -> str:
-        """Old generators pickled an observation here by mistake; that counts as no instruction."""
+        """The instruction. Old generators pickled an observation here by mistake, which gives
+        none."""
         name = self._descriptions(folder)
         texts = load_pickle(self.source.path(name)) if name else None
         first = texts[0] if isinstance(texts, list | tuple) and texts else texts
@@ -220,7 +221,7 @@ class RLBench(Dataset):
 
 
 def _episode_folders(source: Source) -> list[str]:
-    """Searched level by level, so that the image folders below them are never listed."""
+    """Find the episodes level by level, so that the image folders below them are never listed."""
     for depth in range(1, 7):
         names = (name for name in source.walk(depth=depth) if posixpath.basename(name) == _STEPS)
         if folders := in_number_order(map(posixpath.dirname, names)):

@@ -1,4 +1,4 @@
-"""Frames of a video file by number, decoding as few others as the keyframes allow."""
+"""Reads a video's frames by number, and decodes as few others as its keyframes allow."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,8 @@ from calib.files.arrays import Array
 from calib.files.cache import cached, file_stamp
 from calib.plugins.datasets.images import require_image_size
 
-# Only real containers: FFmpeg would follow a playlist saved as .mp4 to other files or hosts.
+# Only real containers are allowed, since FFmpeg would follow a playlist saved as .mp4 to other
+# files or hosts.
 _OPEN_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
 _LARGE_BYTES = 2**24
 _KEYFRAME_FLAG = 1  # Other flags mark frames that are not shown.
@@ -31,7 +32,8 @@ class Video:
         self.path = path
         try:
             self._file = av.open(f"file:{path}", options=_OPEN_OPTIONS, metadata_errors="ignore")
-            weakref.finalize(self, self._file.close)  # Its own cycles would keep it open for long.
+            # PyAV's reference cycles would keep the file open until a garbage collection.
+            weakref.finalize(self, self._file.close)
             self._stream = self._file.streams.video[0]
             require_image_size(self._stream.height, self._stream.width)
             self._ticks, self._keyframes = map(np.asarray, self._timeline())
@@ -51,7 +53,8 @@ class Video:
         return [self._read(number) for number in numbers]
 
     def _timeline(self) -> _Ticks | tuple[Array, Array]:
-        """The times of all frames, and of the keyframes. Going through a large file is slow."""
+        """The times of all frames and of the keyframes. A large file's are cached, as listing is
+        slow."""
         if self.path.stat().st_size < _LARGE_BYTES:
             return self._list_frames()
         return self._even_frames() or cached(
@@ -59,7 +62,8 @@ class Video:
         )
 
     def _even_frames(self) -> tuple[Array, Array] | None:
-        """From the container's index, if that is whole and even, and the file ends as it says."""
+        """The times from the container's index, if it is complete and even and the last frame
+        exists."""
         stream = self._stream
         entries = getattr(stream, "index_entries", ())  # Older PyAV lacks it.
         if not 2 < len(entries) == stream.frames or stream.start_time is None:
@@ -75,7 +79,7 @@ class Video:
         return (ticks, ticks[flags > 0]) if max(last, default=None) == ticks[-1] else None
 
     def _list_frames(self) -> _Ticks:
-        """From every packet. The header's count may be absent, or promise more than is there."""
+        """The times from every packet, since the header's count may be absent or too high."""
         shown, keyframes = [], []
         for packet in self._file.demux(self._stream):
             tick = packet.dts if packet.pts is None else packet.pts

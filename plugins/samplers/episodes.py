@@ -1,4 +1,4 @@
-"""Choosing episodes: the calibration and holdout split, and the balance over tasks."""
+"""Chooses episodes: it splits off the holdout, and balances the rest over tasks."""
 
 from abc import abstractmethod
 from collections import Counter, defaultdict
@@ -48,13 +48,13 @@ class EpisodeSampler(Sampler):
     options: EpisodeOptions
     shared_options: ClassVar[type[Options]] = EpisodeOptions
     more_picks: ClassVar[str] = ""
-    """A sentence on how to be offered more picks, for a user who asked for too many."""
+    """A sentence that tells a user who asked for too many picks how to get more."""
 
     @abstractmethod
     def picks(self, pool: Pool, episode: int, seed: int) -> Sequence[Pick]: ...
 
     def fitting(self, pool: Pool, episodes: list[int]) -> list[int]:
-        """Those of the episodes that offer a pick."""
+        """Keep only the episodes that can offer a pick."""
         return episodes
 
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
@@ -79,7 +79,7 @@ class EpisodeSampler(Sampler):
     def _by_episodes(self, pool: Pool, count: int, seed: int) -> list[Pick]:
         episodes, options = self.open_to(pool), self.options
         if count > len(episodes):
-            # A holdout is meant to be small, and a filter need not leave the default number.
+            # A shortage is no fault in a holdout, or where a filter leaves fewer than the default.
             is_holdout = options.part == "holdout" and count <= len(pool.episodes)
             say = log.info if is_holdout or (options.episodes is None and options.given()) else warn
             say(shortage(count, "episodes", [pool], len(episodes), options))
@@ -93,7 +93,7 @@ class EpisodeSampler(Sampler):
 def shortage(
     asked: int, unit: str, pools: Sequence[Pool], found: int, options: SplitOptions
 ) -> str:
-    """Says that fewer exist than were asked for, and what was counted."""
+    """The message for when fewer episodes or frames exist than were asked for."""
     one = len(pools) == 1
     if part := _PARTS.get(options.part):
         has = f"its {part} has" if one else f"their {part}s have"
@@ -123,7 +123,7 @@ def candidates(pool: Pool, options: SplitOptions) -> list[int]:
 
 
 def holdout(tasks: Sequence[str], split_seed: int) -> set[int]:
-    """A fifth of each task's episodes. It ignores the model, so every model gets the same split."""
+    """The held-out episodes: a fifth of each task's, with small tasks pooled, for any model."""
     sizes, groups = Counter(tasks), defaultdict(list)
     for episode in np.random.default_rng(split_seed).permutation(len(tasks)).tolist():
         task = tasks[episode]

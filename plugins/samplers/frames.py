@@ -1,4 +1,4 @@
-"""An exact number of picks: even over tasks, then over episodes, and from within the motion."""
+"""Chooses an exact number of picks, spread over tasks, then episodes, then each motion."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -14,11 +14,11 @@ from calib.contracts.sampler import Pick, Pool
 
 T = TypeVar("T")
 Offer = Callable[[Pool, int, int], Sequence[Pick]]  # As `EpisodeSampler.picks`.
-_GOLDEN = (5**0.5 - 1) / 2  # Its multiples, modulo 1, are spread evenly however many are taken.
+_GOLDEN = (5**0.5 - 1) / 2  # Any number of this ratio's multiples, modulo 1, are evenly spread.
 
 
 class Dealer:
-    """Hands out one pool's picks singly. It reads an episode only when its turn comes."""
+    """Hands out one pool's picks one by one, and reads an episode only when its turn comes."""
 
     def __init__(self, pool: Pool, episodes: Sequence[int], offer: Offer, seed: int) -> None:
         self._pool, self._offer, self._seed = pool, offer, seed
@@ -28,7 +28,7 @@ class Dealer:
         by_task = shuffled_by_task(pool, episodes, random)
         self._tasks = [by_task[task] for task in sorted(by_task)]
         random.shuffle(self._tasks)
-        # Or every episode would be seen at the same point of its motion.
+        # Each episode starts at another phase, so that together they cover the whole motion.
         self._phases = {
             episode: (start + rank * _GOLDEN) % 1
             for group, start in zip(self._tasks, random.random(len(self._tasks)), strict=True)
@@ -36,7 +36,7 @@ class Dealer:
         }
 
     def turns(self) -> Iterator[None]:
-        """Each item drawn from it adds one pick to `picks`, until none is left."""
+        """An iterator that adds one pick to `picks` at each step, until none is left."""
         for slot in in_turns([self._of_task(episodes) for episodes in self._tasks]):
             self._taken[slot] += 1
             yield None
@@ -62,7 +62,7 @@ class Dealer:
             )
 
     def _of_task(self, episodes: Sequence[int]) -> Iterator[tuple[int, bool]]:
-        """An episode's ends come only when the task has nothing else left."""
+        """Take turns over a task's episodes. Their first and last steps come after all others."""
         return chain.from_iterable(
             in_turns([self._slots(episode, is_inner) for episode in episodes])
             for is_inner in (True, False)
@@ -78,7 +78,7 @@ class Dealer:
 
 
 def deal(dealers: Sequence[Dealer], weights: Sequence[int], total: int | None) -> list[list[Pick]]:
-    """`total` picks, or all, shared by weight. What one dealer lacks comes from the others."""
+    """Deal `total` picks, or all, by weight. The other dealers make up for one that runs out."""
     dealt = sum(1 for _ in islice(in_turns([d.turns() for d in dealers], weights), total))
     for dealer in dealers if dealt == total else ():
         dealer.note_short_tasks()
@@ -106,7 +106,7 @@ def shuffled_by_task(
 
 
 def instructed(pool: Pool, picks: Sequence[Pick]) -> list[Pick]:
-    """Those of one episode's picks that the job will not drop for want of an instruction."""
+    """Drop those of one episode's picks that lack an instruction which the model needs."""
     if not (pool.needs_instruction and picks):
         return list(picks)
     signals = pool.signals(picks[0].episode)

@@ -18,8 +18,10 @@ from calib.plugins.samplers.episodes import EpisodeOptions, EpisodeSampler
 FIXED_COUNT = 20
 _STOPS_APART = 5
 _MEDIAN_STEPS = 5
-_ABOVE_NOISE = 5  # A running median of pure noise spans less than this many deviations.
-_BRISK_SPEED = 2  # People rarely stop dead: by default a fifth of a brisk move counts as a pause.
+_ABOVE_NOISE = 5  # The running median of pure noise spans fewer standard deviations than this.
+# People rarely stop dead, so a pause is any speed under this × stopping_delta × the episode's
+# 90th-percentile speed.
+_BRISK_SPEED = 2
 # An episode gets at most this many stops that were derived from its motion, and a column that
 # switches more often than this is not taken for a gripper.
 _MOST_DERIVED = 8
@@ -87,13 +89,14 @@ def fixed_interval(length: int) -> list[int]:
 
 
 def at_random(length: int, seed: int) -> list[int]:
-    # The legacy generator, so that a seed gives the keyframes that it gives in PerAct.
+    # NumPy's legacy generator gives the same keyframes for a seed as PerAct does.
     chosen = np.random.RandomState(seed % 2**32).choice(length, FIXED_COUNT, replace=False)
     return sorted(chosen.tolist())
 
 
 def heuristic(signals: Signals, stopping_delta: float, denoise: bool = False) -> list[int]:
-    """PerAct's rule: on recorded joint velocities if there are any, else on derived signals."""
+    """The keyframes by PerAct's rule. Without joint velocities, stops are derived from the
+    motion."""
     if signals.joint_velocities is not None and signals.gripper is not None:
         still = np.abs(signals.joint_velocities).max(axis=1) <= stopping_delta
         return _stops_and_changes(still, signals.gripper)
@@ -117,7 +120,7 @@ def _stops_and_changes(still: Array, gripper: Array) -> list[int]:
 
 
 def _open_or_closed(signals: Signals, denoise: bool) -> Array:
-    """[steps, grippers] of 0 and 1, free of jitter around the threshold."""
+    """Each gripper's state as 0 or 1, [steps, grippers], with hysteresis against jitter."""
     values = signals.gripper if signals.gripper is not None else _two_valued(signals, denoise)
     if len(values) > 2:  # Bridge's first row is a placeholder.
         values = np.concatenate([values[1:2], values[1:]])
@@ -131,7 +134,7 @@ def _open_or_closed(signals: Signals, denoise: bool) -> Array:
 
 
 def _two_valued(signals: Signals, denoise: bool) -> Array:
-    """With no convention: the last column of each arm, if it rests at the ends of its range."""
+    """Guess the grippers: each arm's last column, if it mostly rests at the ends of its range."""
     values = signals.action if signals.action is not None else signals.state
     if values is None:
         return np.zeros((len(signals.step), 0))
@@ -154,7 +157,8 @@ def _beyond_noise(values: Array) -> Array:
 
 
 def _pauses(signals: Signals, stopping_delta: float, changes: list[int]) -> Array:
-    """The slowest row of each pause. Speed is relative, since units and frame rates vary."""
+    """Mark the slowest step of each pause. Speeds are relative, since units and frame rates
+    vary."""
     length = len(signals.step)
     still = np.zeros(length, bool)
     moving = signals.pose[..., :3] if signals.pose is not None else signals.state

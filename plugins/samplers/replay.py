@@ -1,4 +1,4 @@
-"""Exactly the picks of an earlier set."""
+"""Repeats exactly the picks of an earlier set."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -32,7 +32,8 @@ class Replay(Sampler):
             self._picks[row["dataset"]].append(pick_of(row))
 
     def choose(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:
-        """Every dataset of the set must be found, so the filters act on picks and not on pools."""
+        """The filters act on the picks, since every dataset of the set must stay among the
+        pools."""
         return self.plan(pools, seed)
 
     def plan(self, pools: Sequence[Pool], seed: int) -> list[list[Pick]]:

@@ -1,4 +1,4 @@
-"""Compares what a dataset says in one place with what it says in another."""
+"""Checks a dataset's metadata against its other metadata and against its data."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from calib.plugins.datasets.lerobot.metadata import MetaFolder
 from calib.plugins.datasets.lerobot.tables import column, scalars
 from calib.plugins.datasets.video import Video
 
-_RATE_TOLERANCE = 0.01  # 29.97 passes for 30
+_RATE_TOLERANCE = 0.01  # With this tolerance, 29.97 frames a second count as 30.
 OTHER_TASKS = (
     "The list of episodes gives other tasks than the rows' task_index does, as after a faulty "
     "merge, for {}. The rows' are used, as in LeRobot."
@@ -40,7 +40,7 @@ def audit_tasks(meta: MetaFolder, index: Index) -> None:
 
 
 def audit_totals(meta: MetaFolder, data: DataFiles, index: Index) -> None:
-    """The list of episodes against the totals, and against the data files."""
+    """Compare the list of episodes with the stated totals and with the data files."""
     listed, info = meta.listing.rows, meta.info
     unlisted = _stored_episodes(meta, data) - listed.keys()
     counted = len(listed) if info.total_episodes is None else info.total_episodes
@@ -98,7 +98,10 @@ def other_rate(info: Info, table: pa.Table) -> float | None:
 
 
 def is_video_at_stated_rate(label: str, info: Info, rate: float, video: Video) -> bool:
-    """For timestamps at another rate. If the video sides with them, the stated one is wrong."""
+    """Whether the video has the stated rate, given that the timestamps have another.
+
+    If the video agrees with the timestamps, the stated rate is wrong, and is refused.
+    """
     shown = _even_rate(video.times[:1000]) or video.fps
     if _agree(shown, rate):
         raise CalibError(
@@ -136,7 +139,7 @@ def stated_statistics(
         slack = 1e-5 * np.maximum(np.abs(low), np.abs(high))
         values = np.vstack([example, mean])
         if np.isfinite(pooled).all() and ((low - slack <= values) & (values <= high + slack)).all():
-            # A spread of 0 in a column that varies is what summing squares in float32 can leave.
+            # Summing squares in float32 can leave a deviation of 0 for a column that varies.
             is_sound = ((std > 0) | (low == high)).all()
             return dict(zip(_STATISTICS, pooled.tolist(), strict=True)) if is_sound else None
     return None

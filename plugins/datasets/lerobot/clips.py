@@ -34,7 +34,7 @@ class Clip:
 
 
 class Clips:
-    """One camera's."""
+    """Finds each episode's frames in the videos of one camera."""
 
     def __init__(self, meta: MetaFolder, camera: str) -> None:
         self._meta, self._camera = meta, camera
@@ -42,8 +42,8 @@ class Clips:
         self._shares: Recent[dict[int, range | str]] = Recent(8)
 
     @cached_property
-    def of(self) -> dict[int, Clip]:
-        """By episode, for those whose video is there."""
+    def by_episode(self) -> dict[int, Clip]:
+        """The clip of each episode whose video exists."""
         rows, prefix = self._meta.listing.rows, f"videos/{self._camera}"
         has_offsets = any(f"{prefix}/from_timestamp" in row for row in rows.values())
         if self._meta.info.is_v3 and not has_offsets:
@@ -60,26 +60,26 @@ class Clips:
     @cached_property
     def _in_file(self) -> dict[str, list[Clip]]:
         found = defaultdict(list)
-        for clip in sorted(self.of.values(), key=lambda clip: (clip.start, clip.length)):
+        for clip in sorted(self.by_episode.values(), key=lambda clip: (clip.start, clip.length)):
             found[clip.name].append(clip)
         return found
 
     @cached_property
-    def crowded(self) -> set[int]:
-        """Episodes that seem to overlap, judging by the list alone."""
+    def overlapping(self) -> set[int]:
+        """The episodes whose clips overlap according to the list of episodes."""
         pairs = (pair for clips in self._in_file.values() for pair in pairwise(clips))
         fps = self._meta.info.fps
         close = ((a, b) for a, b in pairs if (b.start - a.start) * fps < a.length - 0.5)
         return {clip.episode for pair in close for clip in pair}
 
     def video(self, episode: int) -> Video:
-        if episode not in self.of:
+        if episode not in self.by_episode:
             raise DamagedDataError(f"its video of {self._camera} is missing.")
-        return self._open(self.of[episode].name)
+        return self._open(self.by_episode[episode].name)
 
     def frames(self, episode: int, table: pa.Table) -> Array:
-        """The number in the video of each row's frame."""
-        video, clip = self.video(episode), self.of[episode]
+        """For each row of an episode, the number of its frame in the video."""
+        video, clip = self.video(episode), self.by_episode[episode]
         clips = self._in_file[clip.name]
         share = self._shares.get(clip.name, lambda: _divide(video, clips, self._meta.info.fps))
         own = share[episode]
@@ -130,7 +130,7 @@ class Clips:
 
 
 def _divide(video: Video, clips: Sequence[Clip], fps: float) -> dict[int, range | str]:
-    """Each episode's frames, from its start to the next one's; or why it cannot have any."""
+    """Each episode's frames, from its start to the next one's, or the reason why it has none."""
     count, name = len(video), clips[0].name
     starts = np.array([clip.start for clip in clips])
     lengths = np.array([clip.length for clip in clips])
@@ -142,7 +142,7 @@ def _divide(video: Video, clips: Sequence[Clip], fps: float) -> dict[int, range 
         # Frames that two episodes claim are needed only once.
         room = np.append(np.round(np.diff(starts) / period), np.inf)
         is_short = len(clips) > 1 and count < np.minimum(lengths, room).sum()
-        if count > lengths.sum():  # Rows were cut, so only the listed end can tell of a loss.
+        if count > lengths.sum():  # Rows were cut, so only the listed end can show a loss.
             is_short = max(clip.end for clip in clips) > times[-1] + 1.5 * period
         if is_short:
             doubt = (
@@ -162,12 +162,13 @@ def _divide(video: Video, clips: Sequence[Clip], fps: float) -> dict[int, range 
             clash = f"episodes {min(pair)} and {max(pair)} both claim the same frames of {name}."
             shares |= dict.fromkeys(pair, clash)
             if clips[later].length >= clip.length:
-                break  # That one reaches at least as far, and marks the rest.
+                break  # The later clip reaches at least as far, and will mark the remaining ones.
     return shares
 
 
 def _clock(video: Video, earliest: float) -> Array:
-    """The frames' times as LeRobot takes them, or from 0 where the list clearly counts so."""
+    """The frames' times, shifted to start at 0 if the list of episodes clearly counts from
+    there."""
     is_late = video.times[0] > earliest + _period(video) / 2
     return video.times - video.times[0] if is_late else video.times
 

@@ -1,4 +1,4 @@
-"""The data files: which one holds an episode, and that episode's columns."""
+"""Finds the parquet file that holds an episode, and reads that episode's columns."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +13,7 @@ from calib.plugins.datasets.lerobot.metadata import MetaFolder
 from calib.plugins.datasets.lerobot.tables import open_table, readable, whole_numbers
 
 _LABELS = ("episode_index", "frame_index", "task_index", "timestamp")
-"""Columns that are read once for a whole file, so that indexing is linear."""
+"""These columns are read once for a whole file, so that indexing takes linear time."""
 
 
 class _DataFile:
@@ -87,34 +87,37 @@ class DataFiles:
         self._meta = metadata
         self._open: Recent[_DataFile] = Recent(2)
         self._contents: dict[str, frozenset[int]] = {}
-        self._homes: dict[int, str] = {}
+        self._file_of: dict[int, str] = {}
         self.unreadable: dict[str, str] = {}
         """The shared files that could not be read, with the reason."""
 
     @cached_property
     def files(self) -> list[str]:
-        """The tables that LeRobot reads. Others are leftovers, unless there are only such."""
+        """The tables that LeRobot would read. Others count only if there are none of those."""
         names = [name for name in self._meta.source.walk("data") if name.endswith(".parquet")]
-        # Of v3.0 it takes any table in a chunk's folder, whatever its name.
+        # In v3.0, LeRobot reads any table in a chunk's folder, whatever its name.
         in_chunks = {name for name in names if self._meta.info.is_v3 and name.count("/") == 2}
         own = [name for name in names if name in in_chunks or self._meta.fits_template(name)]
         return own or list(filter(self._meta.holds_data, names))
 
     def locate(self, episode: int, named: str | None) -> str | None:
-        """One converter names the file before the right one, so the next are tried first."""
+        """The file that really holds an episode, which may not be the `named` one.
+
+        One converter names the file before the right one, so the following files are tried first.
+        """
         if not self._meta.info.is_v3 or (named and episode in self.contents(named)):
             return named
-        if episode not in self._homes and not self._is_surveyed:
+        if episode not in self._file_of and not self._has_read_all:
             fits = self._meta.fits_template
             for name in sorted(self.files, key=lambda n: (not fits(n), n < (named or ""))):
                 if episode in self.contents(name):
                     break
-        if episode not in self._homes and named in self.unreadable:
+        if episode not in self._file_of and named in self.unreadable:
             raise DamagedDataError(self.unreadable[named])
-        return self._homes.get(episode)
+        return self._file_of.get(episode)
 
     @property
-    def _is_surveyed(self) -> bool:
+    def _has_read_all(self) -> bool:
         return len(self._contents) >= len(self.files) and self._contents.keys() >= self._file_set
 
     @cached_property
@@ -129,11 +132,11 @@ class DataFiles:
             except DamagedDataError as error:
                 self._contents[name], self.unreadable[name] = frozenset(), str(error)
             for episode in self._contents[name]:
-                self._homes.setdefault(episode, name)
+                self._file_of.setdefault(episode, name)
         return self._contents[name]
 
     def read(self, episode: int, name: str, columns: Sequence[str] = ()) -> pa.Table:
-        """The labels, and those of the columns that the file has, with the rows in order."""
+        """An episode's rows in order, with the `_LABELS` and those of `columns` that exist."""
         return self._file(name).read(episode, columns)
 
     def _file(self, name: str) -> _DataFile:

@@ -43,7 +43,7 @@ class LeRobot(Dataset):
         self._task_key = options.instruction_key or _TASK_INDEX
         with self.reading(INFO, whole=True):
             if self.source.commit and options.revision is None:
-                # LeRobot reads the tag of its version, which later uploads may have left behind.
+                # LeRobot reads the tag of the dataset's version, which may be older than `main`.
                 self.source = self.source.at_tag(read_info(self.source).codebase_version)
             self._meta = MetaFolder(self.source)
             info = self._info = self._meta.info
@@ -74,7 +74,11 @@ class LeRobot(Dataset):
 
     def episode_files(self, episode: Episode) -> Iterator[Path]:
         number, table = int(episode.address[0]), str(episode.address[1])
-        videos = [clips.of[number].name for clips in self._clips.values() if number in clips.of]
+        videos = [
+            clips.by_episode[number].name
+            for clips in self._clips.values()
+            if number in clips.by_episode
+        ]
         return map(self.source.path, [*self._meta.names, table, *videos])
 
     def scan(self) -> Index:
@@ -145,14 +149,14 @@ class LeRobot(Dataset):
         return self.source.is_on_disk(str(self.episodes[episode].address[1]))
 
     def _range_of(self, split: str) -> range:
-        """A lone split often has a wrong range, and can only mean every episode."""
+        """The episodes of a split. An only split gets them all, since its range is often wrong."""
         text = str((self._info.splits or {})[split]) if len(self.split_names) > 1 else ":"
         if not (match := re.fullmatch(r" *(\d{0,18}) *: *(\d{0,18}) *", text)):
             raise DamagedDataError(f"the split {split} is {text!r:.40}, and should be like '0:50'.")
         return range(int(match[1] or 0), int(match[2] or 2**62))
 
     def _cameras(self) -> list[str]:
-        """Those that are not depth, or that the user names."""
+        """The picture keys that are not depth, and those that the user names as cameras."""
         pictures = self._info.pictures()
         named = {find_camera(name, pictures) for name in self.options.named_cameras}
         return [
@@ -163,7 +167,7 @@ class LeRobot(Dataset):
         ]
 
     def _read_lists(self, index: Index) -> list[Row]:
-        """The split's rows. Notes the cameras in the index, and what the lists lack."""
+        """The split's rows of the episode list. The cameras and any gaps are noted in `index`."""
         with self.reading(self._meta.tasks_file, whole=True):
             if not self._meta.tasks and not self.source.has(self._meta.tasks_file):
                 index.missing.append(self._meta.tasks_file)
@@ -176,7 +180,7 @@ class LeRobot(Dataset):
                 raise DamagedDataError(damage)
         with self.reading("its videos", whole=True):
             for camera in self._cameras():
-                if camera in self._clips and not self._clips[camera].of:
+                if camera in self._clips and not self._clips[camera].by_episode:
                     index.missing.append(f"the camera {camera}")
                 else:
                     index.cameras.append(camera)
@@ -186,10 +190,10 @@ class LeRobot(Dataset):
 
     def _episode(self, row: Row, cameras: Sequence[Clips]) -> Episode | None:
         number, name, length = row["episode_index"], self._meta.file_of(row), row.get("length")
-        if not all(number in clips.of for clips in cameras):
+        if not all(number in clips.by_episode for clips in cameras):
             return None
         with self.reading(f"{name or 'data'}, episode {number}"):
-            # The listed tasks are only a hint, but one that spares a download.
+            # The rows decide the task, but on the hub the listed one is used to spare a download.
             has_hint = self._task_key == _TASK_INDEX and len(row["tasks"]) == 1
             if self.source.commit and name and has_hint and length is not None:
                 task = row["tasks"][0]
@@ -198,7 +202,7 @@ class LeRobot(Dataset):
                 tasks, length = self._tasks(number, table), len(table)
                 task = first_instruction(tasks)
                 for clips in () if self.source.commit else cameras:
-                    if number in clips.crowded:
+                    if number in clips.overlapping:
                         self._match(clips, number, table)
             else:
                 return None

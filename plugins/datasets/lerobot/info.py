@@ -44,7 +44,8 @@ class Feature(BaseModel, defer_build=True):
         return names if len(names) == self.width else []
 
     def is_depth(self, key: str) -> bool:
-        """By the flag, then the channels, and last by the name."""
+        """Whether this is a depth map, judged by its flag, or else its channels, or else its
+        name."""
         details = (self.video_info or {}) | (self.info or {})
         for flag in ("is_depth_map", "video.is_depth_map"):
             if details.get(flag) is not None:
@@ -52,7 +53,7 @@ class Feature(BaseModel, defer_build=True):
         channels = details.get("video.channels") or min(self.sizes, default=None)
         if channels == 1 or len(self.sizes) == 2:
             return not _GREY.search(key)
-        # Depth is also stored in three channels, since videos have them.
+        # Depth in a video has three channels too, so only the name is left to go by.
         return is_named_as_depth(key)
 
 
@@ -81,7 +82,7 @@ class Info(BaseModel, defer_build=True):
         return [key for key, feature in self.features.items() if _NUMERIC.match(feature.kind)]
 
     def usual_keys(self, *names: str) -> list[str]:
-        """One whole column if there is one, or else its parts in the dataset's order."""
+        """The first of the names that is a column, or else the columns named as its parts."""
         keys = self.numeric_keys()
         parts = [key for key in keys if key.startswith(tuple(f"{name}." for name in names))]
         return next(([name] for name in names if name in keys), parts)
@@ -94,7 +95,7 @@ class Info(BaseModel, defer_build=True):
             limits.require_within(pixels, limits.IMAGE_PIXELS, f"The pixel count of {key}")
 
     def warnings(self) -> list[str]:
-        """Features whose type is not one of LeRobot's, and which would vanish for it."""
+        """Warnings about features whose `dtype` LeRobot does not know."""
         found = []
         for key, feature in self.features.items():
             said = f"{INFO} gives {key} the dtype '{feature.dtype}'"

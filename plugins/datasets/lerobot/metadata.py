@@ -24,7 +24,7 @@ _USUAL_V3 = {
     "data": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     "video": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
-# Not str.format, which would let a template read attributes or pad a name to any length.
+# str.format is avoided, since it would let a template read attributes or pad to any length.
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 # LeRobot reads only these, so other tables count only where there is none of them.
 _EPISODE_TABLE = re.compile(r"meta/episodes/[^/]+/[^/]+")
@@ -34,7 +34,7 @@ _COUNT = re.compile(r"length|(episode|dataset_from|.*/chunk|.*/file)_index")
 @dataclass
 class Listing:
     rows: dict[int, Row] = field(default_factory=dict)
-    """By episode, in order. Counts are ints, times floats, and `tasks` is a list."""
+    """Each episode's row, in order. Counts are ints, times are floats, and `tasks` is a list."""
     damaged: list[str] = field(default_factory=list)
     """Why other rows could not be read."""
 
@@ -144,7 +144,7 @@ class MetaFolder:
         return None
 
     def _rows(self, name: str, damaged: list[str] | None = None) -> list[dict[str, Any]]:
-        """With `damaged`, what cannot be read is noted there and passed over."""
+        """Read a list. If `damaged` is given, unreadable rows are noted there and skipped."""
         path = self.source.path(name)
         if name.endswith(".jsonl"):
             return read_json_lines(path, damaged)
@@ -181,7 +181,8 @@ def _episode_row(row: Row) -> Row:
 
 
 def _number(row: Row, key: str, kind: type[int | float]) -> Any:
-    """pandas and spreadsheets turn 3 into 3.0 or "3", and an empty cell into NaN."""
+    """Read a number leniently: pandas and spreadsheets turn 3 into 3.0 or "3", and nothing into
+    NaN."""
     value = row.get(key)
     try:
         number = math.nan if value is None else float(value)

@@ -17,13 +17,13 @@ UNFINISHED = "A recording that was stopped before finalize(), or a partial copy,
 
 
 def open_table(path: Path) -> pq.ParquetFile:
-    str(path).encode()  # pyarrow would fail on other names too, but without saying why.
+    str(path).encode()  # A name that is not UTF-8 fails here, since pyarrow would not say why.
     return pq.ParquetFile(path)
 
 
 @contextmanager
 def readable(name: str) -> Iterator[None]:
-    """Name the file in pyarrow's complaints. Those of the system, which have a code, pass."""
+    """Turn pyarrow's errors into damage that names the file. The system's own errors pass."""
     try:
         yield
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
@@ -36,7 +36,7 @@ def readable(name: str) -> Iterator[None]:
 
 
 def column(table: pa.Table, key: str) -> Array:
-    """[rows, n], whether the values are stored as scalars, lists or lists of lists."""
+    """A column as [rows, n], whether it is stored as scalars, lists or lists of lists."""
     if key not in table.column_names:
         raise DamagedDataError(f"the column {key} is missing.")
     with parsing(f"the column {key}"):

@@ -74,7 +74,7 @@ class RLDS(Dataset):
 
     @cached_property
     def cache_stamp(self) -> str:
-        """The index also follows the list of shards, which is no part of the content."""
+        """The index also depends on the list of shards, although the fingerprint does not."""
         return fingerprint(super().cache_stamp, repr(self._shards), self._unlisted())
 
     def scan(self) -> Index:
@@ -128,7 +128,7 @@ class RLDS(Dataset):
         return self._example(episode).pictures(camera, steps)
 
     def values(self, episode: int, key: str) -> Sequence[Any] | Array:
-        """Any key under `steps/`, with one value a step."""
+        """The values of any key under `steps/`, one for each step."""
         (key,) = self._keys([key], "state")
         with self.reading(self.episodes[episode].origin):
             return self._example(self.episodes[episode]).values(key)

@@ -1,4 +1,4 @@
-"""One record's `tf.train.Example`: an episode, whose values are decoded key by key."""
+"""Decodes one episode's `tf.train.Example`, a key at a time."""
 
 import math
 import zlib
@@ -129,7 +129,7 @@ def _image(file: bytes, feature: StepFeature) -> Array:
 
 
 def _inflate(buffers: Sequence[bytes]) -> list[bytes]:
-    """The limit is on a key's steps together, since all of them are held at once."""
+    """Decompress a key's steps. The size limit is on their sum, since all are held at once."""
     inflated, room = [], limits.DECOMPRESSED_BYTES
     for buffer in buffers:
         stream = zlib.decompressobj()

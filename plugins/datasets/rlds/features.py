@@ -1,4 +1,4 @@
-"""`features.json`, flattened to the keys that a record has under `steps/`."""
+"""Reads `features.json`, and finds which keys hold the instruction, state, action and cameras."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -55,7 +55,7 @@ class StepFeature:
     kind: Literal["tensor", "text", "image"]
     dtype: str = "string"
     shape: tuple[int, ...] = ()
-    """Of one step; -1 is a size that varies."""
+    """The shape of one step's value, with -1 for a size that varies."""
     encoding: str = "none"
     is_ragged: bool = False
     """Whether each step holds a sequence of these."""
@@ -90,7 +90,7 @@ def read_step_features(path: Path) -> dict[str, StepFeature]:
 
 
 def _leaves(node: Any, key: str, is_ragged: bool) -> Iterator[tuple[str, StepFeature]]:
-    """Kinds of node that hold nothing a robot policy reads are passed over."""
+    """Flatten the tree of features, and skip the kinds that no robot policy reads."""
     kind = node.WhichOneof("content")
     if kind == "features_dict":
         for name, child in sorted(node.features_dict.features.items()):
@@ -133,7 +133,7 @@ def camera_keys(features: Mapping[str, StepFeature], named: Sequence[str]) -> li
 
 
 def unread_cameras(features: Mapping[str, StepFeature]) -> list[str]:
-    """Keys that are named and shaped as colour pictures, in a type or order that is not read."""
+    """The keys that look like colour pictures, but have a type or axis order that is not read."""
     shaped = {key for key, f in features.items() if len(f.shape) == 3 and 3 in f.shape[::2]}
     named = (key for key in features if key in shaped and ("image" in key or "rgb" in key))
     return [key for key in named if not features[key].is_picture and is_camera_view(key, 3)]

@@ -22,7 +22,7 @@ _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 def version_folders(source: Source) -> dict[str, str]:
-    """The highest version's folder, by the dataset's folder. Both are relative to the source."""
+    """Map each dataset's folder to that of its highest version, both relative to the source."""
     names = set(source.walk(depth=4))
     folders = [posixpath.dirname(name) for name in names if posixpath.basename(name) == INFO]
     folders = [folder for folder in folders if posixpath.join(folder, FEATURES) in names]
@@ -32,8 +32,8 @@ def version_folders(source: Source) -> dict[str, str]:
         if _VERSION.fullmatch(leaf):
             found[parent] = folder
     for folder in folders:
-        # TFDS reads only folders that are named as versions. A backup of one, or what an
-        # interrupted build left, has the version in its name and counts only where it is alone.
+        # TFDS reads only folders that are named as versions. A backup or an unfinished build has
+        # the version as part of its name, and is used only if there is nothing else.
         parent, leaf = posixpath.split(folder)
         is_leftover = parent in found.values() or (parent in found and _VERSION.search(leaf))
         if not is_leftover:
@@ -69,7 +69,7 @@ def find_dataset(source: Source, names: Sequence[str]) -> tuple[str, str]:
 def _matching(
     source: Source, found: dict[str, str], labels: dict[str, str], names: Sequence[str]
 ) -> list[str]:
-    """By folder name first, since the name stored inside is often another."""
+    """The datasets with one of the names. Folder names come first, as stored ones often differ."""
     for name in (name.lower() for name in names):
         for folder, label in labels.items():
             if label.lower() == name:

@@ -1,4 +1,4 @@
-"""The two containers of RLDS shards: TFRecord, whose framing is read here, and ArrayRecord."""
+"""Reads RLDS shards, which are TFRecord or ArrayRecord files."""
 
 import struct
 from collections.abc import Iterator

@@ -13,7 +13,7 @@ from calib.plugins.datasets.rlds.folders import FEATURES, INFO
 from calib.plugins.datasets.rlds.records import frame
 
 Steps = Mapping[str, Array | Sequence[str]]
-"""An episode: by key, float32 rows, uint8 [steps, H, W, 3] pictures, or texts."""
+"""An episode. Each key has float32 rows, uint8 [steps, H, W, 3] pictures, or texts."""
 _CLASSES = "tensorflow_datasets.core.features."
 
 
