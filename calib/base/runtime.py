@@ -124,11 +124,14 @@ def exact_float32() -> Iterator[None]:
 @contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
     """Inside, torch computes on this many threads. A host program gets its own number back."""
+    if count is None:
+        yield
+        return
     import torch
 
     outer = torch.get_num_threads()
     with ExitStack() as restoring:
-        if count and count != outer:
+        if count != outer:
             restoring.callback(torch.set_num_threads, outer)
             torch.set_num_threads(count)
         yield

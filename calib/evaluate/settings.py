@@ -4,12 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from calib.base.options import Name, Options
-from calib.base.runtime import DType
-from calib.tracking.options import TrackingOptions
+from calib.job.command import CommandSettings
 
 
-class EvaluateSettings(Options):
+class EvaluateSettings(CommandSettings):
     """Each group is a plugin's keys, `plugin` among them. One of the two loops has its groups."""
 
     model: dict[str, Any]
@@ -23,15 +21,11 @@ class EvaluateSettings(Options):
     grippers: list[NonNegativeInt] | None = None
     include_calibration: bool = False
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
-    device: str = "auto"
-    dtype: DType | Literal["auto"] = "auto"
     batch_size: PositiveInt | Literal["auto"] = "auto"
     unpack: bool = False
     reuse: bool = True
-    name: Name | None = None
     output_dir: str | None = None
     overwrite: bool = False
-    wandb: TrackingOptions = TrackingOptions()
 
     @field_validator("grippers", mode="before")
     @classmethod

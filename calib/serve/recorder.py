@@ -24,7 +24,7 @@ _MOST_UNWRITTEN = 64
 
 
 class Recorder:
-    """Callers only queue their news. One thread owns the episodes, and does the writing."""
+    """Callers only queue events. One thread owns the episodes, and does all the writing."""
 
     def __init__(
         self, folder: Path, idle_seconds: float, checkpoint: str, convention: str | None = None
@@ -41,8 +41,8 @@ class Recorder:
         self._header = partial(Header, checkpoint=checkpoint, convention=convention)
         self._episodes: dict[str, EpisodeWriter] = {}
         self._deadlines: dict[str, float] = {}
-        self._news: SimpleQueue[tuple[float, Callable[[], object]] | None] = SimpleQueue()
-        self._room = BoundedSemaphore(_MOST_UNWRITTEN)
+        self._events: SimpleQueue[tuple[float, Callable[[], object]] | None] = SimpleQueue()
+        self._free_slots = BoundedSemaphore(_MOST_UNWRITTEN)
         # Copying a long episode takes seconds, for which new steps cannot wait.
         self._finisher = ThreadPoolExecutor(1, "finisher")
         self._thread = Thread(target=self._run, name="recorder", daemon=True)
@@ -51,39 +51,39 @@ class Recorder:
     @contextmanager
     def waiting(self, client: str) -> Iterator[None]:
         """A client that waits for a slow policy is not idle."""
-        self._tell(self._deadlines.__setitem__, client, math.inf)
+        self._queue(self._deadlines.__setitem__, client, math.inf)
         try:
             yield
         finally:
-            self._tell(self._deadlines.__setitem__, client, time.monotonic() + self._idle_seconds)
+            self._queue(self._deadlines.__setitem__, client, time.monotonic() + self._idle_seconds)
 
     def add(self, client: str, observation: Observation, actions: Array | None) -> None:
-        if self._room.acquire(blocking=False):
-            self._tell(self._write, client, time.time(), observation, actions)
+        if self._free_slots.acquire(blocking=False):
+            self._queue(self._write, client, time.time(), observation, actions)
         else:
-            self._tell(self._lose, "Requests come faster than they can be written.")
+            self._queue(self._count_unrecorded, "Requests come faster than they can be written.")
 
     def end(self, client: str) -> None:
-        self._tell(self._finish, client)
+        self._queue(self._finish, client)
 
     def close(self) -> None:
-        self._news.put(None)
+        self._events.put(None)
         self._thread.join()
         self._finisher.shutdown()
 
-    def _tell(self, action: Callable[..., object], *arguments: object) -> None:
-        self._news.put((time.monotonic(), partial(action, *arguments)))
+    def _queue(self, action: Callable[..., object], *arguments: object) -> None:
+        self._events.put((time.monotonic(), partial(action, *arguments)))
 
     def _run(self) -> None:
         while True:
             wait = min(self._deadlines.values(), default=math.inf) - time.monotonic()
             try:
-                news = self._news.get(timeout=None if wait == math.inf else max(wait, 0))
+                event = self._events.get(timeout=None if wait == math.inf else max(wait, 0))
             except Empty:
-                news = time.monotonic(), lambda: None
-            if news is None:
+                event = time.monotonic(), lambda: None
+            if event is None:
                 break
-            when, act = news
+            when, act = event
             for client in [c for c, deadline in self._deadlines.items() if deadline <= when]:
                 self._finish(client)
             act()
@@ -103,11 +103,11 @@ class Recorder:
             if client not in self._episodes:
                 self._episodes[client] = EpisodeWriter(self.folder, header, when)
             self._episodes[client].add(when, frames, state, actions)
-        except Exception as error:  # Such as a full disk. The robot matters more.
+        except Exception as error:  # A full disk, for one, must not stop the robot.
             self._publish(client)
-            self._lose(first_line(error))
+            self._count_unrecorded(first_line(error))
         finally:
-            self._room.release()
+            self._free_slots.release()
 
     def _finish(self, client: str) -> None:
         self._deadlines.pop(client, None)
@@ -120,7 +120,7 @@ class Recorder:
             self.figures["steps"] += episode.steps
             self._finisher.submit(_finish_file, episode)
 
-    def _lose(self, reason: str) -> None:
+    def _count_unrecorded(self, reason: str) -> None:
         if not self.figures["unrecorded"]:
             log.warning("Some requests are answered, and not recorded. %s", reason)
         self.figures["unrecorded"] += 1

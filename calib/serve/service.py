@@ -1,15 +1,16 @@
 """Answers requests with a policy, whichever protocol they came by."""
 
+import asyncio
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from http import HTTPStatus
 from statistics import median
-from threading import Condition
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from calib.contracts.cameras import short_name
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
 from calib.files.arrays import Array
-from calib.serve.layouts import Layout
+from calib.serve.access import RefusalError
+from calib.serve.request_reader import RequestReader
 from calib.serve.settings import ServeSettings
 from calib.serve.values import text_at, value_at
 from calib.serve.wire import Message
@@ -38,7 +40,7 @@ _WARM_UP_IMAGE = (224, 224, 3)
 class Client:
     name: str
     random: np.random.Generator
-    """Draws its noise, so that its answers do not depend on what other clients ask."""
+    """Draws this client's noise, so that its answers do not depend on what others ask."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Answer:
 
 
 class Service:
-    """Any thread may ask. The policy runs on one of its own, a request at a time, in order."""
+    """Requests come from one event loop. The policy answers them in order, on its own thread."""
 
     def __init__(
         self,
@@ -61,18 +63,20 @@ class Service:
         """`robot` names the statistics in use, if the checkpoint has them by name. The policy
         computes inside `running`, which may explain its failures."""
         self.policy, self.settings = policy, settings
-        self.layout = Layout(policy.processor, settings)
+        self._reader = RequestReader(policy.processor, settings)
         self._recorder, self._robot, self._running = recorder, robot, running
         self._worker = ThreadPoolExecutor(1, "policy")
-        self._changed, self._in_hand = Condition(), 0
         self._counts = Counter(requests=0, refused=0)
         self._timings: deque[float] = deque(maxlen=_RECENT_TIMINGS)
-        # A robot repeats itself many times a second.
+        # A robot makes the same request, or the same mistake, many times a second.
         self._log_once = lru_cache(64)(log.log)
 
     def warm_up(self, stand_in: "Policy") -> float:
-        """Milliseconds of a warm call. A processor gives each warning once, and the robot's
-        must not be spent on these made-up inputs, so `stand_in` has a processor of its own."""
+        """Act twice on a made-up observation, and return the milliseconds of the second call.
+
+        A processor gives each warning only once. `stand_in` has a processor of its own, so that
+        these inputs do not use up a warning that the robot's should cause.
+        """
         processor = stand_in.processor
         frames = np.full((len(processor.frame_offsets), *_WARM_UP_IMAGE), 128, np.uint8)
         images = dict.fromkeys(processor.present_cameras, frames)
@@ -99,22 +103,10 @@ class Service:
             **(self.settings.metadata or {}),
         }
 
-    @contextmanager
-    def in_hand(self) -> Iterator[None]:
-        """From a request's arrival until its reply is sent. `stop` waits for that."""
-        with self._changed:
-            self._in_hand += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._in_hand -= 1
-                self._changed.notify_all()
-
-    def answer(self, request: Message, client: Client) -> Answer:
+    async def answer(self, request: Message, client: Client) -> Answer:
         self._require_own_statistics(request)
-        routes = self.layout.routes(request)
-        observation = self.layout.observation(request, routes)
+        camera_keys = self._reader.camera_keys(request)
+        observation = self._reader.observation(request, camera_keys)
         noise = _noise(request, self.policy.processor, client)
         recorder = self._recorder
         with recorder.waiting(client.name) if recorder else nullcontext():
@@ -122,23 +114,20 @@ class Service:
                 computing = self._worker.submit(self._timed, self.policy, observation, noise)
             except RuntimeError:
                 raise CalibError("The server is stopping. Ask again when it is back.") from None
-            answer = computing.result()
+            answer = await asyncio.wrap_future(computing)
             commands = self._commands(answer.values)
             if recorder:
                 is_chunk = self.policy.processor.answer == "actions"
                 recorder.add(client.name, observation, answer.values if is_chunk else None)
-        used = ((camera, routes[camera]) for camera in observation.images)
-        pairs = ", ".join(f"{short_name(camera)} <- {key}" for camera, key in used)
-        self._log_once(logging.INFO, f"Answering with {pairs}.")
-        with self._changed:
-            self._counts["requests"] += 1
-            self._timings.append(answer.infer_ms)
+        used = ", ".join(f"{short_name(c)} <- {camera_keys[c]}" for c in observation.images)
+        self._log_once(logging.INFO, f"Answering with {used}.")
+        self._counts["requests"] += 1
+        self._timings.append(answer.infer_ms)
         return Answer(commands, answer.infer_ms)
 
     def refuse(self, error: Exception) -> str:
-        """The message for a client whose request failed."""
-        with self._changed:
-            self._counts["refused"] += 1
+        """Count and log a request that failed, and return the message for its client."""
+        self._counts["refused"] += 1
         if isinstance(error, CalibError):
             message = str(error)
             self._log_once(logging.WARNING, f"A request was refused: {' '.join(message.split())}")
@@ -147,10 +136,11 @@ class Service:
             log.error("%s", message, exc_info=error)
         return printable(message).encode(errors="replace").decode()
 
-    def too_large(self) -> CalibError:
-        return CalibError(
+    def too_large(self) -> RefusalError:
+        return RefusalError(
+            HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
             f"The request is larger than max_message_mb={self.settings.max_message_mb:g}. "
-            "Send smaller images, or raise that."
+            "Send smaller images, or raise that.",
         )
 
     def leave(self, client: Client) -> None:
@@ -158,15 +148,12 @@ class Service:
             self._recorder.end(client.name)
 
     def figures(self) -> dict[str, Any]:
-        with self._changed:
-            timings = {"latency_ms": median(self._timings)} if self._timings else {}
-            return {**self._counts, **timings, **(self._recorder.figures if self._recorder else {})}
+        timings = {"latency_ms": median(self._timings)} if self._timings else {}
+        return {**self._counts, **timings, **(self._recorder.figures if self._recorder else {})}
 
-    def stop(self, sending_seconds: float) -> None:
-        """Finish what was asked, however long it takes, and give the replies time to leave."""
-        self._worker.shutdown()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._in_hand, sending_seconds)
+    async def stop(self) -> None:
+        """Take no more requests, and finish those that are queued, however long that takes."""
+        await asyncio.to_thread(self._worker.shutdown)
 
     def _commands(self, values: Array) -> Array:
         settings, processor = self.settings, self.policy.processor

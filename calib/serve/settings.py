@@ -6,17 +6,15 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 
 from calib.base import limits
 from calib.base.errors import suggest
-from calib.base.options import Name, Options
-from calib.base.runtime import DType
 from calib.contracts.conventions import CONVENTIONS, Convention
-from calib.tracking.options import TrackingOptions
+from calib.job.command import CommandSettings
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=limits.INSTRUCTION)]
 AS_TRAINED = "as_trained"
 """The `convention` of a robot that takes the policy's gripper values as they are."""
 
 
-class ServeSettings(Options):
+class ServeSettings(CommandSettings):
     model: dict[str, Any] = Field(default_factory=lambda: {"plugin": "auto"})
     protocol: Literal["openpi", "openvla"] = "openpi"
     host: Text = "127.0.0.1"
@@ -36,11 +34,7 @@ class ServeSettings(Options):
     record: Text | None = None
     idle_seconds: Annotated[PositiveFloat, Field(le=86_400)] = 10
     seed: NonNegativeInt = 0
-    device: str = "auto"
-    dtype: DType | Literal["auto"] = "auto"
     unpack: bool = False
-    name: Name | None = None
-    wandb: TrackingOptions = TrackingOptions()
 
     @property
     def max_message_bytes(self) -> int:
@@ -48,12 +42,12 @@ class ServeSettings(Options):
 
     @property
     def most_values(self) -> int:
-        """Outside arrays. Each takes about 64 bytes once decoded, however few it came in."""
+        """How many values a request may hold outside arrays. Each takes about 64 bytes decoded."""
         return max(1000, self.max_message_bytes // 64)
 
     @property
     def robots_convention(self) -> Convention | None:
-        """The one that actions are converted to, if any."""
+        """The gripper convention that actions are converted to, if any."""
         return CONVENTIONS.get(self.convention or AS_TRAINED)
 
     @field_validator("state", "allowed_hosts", mode="before")

@@ -17,7 +17,7 @@ def has_key(request: Message, key: str) -> bool:
 
 
 def value_at(request: Message, key: str) -> Any:
-    """None if the key is not there."""
+    """The value under a key, or None if the key is not there."""
     value = _look_up(request, key)
     if isinstance(value, Unreadable):
         raise CalibError(f"'{key}' {value.reason}")
@@ -31,7 +31,7 @@ def is_empty(value: object) -> bool:
 
 
 def image_at(request: Message, key: str) -> Array:
-    """Like openpi's server, it takes channels first, and floats from 0 to 1."""
+    """Like openpi's server, this also takes an image with channels first, or of floats to 1."""
     if not isinstance(image := value_at(request, key), np.ndarray):
         raise CalibError(f"'{key}' is of type {type(image).__name__}. Send a NumPy array.")
     pixels: Array = image
@@ -54,7 +54,7 @@ def vector_at(request: Message, key: str) -> Array:
 
 
 def text_at(request: Message, key: str) -> str:
-    """Empty if there is none."""
+    """The text under a key, which is empty if the key is not there."""
     value = value_at(request, key)
     if isinstance(value, bytes):
         try:
@@ -67,7 +67,7 @@ def text_at(request: Message, key: str) -> str:
 
 
 def keys_of(request: Message) -> list[str]:
-    """For a message, with those of nested maps. Those that hold nothing are marked."""
+    """The request's keys for an error message, with nested ones listed and empty ones marked."""
     listed = []
     for key, value in request.items():
         nested = value.items() if isinstance(value, dict) and value else [(None, value)]

@@ -37,7 +37,7 @@ _ENCODINGS = {"<U": "utf-32-le", ">U": "utf-32-be"}
 @dataclass(frozen=True)
 class Unreadable:
     reason: str
-    """It follows the name of the key."""
+    """The end of a sentence that begins with the key's name."""
 
 
 def from_msgpack(data: bytes | str, most_values: int = _MOST_VALUES) -> Message:
@@ -72,7 +72,7 @@ def to_msgpack(message: Message) -> bytes:
 
 
 def from_json(data: bytes, most_values: int = _MOST_VALUES) -> Message:
-    """The standard library's JSON and base64 would take 3 ms for two small images."""
+    """This avoids the standard library's JSON and base64, which take 3 ms for two small images."""
     codes = np.frombuffer(data, np.uint8)
     _require_few(sum(int(np.count_nonzero(codes == mark)) for mark in b",[{"), most_values)
     try:
@@ -129,7 +129,7 @@ def _json_fields(value: Array) -> Message:
 
 
 def _array(data: object, name: object, shape: object) -> Any:
-    """One without axes becomes a plain number, and one of a single text becomes that text."""
+    """An array without axes becomes a plain number, and an array of one text becomes that text."""
     text = _TEXT.fullmatch(name) if isinstance(name, str) else None
     if not (text or (isinstance(name, str) and name in _NUMERIC)):
         return Unreadable(

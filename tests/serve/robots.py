@@ -7,8 +7,8 @@ import numpy as np
 from websockets.sync.client import connect
 
 from calib.contracts.processor import Processor
-from calib.serve.door import Door
-from calib.serve.server import listening, prepared
+from calib.serve.listener import bound_socket, listening
+from calib.serve.server import prepared
 from calib.serve.service import Service
 from calib.serve.settings import ServeSettings
 from calib.serve.wire import from_json, from_msgpack, to_json, to_msgpack
@@ -112,13 +112,13 @@ def get(port, path):
 def listening_for_robots(service, key=None):
     """Gives a function that connects one more robot."""
     robots = []
-    with Door(service.settings, key) as door, listening(service, door):
+    with bound_socket(service.settings, key) as bound, listening(service, bound, key):
 
         def robot(key=key):
             robots.append(Robot(service.settings.protocol, robot.port, key))
             return robots[-1]
 
-        robot.port, robot.service = door.getsockname()[1], service
+        robot.port, robot.service = bound.getsockname()[1], service
         yield robot
     for one in robots:
         one.close()

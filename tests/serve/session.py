@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Thread
 
@@ -16,7 +16,7 @@ import calib
 from calib import CalibError
 from calib.cli.main import main
 from calib.policy.policy import Policy
-from calib.serve.door import Door
+from calib.serve import server
 
 
 def _drive(port):
@@ -29,9 +29,11 @@ def _drive(port):
     print("The last answer:", actions.shape, flush=True)
 
 
-def _open(door, open_door=Door.open):
-    open_door(door)
-    Thread(target=_drive, args=[door.getsockname()[1]], daemon=False).start()
+@contextmanager
+def _listening(service, bound, key, listening=server.listening):
+    with listening(service, bound, key):
+        Thread(target=_drive, args=[bound.getsockname()[1]], daemon=False).start()
+        yield
 
 
 def _recorded():
@@ -53,5 +55,5 @@ if __name__ == "__main__":
     _, SIGNAL, KEY, *arguments = sys.argv
     sys.path.insert(0, str(Path(__file__).parents[2]))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has it ignored.
-    Door.open, Policy.act_on = _open, _act_on
+    server.listening, Policy.act_on = _listening, _act_on
     main(["serve", "port=0", "record=seen", *arguments])

@@ -12,11 +12,11 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from calib import CalibError
-from calib.serve.door import Door
+from calib.serve.listener import bound_socket
 from calib.serve.settings import ServeSettings
 from calib.serve.wire import from_json, from_msgpack, to_json, to_msgpack
 from tests.conformance.reference import REFERENCE, read
-from tests.serve.robots import Echo, RefusedError, get, image, request, serving
+from tests.serve.robots import Echo, RefusedError, Robot, get, image, request, serving
 
 IMAGE, STATE = np.arange(12, dtype=np.uint8).reshape(2, 2, 3), np.array([0.5, -1])
 ACTIONS = np.array([[1, 2], [3, 4]], np.float32)
@@ -121,11 +121,13 @@ def test_a_wrong_key_is_refused(protocol, key):
     }
 
 
-def test_a_large_message_is_refused(protocol):
+@pytest.mark.parametrize("side", [200, 2000])
+def test_a_large_message_is_refused(protocol, side):
     with serving(protocol, max_message_mb=0.1) as connect:
         with pytest.raises((ConnectionClosed, RefusedError), match=r"413 .*mb=0\.1|1009"):
-            connect().ask(side=200)
+            connect().ask(side=side)
         assert connect().ask(side=100)[0, 0] == 7
+    assert connect.service.figures()["refused"] == 1
 
 
 def test_two_full_size_frames_fit_by_default(protocol):
@@ -149,8 +151,8 @@ def test_clients_are_limited_and_a_place_is_freed(protocol):
 
 
 def test_silent_connections_are_limited_and_do_not_hold_up_the_end(protocol, monkeypatch):
-    monkeypatch.setattr("calib.serve.door._SPARE_CONNECTIONS", 1)
-    monkeypatch.setattr("calib.serve.server._PARTING_SECONDS", 0.1)
+    monkeypatch.setattr("calib.serve.listener._SPARE_CONNECTIONS", 1)
+    monkeypatch.setattr("calib.serve.listener._PARTING_SECONDS", 0.1)
     with ExitStack() as sockets:
         with serving(protocol, max_clients=1) as connect:
             address = "127.0.0.1", connect.port
@@ -159,17 +161,40 @@ def test_silent_connections_are_limited_and_do_not_hold_up_the_end(protocol, mon
         assert held[0].recv(1) == b""
 
 
-def test_the_door_is_shut_until_it_opens_and_a_taken_port_is_explained():
-    with Door(ServeSettings(port=0), None) as door:
-        port = door.getsockname()[1]
-        assert door.address == f"127.0.0.1:{port}"
+def test_a_bound_port_takes_no_connection_yet_and_a_taken_one_is_explained():
+    with bound_socket(ServeSettings(port=0), None) as bound:
+        host, port = bound.getsockname()
+        assert host == "127.0.0.1"
         with pytest.raises(ConnectionRefusedError):
             get(port, "/healthz")
-        door.open()
+        bound.listen()
         with pytest.raises(CalibError, match=f"port={port}: .*in use"):
-            Door(ServeSettings(port=port), None)
+            bound_socket(ServeSettings(port=port), None).__enter__()
     with pytest.raises(CalibError, match=r"host=127\.\.0\.1 "):
-        Door(ServeSettings(host="127..0.1"), None)
+        bound_socket(ServeSettings(host="127..0.1"), None).__enter__()
+
+
+def test_requests_that_are_sent_ahead_are_answered_in_order_and_the_end_is_announced():
+    with ExitStack() as sockets:
+        with serving("openpi") as connect:
+            robot = Robot("openpi", connect.port)
+            sockets.callback(robot.close)
+            for level in range(5):
+                robot.link.send(to_msgpack(request("openpi", level)))
+            replies = [from_msgpack(robot.link.recv(60)) for _ in range(5)]
+        assert [reply["actions"][0, 0] for reply in replies] == list(range(5))
+        with pytest.raises(ConnectionClosed, match="1001"):
+            robot.link.recv(60)
+
+
+def test_a_body_is_asked_for_and_a_client_that_stalls_loses_its_place(monkeypatch):
+    monkeypatch.setattr("calib.serve.openvla.SILENCE_SECONDS", 0.1)
+    head = b"POST /act HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+    with serving("openvla", max_clients=1) as connect:
+        with socket.create_connection(("127.0.0.1", connect.port), 60) as stalled:
+            stalled.sendall(head + b"Content-Length: 9\r\n\r\n{")
+            assert stalled.makefile("rb").read().startswith(b"HTTP/1.1 100 Continue")
+        assert connect().ask()[0, 0] == 7
 
 
 @pytest.mark.parametrize(

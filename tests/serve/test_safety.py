@@ -1,7 +1,7 @@
 """Who gets in. Other names appear only in headers: every connection is to loopback."""
 
 import socket
-from contextlib import closing
+from contextlib import closing, nullcontext
 from http.client import HTTPConnection
 
 import pytest
@@ -9,10 +9,10 @@ import requests
 
 from calib import CalibError
 from calib.cli.main import main
-from calib.serve.door import Door
+from calib.serve.access import AccessControl
+from calib.serve.listener import bound_socket
 from calib.serve.recorder import Recorder
 from calib.serve.settings import ServeSettings
-from calib.serve.web_pages import sign_of_a_page
 from tests.serve.robots import encoded, request, serving
 
 UPGRADE = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Version": "13"}
@@ -81,8 +81,9 @@ def test_a_key_vouches_for_any_name_and_for_no_page(protocol):
 
 @pytest.mark.parametrize(("origin", "is_refused"), [(None, False), ("http://example.org", True)])
 def test_across_a_network_only_a_browser_must_use_a_known_name(origin, is_refused):
-    sign = sign_of_a_page(origin, "example.org", ServeSettings(), has_key=False, is_local=False)
-    assert bool(sign) == is_refused
+    access = AccessControl(ServeSettings(), None, is_loopback=False)
+    with pytest.raises(CalibError, match="Host header") if is_refused else nullcontext():
+        access.refuse_web_page(origin, "example.org")
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "0"])
@@ -92,10 +93,10 @@ def test_a_server_beyond_loopback_needs_a_key_before_it_reads_anything(host):
 
 
 def test_a_key_or_the_users_word_lets_it_bind():
-    """A door is only bound until it is opened, so no connection can be made to these."""
+    """These sockets are bound and never listen, so no connection can be made to them."""
     wide = {"host": "0.0.0.0", "port": 0}
     for settings, key in ((wide, "secret"), (wide | {"allow_keyless": True}, None)):
-        with Door(ServeSettings.parse(settings), key) as door:
-            assert door.address.startswith("0.0.0.0:")
+        with bound_socket(ServeSettings.parse(settings), key) as bound:
+            assert bound.getsockname()[0] == "0.0.0.0"
     with pytest.raises(CalibError, match="allow_keyless"):
-        Door(ServeSettings.parse(wide), None)
+        bound_socket(ServeSettings.parse(wide), None).__enter__()

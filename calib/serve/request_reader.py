@@ -39,13 +39,13 @@ _PROMPT_KEYS = {"openpi": "prompt", "openvla": "instruction"}
 _OWN_NAME_PREFIXES = {"openpi": ("observation/", "images/", "image/"), "openvla": ("",)}
 
 
-class Layout:
-    """The keys under which each input may come. The first that a request has is taken."""
+class RequestReader:
+    """Knows the keys under which each input may come, and takes the first that a request has."""
 
     def __init__(self, processor: Processor, settings: ServeSettings) -> None:
         self._processor, self._default_prompt = processor, settings.prompt
         self._mapped = _mapped_keys(processor, settings)
-        self._cameras = _camera_keys(processor, settings.protocol, self._mapped)
+        self._cameras = _possible_keys(processor, settings.protocol, self._mapped)
         self._removes_bars = settings.protocol == "openpi" and not (
             settings.keep_bars or processor.centres_frames
         )
@@ -53,7 +53,7 @@ class Layout:
         self._prompt = settings.prompt_key or _PROMPT_KEYS[settings.protocol]
 
     def describe(self) -> list[tuple[str, str, str]]:
-        """Each input, its form, and its keys."""
+        """A table of each input's name, the form that it must have, and its possible keys."""
         form = "uint8 image" + (", less any black bars" if self._removes_bars else "")
         rows = [(short_name(name), form, " | ".join(keys)) for name, keys in self._cameras.items()]
         rows += [(short_name(camera), "absent", "") for camera in self._processor.absent_cameras]
@@ -62,7 +62,7 @@ class Layout:
         default = f', or else "{self._default_prompt}"' if self._default_prompt else ""
         return [*rows, ("prompt", "text", self._prompt + default)]
 
-    def routes(self, request: Message) -> dict[str, str]:
+    def camera_keys(self, request: Message) -> dict[str, str]:
         """The key that this request has for each camera.
 
         The first key that is there decides, even if it is empty: another view must not stand in
@@ -80,12 +80,10 @@ class Layout:
             raise CalibError(message + absence_advice(self._processor, missing[:1]))
         return found
 
-    def observation(self, request: Message, routes: Mapping[str, str]) -> Observation:
-        """It holds only what the policy is to see, since it is also what gets recorded."""
+    def observation(self, request: Message, keys: Mapping[str, str]) -> Observation:
+        """The observation holds only what the policy is to see, since it is also recorded."""
         processor = self._processor
-        images = processor.frames(
-            {camera: image_at(request, key) for camera, key in routes.items()}
-        )
+        images = processor.frames({camera: image_at(request, key) for camera, key in keys.items()})
         for camera in images if self._removes_bars else ():
             images[camera] = without_bars(images[camera], processor.frame_sizes.get(camera))
         state = self._state_in(request) if processor.state_width else None
@@ -106,7 +104,7 @@ class Layout:
         raise CalibError(_lacks("prompt", [self._prompt], options, request))
 
     def _has_other_instruction(self, request: Message) -> bool:
-        """A default would hide that the robot's own words are being ignored."""
+        """If so, the default prompt would hide that the robot's own words are being ignored."""
         usual = (key for key in (*_PROMPT_KEYS.values(), "task") if key != self._prompt)
         texts = (
             text_at(request, key) for key in usual if isinstance(request.get(key), str | bytes)
@@ -115,6 +113,7 @@ class Layout:
 
 
 def _mapped_keys(processor: Processor, settings: ServeSettings) -> dict[str, str]:
+    """The request's key for each camera that the setting `cameras` names."""
     names = {**processor.aliases, **{camera: camera for camera in processor.cameras}}
     mapped = {}
     for name, key in (settings.cameras or {}).items():
@@ -132,10 +131,10 @@ def _mapped_keys(processor: Processor, settings: ServeSettings) -> dict[str, str
     return mapped
 
 
-def _camera_keys(
+def _possible_keys(
     processor: Processor, protocol: str, mapped: Mapping[str, str]
 ) -> dict[str, list[str]]:
-    """As mapped; else by name, then by role, as a dataset's cameras are. Never by order.
+    """Each camera's possible keys: the one that the user mapped, or else by name, then by role.
 
     An absent camera keeps its role, so that its view does not pass to another.
     """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from calib import CalibError
-from calib.serve.layouts import Layout
+from calib.serve.request_reader import RequestReader
 from calib.serve.settings import ServeSettings
 from tests.serve.robots import Demands, image
 
@@ -22,8 +22,8 @@ OFT |= {"state": list(range(8)), "instruction": "pick"}
 
 
 def observe(request, cameras, processor=None, /, **keys):
-    layout = Layout(Demands(cameras, 8, **processor or {}), ServeSettings.parse(keys))
-    return layout.observation(request, layout.routes(request))
+    reader = RequestReader(Demands(cameras, 8, **processor or {}), ServeSettings.parse(keys))
+    return reader.observation(request, reader.camera_keys(request))
 
 
 def levels(observation):
