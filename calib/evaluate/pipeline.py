@@ -67,7 +67,9 @@ def _write(evaluation: Evaluation[Any, Any], identity: str) -> None:
 
 
 def evaluation_runtime(settings: EvaluateSettings) -> Runtime:
-    runtime = resolve_runtime(settings.device, settings.dtype, settings.batch_size)
+    runtime = resolve_runtime(
+        settings.device, settings.dtype, settings.batch_size, settings.threads
+    )
     if settings.batch_size == "auto" and runtime.device == "cpu":
         return replace(runtime, batch_size=_CPU_BATCH)
     return runtime
