@@ -1,6 +1,6 @@
 # python -m calib model=openvla dataset=libero_spatial
 defaults:
-  - launching
+  - common
   - _self_
   # A later group may change an earlier one's default: video_clip chooses safetensors.
   - executor: local
@@ -28,10 +28,7 @@ sampler:
   exclude_tasks: null # tasks to leave out, written likewise; null is none
   only_episodes: null # only these episodes, counted from 0, such as [3,7,10-19]; null is all
 
-wandb: # Weights & Biases
-  mode: auto # online, offline, disabled; auto obeys WANDB_MODE, else is online when logged in
-  entity: null # the team or user; null is your default one
-  project: null # null is $WANDB_PROJECT, or calib
+wandb:
   artifact: auto # upload, reference, none; auto uploads a set of up to 2 GB, else refers to it
 
 hydra:

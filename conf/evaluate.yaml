@@ -1,7 +1,7 @@
 # calib evaluate model.checkpoint=outputs/policy simulator=metaworld
 defaults:
   - _self_
-  - launching
+  - common
   - model: auto
   - simulator: null
   - dataset: auto
@@ -23,11 +23,6 @@ reuse: true # false repeats the episodes that were already played under the same
 name: null # null is <the checkpoint's run>_<simulator or dataset>
 output_dir: null # null is outputs/<name>-<hash of what determines the result>
 overwrite: false # true replaces a different result of this name
-
-wandb: # Weights & Biases
-  mode: auto # auto (online when logged in, else offline; obeys WANDB_MODE), online, offline, disabled
-  entity: null # the W&B team or user; null is your default one
-  project: null # null is $WANDB_PROJECT, or calib
 
 hydra:
   help:

@@ -1,6 +1,6 @@
 # calib quantize model.checkpoint=CHECKPOINT dataset.path=DATASET type=Q4_0
 defaults:
-  - launching
+  - common
   - _self_
   - model: auto
   - dataset: auto
@@ -39,9 +39,6 @@ cache_dir: null # for the steps' results; null is calib's cache folder
 overwrite: false # true replaces a different result of this name
 
 wandb:
-  mode: auto # auto (online when logged in, else offline; obeys WANDB_MODE), online, offline, disabled
-  entity: null # the W&B team or user; null is your default one
-  project: null # null is $WANDB_PROJECT, or calib
   artifact: auto # of the compact policy: upload, reference, none; auto uploads up to 2 GB, else refers
 
 hydra:

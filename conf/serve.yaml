@@ -1,6 +1,6 @@
 # calib serve model.checkpoint=outputs/policy
 defaults:
-  - launching
+  - common
   - _self_
   - model: auto
 
@@ -30,11 +30,6 @@ device: auto # such as cpu or cuda:1; auto is a GPU that works (CUDA, then Apple
 dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
 unpack: false # true expands a compact policy's matrices once, for the original's speed and memory
 name: null # of the W&B run; null is server
-
-wandb: # Weights & Biases
-  mode: auto # auto (online when logged in, else offline; obeys WANDB_MODE), online, offline, disabled
-  entity: null # the W&B team or user; null is your default one
-  project: null # null is $WANDB_PROJECT, or calib
 
 hydra:
   callbacks:

@@ -22,8 +22,7 @@ from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
 from calib.quantize.policy.quality import kl_divergence, relative_error
-from calib.quantize.sweep_plot import plot_sweep
-from calib.quantize.tracking import sweep_figures
+from calib.quantize.sweep_plot import plot_sweep, sweep_figures
 from calib.sets.calibration_set import CalibrationSet
 
 WORK = Path("outputs/benchmarks/quantizers").absolute()

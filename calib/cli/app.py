@@ -46,7 +46,7 @@ def run_app(
     arguments: Sequence[str],
     meanings: Meanings | None = None,
 ) -> None:
-    """`work` does one job, and returns its row of a sweep's table. Launchers pickle it."""
+    """`work` does one job and returns its row of a sweep's table. It must be picklable."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-cd", "--config-dir", type=user_path)
@@ -66,7 +66,7 @@ def run_app(
         return
     leading = ["--multirun"] if flags.multirun else []  # Hydra takes no flag between overrides.
     leading += [f"--config-dir={flags.config_dir}"] if flags.config_dir else []
-    with explained(config_name, rest, flags.config_dir):
+    with explained(rest):
         _launch(config_name, partial(_job, work), [*leading, *rest])
 
 

@@ -5,7 +5,7 @@ from calib.tracking.options import WANDB_SCHEME
 
 
 def local_checkpoint(location: str) -> str:
-    """Its folder on this machine, after a download. Any other location stays as it is."""
+    """Download a `wandb://` location and give its folder. Any other location stays as it is."""
     if not location.startswith(WANDB_SCHEME):
         return location
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -23,13 +23,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calib.base import registry
-from calib.base.errors import CalibError, first_line, install_command, shortlist, suggest
+from calib.base.errors import CalibError, first_line, install_command, suggest
 from calib.base.terminal import show_log
 from calib.cli.overrides import as_overrides, as_text, exists, values_of
 
 PACKAGE = "calib.conf"
-NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "executor", "wandb", "hydra")
-"""Keys with no effect on the data. Without them, equal sets are equal in every byte."""
+NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "threads", "executor", "wandb", "hydra")
+"""Keys that do not say what is made. A set does not record them, so equal sets stay equal."""
 GROUPS = (*registry.ALL_GROUPS, "experiment")
 LOCATIONS = {"model": "model.checkpoint", "dataset": "dataset.path"}
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
@@ -91,7 +91,7 @@ def spelled_out(arguments: Sequence[str], folder: Path | None) -> list[str]:
 
 @contextmanager
 def composing() -> Iterator[None]:
-    """Hydra set up for calib, also inside a program that uses Hydra itself."""
+    """Set Hydra up for calib. A program that uses Hydra itself gets its own set-up back."""
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     Plugins.instance().register(PluginConfigs)
@@ -103,8 +103,8 @@ def composing() -> Iterator[None]:
 
 
 def compose(config_name: str, overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
-    """The configuration, Hydra's own node included. `folder` is the user's --config-dir."""
-    with composing(), explained(config_name, overrides, folder):
+    """The configuration, with Hydra's own node. `folder` is the user's --config-dir."""
+    with composing(), explained(overrides):
         arguments = [*overrides, *_searching(folder)]
         return hydra.compose(config_name, arguments, return_hydra_config=True)
 
@@ -168,7 +168,7 @@ def _searching(folder: Path | None) -> list[str]:
 
 
 def check_config_dir(folder: Path) -> None:
-    """Hydra searches the built-in files first, and ignores a namesake without a word."""
+    """Refuse a file that is named like a built-in one, which Hydra would silently prefer."""
     if not folder.is_dir():
         raise CalibError(f"--config-dir {folder} is not a folder. Correct the path.")
     for file in sorted(folder.glob("*/*.yaml")):
@@ -180,8 +180,8 @@ def check_config_dir(folder: Path) -> None:
 
 
 @contextmanager
-def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -> Iterator[None]:
-    """Hydra's errors, in words that name the fix."""
+def explained(overrides: Sequence[str]) -> Iterator[None]:
+    """Turn Hydra's errors into messages that name the fix."""
     try:
         yield
     except MissingConfigException as error:
@@ -208,7 +208,7 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
         ) from None
     except _CONFIG_ERRORS as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
-            raise CalibError(_unknown_key(unknown[1], config_name, overrides, folder)) from None
+            raise CalibError(_unknown_key(unknown[1], error.__cause__, overrides)) from None
         if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", str(error)):
             is_number = re.search(r"=\d+(,\d+)+[A-Za-z]*$", ambiguous[1])
             raise CalibError(
@@ -225,46 +225,36 @@ def explained(config_name: str, overrides: Sequence[str], folder: Path | None) -
         ) from None
 
 
-def _unknown_key(key: str, config_name: str, overrides: Sequence[str], folder: Path | None) -> str:
-    """In a sweep, a key may be unknown to only some options of its group."""
-    asked = (item.partition("=") for item in overrides)
-    options = {name: values.split(",") for name, _, values in asked if name.lstrip("+") in GROUPS}
-    first = [f"{name}={values[0]}" for name, values in options.items()]
-    known, group = _known_keys(config_name, first, folder), key.partition(".")[0]
-    if key in known:
-        for choice in (f"{group}={value}" for value in options.get(group, ())):
-            if key not in (theirs := _known_keys(config_name, [*first, choice], folder)):
-                both = set(known) & set(theirs) - {f"{group}.plugin"}
-                shared = sorted(k for k in both if k.startswith(f"{group}."))
-                return f"{choice} has no key '{key}'. Use a shared one: {shortlist(shared, 30)}."
-    if key not in known and group in options and _plugin_takes(key, config_name, first, folder):
+def _unknown_key(key: str, cause: BaseException | None, overrides: Sequence[str]) -> str:
+    """OmegaConf's error holds the node that lacks the key, and so the keys that it does have."""
+    node = getattr(cause, "parent_node", None)
+    values = OmegaConf.to_container(node) if isinstance(node, DictConfig) else None
+    if not isinstance(values, dict):
+        return f"Unknown key '{key}'. --help lists the keys."
+    group: Any
+    group, _, name = str(getattr(cause, "full_key", key)).rpartition(".")
+    hint = suggest(key, _keys(values, f"{group}." if group else ""))
+    if group not in registry.ALL_GROUPS:
+        return f"Unknown key '{key}'. {hint}"
+    if any(item.startswith(f"{group}=") and "," in item for item in overrides):
+        return (
+            f"Not every {group} has the key '{key}'. A sweep over {group} takes only the keys "
+            f"that its options share with the default one. {hint}"
+        )
+    plugin = str(values.get("plugin"))
+    is_installed = plugin in registry.names(group)
+    if is_installed and name in registry.find(group, plugin).options_class().model_fields:
         base = {"dataset": "auto", "sampler": "stratified"}.get(group)
         return (
-            f"The plugin of {group}={options[group][0]} takes {key}, but its YAML file does not "
-            f"list it. Write +{key}=VALUE, or add the key to that file"
+            f"The plugin {plugin} takes {key}, but its YAML file does not list it. "
+            f"Write +{key}=VALUE, or add the key to that file"
             + (f"; `defaults: [{base}]` there adds the usual ones." if base else ".")
         )
-    return f"Unknown key '{key}'. {suggest(key, set(known) - {key})}"
-
-
-def _plugin_takes(key: str, config_name: str, choices: Sequence[str], folder: Path | None) -> bool:
-    group: Any
-    group, _, name = key.partition(".")
-    with suppress(CalibError, *_CONFIG_ERRORS), composing():
-        plugin = hydra.compose(config_name, [*choices, *_searching(folder)])[group].plugin
-        return name in registry.find(group, plugin).options_class().model_fields
-    return False
-
-
-def _known_keys(config_name: str, choices: Sequence[str], folder: Path | None) -> list[str]:
-    chosen = [*choices, *_searching(folder)]
-    for attempt in (chosen, []):
-        with suppress(*_CONFIG_ERRORS), composing():
-            return list(_keys(OmegaConf.to_container(hydra.compose(config_name, attempt)), ""))
-    return []
+    return f"{group}={plugin} has no key '{key}'. {hint}"
 
 
 def _keys(node: object, prefix: str) -> Iterator[str]:
     for key, value in node.items() if isinstance(node, Mapping) else ():
-        yield f"{prefix}{key}"
-        yield from _keys(value, f"{prefix}{key}.")
+        if key != "hydra":
+            yield f"{prefix}{key}"
+            yield from _keys(value, f"{prefix}{key}.")

@@ -11,8 +11,8 @@ from omegaconf import DictConfig
 from calib.cli.composition import GROUPS, compose, files_used, options_of, plain
 
 Meanings = Callable[[Mapping[str, Any], Sequence[str]], Mapping[str, tuple[Any, str]]]
-"""From a configuration and its overrides: the keys of groups that a command uses in its own way,
-each with the value that it will have and a comment."""
+"""Takes a configuration and its overrides, and gives the true value and a comment for each key of
+a group that the command uses in its own way."""
 
 _COLUMN = 30
 _OF_EVERY_FAMILY = ("plugin", "checkpoint", "revision", "base", "statistics", "absent_cameras")
@@ -24,7 +24,7 @@ def help_text(
     folder: Path | None,
     meanings: Meanings | None = None,
 ) -> str:
-    """Hydra's own shows no comments, and takes half a second longer."""
+    """Hydra's own help shows no comments, and takes half a second longer."""
     config = compose(config_name, overrides, folder)
     groups = (group for group in GROUPS if group in config.hydra.runtime.choices)
     lines = [f"{group}: {', '.join(options_of(group, folder))}\n" for group in groups]
@@ -55,7 +55,7 @@ def _options_chosen(config: DictConfig, folder: Path | None) -> Iterator[tuple[s
 
 
 def _comments(text: str) -> Iterator[tuple[str, str]]:
-    """The scanner drops comments, so one is whatever follows the last token of a key's line."""
+    """Each key's comment. YAML's scanner drops them, so they are read behind the last token."""
     lines, marks = text.splitlines(), (token.end_mark for token in yaml.scan(text))
     ends = {mark.line: mark.column for mark in marks}
 
@@ -72,7 +72,7 @@ def _comments(text: str) -> Iterator[tuple[str, str]]:
 def _lines(
     config: Mapping[str, Any], comments: Mapping[str, str], group: str = ""
 ) -> Iterator[str]:
-    """As YAML, with a line for each key of the command and of its groups."""
+    """The configuration as YAML, with one line for each key of the command and of its groups."""
     for key, value in sorted(config.items(), key=lambda item: _rank(item[0], group)):
         is_group = not group and isinstance(value, dict) and bool(value)
         flow = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=2**30)
@@ -86,5 +86,5 @@ def _rank(key: str, group: str) -> int:
     """A group opens with its plugin. The groups follow the command's own keys, the model first."""
     if group:
         return key != "plugin"
-    last = (*GROUPS, "wandb")
+    last = ("threads", *GROUPS, "wandb")
     return last.index(key) if key in last else -1

@@ -32,7 +32,7 @@ def inspect(location: str, split: str | None, as_json: bool) -> None:
 
 
 def _describe(location: str, split: str | None) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """Whichever is there."""
+    """The summary of whatever lies at a location, and the lines that show it."""
     try:
         path = local_path(location)
         if (index := find_index(path)) and is_policy(index):
@@ -137,7 +137,7 @@ def _set_summary(samples: CalibrationSet) -> dict[str, Any]:
 
 def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
     provenance, lengths = summary.get("provenance", {}), summary["sequence_length_stats"]
-    rows = f"{lengths['min']} to {lengths['max']}, of width {summary['hidden_dim']}"
+    tokens = f"{lengths['min']} to {lengths['max']}, of width {summary['hidden_dim']}"
     coverage = provenance.get("coverage") or {}
     covered = [signal for signal in ("state", "action") if coverage.get(signal) is not None]
     shares = ", ".join(f"{coverage[signal]:.0%} of {signal}s" for signal in covered)
@@ -149,7 +149,7 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
         ("dataset", summary["dataset"]),
         ("frames", summary["num_frames"]),
         ("episodes", summary["num_episodes"]),
-        ("rows", rows if lengths["max"] else None),
+        ("tokens", tokens if lengths["max"] else None),
         *((f"  {key}", shape) for key, shape in summary["arrays"].items()),
         ("coverage", shares and f"{shares} (random frames: {summary['coverage_by_chance']:.0%})"),
         ("command", provenance.get("command")),

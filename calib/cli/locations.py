@@ -23,7 +23,7 @@ def with_readers(config_name: str, arguments: Sequence[str], folder: Path | None
     ):
         alone.remove("model")
     for other in {"model", "dataset", "experiment"} & given.keys() if alone else ():
-        for option in values_of(given[other]):  # It may choose for the other groups.
+        for option in values_of(given[other]):  # An option may choose for the other groups.
             if option in options_of(other, folder):
                 chosen = compose(config_name, [f"{other}={option}"], folder).hydra.runtime.choices
                 alone = [group for group in alone if chosen[group] == _DEFAULTS[group]]
@@ -36,7 +36,7 @@ def _paths(given: dict[str, str], key: str) -> list[str]:
 
 
 def _suits_default(location: str, given: dict[str, str]) -> bool:
-    """What cannot be opened, or names no type, is left for the job to explain."""
+    """Whether the default model reads a checkpoint. A faulty one is left for the job to explain."""
     from calib.files.checkpoint import Checkpoint
     from calib.tracking.options import WANDB_SCHEME
 

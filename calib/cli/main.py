@@ -1,14 +1,18 @@
 """Chooses the command. Each is imported only when it runs, so that all start quickly."""
 
+import atexit
+import gc
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from calib.base.errors import CalibError, suggest
 from calib.base.terminal import exiting_on_mistakes, show_log
 from calib.base.version import __version__
 
-SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
+_SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
+_POLICY_COMMANDS = ("quantize", "evaluate", "serve")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -22,26 +26,19 @@ def _dispatch(arguments: list[str]) -> None:
     first = arguments[0] if arguments else ""
     if first == "--version":
         print(f"calib {__version__}")
-    elif first in SET_COMMANDS:
+    elif first in _SET_COMMANDS:
         from calib.cli.commands import run_command
 
         run_command(arguments)
-    elif first == "quantize":
-        from calib.cli.quantize import run_quantize
-
-        run_quantize(arguments[1:])
-    elif first == "evaluate":
-        from calib.cli.evaluate import run_evaluate
-
-        run_evaluate(arguments[1:])
-    elif first == "serve":
-        from calib.cli.serve import run_serve
-
-        run_serve(arguments[1:])
+    elif first in _POLICY_COMMANDS:
+        import_module(f"calib.cli.{first}").COMMAND.main(arguments[1:])
     elif first.isidentifier():
-        hint = suggest(first, [*SET_COMMANDS, "quantize", "evaluate", "serve"])
+        hint = suggest(first, [*_SET_COMMANDS, *_POLICY_COMMANDS])
         raise CalibError(f"'{first}' is neither a command nor KEY=VALUE. {hint}")
     else:
-        from calib.cli.build import run_build
+        from calib.cli.build import COMMAND
 
-        run_build(arguments)
+        # Both make the process start and end sooner. `calib.collect` leaves them to its caller.
+        gc.set_threshold(20_000)  # Most new objects come from imports, and are never garbage.
+        atexit.register(gc.freeze)
+        COMMAND.main(arguments)

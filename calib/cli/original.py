@@ -15,7 +15,7 @@ from calib.cli.overrides import as_text
 
 
 def translate_flags(arguments: Sequence[str]) -> list[str]:
-    """The arguments as they are, unless one of the original's flags is among them."""
+    """Replace any flags of the original script by overrides, and say which those are."""
     flags, rest = _parser().parse_known_args(arguments)
     if all(value is None for value in vars(flags).values()):
         return list(arguments)
@@ -66,7 +66,7 @@ def _overrides(flags: argparse.Namespace) -> list[str]:
         "output_dir": output and str(output.parent),
         "name": output and output.stem,
     }
-    is_l1 = flags.use_l1_regression and not flags.use_diffusion  # The first is true by default.
+    is_l1 = flags.use_l1_regression and not flags.use_diffusion  # The script had L1 on by default.
     values = {
         "model.num_images": flags.num_images_in_input,
         "model.proprio": {True: "auto", False: False, None: None}[flags.use_proprio],

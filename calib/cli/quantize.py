@@ -1,97 +1,63 @@
-"""`calib quantize KEY=VALUE…`."""
+"""`calib quantize KEY=VALUE…` and `calib.quantize_policy`."""
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib.base.terminal import format_size
-from calib.cli.app import run_app
-from calib.cli.composition import Request, compose_request
+from calib.cli.composition import Request
+from calib.cli.frame import Command
 from calib.cli.sweep import Row, SweepTable
+from calib.quantize.result import Result
+from calib.quantize.sweep_plot import measures_of, plot_sweep
+from calib.report.report import Report
+from calib.tracking.runs import Tracker
 
 if TYPE_CHECKING:
-    from calib.quantize.result import Result
     from calib.quantize.settings import QuantizeSettings
-    from calib.tracking.runs import Tracker
 
 _FRAMES_FOR_A_TYPE, _FRAMES_FOR_A_BUDGET = 64, 128  # With fewer bits, more rests on the data.
 _ASKING_NOTHING = ("", "null", "none", "auto", "false", "[]")
 
 
-def run_quantize(arguments: Sequence[str]) -> None:
-    run_app("quantize", _work, arguments, _meanings)
-
-
 class PlottedSweep(SweepTable):
-    def close(self, rows: list[Row], folder: Path) -> None:
-        from calib.quantize.sweep_plot import measures_of, plot_sweep
+    def report(self, rows: list[Row], folder: Path) -> Report:
+        report, plot = super().report(rows, folder), folder / "size_against_error.png"
+        if plot_sweep(rows, plot):
+            report.files = {"size against error": plot}
+        return report
 
-        if plot_sweep(rows, plot := folder / "size_against_error.png"):
-            print(f"\nSize against error: {plot}")
+    def shown(self, rows: list[Row]) -> list[Row]:
         figures = ("size", "bits_per_weight", *measures_of(rows), "lost", "gained")
-        shown = ("job", "overrides", "status", *figures, "result")
-        super().close([{key: row.get(key) for key in shown} for row in rows], folder)
+        columns = ("job", "overrides", "status", *figures, "result")
+        return [{key: row.get(key) for key in columns} for row in rows]
 
 
-def quantize_policy(overrides: Sequence[str], keys: Mapping[str, Any]) -> "Result":
-    return _quantize(compose_request("quantize", overrides, keys))
-
-
-def _work(request: Request) -> Row:
-    from calib.quantize.tracking import sweep_figures
-
-    result = _quantize(request)
-    files, quality = result.files, result.quality
-    row: Row = {"result": str(files.get("policy") or files.get("model") or files["imatrix"])}
-    if not quality:
-        return row
-    figures = sweep_figures(quality) if "policy" in files else quality
-    return row | figures | {"size": format_size(quality["bytes"])}
-
-
-def _quantize(request: Request) -> "Result":
-    from calib.quantize.tracking import log_result
-    from calib.tracking.runs import Tracker, tracked
-
-    settings = read_settings(request)
-    if settings.dry_run:
-        return _make(settings, request, Tracker())
-    name, group = settings.name or "quantize", request.sweep  # The result then names the run.
-    with tracked(
-        settings.wandb, name=name, job_type="quantize", group=group, config=request.config
-    ) as tracker:
-        result = _make(settings, request, tracker)
-        tracker.record(partial(log_result, result, settings.wandb.artifact))
-    return result
-
-
-def _make(settings: "QuantizeSettings", request: Request, tracker: "Tracker") -> "Result":
-    from calib.cli.quantize_summary import print_language_model, print_plan, print_policy
+def _work(
+    settings: "QuantizeSettings", request: Request, tracker: Tracker
+) -> tuple[Result, Report]:
     from calib.tracking.artifacts import load_set
 
     in_sweep = request.sweep is not None
     if settings.set and load_set(settings.set, settings.attention).content != "observations":
         from calib.quantize.language.pipeline import quantize
+        from calib.quantize.language.report import language_model_report
 
-        print_language_model(result := quantize(settings, in_sweep))
-        return result
+        result = quantize(settings, in_sweep)
+        return result, language_model_report(result)
 
     from calib.quantize.policy import pipeline
+    from calib.quantize.policy.report import dry_run_report, policy_report
 
     result = pipeline.quantize(settings, request.command("quantize"), in_sweep, tracker.log)
-    (print_plan if settings.dry_run else print_policy)(result)
-    return result
+    return result, dry_run_report(result) if settings.dry_run else policy_report(result)
 
 
 def read_settings(request: Request) -> "QuantizeSettings":
-    from calib.cli.request import dataset_parts, plugin_config
+    from calib.cli.request import dataset_parts, with_plugins
     from calib.quantize.settings import QuantizeSettings
 
-    config = request.config | {g: plugin_config(request, g) for g in ("model", "sampler")}
-    if config.get("simulator") is not None:
-        config["simulator"] = plugin_config(request, "simulator")
+    config = with_plugins(request, "model", "sampler")
     has_data = config.pop("dataset").get("path") or request.choices["dataset"] != "auto"
     config["sampler"] |= _sampler_defaults(config, request.overrides)
     datasets = dataset_parts(request) if has_data else []
@@ -101,7 +67,7 @@ def read_settings(request: Request) -> "QuantizeSettings":
 
 
 def _typed(overrides: Sequence[str]) -> set[str]:
-    """The keys that were given a value which asks for something."""
+    """The keys that the user typed, but for those set to a value such as null or auto."""
     pairs = (override.lstrip("+").partition("=") for override in overrides)
     return {key for key, _, value in pairs if value.lower() not in _ASKING_NOTHING}
 
@@ -115,7 +81,7 @@ def _sampler_defaults(config: Mapping[str, Any], overrides: Sequence[str]) -> di
 
 
 def _meanings(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, tuple[Any, str]]:
-    """For --help: the sampler's own comments describe a set that is built alone."""
+    """Correct --help where quantizing uses a sampler's key otherwise than building a set does."""
     meanings: dict[str, tuple[Any, str]] = {}
     if defaults := _sampler_defaults(config, overrides):
         meanings["sampler.frames"] = (
@@ -130,3 +96,19 @@ def _meanings(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
             "this is all, and can be chosen",
         )
     return meanings
+
+
+def _as_composed(settings: "QuantizeSettings", request: Request) -> dict[str, Any]:
+    return request.config
+
+
+COMMAND = Command(
+    "quantize",
+    read_settings,
+    _work,
+    job_type="quantize",
+    run_name="quantize",
+    run_config=_as_composed,
+    meanings=_meanings,
+)
+quantize_policy = COMMAND.call

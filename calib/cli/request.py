@@ -1,34 +1,45 @@
-"""Turns a request for a set into a job's typed settings."""
+"""Reads a request's groups, and turns a request for a set into its typed settings."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from calib.base import registry
 from calib.base.errors import CalibError
-from calib.base.notices import log
+from calib.base.notices import log, recording
 from calib.cli.checkpoints import local_checkpoint
 from calib.cli.composition import NOT_RECORDED, Request, compose, options_of, plain
-from calib.cli.default_name import default_name
+from calib.contracts.opening import open_reader
 from calib.job.settings import DatasetPart, Settings
+from calib.policy.recognition import open_model
+
+_WORD_BYTES = 60
 
 
 def read_settings(request: Request) -> Settings:
-    config = deepcopy(request.config) | {g: plugin_config(request, g) for g in registry.GROUPS}
+    config = with_plugins(request, *registry.GROUPS)
     if request.choices.get("experiment"):
         _drop_foreign_keys(config["sampler"], request.overrides)
     if config.get("content") == "observations":
         config["format"] = _format_for_observations(config["format"], request.overrides)
     is_unnamed = config["name"] is None
     if is_unnamed:
-        config["name"] = default_name(request.choices, config)
+        config["name"] = _default_name(request.choices, config)
     values = {key: value for key, value in config.items() if key != "dataset"}
     recorded = {key: value for key, value in config.items() if key not in NOT_RECORDED}
     if is_unnamed and "auto" in (request.choices["model"], request.choices["dataset"]):
-        recorded["name"] = None  # `Metadata.artifact_name` goes by this.
+        recorded["name"] = None  # This tells `Metadata.artifact_name` that the files gave the name.
     asked = {"command": request.command(), "recorded": recorded, "sweep": request.sweep}
     return Settings.parse({**values, **asked, "parts": dataset_parts(request)})
+
+
+def with_plugins(request: Request, *groups: registry.Group) -> dict[str, Any]:
+    """A copy of the configuration in which these groups, and any simulator, name their plugin."""
+    groups += ("simulator",) if request.config.get("simulator") is not None else ()
+    return deepcopy(request.config | {group: plugin_config(request, group) for group in groups})
 
 
 def plugin_config(request: Request, group: registry.Group) -> dict[str, Any]:
@@ -46,8 +57,26 @@ def plugin_config(request: Request, group: registry.Group) -> dict[str, Any]:
     return config | {"plugin": config.get("plugin", chosen)}
 
 
+def _default_name(choices: Mapping[str, str], config: Mapping[str, Any]) -> str:
+    """`<model>_<dataset>_<sampler>`, with what the files say in place of an `auto`."""
+    words = [_word(group, choices[group], config[group]) for group in ("model", "dataset")]
+    part = config["sampler"].get("part", "all")
+    words += [choices["sampler"]] if part == "all" else [choices["sampler"], str(part)]
+    return "_".join(words).replace("/", "_")
+
+
+def _word(group: str, option: str, config: Mapping[str, Any]) -> str:
+    # The job opens both again, and is the one to report their faults.
+    with suppress(CalibError), recording(quiet=True):
+        if option == "auto":
+            found = open_model(config).family if group == "model" else open_reader(config).name
+            plain = re.sub(r"[^\w.-]+", "-", found).encode()[:_WORD_BYTES].decode(errors="ignore")
+            return plain.strip("-.") or group
+    return option
+
+
 def _format_for_observations(chosen: dict[str, Any], typed: list[str]) -> dict[str, Any]:
-    """One that holds them, unless the user named a format."""
+    """A format that can hold observations, unless the user named one."""
     formats = registry.names("format")
     fitting = [name for name in formats if "observations" in registry.find("format", name).holds]
     is_named = any(override.startswith("format=") for override in typed)

@@ -8,24 +8,21 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from calib.base.errors import CalibError
-from calib.base.terminal import exiting_on_mistakes, print_table
-from calib.cli.app import run_app
+from calib.base.terminal import exiting_on_mistakes
 from calib.cli.composition import Request
-from calib.cli.request import plugin_config
-from calib.cli.sweep import Row, SweepTable
+from calib.cli.frame import Command
+from calib.cli.request import with_plugins
+from calib.cli.sweep import SweepTable
+from calib.report.report import Report, Table
 from calib.serve.settings import ServeSettings
-from calib.tracking.runs import tracked
+from calib.tracking.runs import Tracker
 
 _KEY_VARIABLE = "CALIB_API_KEY"
 _TYPED_KEY = re.compile(r"[-+]*api[-_]?key=(['\"]?)(.*)\1", re.DOTALL | re.IGNORECASE)
 
 
-def run_serve(arguments: Sequence[str]) -> None:
-    run_app("serve", _work, _without_key(arguments))
-
-
 def _without_key(arguments: Sequence[str]) -> list[str]:
-    """A typed key moves to the environment: Hydra and W&B write down the arguments they see."""
+    """Move a typed key to the environment, since Hydra and W&B write down the arguments."""
     kept = []
     for argument in arguments:
         typed = _TYPED_KEY.fullmatch(argument)
@@ -55,7 +52,7 @@ def _api_key(configured: object) -> str | None:
     key = os.environ.get(_KEY_VARIABLE) if configured is None else str(configured)
     if key is None:
         return None
-    # An empty one is more likely an unset variable than a wish to let everyone in.
+    # An empty key is more likely an unset variable than a wish to let everyone in.
     if not re.fullmatch(r"[ -~]+", key := key.strip()):
         raise CalibError(
             f"The key in api_key or {_KEY_VARIABLE} is empty, or has characters that an HTTP "
@@ -65,21 +62,24 @@ def _api_key(configured: object) -> str | None:
     return key
 
 
-def _work(request: Request) -> Row:
-    config = request.config | {"model": plugin_config(request, "model")}
-    api_key = _api_key(config.pop("api_key", None))
-    settings = ServeSettings.parse(config)
+def _read_settings(request: Request) -> ServeSettings:
+    """The settings are logged, so they never hold the key."""
+    config = with_plugins(request, "model")
+    _api_key(config.pop("api_key", None))  # A key that is not valid is refused before a run starts.
+    return ServeSettings.parse(config)
 
+
+def _work(settings: ServeSettings, request: Request, tracker: Tracker) -> tuple[None, Report]:
     from calib.serve.server import serve
 
-    with tracked(
-        settings.wandb,
-        name=settings.name or "server",
-        job_type="serve",
-        group=request.sweep,
-        config=settings.model_dump(mode="json"),
-    ) as tracker:
-        figures = serve(settings, api_key, tracker.log)
-        tracker.log(figures)
-        print_table(None, [(f"{name}:", f"{value:,.0f}") for name, value in figures.items()])
-    return {**figures, "result": settings.record}
+    figures = serve(settings, _api_key(request.config.get("api_key")), tracker.log)
+    report = Report(settings.name or COMMAND.run_name, logged=figures)
+    report.row = figures | {"result": settings.record}
+    rows = [(f"{name}:", f"{value:,.0f}") for name, value in figures.items()]
+    report.add("", Table(None, rows), printed=True)
+    return None, report
+
+
+COMMAND: Command[ServeSettings, None] = Command(
+    "serve", _read_settings, _work, job_type="serve", run_name="server", read_arguments=_without_key
+)

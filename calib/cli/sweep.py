@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.conf import HydraConf
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from calib.base.errors import CalibError
 from calib.base.exhaustion import explaining_exhaustion
@@ -19,6 +19,10 @@ from calib.base.terminal import exiting_on_mistakes, print_table, printable
 from calib.cli.composition import typed_overrides
 from calib.files.documents import read_json
 from calib.files.publishing import written_whole
+from calib.report.report import Report
+from calib.report.terminal import print_report
+from calib.tracking.options import TrackingOptions
+from calib.tracking.runs import tracked
 
 Row = dict[str, Any]
 """What a job reports: JSON values by column, with the place of its output as `result`."""
@@ -27,7 +31,7 @@ _TABLE_FILE = "comparison.json"
 
 
 def keep_row(work: Callable[[], Row], launch: HydraConf) -> None:
-    """Do a job, and leave its result or its failure in a file: it may be on another machine."""
+    """Do a job, and leave its result or its failure in a file, since it may run elsewhere."""
     row: Row = {"job": launch.job.num, "overrides": typed_overrides(launch)}
     try:
         with explaining_exhaustion():
@@ -41,10 +45,22 @@ def keep_row(work: Callable[[], Row], launch: HydraConf) -> None:
 
 
 class SweepTable(Callback):
-    """Hydra calls this in the launching process, before the first job and after the last."""
+    """Ends a sweep with a report and a table. Hydra calls it in the launching process.
+
+    A command's subclass chooses both. In its rows, `overrides` holds only those that differ.
+    """
+
+    def report(self, rows: list[Row], folder: Path) -> Report:
+        """Write any files about the whole sweep. What the report logs gets a W&B run of its own."""
+        return Report("comparison")
+
+    def shown(self, rows: list[Row]) -> list[Row]:
+        """The rows as the terminal shows them."""
+        return rows
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         self._folder = Path(config.hydra.sweep.dir).absolute()
+        self._wandb = OmegaConf.select(config, "wandb")
         self._earlier = self._row_files()  # Other sweeps may have had the same folder.
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
@@ -54,15 +70,22 @@ class SweepTable(Callback):
             try:
                 with written_whole(self._folder / _TABLE_FILE) as draft:
                     draft.write_text(json.dumps({"jobs": rows}, indent=2))
-                self.close(rows, self._folder)
+                self._close(rows)
             finally:
                 if failed := sum(row["status"] != "ok" for row in rows):
                     raise CalibError(f"{failed} of {len(rows)} jobs failed. The table says why.")
 
-    def close(self, rows: list[Row], folder: Path) -> None:
-        """Print a line for each job. `overrides` holds only those that differ between jobs."""
+    def _close(self, rows: list[Row]) -> None:
         print()
-        print_rows(rows)
+        print_report(report := self.report(rows, self._folder))
+        if report.logged:
+            from calib.tracking.reports import log_report
+
+            options, group = TrackingOptions.parse(self._wandb, "wandb"), self._folder.name
+            with tracked(options, name=report.title, job_type="compare", group=group) as tracker:
+                tracker.record(lambda run: log_report(run, report, options.artifact))
+        print()
+        print_rows(self.shown(rows))
 
     def _row_files(self) -> set[tuple[Path, int]]:
         return {(path, path.stat().st_mtime_ns) for path in self._folder.rglob(_ROW_FILE)}

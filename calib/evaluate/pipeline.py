@@ -19,12 +19,13 @@ from calib.evaluate.closed_loop import ClosedLoop
 from calib.evaluate.naming import default_name
 from calib.evaluate.open_loop import OpenLoop
 from calib.evaluate.opening import open_policies
-from calib.evaluate.page import render_page
+from calib.evaluate.report import evaluation_report
 from calib.evaluate.results import Evaluation, Progress
 from calib.evaluate.settings import EvaluateSettings
 from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint
 from calib.files.publishing import holding, written_whole
+from calib.report.page import render_page
 
 _CPU_BATCH = 5
 
@@ -62,7 +63,7 @@ def _write(evaluation: Evaluation[Any, Any], identity: str) -> None:
     files = evaluation.files
     document = evaluation.document() | {"identity": identity, "calib": __version__}
     with written_whole(files["report"]) as page, written_whole(files["figures"]) as figures:
-        page.write_text(render_page(evaluation), "utf-8")
+        page.write_text(render_page(evaluation_report(evaluation)), "utf-8")
         figures.write_text(json.dumps(document, indent=2, allow_nan=False))
 
 

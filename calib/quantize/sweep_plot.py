@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calib.files.publishing import written_whole
-from calib.quantize.language.page import MEASURES
+from calib.quantize.language.report import MEASURES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,15 +17,27 @@ Row = Mapping[str, Any]
 _SETS_THE_SIZE = re.compile(r"(^| )\+*(type|bits|size|recipe)=\S+")
 
 
+def sweep_figures(quality: Mapping[str, Any]) -> dict[str, Any]:
+    """The figures of a whole policy that a sweep tabulates and plots."""
+    keys = ("type", "method", "bytes", "bits_per_weight", "relative_action_error", "success_rate")
+    figures = {key: quality.get(key) for key in keys}
+    if success := quality.get("success"):
+        baseline, comparison = success["baseline"] or {}, success["comparison"] or {}
+        figures["success_interval"] = success["interval"]
+        figures["original_success_rate"] = baseline.get("success_rate")
+        figures |= {key: comparison.get(key) for key in ("lost", "gained")}
+    return figures
+
+
 def measures_of(rows: Sequence[Row]) -> list[str]:
-    """Those that some job measured. Whole policies have one error that suits them all."""
+    """The names of the errors and rates that at least one job measured."""
     is_whole = any("relative_action_error" in row for row in rows)
     known = ("relative_action_error", "success_rate") if is_whole else MEASURES
     return [name for name in known if any(row.get(name) is not None for row in rows)]
 
 
 def plot_sweep(rows: Sequence[Row], path: Path) -> bool:
-    """A line joins the jobs that differ in their size alone. False if nothing was measured."""
+    """A line joins the jobs that differ only in size. Returns whether anything was plotted."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -1,1 +1,1 @@
-"""Self-contained HTML pages about a set or a quantized model."""
+"""What a command has to tell, as one `Report` that the terminal, a page and W&B each show."""

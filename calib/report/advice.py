@@ -9,19 +9,20 @@ from calib.contracts.sample import Content
 from calib.sets.coverage import BANDS, SIGNALS, Survey
 
 JUDGED: tuple[Content, ...] = ("embeddings", "targets", "observations")
-"""The other contents follow recipes of their own, such as every keyframe."""
+"""The other contents choose their frames by rules of their own, such as every keyframe."""
 FEWEST_FRAMES = 8
 GOOD_FRAMES = 64
 SHARE_OF_CHANCE = 0.8
 MOST_DUPLICATES = 0.5
-# More tasks than experiment=quantize has frames are free text. One for each of its episodes does.
+# A dataset with over 128 tasks, the frames of experiment=quantize, has free text for instructions.
+# A set cannot hold them all, so 32 are enough: one for each episode of that experiment.
 _MOST_TASKS, _ENOUGH_TASKS = 128, 32
 
 
 def advise(
     content: Content, frames: int, surveys: Sequence[Survey], sampler: Mapping[str, Any]
 ) -> list[str]:
-    """`sampler` has the keys that the set was made with, so that none is advised again."""
+    """`sampler` holds the keys that the set was made with, so that the advice changes them."""
     if content not in JUDGED:
         return []
     tasks = sum(len(survey.tasks) for survey in surveys if len(survey.tasks) <= _MOST_TASKS)
@@ -43,7 +44,7 @@ def advise(
 
 
 def by_chance(frames: int) -> float:
-    """The coverage that so many frames have on average, if drawn at random."""
+    """The mean coverage of n frames that are drawn at random: 1 - (1 - 1 / BANDS)^n."""
     return 1 - (1 - 1 / BANDS) ** frames
 
 

@@ -14,14 +14,14 @@ from calib.base.notices import log
 from calib.base.terminal import format_size
 from calib.contracts.sampler import Pool
 from calib.report.advice import JUDGED, advise, coverage_by_chance
-from calib.report.pages import render
+from calib.report.report import Drawing, Report, Table
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.coverage import Survey, summarise, survey_set
 from calib.sets.metadata import REPORT
 from calib.sets.sources import reopen
 
 Row = dict[str, Any]
-FIGURES = (
+_FIGURES = (
     *("frames", "episodes", "tasks", "possible_tasks", "seq_len_min", "seq_len_mean"),
     *("seq_len_max", "state_coverage", "action_coverage", "duplicates", "bytes"),
 )
@@ -34,7 +34,7 @@ def compare(sets: Sequence[CalibrationSet]) -> list[Row]:
 
 
 def figures(samples: CalibrationSet) -> Row:
-    """A set that records no coverage is measured now, if its datasets are on this machine."""
+    """A set's row. Coverage that it does not record is measured, if its datasets are at hand."""
     record, provenance = samples.record, samples.record.provenance
     coverage, advice, lengths = provenance.coverage, provenance.advice, record.sequence_length_stats
     datasets, texts = (samples.frames[key].to_pylist() for key in ("dataset", "task"))
@@ -63,7 +63,7 @@ def figures(samples: CalibrationSet) -> Row:
 
 
 def is_set(row: Mapping[str, Any]) -> bool:
-    return all(figure in row for figure in FIGURES)
+    return all(figure in row for figure in _FIGURES)
 
 
 def shown(row: Mapping[str, Any]) -> Row:
@@ -86,17 +86,22 @@ def shown(row: Mapping[str, Any]) -> Row:
     }
 
 
-def comparison_page(name: str, rows: Sequence[Row], folder: Path | None = None) -> str:
-    """A page that will lie in `folder` links to the sets' reports. One for W&B cannot."""
+def comparison_report(title: str, rows: Sequence[Row], folder: Path | None = None) -> Report:
+    """If its page will lie in `folder`, it links to the sets' own pages. One for W&B cannot."""
     described = [
         (row, shown(row), folder and _link(row, folder)) if is_set(row) else (row, None, None)
         for row in rows
     ]
-    return render("comparison.html", name=name, rows=described)
+    columns = ("job", "overrides", "status", *_FIGURES, "advice", "result")
+    joined = (row | {"advice": "\n".join(row.get("advice") or ())} for row in rows)
+    table = Table(columns, [[row.get(column) for column in columns] for row in joined])
+    report = Report(title, logged={"comparison": table})
+    report.add("", Drawing("comparison.html", {"rows": described}))
+    return report
 
 
 def _link(row: Row, folder: Path) -> str | None:
-    """It is relative, so that it still holds when the outputs are moved together."""
+    """The link is relative, so that it still holds when the outputs are moved together."""
     report = Path(row["result"], row["name"] + REPORT)
     if not report.is_file():
         return None
@@ -142,7 +147,7 @@ def _settings(samples: CalibrationSet) -> Iterator[tuple[str, Any]]:
             yield from ((f"{key}.{name}", v) for name, v in value.items() if name != "plugin")
         elif key != "targets_only":
             yield key, value
-    # As they are now: a set may have been converted or merged since.
+    # These three are taken as they are now, since the set may have been converted or merged.
     yield from {"name": samples.name, "format": samples.record.set.format}.items()
     yield "content", samples.content
 

@@ -1,11 +1,14 @@
-"""The figures behind `<name>_report.html`, which W&B gets too."""
+"""The report that a set keeps as `<name>_report.html`."""
 
 import html
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +18,11 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.report.advice import SHARE_OF_CHANCE, coverage_by_chance
-from calib.report.pages import render
+from calib.report.page import render_page
+from calib.report.report import Drawing, Gallery, Note, Picture, Report, Table, Tile, Verdict, bars
 from calib.sets.coverage import EPISODES_COMPARED, ColumnCoverage, Survey
 from calib.sets.frames import count_tasks, pick_of
-from calib.sets.metadata import Origin
+from calib.sets.metadata import Origin, Provenance
 
 Thumbnails = tuple[str, int, int, list[str]]
 """A sample's task, episode and step, and base64 JPEGs of what the model saw."""
@@ -27,6 +31,8 @@ _PICKS_DRAWN = 300
 _EPISODES_DRAWN = 24
 _DIMENSIONS_DRAWN = 16
 _BINS = 24
+_TASKS_LISTED = 40
+_LENGTH_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class Timeline:
-    dataset: str
+    """Where the picks fall in one episode."""
+
     episode: int
     task: str
     length: int
@@ -58,71 +65,159 @@ class Timeline:
     """The stretches of steps in which a gripper is closed."""
 
 
-class SetReport:
-    def __init__(
-        self,
-        name: str,
-        origin: Origin,
-        frames: pa.Table,
-        rows: Mapping[str, int],
-        thumbnails: Sequence[Thumbnails],
-        datasets: Sequence[Dataset] = (),
-        surveys: Sequence[Survey] = (),
-    ) -> None:
-        """`rows` counts the set's rows of each kind. A merged set has no `datasets` to survey."""
-        self.name, self.origin, self.frames, self.thumbnails = name, origin, frames, thumbnails
-        self.composition = {kind: rows[kind] / len(frames) for kind in sorted(rows)}
-        """The mean number of rows of each kind."""
-        self.spreads = [
+def set_report(
+    name: str,
+    origin: Origin,
+    frames: pa.Table,
+    tokens: Mapping[str, int],
+    thumbnails: Sequence[Thumbnails],
+    datasets: Sequence[Dataset] = (),
+    surveys: Sequence[Survey] = (),
+) -> Report:
+    """`tokens` counts the set's tokens of each kind. A merged set has no `datasets` to survey."""
+    provenance, episodes = origin.provenance, defaultdict(list)
+    for row in frames.to_pylist():
+        if row["episode"] is not None:  # The original script records no picks.
+            episodes[row["dataset"], row["episode"]].append(row)
+    report = Report(name, f"{origin.model} on {origin.dataset}", warnings=provenance.warnings)
+    report.verdicts = advice_of(provenance)
+    if not (provenance.warnings or provenance.advice):
+        all_clear = "No warnings. No episode was left out, and no camera is constant."
+        report.verdicts.append(Verdict(all_clear, is_good=True))
+    all_episodes = sum(dataset.total_episodes for dataset in provenance.datasets)
+    report.tiles += [Tile(str(len(frames)), "frames")]
+    report.tiles += [Tile(f"{len(episodes)} of {all_episodes}", "episodes")]
+    columns = (frames[key].to_pylist() for key in ("dataset", "task", "episode"))
+    tasks = count_tasks(zip(*columns, strict=True))
+    _add_coverage(report, provenance, frames, sum(bool(task) for _, task, _, _ in tasks))
+    report.logged["thumbnails"] = gallery = Gallery([Picture(*seen) for seen in thumbnails])
+    report.add("What the model saw", gallery if thumbnails else None)
+    _add_tasks(report, tasks, len(provenance.datasets) > 1)
+    _add_sequences(report, frames, tokens, origin.hidden_dim)
+    _add_spreads(report, surveys)
+    _add_timelines(report, provenance, episodes, datasets)
+    report.add("Provenance", Drawing("provenance.html", {"provenance": provenance}))
+    return report
+
+
+def advice_of(provenance: Provenance) -> list[Verdict]:
+    return [Verdict("Advice", False, provenance.advice)] if provenance.advice else []
+
+
+def _add_coverage(report: Report, provenance: Provenance, frames: pa.Table, tasks: int) -> None:
+    if (coverage := provenance.coverage) is None:
+        report.tiles.append(Tile(str(tasks), "tasks"))
+        return
+    report.tiles.append(Tile(f"{coverage.tasks} of {coverage.possible_tasks}", "tasks"))
+    by_chance = coverage_by_chance(frames["dataset"].to_pylist())
+    shares = {"states": coverage.state, "actions": coverage.action}
+    tiles = [
+        Tile(f"{share:.0%}", f"of {signal} covered", f"random frames: {by_chance:.0%}")
+        for signal, share in shares.items()
+        if share is not None
+    ]
+    report.tiles += tiles
+    note = Note(
+        "Coverage grows with the number of frames. As many frames drawn at random would cover "
+        f"about {by_chance:.0%}, and a set that reaches under {SHARE_OF_CHANCE:.0%} of that is "
+        "poorly spread."
+    )
+    report.add("", note if tiles else None)
+
+
+def _add_tasks(report: Report, tasks: Sequence[tuple[Any, ...]], is_mixture: bool) -> None:
+    listed = sorted(tasks, key=lambda task: -task[-1])[:_TASKS_LISTED]
+    rows = [
+        [(task or "(no instruction)") + (f" ({dataset})" if is_mixture else ""), *counts]
+        for dataset, task, *counts in listed
+    ]
+    table = Table(["task", "episodes", "frames"], rows, bars(task[-1] for task in listed))
+    more = len(tasks) - len(listed)
+    note = Note(f"The frames table lists {more} more tasks.") if more else None
+    report.add("Frames per task", table, note, half=True)
+
+
+def _add_sequences(
+    report: Report, frames: pa.Table, tokens: Mapping[str, int], width: int | None
+) -> None:
+    means = {kind: tokens[kind] / len(frames) for kind in sorted(tokens)}
+    report.logged["composition"] = Table(["segment", "rows"], list(means.items()))
+    counts = Counter(filter(None, frames["seq_len"].to_pylist()))
+    if not (lengths := sorted(counts)):
+        return
+    report.tiles.append(Tile(_span(lengths), f"tokens of width {width}"))
+    size = math.ceil(len(lengths) / _LENGTH_GROUPS)
+    groups = [lengths[start : start + size] for start in range(0, len(lengths), size)]
+    by_length = {f"{_span(group)} tokens": sum(counts[n] for n in group) for group in groups}
+    by_kind = [[kind, f"{mean:.1f} tokens"] for kind, mean in means.items()]
+    report.add(
+        "What a sequence is made of",
+        Table(None, by_kind, bars(means.values(), sum(means.values()))),
+        Table(["length", "frames"], list(by_length.items()), bars(by_length.values(), len(frames))),
+        half=True,
+    )
+
+
+def _span(lengths: Sequence[int]) -> str:
+    return f"{lengths[0]} to {lengths[-1]}" if len(lengths) > 1 else str(lengths[0])
+
+
+def _add_spreads(report: Report, surveys: Sequence[Survey]) -> None:
+    legend: Note | None = Note(
+        f"The values are as stored. Grey: every step of up to {EPISODES_COMPARED} of the episodes "
+        "that the sampler could take. Blue: the set. Covered: the share of those steps with a "
+        "frame close by. Overlap: how alike the two shapes are, which is not judged."
+    )
+    columns = ["dataset", "dimension", "low", "high", "overlap", "coverage"]
+    for signal in ("action", "state"):
+        spreads = [
             _spread(survey.name, signal, dimension)
             for survey in surveys
-            for signal, dimensions in survey.dimensions.items()
-            for dimension in dimensions[:_DIMENSIONS_DRAWN]
+            for dimension in survey.dimensions.get(signal, [])[:_DIMENSIONS_DRAWN]
         ]
-        self._datasets = {dataset.name: dataset for dataset in datasets}
-        self._picks: dict[tuple[str, int], list[Pick]] = defaultdict(list)
-        self._tasks: dict[tuple[str, int], str] = {}
-        for row in frames.to_pylist():
-            if row["episode"] is not None:  # The original script records no picks.
-                self._picks[row["dataset"], row["episode"]].append(pick_of(row))
-                self._tasks.setdefault((row["dataset"], row["episode"]), row["task"])
+        report.logged[f"{signal}s"] = Table(columns, list(map(attrgetter(*columns), spreads)))
+        if spreads:
+            drawing = Drawing("spreads.html", {"spreads": spreads, "is_mixture": len(surveys) > 1})
+            report.add(f"Sampled {signal}s against the whole dataset's", legend, drawing)
+            legend = None
 
-    def html(self) -> str:
-        all_episodes = sum(d.total_episodes for d in self.origin.provenance.datasets)
-        columns = (self.frames[key].to_pylist() for key in ("dataset", "task", "episode"))
-        return render(
-            "set.html",
-            name=self.name,
-            about=self.origin,
-            frames=len(self.frames),
-            episodes=(len(self._picks), all_episodes),
-            tasks=count_tasks(zip(*columns, strict=True)),
-            lengths=sorted(Counter(filter(None, self.frames["seq_len"].to_pylist())).items()),
-            composition=self.composition,
-            thumbnails=self.thumbnails,
-            spreads=self.spreads,
-            timelines=list(self._timelines()),
-            by_chance=coverage_by_chance(self.frames["dataset"].to_pylist()),
-            share_of_chance=SHARE_OF_CHANCE,
-            episodes_compared=EPISODES_COMPARED,
-        )
 
-    def _timelines(self) -> Iterator[Timeline]:
-        records = {dataset.name: dataset for dataset in self.origin.provenance.datasets}
-        for name, episode in evenly_spaced(list(self._picks), _EPISODES_DRAWN):
-            if name not in records:
-                continue
-            dataset, length = self._datasets.get(name), records[name].episodes[str(episode)].length
-            gripper = dataset.signals(episode).gripper if dataset else None
+def _add_timelines(
+    report: Report,
+    provenance: Provenance,
+    episodes: Mapping[tuple[str, int], Sequence[dict[str, Any]]],
+    datasets: Sequence[Dataset],
+) -> None:
+    """`episodes` holds the rows of the frames table, by dataset and episode."""
+    records = {record.name: record for record in provenance.datasets}
+    opened, timelines = {dataset.name: dataset for dataset in datasets}, []
+    for (name, episode), rows in evenly_spaced(list(episodes.items()), _EPISODES_DRAWN):
+        if name in records:
+            gripper = opened[name].signals(episode).gripper if name in opened else None
             closed = np.zeros(0) if gripper is None else (gripper < 0.5).any(axis=1)
             edges = np.flatnonzero(np.diff(closed, prepend=0, append=0)).tolist()
             stretches = list(zip(edges[::2], edges[1::2], strict=True))
-            picks = evenly_spaced(self._picks[name, episode], _PICKS_DRAWN)
-            yield Timeline(name, episode, self._tasks[name, episode], length, picks, stretches)
+            length = records[name].episodes[str(episode)].length
+            picks = list(map(pick_of, evenly_spaced(rows, _PICKS_DRAWN)))
+            timelines.append(Timeline(episode, rows[0]["task"], length, picks, stretches))
+    legend = "Blue: a pick. Amber: a keyframe that a pick leads to."
+    legend += " Grey: the gripper is closed." if datasets else ""
+    if len(timelines) < len(episodes):
+        legend += f" {len(timelines)} of {len(episodes)} episodes are shown."
+    drawing = Drawing("timelines.html", {"timelines": timelines})
+    report.add("Where the picks fall", Note(legend), drawing)
+
+
+class SetReport:  # BRIDGE
+    def __init__(self, *arguments: Any) -> None:
+        self.report = set_report(*arguments)
+
+    def html(self) -> str:
+        return render_page(self.report)
 
 
 def thumbnails_in(page: Path) -> Iterator[Thumbnails]:
-    """Those of a finished report. A set keeps its pictures nowhere else."""
+    """The thumbnails in a stored set's page, which is the only place where it keeps them."""
     figure = r"<div>(<img .*?)</div>\s*<figcaption>([^<]*)<br><small>episode (\d+), step (\d+)"
     for images, task, episode, step in re.findall(figure, page.read_text("utf-8")):
         encoded = re.findall(r"base64,([\w+/=]+)", images)

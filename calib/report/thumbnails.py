@@ -14,7 +14,7 @@ _MOST = 3
 
 
 def thumbnails(pictures: Sequence[Array]) -> list[str]:
-    """Base64 JPEGs of the first, the last and one between."""
+    """Base64 JPEGs of at most three of the pictures: the first, the last and one between."""
     encoded = []
     for picture in evenly_spaced(pictures, _MOST):
         image, buffer = Image.fromarray(picture), io.BytesIO()

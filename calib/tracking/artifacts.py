@@ -101,7 +101,7 @@ def push(index: Path, options: TrackingOptions) -> str:
     with _explained("The upload to W&B failed"):
         run = start_run(options, "online", name=f"push {stored.name}", job_type="push")
         address = None
-        try:  # Not `with run`, which prints a traceback.
+        try:  # `with run` would print a traceback.
             address = _log(run, stored, "upload")
         finally:
             run.finish(int(address is None))
@@ -111,7 +111,7 @@ def push(index: Path, options: TrackingOptions) -> str:
 def pull(address: str, folder: Path, overwrite: bool = False) -> Path:
     """Download a set or a policy into `folder`, verify it, and return its index.
 
-    One that was itself pulled there is replaced. Other files are, only with `overwrite`.
+    It replaces an earlier download in that folder, and other files only with `overwrite`.
     """
     return _download(_find(address), folder, overwrite)
 
@@ -170,7 +170,7 @@ def _download(artifact: "Artifact", folder: Path, overwrite: bool) -> Path:
 
 
 def _files_of(index: Path) -> tuple[list[str], str]:
-    """The file names and the id; nothing if no such index is there."""
+    """The names of the files that an index lists, and its id. Both are empty without an index."""
     try:
         stored = read_stored(index)
     except (CalibError, OSError):

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
@@ -16,7 +16,7 @@ from calib.base.terminal import printable
 from calib.tracking.options import TrackingOptions
 
 if TYPE_CHECKING:
-    from wandb import Run, Table
+    from wandb import Run
 
 _DEFAULT_PROJECT = "calib"
 _CONNECT_SECONDS = 15
@@ -36,12 +36,6 @@ def is_logged_in() -> bool:
 def require_login() -> None:
     if not is_logged_in():
         raise CalibError("You are not logged in to W&B. Run `wandb login`, or set WANDB_API_KEY.")
-
-
-def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> "Table":
-    import wandb
-
-    return wandb.Table(list(columns), [list(row) for row in rows])
 
 
 def start_run(options: TrackingOptions, mode: str, **about: Any) -> "Run":
@@ -76,7 +70,7 @@ def start_run(options: TrackingOptions, mode: str, **about: Any) -> "Run":
 class Tracker:
     """A job's run. No method raises: the work matters more than any error of W&B's.
 
-    One without modes logs nothing.
+    `modes` are tried in turn until one works. Without any, nothing is logged.
     """
 
     def __init__(
@@ -129,19 +123,13 @@ class Tracker:
 
 
 @contextmanager
-def tracked(
-    options: TrackingOptions,
-    *,
-    name: str,
-    job_type: str,
-    group: str | None,
-    config: Mapping[str, Any],
-) -> Iterator[Tracker]:
-    """A run that lasts as long as the block, and is marked failed if the block fails."""
+def tracked(options: TrackingOptions, **about: Any) -> Iterator[Tracker]:
+    """A run that lasts as long as the block, and is marked failed if the block fails.
+
+    `about` goes to `wandb.init`: the run's name, job_type, group and config.
+    """
     modes = _modes_to_try(options.asked_mode)
-    tracker = Tracker(
-        options, modes, name=name, job_type=job_type, group=group, config=dict(config)
-    )
+    tracker = Tracker(options, modes, **about)
     try:
         yield tracker
     except BaseException as error:

@@ -21,7 +21,7 @@ class Stored:
     id: str
     index: Path
     files: list[str]
-    """Beside or below the index, which comes last."""
+    """The names of all its files, relative to the index's folder. The index comes last."""
     size: int
     summary: dict[str, Any]
     """The index without its lists of files, episodes and tensors, which can be very long."""

@@ -57,6 +57,8 @@ def test_every_yaml_composes_and_lists_all_its_plugins_options():
     [
         ("model.chunck=3", "Did you mean 'model.chunk'"),
         ("+model.chunck=3", "Did you mean 'model.chunk'"),
+        ("frames=3", "Did you mean 'sampler.frames'"),
+        ("modle.chunk=3", "Did you mean 'model.chunk'"),
         ("sed=3", "Did you mean 'seed'"),
         ("+wandb.mod=offline", "Did you mean 'wandb.mode'"),
         ("sampler=stratifed", "Did you mean 'stratified'"),
@@ -87,7 +89,7 @@ def test_a_mistake_is_explained_and_leaves_nothing(override, message, collect, t
     [
         (["model=openvla", "model.chunck=3"], "Did you mean 'model.chunk'?"),
         (["-m", "model=openvla", "model.chunck=3,4"], "Did you mean 'model.chunk'?"),
-        (["-m", "sampler=window,uniform", "sampler.stride=2"], "sampler=uniform has no key"),
+        (["-m", "sampler=window,uniform", "sampler.stride=2"], "Not every sampler has the key"),
         (["dataset=/data/mine"], "dataset=auto dataset.path=PATH"),
         (["model=opnvla"], "Did you mean 'openvla'?"),
         (["inspct"], "Did you mean 'inspect'?"),

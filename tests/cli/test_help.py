@@ -7,7 +7,7 @@ import yaml
 
 from calib.cli.composition import GROUPS, compose, options_of, plain
 from calib.cli.help import help_text
-from calib.cli.quantize import run_quantize
+from calib.cli.quantize import COMMAND as QUANTIZE
 from tests.support.running import ROOT
 
 APPS = [file.stem for file in (ROOT / "conf").glob("*.yaml") if "$CONFIG" in file.read_text()]
@@ -45,7 +45,7 @@ def test_a_familys_keys_are_shown_only_for_that_family():
     [([], 64, "calibration"), (["bits=3"], 128, "calibration"), (["holdout_frames=0"], 64, "all")],
 )
 def test_quantize_shows_the_frames_and_the_part_that_it_takes(keys, frames, part, capsys):
-    run_quantize([*keys, "--help"])
+    QUANTIZE.main([*keys, "--help"])
     sampler = yaml.safe_load(keys_in(capsys.readouterr().out))["sampler"]
     assert (sampler["frames"], sampler["part"]) == (frames, part)
 

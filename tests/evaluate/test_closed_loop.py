@@ -15,8 +15,9 @@ from calib import CalibError
 from calib.base.runtime import Runtime
 from calib.contracts.conventions import CONVENTIONS
 from calib.evaluate.closed_loop import ClosedLoop
-from calib.evaluate.page import render_page
+from calib.evaluate.report import evaluation_report
 from calib.policy.recognition import open_model
+from calib.report.page import render_page
 from tests.evaluate.course import SHADES, Course, CourseOptions, Lane
 from tests.support import policies
 from tests.support.targets import model_at
@@ -103,7 +104,7 @@ def test_a_baseline_gives_episodes_lost_and_gained_and_films_that_stay_in_step(c
             (frame.load(), frame.info["duration"])[1] for frame in ImageSequence.Iterator(image)
         ]
         assert len(durations) > 2 and sum(durations) == 5000
-    page = render_page(evaluation)
+    page = render_page(evaluation_report(evaluation))
     assert re.findall(r'"rate policy"><b style="width: (.*?)%', page) == ["20.0", "80.0", "50.0"]
     assert page.count("data:image/webp") == 16 and "Too few episodes to tell" in page
     assert "<b>far</b>" not in page and "go &lt;b&gt;far" in page

@@ -59,7 +59,7 @@ def test_a_merged_set_has_a_report_of_its_own(collect, tmp_path):
     other = datasets.rlds(tmp_path / "data", [datasets.episode(9, task=HOSTILE)])
     parts = [collect("sampler.episodes=1"), collect(f"dataset.path={other}", "sampler.episodes=1")]
     page, pages = Page(merge(parts, tmp_path / "merged")), [Page(part) for part in parts]
-    assert "10frames" in page.text and "2 of 7episodes" in page.text and "512.0 rows" in page.text
+    assert "10frames" in page.text and "2 of 7episodes" in page.text and "512.0 tokens" in page.text
     assert page.links == pages[0].links + pages[1].links and "script" not in page.tags
     assert page.text.count(HOSTILE) == pages[1].text.count(HOSTILE) == 7
     assert all(part.provenance["command"] in page.text for part in parts)

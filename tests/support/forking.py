@@ -24,7 +24,7 @@ TIMEOUT = 600
 _LIBRARIES = (
     "calib.cli.build",
     "calib.cli.commands",
-    "calib.job.figures",
+    "calib.job.report",
     "calib.job.runner",
     "calib.plugins.datasets.lerobot",
     "calib.plugins.datasets.rlds",
@@ -123,7 +123,7 @@ def _serve():
 def _do_what_every_job_would():
     from calib.base import registry
     from calib.files.code import fingerprint_code
-    from calib.report.pages import _environment
+    from calib.report.page import _environment
 
     for group, name in (("model", "openvla"), ("dataset", "rlds"), ("sampler", "stratified")):
         fingerprint_code(registry.find(group, name))

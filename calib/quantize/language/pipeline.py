@@ -25,12 +25,13 @@ from calib.quantize.language.gguf_file import GgufFile, open_gguf, open_given_gg
 from calib.quantize.language.imatrix import write_imatrix
 from calib.quantize.language.inputs import open_holdout, open_language_model, open_set
 from calib.quantize.language.llama_cpp import LlamaQuantize, fallbacks
-from calib.quantize.language.page import render_quality
+from calib.quantize.language.report import language_model_report
 from calib.quantize.language.sizes import activation_bytes, gguf_bytes
 from calib.quantize.language.summary import summarize
 from calib.quantize.outputs import Outputs, holding_outputs, taken
 from calib.quantize.result import Result
 from calib.quantize.settings import EXPORT, QuantizeSettings
+from calib.report.page import render_page
 
 
 def quantize(settings: QuantizeSettings, in_sweep: bool = False) -> Result:
@@ -108,8 +109,9 @@ class _Pipeline:
         else:
             quality = self._measured(outputs, is_made) | {"warnings": warnings}
         outputs.write(figures.name, json.dumps(quality, indent=2))
-        outputs.write(page.name, render_quality(self.name, quality))
-        return Result(self.name, result.files | {"model": target, "report": page}, quality)
+        result = Result(self.name, result.files | {"model": target, "report": page}, quality)
+        outputs.write(page.name, render_page(language_model_report(result)))
+        return result
 
     def _measured(self, outputs: Outputs, is_made: bool) -> dict[str, Any]:
         """A new file is measured before it gets its name, so that one which fails never does."""

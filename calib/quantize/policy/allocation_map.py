@@ -22,7 +22,7 @@ class Grid:
     stack: str | None
     blocks: list[str]
     matrices: dict[str, dict[str, Item]]
-    """By the matrix's name within its block, then by block."""
+    """The items, by the matrix's name within its block and then by block."""
     costs: dict[str, float]
     """Each block's predicted share of the squared error."""
 
@@ -46,7 +46,7 @@ def grids(allocation: Sequence[Item]) -> list[Grid]:
 
 
 def darkness(bits: float) -> float:
-    """From 0 to 1, on one scale for all reports, so that two can be compared by eye."""
+    """How dark a cell is, from 0 to 1. All reports share the scale, so two can be compared."""
     share = math.log(bits / _PALEST_BITS) / math.log(_DARKEST_BITS / _PALEST_BITS)
     return min(1.0, max(0.0, share))
 

@@ -12,10 +12,11 @@ from calib.files.code import fingerprint_code
 from calib.policy.recognition import open_model
 from calib.quantize.drafts import drafting
 from calib.quantize.outputs import Outputs
-from calib.quantize.policy.page import render_page
 from calib.quantize.policy.plan import Plan
+from calib.quantize.policy.report import policy_report
 from calib.quantize.policy.success import measure_success
 from calib.quantize.result import Result
+from calib.report.page import render_page
 
 
 def how_to_run(policy: Path) -> dict[str, str]:
@@ -81,4 +82,5 @@ def write_reports(
 
 def _write(plan: Plan, result: Result, outputs: Outputs) -> None:
     write_figures(result, outputs)
-    result.files["report"] = outputs.write(plan.file("quality.html").name, render_page(result))
+    page = render_page(policy_report(result))
+    result.files["report"] = outputs.write(plan.file("quality.html").name, page)

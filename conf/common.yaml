@@ -1,0 +1,25 @@
+# What every command has.
+defaults:
+  - override /hydra/job_logging: none
+  - override /hydra/hydra_logging: none
+
+threads: null # how many CPU threads compute; null leaves that to torch, which obeys OMP_NUM_THREADS
+
+wandb: # Weights & Biases
+  mode: auto # online, offline, disabled; auto obeys WANDB_MODE, else is online when logged in
+  entity: null # the team or user; null is your default one
+  project: null # null is $WANDB_PROJECT, or calib
+
+# Hydra writes nothing for a single run, and leaves logging to calib.
+hydra:
+  job:
+    name: calib
+  run:
+    dir: .
+  output_subdir: null
+  sweep:
+    dir: outputs/sweeps/${now:%Y%m%d-%H%M%S-%f}
+    subdir: ${hydra.job.num}
+  callbacks:
+    results:
+      _target_: calib.cli.sweep.SweepTable
