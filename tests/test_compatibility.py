@@ -48,4 +48,4 @@ def test_a_released_recording_opens_whole():
         assert signals.state.tolist() == [[level, 0.5] for level in levels]
         assert signals.action.tolist() == [[step] * 4 for step in range(3)]
         frames = recording.images(episode, range(3), "top")
-        assert frames.shape == (3, 8, 8, 3) and (frames.T == levels).all()
+        assert frames.shape == (3, 8, 8, 3) and (levels == frames.T).all()

@@ -57,7 +57,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's own packages, so that it works however calib was installed."""
+    """A pip command that names the extra's packages, and so works however calib was installed."""
     from importlib.metadata import distributions
 
     listed = (r for found in distributions(name=DISTRIBUTION) for r in found.requires or ())

@@ -1,7 +1,7 @@
 """Running out of disk or memory, as a short message.
 
 Every command and public function passes through `explaining_exhaustion`. Code that knows the
-folder, or better advice, says so further in with one of the other two.
+folder, or better advice, wraps its own work in one of the two narrower context managers.
 """
 
 import errno
@@ -18,7 +18,7 @@ _NUMPYS_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|Not enough free
 
 
 class FullDiskError(CalibError, OSError):
-    """It is still an OSError, so code that can do without a file passes over it as before."""
+    """A full disk. It is an OSError too, so that code that can do without a file ignores it."""
 
 
 class FullMemoryError(CalibError):
@@ -50,8 +50,11 @@ def explaining_a_full_disk(where: object = None) -> Iterator[None]:
 
 
 def _why_no_room(error: BaseException | None) -> int | None:
-    """The errno. Libraries in Rust, C++ and Go keep only its words, and torch.save raises an
-    error of its own while it handles the OSError."""
+    """The errno of a full disk, if that caused the error.
+
+    Libraries in Rust, C++ and Go keep only the errno's text, and torch.save raises an error of its
+    own while it handles the OSError.
+    """
     while error is not None:
         for number in _NO_ROOM:
             if getattr(error, "errno", None) == number or _says(error, os.strerror(number)):

@@ -21,7 +21,7 @@ ALL_GROUPS: tuple[Group, ...] = (*GROUPS, "simulator")
 
 @cache
 def _entries() -> list[EntryPoint]:
-    """Read on first use, so that it also happens in a launcher's worker process."""
+    """The entry points are read on first use, so that a launcher's worker reads them too."""
     installed, checkout = entry_points(), _checkout_entries()
     groups = sorted(group for group in installed.groups if group.startswith("calib."))
     found = [entry for group in groups for entry in installed.select(group=group)]

@@ -1,4 +1,4 @@
-"""Where and how embeddings are computed."""
+"""Where and how a network computes: its device, dtype, batch size and threads."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -102,10 +102,11 @@ def has_bfloat16(device: str) -> bool:
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """Inside, float32 is computed as float32, never as TF32 or bfloat16. It also decorates.
+    """Inside, float32 is computed as float32, never as TF32 or bfloat16.
 
     cuDNN's convolutions use TF32 by default, and a host program may have asked for more. Other
     types are not affected. The settings belong to the process, and are put back on leaving.
+    It can also be used as a decorator.
     """
     import torch
 

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def evenly_spaced(items: Sequence[T], most: int) -> Sequence[T]:
-    """At most `most` items, from the first to the last. One is the middle one; -1 is all."""
+    """At most `most` items, from the first to the last. 1 takes the middle one, and -1 all."""
     if most < 0 or len(items) <= most:
         return items
     positions = [len(items) // 2] if most == 1 else np.linspace(0, len(items) - 1, most).round()

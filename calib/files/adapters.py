@@ -3,14 +3,18 @@
 import math
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
+from calib.files.arrays import index_safetensors
 from calib.files.documents import read_json
+from calib.files.lora import is_factor
 from calib.files.model_folders import ADAPTER_WEIGHTS
 from calib.files.sealed import validated
 from calib.files.source import Source
@@ -26,11 +30,12 @@ _VARIANTS = re.compile(
     r"|alora_invocation_tokens|ensure_weight_tying"
 )
 """The settings that make an adapter more than LoRA. peft names each new one in these ways."""
+_STEP = re.compile(r"checkpoint-\d+/")  # A trainer keeps an earlier step there.
 _IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?$")
 
 
 class LoraSettings(BaseModel):
-    """With peft's defaults."""
+    """What `adapter_config.json` says, with peft's defaults."""
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
@@ -78,7 +83,7 @@ def _for_layer(patterns: Mapping[re.Pattern[str], float] | None, layer: str, usu
 
 
 class Adapter(NamedTuple):
-    """The names of its two files."""
+    """The names of an adapter's two files."""
 
     config: str
     weights: str
@@ -98,28 +103,58 @@ class Adapter(NamedTuple):
 def find_adapter(source: Source, is_ignored: Callable[[str], bool]) -> Adapter | None:
     """The adapter of a folder that has no whole weights. OFT keeps it in a subfolder."""
     names = (posixpath.split(name) for name in source.walk(depth=2) if not is_ignored(name))
-    folders = sorted({folder for folder, name in names if name in (CONFIG, *FILES)})
-    if len(folders) > 1 and folders[0]:
-        raise CalibError(
-            f"{source.label} holds several adapters: {shortlist(folders)}. "
-            f"Leave out all but one, as in 'model.ignore=[{folders[0]}]'."
-        )
-    return Adapter.in_folder(source, folders[0]) if folders else None
+    return _only_adapter(source, {folder for folder, name in names if name in (CONFIG, *FILES)})
 
 
 def adapter_beside_weights(
     source: Source, config: Mapping[str, Any], is_ignored: Callable[[str], bool], has_base: bool
 ) -> Adapter | None:
-    """The adapter of a folder that has whole weights too, if it is to be applied. `has_base` says
-    that the user has named the weights to apply it to."""
-    if is_ignored(file := next(filter(source.has, FILES))):
-        return None
-    if "use_peft" in config and not has_base:  # LeRobot's own rule.
-        return Adapter.in_folder(source, "") if config["use_peft"] and source.has(CONFIG) else None
-    if not has_base:
+    """The adapter of a folder that has whole weights too, if it is to be applied.
+
+    `has_base` says that the user has named the weights to apply it to.
+    """
+    if config.get("use_peft") and source.has(CONFIG) and not any(map(is_ignored, FILES)):
+        return Adapter.in_folder(source, "")  # This is LeRobot's own rule.
+    names = (name for name in source.walk(depth=2) if posixpath.basename(name) in FILES)
+    files = {posixpath.dirname(n): n for n in names if not (is_ignored(n) or _STEP.match(n))}
+    if has_base:
+        return _only_adapter(source, files)
+    if config.get("model_type") == "openvla":
+        files.pop("lora_adapter", None)  # OFT has merged it into the whole weights.
+    if "use_peft" in config and (file := files.pop("", None)) and config["use_peft"]:
+        warn(f"{source.label} has {file} without its {CONFIG}. As in LeRobot, it is not applied.")
+    if files:
+        raise _undecided(source, min(files.values()), f"add model.adapter_base={source.label}")
+    return None
+
+
+def require_no_stray_lora(source: Source, unread: Iterable[str]) -> None:
+    """Refuse LoRA that lies beside the weights in a file of another name than peft's."""
+    for name in unread:
+        if name.endswith(".safetensors") and name not in FILES and _holds_lora(source, name):
+            raise _undecided(source, name, f"name it {ADAPTER_WEIGHTS}, beside its {CONFIG}.")
+
+
+def _holds_lora(source: Source, name: str) -> bool:
+    if source.commit:  # On the hub, reading the header would take a download of the whole file.
+        return "lora" in name.lower()
+    with suppress(CalibError):
+        return any(map(is_factor, index_safetensors(source.path(name))))
+    return False
+
+
+def _only_adapter(source: Source, folders: Iterable[str]) -> Adapter | None:
+    """An adapter at the top comes before any in subfolders."""
+    if len(found := sorted(folders)) > 1 and found[0]:
         raise CalibError(
-            f"{source.label} holds both whole weights and an adapter, {file}, and does not say "
-            f"whether it is merged into them. If it is, add 'model.ignore=[{file}]'. If not, add "
-            f"model.adapter_base={source.label}"
+            f"{source.label} holds several adapters: {shortlist(found)}. "
+            f"Leave out all but one, as in 'model.ignore=[{found[0]}]'."
         )
-    return Adapter.in_folder(source, "")
+    return Adapter.in_folder(source, found[0]) if found else None
+
+
+def _undecided(source: Source, file: str, fix: str) -> CalibError:
+    return CalibError(
+        f"{source.label} holds both whole weights and an adapter, {file}, and does not say "
+        f"whether it is merged into them. If it is, add 'model.ignore=[{file}]'. If not, {fix}"
+    )

@@ -66,7 +66,7 @@ class StoredArray:
 
 @dataclass(frozen=True)
 class ComputedArray(StoredArray):
-    """One whose bytes do not lie in the file as they are."""
+    """An array that is computed from a file, such as a matrix with LoRA merged into it."""
 
     compute: Callable[[], Array]
 
@@ -79,7 +79,7 @@ class ComputedArray(StoredArray):
 
 @dataclass(frozen=True)
 class ForeignArray(StoredArray):
-    """Of a type that NumPy lacks, such as fp8. It can be listed, but not read."""
+    """An array of a type that NumPy lacks, such as fp8. It can be listed, but not read."""
 
     kind: str
     size: int
@@ -96,7 +96,7 @@ class ForeignArray(StoredArray):
 
 
 def widened(array: Array) -> Array:
-    """bfloat16 as float32, which is exact; any other type as it is."""
+    """Convert bfloat16 to float32, which is exact. Any other type is returned as it is."""
     if array.dtype != BFLOAT16:
         return array
     return np.asarray(np.left_shift(array["bfloat16"], 16, dtype=np.uint32)).view(np.float32)

@@ -1,7 +1,6 @@
 """Results that are costly to compute, kept in the user's cache folder or in memory."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import platformdirs
+from cachetools import LRUCache
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
@@ -27,18 +27,18 @@ def cache_folder() -> Path:
 
 
 def file_stamp(paths: Iterable[Path]) -> str:
-    """Changes whenever one of the files does. Valid on this machine only, unlike a fingerprint."""
+    """A hash of the files' sizes and times. Unlike a fingerprint, it holds on this machine only."""
     return Watch().add(paths)
 
 
 class Watch:
-    """Notices that files were written. The change time tells even if they were then restored."""
+    """Notices that files were written, by their ctime, and so even if they were then restored."""
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[int, ...]] = {}
 
     def add(self, paths: Iterable[Path]) -> str:
-        """Note how files stand, unless that is known. Returns a hash of how they stood."""
+        """Watch files, and return a hash of their sizes and times when they were first added."""
         names = [str(path) for path in paths]
         return fingerprint([(name, *self._seen.setdefault(name, _state(name))) for name in names])
 
@@ -73,7 +73,7 @@ def recall(kind: str, key: Any, shape: type[T], stamp: str = "") -> T | None:
 
 
 def remember(kind: str, key: Any, value: Any, stamp: str = "") -> None:
-    # A cache that cannot be written costs time, and nothing else.
+    """Store a value if that is possible. A cache that cannot be written only costs time."""
     with suppress(OSError, ValueError):
         store(kind, key, value, stamp)
 
@@ -96,21 +96,13 @@ class Recent(Generic[T]):
     """
 
     def __init__(self, size: int, weigh: Callable[[T], int] | None = None) -> None:
-        self._size, self._weigh, self._weight = size, weigh, 0
-        self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._size, self._weigh = size, weigh
+        self._values = LRUCache[Hashable, T](size, weigh and (lambda v: min(weigh(v), size)))
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        if key in self._values:
-            self._values.move_to_end(key)
-            return self._values[key][0]
-        value = build()
-        weight = self._weigh(value) if self._weigh else 1
-        _, replaced = self._values.get(key, (None, 0))  # `build` may have asked for the key too.
-        self._values[key] = value, weight
-        self._weight += weight - replaced
-        while self._weight > self._size and len(self._values) > 1:
-            self._weight -= self._values.popitem(last=False)[1][1]
-        return value
+        if key not in self._values:
+            self._values[key] = build()
+        return self._values[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, (self._size, self._weigh)

@@ -1,7 +1,8 @@
 """A checkpoint as data: its JSON files and its tensors, each fetched and read only on request."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from calib.base.errors import CalibError
 from calib.files import adapters, compact
 from calib.files.arrays import BFLOAT16, StoredArray
 from calib.files.descriptions import ADAPTED, another_checkpoint, describe_files, require_same_files
+from calib.files.documents import read_json
 from calib.files.lora import Scale, is_factor, untied, with_lora
 from calib.files.model_folders import open_model_folder
 from calib.files.quantized import require_no_quantizer, require_no_scales
@@ -19,7 +21,7 @@ _CONFIG = "config.json"
 
 
 class Checkpoint:
-    """Its tensors are those of the plain model: any LoRA is merged into them as they are read."""
+    """A model's files. Any LoRA is merged into its tensors as they are read."""
 
     def __init__(
         self,
@@ -49,14 +51,14 @@ class Checkpoint:
         self.attached: dict[str, str] = dict(self.compact.attached) if self.compact else {}
         """Pickled state dicts beside the weights, by the prefix that their tensors' names get."""
         self.lora_scales: dict[str, Scale] = {}
-        """For those of them that hold LoRA which is to be merged."""
+        """The scale of the LoRA in each attached file that has some to merge."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_entries": {}}
 
     @property
     def type(self) -> str | None:
-        """What its `config.json` says that it is."""
+        """The model's type, as its `config.json` names it."""
         config = self.json(_CONFIG) if self.has(_CONFIG) else {}
         return config.get("model_type") or config.get("type")
 
@@ -75,11 +77,11 @@ class Checkpoint:
         """A compact policy has what its manifest lists, so that a lost file is missed."""
         if self.compact:
             return name in self.compact.files
-        return self.source.has(name) or bool(self._lender_of(name))
+        return self.source.has(name) or bool(self._base_supplying(name))
 
     def path(self, name: str) -> Path:
-        if lender := self._lender_of(name):
-            path = lender.path(name)
+        if base := self._base_supplying(name):
+            path = base.path(name)
         elif not self.source.has(name) and not self.files.first and self.adapter:
             raise CalibError(
                 f"{self.label} is an adapter without the {name} of its training run. "
@@ -124,9 +126,7 @@ class Checkpoint:
             return None
         if self.files.first is None:
             return adapters.find_adapter(self.source, self.is_ignored)
-        if not any(map(self.source.has, adapters.FILES)):
-            return None  # One in a subfolder is merged already, as OFT leaves it.
-        config = self.json(_CONFIG) if self.source.has(_CONFIG) else {}
+        config = read_json(self.source.path(_CONFIG)) if self.source.has(_CONFIG) else {}
         has_base = self._adapter_base is not None
         return adapters.adapter_beside_weights(self.source, config, self.is_ignored, has_base)
 
@@ -143,7 +143,9 @@ class Checkpoint:
             raise CalibError(f"{whose} {fix}")
         try:
             revision = None if self._adapter_base or "@" in location else settings.revision
-            base = Checkpoint(location, revision, "model.adapter_base", ignore=adapters.FILES)
+            # The base may be this very folder, whose adapter must not be applied twice.
+            ignore = (*self._ignore, *adapters.FILES, self.adapter.weights)
+            base = Checkpoint(location, revision, "model.adapter_base", ignore=ignore)
         except CalibError as error:
             raise CalibError(f"{error}\n{whose} {fix}") from None
         if base.compact or base.files.first is None:
@@ -152,30 +154,33 @@ class Checkpoint:
             raise CalibError(f"{whose} That is a '{base.type}', and not a '{self.type}'. {fix}")
         return base
 
-    def _lender_of(self, name: str) -> "Checkpoint | None":
-        """transformers runs an adapter with its base's configuration. LeRobot needs the run's."""
+    def _base_supplying(self, name: str) -> "Checkpoint | None":
+        """The adapter's base, if that supplies this file.
+
+        transformers runs an adapter with its base's `config.json`, while LeRobot needs the run's.
+        """
         if name != _CONFIG or self.source.has(name) or self.files.first or not self.adapted:
             return None
-        is_lent = self.adapted.has(name) and "model_type" in self.adapted.json(name)
-        return self.adapted if is_lent else None
+        is_supplied = self.adapted.has(name) and "model_type" in self.adapted.json(name)
+        return self.adapted if is_supplied else None
 
     @cached_property
     def weight_map(self) -> Mapping[str, str]:
         """Which file holds each tensor."""
-        return {name: entry.file for name, entry in self._beside("").items()}
+        return {name: entry.file for name, entry in self._entries_near("").items()}
 
     def tensor(self, name: str) -> StoredArray:
         self.consulted.add(name)
-        if entry := self._beside(name).get(name):
+        if entry := self._entries_near(name).get(name):
             return entry.array()
         raise lacking(self.label, name)
 
     def names_under(self, path: str) -> list[str]:
         """The tensors of a module, which may lie in an attached file."""
-        return [name for name in self._beside(path) if name.startswith(f"{path}.")]
+        return [name for name in self._entries_near(path) if name.startswith(f"{path}.")]
 
     def first_of(self, *names: str) -> str:
-        """The first of several spellings that the checkpoint uses; else the first, for errors."""
+        """The first of these names that the checkpoint has. If it has none, the very first."""
         return next((name for name in names if name in self.weight_map), names[0])
 
     def tie(self, *names: str) -> None:
@@ -201,24 +206,17 @@ class Checkpoint:
         return is_here and (not self.adapted or self.adapted.has_weights_on_disk())
 
     def weight_bytes(self) -> int:
-        """Of the files that hold its tensors."""
+        """The total size of the files that hold its tensors."""
         files = (name for name in self.weight_files() if not name.endswith(".json"))
         own = sum(self.source.path(name).stat().st_size for name in files)
         return own + (self.adapted.weight_bytes() if self.adapted else 0)
 
     def weight_files(self) -> set[str]:
-        """Those of its own files that decide its tensors."""
+        """The names of the files that decide its tensors, without those of an adapter's base."""
         if self.compact:
             return {record.file for record in self.compact.tensors.values()}
         names = set(self.adapter or {*self.files.names, adapters.CONFIG})
         return set(filter(self.source.has, names | set(self.attached.values())))
-
-    def fetch(self, prefixes: Iterable[str]) -> None:
-        """Download and check the files that hold the tensors with these prefixes, and no others."""
-        wanted = tuple(prefixes)
-        for name in self.weight_map:
-            if name.startswith(wanted):
-                self.tensor(name)
 
     def describe(self) -> dict[str, Any]:
         """Checksums of the files used so far and, in a folder, of all that may hold its weights."""
@@ -238,8 +236,8 @@ class Checkpoint:
         """On the hub the commit stands for the shards, so their index need not be downloaded."""
         return set(filter(None, [self.files.first])) if self.source.commit else self.weight_files()
 
-    def _beside(self, name: str) -> dict[str, Entry]:
-        """The tensors of the attached file that a name belongs to, or else those of the model."""
+    def _entries_near(self, name: str) -> dict[str, Entry]:
+        """All the tensors of the attached file that a name belongs to, or else of the model."""
         prefix = name.partition(".")[0]
         module = prefix if prefix in self.attached and not self.compact else ""
         if module not in self._entries:
@@ -259,11 +257,13 @@ class Checkpoint:
             return {n: Entry(file, partial(self._compact_array, n)) for n, file in files.items()}
         if self.adapter and self.adapted:
             saved = self.files.entries_of(self.adapter.weights)
-            base = untied(self.adapted._beside(""), self._tied, saved)
+            base = untied(self.adapted._entries_near(""), self._tied, saved)
             return with_lora(base, saved, self._scale(self.adapter.config), self.label)
         saved = self.files.entries()
         if any(map(is_factor, saved)):
             return with_lora({}, saved, self._scale(adapters.CONFIG), self.label)
+        others = set(self.source.walk(depth=1)) - self.files.names
+        adapters.require_no_stray_lora(self.source, sorted(filterfalse(self.is_ignored, others)))
         return saved
 
     def _compact_array(self, name: str) -> StoredArray:

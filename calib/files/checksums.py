@@ -31,7 +31,7 @@ def fingerprint_contents(paths: Iterable[Path]) -> str:
 
 
 def checksum_of_samples(path: Path) -> str:
-    """What the sets and compact policies of calib 1.1 and earlier hold for a large weights file."""
+    """The sampled checksum that calib 1.1 and earlier stored for a large file of weights."""
     arrays = index_safetensors(path).values() if path.name.endswith(".safetensors") else ()
     if not arrays:
         return sampled_checksum(path, spread(0, path.stat().st_size, 256))

@@ -1,8 +1,8 @@
 """The fingerprint of a plugin's code, so that editing it invalidates what it made."""
 
 import ast
-import inspect
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -10,7 +10,6 @@ from importlib import import_module
 from importlib.metadata import packages_distributions, version
 from importlib.util import decode_source, find_spec
 from pathlib import Path
-from types import CodeType
 
 from calib.files.checksums import remembered_checksum
 from calib.files.fingerprints import fingerprint
@@ -28,7 +27,8 @@ def fingerprint_code(plugin: type) -> str:
 
     Installed libraries count by their versions. calib's core, and the libraries of its own
     plugins, are left out, because calib's version stands for them. The hash depends on no path
-    and no line ending. A class with no file, as in a notebook, counts by its bytecode.
+    and no line ending. A class with no source file, as in a notebook, gets a random hash, so
+    that no result is reused once the class is defined again.
     """
     sources: dict[str, str] = {}
     for base in plugin.__mro__:
@@ -40,12 +40,12 @@ def fingerprint_code(plugin: type) -> str:
         if path.suffix == ".py" and path.is_file():
             _gather(name, path, sources)
         else:
-            sources[base.__qualname__] = fingerprint(list(_members(base)))
+            sources[base.__qualname__] = uuid.uuid4().hex
     return fingerprint(plugin.__qualname__, sources)
 
 
 def _gather(name: str, path: Path, sources: dict[str, str]) -> None:
-    """Imports are read from the text, so that it does not matter which have run so far."""
+    """Add a module and its imports, which are parsed so that it does not matter which have run."""
     if name in sources:
         return
     sources[name] = decode_source(path.read_bytes())
@@ -113,18 +113,3 @@ def _imports(tree: ast.AST, package: list[str]) -> Iterator[list[str]]:
             module = start + (node.module.split(".") if node.module else [])
             yield module
             yield from ([*module, alias.name] for alias in node.names)
-
-
-def _members(plugin: type) -> Iterator[object]:
-    for name, member in vars(plugin).items():
-        function = getattr(member, "fget", None) or getattr(member, "func", member)
-        if code := getattr(inspect.unwrap(function), "__code__", None):
-            yield name, _bytecode(code)
-        elif isinstance(member, str | int | float) and not name.startswith("__"):
-            yield name, member
-
-
-def _bytecode(value: object) -> object:
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, [_bytecode(item) for item in value.co_consts]
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)

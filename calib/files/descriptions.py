@@ -24,7 +24,7 @@ def describe_files(
     source: Source, used: Iterable[str], weights: Collection[str], adapted: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """`weights` are the files that decide the tensors. `adapted` describes an adapter's base."""
-    names = {*used, *(() if source.commit else _whole(source, _candidates(source, weights)))}
+    names = {*used, *(() if source.commit else _intact(source, _candidates(source, weights)))}
     files = {name: remembered_checksum(source.path(name)) for name in sorted(names)}
     # A commit stands for the weights that were not read, but not for which folder's they are.
     folder = source.label if isinstance(source, Subfolder) else None
@@ -78,13 +78,13 @@ def recorded_adapter_base(described: Mapping[str, Any]) -> str | None:
 
 
 def _candidates(source: Source, weights: Collection[str]) -> set[str]:
-    """A plugin may read files in its own way, so all count that are not known to be unread."""
+    """The files that may hold weights. A plugin may read any that is not a trainer's leftover."""
     beside = (name for name in source.walk(depth=1) if name.endswith((".safetensors", ".pt")))
     return {*weights, *(name for name in beside if not _LEFT_BY_TRAINERS.fullmatch(name))}
 
 
-def _whole(source: Source, names: Iterable[str]) -> Iterator[str]:
-    """Without the shards that a partial clone holds only as pointers or stubs."""
+def _intact(source: Source, names: Iterable[str]) -> Iterator[str]:
+    """Leave out the shards that a partial clone holds only as pointers or stubs."""
     for name in names:
         with suppress(CalibError):
             path = source.path(name)

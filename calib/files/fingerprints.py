@@ -1,5 +1,6 @@
 """Hashes of content. None depends on a path or a time, so they agree between machines."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -22,11 +23,8 @@ def fingerprint(*values: Any) -> str:
 
 def checksum(path: Path) -> str:
     """XXH3-128 of a whole file, as `xxh128sum` prints it."""
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(2**18))
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def sampled_checksum(path: Path, spans: Iterable[tuple[int, int]]) -> str:
@@ -48,8 +46,10 @@ def spread(start: int, length: int, count: int = _SAMPLES_PER_FILE) -> list[tupl
 
 
 def fingerprint_files(paths: Sequence[Path]) -> str:
-    """Tells a dataset from others quickly, whatever its size. It can miss an edit, so a result
-    that is reused must also be keyed by `fingerprint_contents` of the files that it came from."""
+    """A hash that tells a dataset from others quickly, whatever its size.
+
+    It can miss an edit, so a result that is reused must also be keyed by `fingerprint_contents`.
+    """
     sizes = [path.stat().st_size for path in paths]
     if sum(sizes) <= WHOLE_BYTES:
         return fingerprint([checksum(path) for path in paths])

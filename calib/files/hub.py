@@ -1,22 +1,33 @@
 """A Hugging Face repository, pinned to one commit and downloaded file by file."""
 
 import shlex
-import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub.errors import RevisionNotFoundError
+from huggingface_hub.errors import (
+    DisabledRepoError,
+    GatedRepoError,
+    HfHubHTTPError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+)
 
-from calib.base.errors import CalibError
+from calib.base.errors import CalibError, first_line
 from calib.base.notices import log
 from calib.files.cache import recall, remember
-from calib.files.hub_failures import explain, is_out_of_reach, is_unknown_repository, retry_delay
 from calib.files.listing import Kind, Source
 
 _COMPLETE_LISTING = 50_000  # Past this many files, a repository's summary may leave some out.
-_RETRY_SECONDS = (1, 2, 4)
-_LONGEST_WAIT = 60
+_RETRIES = 3
 
 Listing = tuple[str, list[str]]
 """A commit, and the names of all its files."""
@@ -43,11 +54,11 @@ class Repository(Source):
         try:
             listing = _listing(self.label, tag, self.kind)
         except Exception as error:
-            if isinstance(error, RevisionNotFoundError) or is_out_of_reach(error):
+            if isinstance(error, RevisionNotFoundError) or _answer(error) is None:
                 return self
             raise CalibError(
                 f"Hugging Face did not say whether {self.label} has the tag {tag}. "
-                f"{explain(error)} Or do without: {self._key}={self.label}@main"
+                f"{_explain(error)} Or do without: {self._key}={self.label}@main"
             ) from error
         return Repository(self.label, self.kind, *listing, self._key, tag)
 
@@ -74,7 +85,7 @@ class Repository(Source):
             )
         except Exception as error:  # The client lets its HTTP library's errors through.
             raise CalibError(
-                f"Could not download {name} from {self.label}. {explain(error)} "
+                f"Could not download {name} from {self.label}. {_explain(error)} "
                 f"Or give a local copy as {self._key}."
             ) from error
         return Path(path)
@@ -86,7 +97,7 @@ def open_repository(repo_id: str, revision: str | None, kind: Kind, key: str) ->
     except RevisionNotFoundError:
         raise CalibError(f"{repo_id} has no revision '{revision}'. Correct the revision.") from None
     except Exception as error:
-        if is_unknown_repository(error):
+        if _is_unknown_repository(error):
             raise CalibError(
                 f"{key}={repo_id} is neither a folder here nor a Hugging Face {kind} that you can "
                 "read. Correct the name, or run `hf auth login` if it is private."
@@ -99,44 +110,48 @@ def open_repository(repo_id: str, revision: str | None, kind: Kind, key: str) ->
             )
         raise CalibError(
             f"{key}={repo_id} is not a folder here, and Hugging Face did not provide it. "
-            f"{explain(error)} {instead}"
+            f"{_explain(error)} {instead}"
         ) from error
 
 
 def _listing(repo_id: str, revision: str | None, kind: Kind) -> Listing:
-    """As the hub gives it now or, when the hub fails, as last seen."""
-    pauses = iter(_RETRY_SECONDS)
-    while True:
-        try:
-            listing = _ask_hub(repo_id, revision, kind)
-        except Exception as error:
-            if isinstance(error, RevisionNotFoundError) or is_unknown_repository(error):
-                raise
-            if seen := _last_seen(repo_id, revision, kind):
-                log.info("The cached %s is used. %s", repo_id, explain(error))
-                return seen
-            asked, pause = retry_delay(error), next(pauses, None)
-            if asked is None or pause is None or asked > _LONGEST_WAIT:
-                raise
-            log.info("Hugging Face is busy. Asking again in %d s.", max(asked, pause))
-            time.sleep(max(asked, pause))
-        else:
-            for alias in (revision, listing[0]):
-                remember("hub", (repo_id, kind, alias), listing)
-            return listing
+    """The hub's listing. If the hub fails, the last one seen is used without waiting."""
+    seen = _last_seen(repo_id, revision, kind)
+    try:
+        listing = _ask_hub(repo_id, revision, kind, retries=0 if seen else _RETRIES)
+    except Exception as error:
+        if not seen or isinstance(error, RevisionNotFoundError) or _is_unknown_repository(error):
+            raise
+        log.info("The cached %s is used. %s", repo_id, _explain(error))
+        return seen
+    for alias in (revision, listing[0]):
+        remember("hub", (repo_id, kind, alias), listing)
+    return listing
 
 
-def _ask_hub(repo_id: str, revision: str | None, kind: Kind) -> Listing:
+def _ask_hub(repo_id: str, revision: str | None, kind: Kind, retries: int) -> Listing:
+    """This is the request of `HfApi.repo_info`, which does not ask a busy hub again."""
     api = huggingface_hub.HfApi()
-    info = api.repo_info(repo_id, revision=revision, repo_type=kind, timeout=20)
-    names = [sibling.rfilename for sibling in getattr(info, "siblings", None) or ()]
+    url = f"{api.endpoint}/api/{kind}s/{repo_id}"
+    url += f"/revision/{quote(revision, safe='')}" if revision else ""
+    response = http_backoff(
+        "GET",
+        url,
+        max_retries=retries,
+        retry_on_exceptions=(),
+        headers=build_hf_headers(),
+        timeout=20,
+    )
+    hf_raise_for_status(response)
+    info = response.json()
+    names = [sibling["rfilename"] for sibling in info.get("siblings") or ()]
     if not 0 < len(names) < _COMPLETE_LISTING:
-        names = api.list_repo_files(repo_id, revision=info.sha, repo_type=kind)
-    return str(info.sha), names
+        names = api.list_repo_files(repo_id, revision=info["sha"], repo_type=kind)
+    return info["sha"], names
 
 
 def _last_seen(repo_id: str, revision: str | None, kind: Kind) -> Listing | None:
-    """Never the files that happen to be cached: an optional one might be among the others."""
+    """The cached files alone do not make a listing, since an optional file may be missing."""
     for alias in (revision,) if revision not in (None, "main") else (revision, None, "main"):
         if listing := recall("hub", (repo_id, kind, alias), tuple[str, list[str]]):
             return listing
@@ -155,3 +170,51 @@ def _snapshot(repo_id: str, revision: str | None, kind: Kind) -> Path | None:
         )
         return Path(folder)
     return None
+
+
+def _explain(error: BaseException) -> str:
+    """Why a request to the hub failed and what to do about it, as sentences."""
+    if answer := _answer(error):
+        return _explain_answer(answer)
+    if any(isinstance(cause, OfflineModeIsEnabled) for cause in _causes(error)):
+        return "HF_HUB_OFFLINE forbids asking the hub. Unset it to download."
+    if isinstance(error, OSError) and error.errno:
+        return f"{first_line(error)} Make room in the cache, or move it with HF_HOME."
+    cause = first_line(error.__cause__ or error)
+    return f"The hub is out of reach: {cause} Check the connection, and HF_ENDPOINT if it is set."
+
+
+def _explain_answer(answer: HfHubHTTPError) -> str:
+    status = answer.response.status_code
+    reason = " ".join((answer.server_message or answer.response.reason_phrase).split())
+    said = f"The hub answered {status}: {reason.rstrip('.')}."
+    if isinstance(answer, GatedRepoError):
+        return "It is gated. Accept its terms on Hugging Face, and run `hf auth login`."
+    if isinstance(answer, DisabledRepoError):
+        return said
+    if status == 401:
+        return (
+            f"{said} Your token is missing, expired or revoked. Run `hf auth login --force`, and "
+            "correct HF_TOKEN if it is set, since that comes first."
+        )
+    if status == 403:
+        return (
+            f"{said} A fine-grained token needs the permission to read this repository, or "
+            "public gated ones. Grant it in the token's settings, or log in with a read token."
+        )
+    return f"{said} Try again later." if status == 429 or status >= 500 else said
+
+
+def _is_unknown_repository(error: BaseException) -> bool:
+    return isinstance(error, RepositoryNotFoundError) and not isinstance(error, GatedRepoError)
+
+
+def _answer(error: BaseException) -> HfHubHTTPError | None:
+    """The client reports most refusals as a bad connection, with the hub's answer as the cause."""
+    return next((cause for cause in _causes(error) if isinstance(cause, HfHubHTTPError)), None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

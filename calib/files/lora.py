@@ -69,7 +69,7 @@ def with_lora(
 def untied(
     base: Mapping[str, Entry], tied: Sequence[str], saved: Mapping[str, Entry]
 ) -> Mapping[str, Entry]:
-    """With both names of a `tied` tensor if an adapter changes one, so that the other stays."""
+    """Give a `tied` tensor both of its names if an adapter changes one, so the other is kept."""
     layers = tuple(_RESPELT.sub("", name).removesuffix("weight") for name in tied)
     names = (_RESPELT.sub("", _PEFT_MODEL.sub("", name, 1)) for name in saved)
     held = [base[name] for name in tied if name in base]

@@ -15,10 +15,10 @@ _DESCRIPTIONS = ("config.json", MANIFEST, OPENPI_METADATA)
 """A model's folder has one of these files."""
 _USUAL = (
     "",
-    "policy",
     "pretrained_model",
     "last/pretrained_model",
     "checkpoints/last/pretrained_model",
+    "policy",  # It is last, so that quantizing into a run's folder leaves the run its meaning.
 )
 
 
@@ -50,7 +50,7 @@ def _is_model(source: Source, folder: str) -> bool:
 
 
 def _models_in(source: Source) -> list[str]:
-    """Those one level down, and the steps that LeRobot keeps as checkpoints/N/pretrained_model."""
+    """The models one level down, and LeRobot's steps in checkpoints/N/pretrained_model."""
     files = map(posixpath.split, (*source.walk(depth=2), *source.walk("checkpoints", depth=3)))
     with_weights = {folder for folder, name in files if name in (WEIGHTS, INDEX, ADAPTER_WEIGHTS)}
     return sorted(folder for folder in with_weights if _is_model(source, folder))

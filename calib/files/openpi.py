@@ -33,7 +33,7 @@ def is_jax(checkpoint: Checkpoint) -> bool:
 
 
 def statistics_files(checkpoint: Checkpoint) -> dict[str, str]:
-    """By asset id, which is often a dataset's `owner/name`."""
+    """Each `norm_stats.json` by its asset id, which is often a dataset's `owner/name`."""
     names = checkpoint.compact.files if checkpoint.compact else checkpoint.source.walk("assets")
     return {
         posixpath.dirname(name).removeprefix("assets/"): name
@@ -65,10 +65,10 @@ def has_weights_at_hand(checkpoint: Checkpoint) -> bool:
 
 
 def family(checkpoint: Checkpoint, config_name: object) -> str:
-    """`pi0` or `pi05`."""
+    """Whether the checkpoint is a `pi0` or a `pi05`."""
     if has_weights_at_hand(checkpoint):
-        has_state_row = any(name.endswith("state_proj.weight") for name in checkpoint.weight_map)
-        return "pi0" if has_state_row else "pi05"
+        has_state_token = any(name.endswith("state_proj.weight") for name in checkpoint.weight_map)
+        return "pi0" if has_state_token else "pi05"
     if (is_pi05 := recorded(checkpoint).get("pi05")) is not None:
         return "pi05" if is_pi05 else "pi0"
     if config_name:
@@ -91,7 +91,7 @@ class _Opaque:
 
 
 def _unpickled_metadata(checkpoint: Checkpoint) -> object:
-    """None if it cannot be read. openpi's server does not read it either, and keys replace it."""
+    """None if the file is unreadable. That is no error, since `model.` keys can replace it."""
     path = checkpoint.source.path(OPENPI_METADATA)
     try:
         with zipfile.ZipFile(path) as archive:

@@ -1,4 +1,4 @@
-"""Tells weights that another tool has quantized. Their numbers are codes, and not weights."""
+"""Recognises weights that another tool has quantized. Their numbers are codes, and not weights."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -41,7 +41,7 @@ class Header(BaseModel):
     version: Literal[1] = 1
     task: str
     cameras: dict[str, tuple[int, int]]
-    """The height and width of each."""
+    """The height and width of each camera's frames."""
     state_width: int | None
     checkpoint: str
     convention: str | None = None

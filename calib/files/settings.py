@@ -1,146 +1,237 @@
-"""A checkpoint's JSON files. A value of the wrong kind, or a missing one, is explained as such."""
+"""A checkpoint's JSON files. A value of the wrong kind, or a missing one, is explained as such.
+
+The classes give the kinds of the keys that some family reads. Other keys are not checked.
+"""
 
 import json
 import math
 import posixpath
-from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic takes typing's own only from Python 3.12 on.
 
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError
 from calib.files.documents import read_json
 
-
-class _Kind(NamedTuple):
-    words: str
-    fits: Callable[[Any], bool]
-    inside: Mapping[str, "_Kind"] = {}
-    """The kinds of its items, by key. `*` stands for every item; other keys are not checked."""
-
-
-def _whole(least: int, most: int) -> _Kind:
-    words = f"a whole number from {least:,} to {most:,}"
-    return _Kind(words, lambda value: type(value) is int and least <= value <= most)
-
-
-def _list(item: _Kind, length: int | None = None) -> _Kind:
-    words = f"a list of {length}" if length else "a list"
-    return _Kind(words, lambda v: isinstance(v, list) and length in (None, len(v)), {"*": item})
+T = TypeVar("T")
+_Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
+_Triple = Annotated[list[T], Field(min_length=3, max_length=3)]
+_Flag = Literal[True, False, 1, 0]
+_Positive = Annotated[FiniteFloat, Field(gt=0)]
+_Size = Annotated[int, Field(ge=1, le=limits.WIDTH)]
+_Count = Annotated[int, Field(ge=1, le=limits.CHUNK)]
+_CountOrZero = Annotated[int, Field(ge=0, le=limits.CHUNK)]
+_CountOrAll = Annotated[int, Field(ge=-1, le=limits.CHUNK)]
+_Pixels = Annotated[int, Field(ge=1, le=2**40)]
+_Side = Annotated[int, Field(ge=1, le=math.isqrt(limits.IMAGE_PIXELS))]
+_Object = dict[str, Any]
 
 
-def _object(*groups: Mapping[str, _Kind], **items: _Kind) -> _Kind:
-    inside = {key: kind for group in (*groups, items) for key, kind in group.items()}
-    return _Kind("an object", lambda value: isinstance(value, dict), inside)
+class _Feature(TypedDict, total=False):
+    type: str
+    shape: list[_Size]
 
 
-def _each(item: _Kind) -> _Kind:
-    return _object({"*": item})
+class _OpenXStatistics(TypedDict, total=False):
+    action: _Object
+    proprio: _Object | None
 
 
-def _or_null(kind: _Kind) -> _Kind:
-    return kind._replace(fits=lambda value: value is None or kind.fits(value))
+class _Transformer(TypedDict, total=False):
+    hidden_size: _Size
+    intermediate_size: _Size
+    out_hidden_size: _Size
+    patch_size: _Size
+    tokens_per_second: _Size
+    num_hidden_layers: _Count
+    num_attention_heads: _Count
+    depth: _Count
+    num_heads: _Count
+    deepstack_visual_indexes: list[_CountOrZero]
 
 
-def _all(keys: str, kind: _Kind) -> dict[str, _Kind]:
-    return dict.fromkeys(keys.split(), kind)
+class _Backbone(_Transformer, total=False):
+    text_config: _Transformer
+    vision_config: _Transformer
+    scale_factor: _Count
 
 
-_ANYTHING = _Kind("anything", lambda value: True)
-_TEXT = _Kind("text", lambda value: isinstance(value, str))
-_FLAG = _Kind("true or false", lambda value: value in (True, False))
-_NUMBER = _Kind("a number", lambda v: type(v) in (int, float) and abs(v) < math.inf)
-_POSITIVE = _Kind("a positive number", lambda value: _NUMBER.fits(value) and value > 0)
-_SIZE, _COUNT = _whole(1, limits.WIDTH), _whole(1, limits.CHUNK)
-_PIXELS, _SIDES = _whole(1, 2**40), _list(_whole(1, math.isqrt(limits.IMAGE_PIXELS)), 2)
-_TEXTS = _list(_TEXT)
-_NAMES = _or_null(_list(_ANYTHING))  # LeRobot copies a dataset's, which may be lists in a list.
+class _ValueHead(TypedDict, total=False):
+    head_type: str
+    activation: str
+    depth: _CountOrZero
 
-_FEATURES = _each(_object(type=_TEXT, shape=_list(_SIZE)))
-_STATISTICS = _each(_object())  # Their values are checked when they are used.
-_OPEN_X = _each(_object(action=_object(), proprio=_or_null(_object())))
-_TRANSFORMER = _object(
-    _all("hidden_size intermediate_size out_hidden_size patch_size tokens_per_second", _SIZE),
-    _all("num_hidden_layers num_attention_heads depth num_heads", _COUNT),
-    deepstack_visual_indexes=_list(_whole(0, limits.CHUNK)),
-)
-_BACKBONE = _object(
-    _TRANSFORMER.inside, text_config=_TRANSFORMER, vision_config=_TRANSFORMER, scale_factor=_COUNT
-)
-_HEAD = _or_null(_object(head_type=_TEXT, activation=_TEXT, depth=_whole(0, limits.CHUNK)))
-_BINS = _or_null(_object(_all("min_value max_value", _NUMBER), bin_edges=_or_null(_list(_NUMBER))))
-_REPEATS = _all("value_token_repeat relative_value_token_repeat", _COUNT)
-_CONFIG = _object(
-    _BACKBONE.inside,
-    _REPEATS,
-    _all("chunk_size action_chunk_size num_steps num_inference_steps num_denoise_steps", _COUNT),
-    _all("num_action_layers num_value_heads", _COUNT),
-    _all("max_state_dim max_action_dim tokenizer_max_length", _SIZE),
-    _all("num_vlm_layers num_expert_layers self_attn_every_n_layers", _whole(-1, limits.CHUNK)),
-    _all("model_type type vlm_model_name vlm_base attention_mode action_act", _TEXT),
-    _all("use_relative_actions use_peft", _or_null(_FLAG)),
-    _all("input_features output_features", _or_null(_FEATURES)),
-    _all("image_min_pixels image_max_pixels", _or_null(_PIXELS)),
-    _all("min_period max_period", _POSITIVE),
-    _all("value_head_config relative_value_head_config", _HEAD),
-    _all("value_tokenizer_config relative_value_tokenizer_config", _BINS),
-    action_feature_names=_NAMES,
-    add_image_special_tokens=_FLAG,
-    attn_implementation=_or_null(_TEXT),
-    empty_cameras=_whole(0, limits.CHUNK),
-    image_resolution=_SIDES,
-    norm_stats=_or_null(_OPEN_X),
-    normalization_mapping=_or_null(_each(_TEXT)),
-    paligemma_variant=_TEXT,
-    relative_exclude_joints=_or_null(_TEXTS),
-    resize_imgs_with_padding=_or_null(_SIDES),
-    vlm_config=_or_null(_BACKBONE),
-)
-_STEP = _object(
-    _all("registry_name class state_file", _or_null(_TEXT)),
-    config=_object(
-        _all("rename_map norm_map", _or_null(_each(_TEXT))),
-        _all("exclude_joints normalize_observation_keys", _or_null(_TEXTS)),
-        action_names=_NAMES,
-        enabled=_FLAG,
-        include_state_in_prompt=_FLAG,
-        eps=_NUMBER,
-        max_length=_or_null(_SIZE),
-        tokenizer_name=_or_null(_TEXT),
-    ),
-)
-_MEANS, _DEVIATIONS = _list(_NUMBER, 3), _list(_POSITIVE, 3)
-_EDGES = _object(_all("shortest_edge longest_edge", _PIXELS))
-_IMAGES = _object(
-    _all("patch_size merge_size temporal_patch_size", _COUNT),
-    _all("min_pixels max_pixels", _or_null(_PIXELS)),
-    do_resize=_FLAG,
-    image_mean=_MEANS,
-    image_std=_DEVIATIONS,
-    max_image_size=_EDGES,
-    resample=_whole(0, 5),
-    size=_EDGES,
-    tvf_normalize_params=_list(_object(mean=_MEANS, std=_DEVIATIONS), 2),
-)
-_ROBOTS = _object(
-    _all("select_video_keys select_state_keys select_action_keys", _each(_TEXTS)),
-    action_chunk_size=_or_null(_COUNT),
-    features=_each(_FEATURES),
-    max_state_dim=_or_null(_SIZE),
-    state_mode=_or_null(_TEXT),
-    stats=_or_null(_each(_STATISTICS)),
-)
-_CLIP = _object(_all("context_length vocab_size width heads layers", _SIZE))
-_FILES = {
-    "config.json": _CONFIG,
-    "dataset_statistics.json": _OPEN_X,
-    "model.safetensors.index.json": _object(weight_map=_each(_TEXT)),
-    "norm_stats.json": _object(norm_stats=_STATISTICS),
-    "open_clip_config.json": _object(model_cfg=_object(text_cfg=_CLIP)),
-    "processor_config.json": _object(_REPEATS, use_meta=_FLAG, robot_config=_or_null(_ROBOTS)),
-    **_all("policy_preprocessor.json policy_postprocessor.json", _object(steps=_list(_STEP))),
-    **_all("preprocessor_config.json video_preprocessor_config.json", _IMAGES),
+
+class _ValueBins(TypedDict, total=False):
+    min_value: FiniteFloat
+    max_value: FiniteFloat
+    bin_edges: list[FiniteFloat] | None
+
+
+class _ValueTokens(TypedDict, total=False):
+    value_token_repeat: _Count
+    relative_value_token_repeat: _Count
+
+
+class _Config(_Backbone, _ValueTokens, total=False):
+    action_act: str
+    action_chunk_size: _Count
+    action_feature_names: list[Any] | None  # LeRobot copies a dataset's, which may be nested.
+    add_image_special_tokens: _Flag
+    attention_mode: str
+    attn_implementation: str | None
+    chunk_size: _Count
+    empty_cameras: _CountOrZero
+    image_max_pixels: _Pixels | None
+    image_min_pixels: _Pixels | None
+    image_resolution: _Pair[_Side]
+    input_features: dict[str, _Feature] | None
+    max_action_dim: _Size
+    max_period: _Positive
+    max_state_dim: _Size
+    min_period: _Positive
+    model_type: str
+    norm_stats: dict[str, _OpenXStatistics] | None
+    normalization_mapping: dict[str, str] | None
+    num_action_layers: _Count
+    num_denoise_steps: _Count
+    num_expert_layers: _CountOrAll
+    num_inference_steps: _Count
+    num_steps: _Count
+    num_value_heads: _Count
+    num_vlm_layers: _CountOrAll
+    output_features: dict[str, _Feature] | None
+    paligemma_variant: str
+    relative_exclude_joints: list[str] | None
+    relative_value_head_config: _ValueHead | None
+    relative_value_tokenizer_config: _ValueBins | None
+    resize_imgs_with_padding: _Pair[_Side] | None
+    self_attn_every_n_layers: _CountOrAll
+    tokenizer_max_length: _Size
+    type: str
+    use_peft: _Flag | None
+    use_relative_actions: _Flag | None
+    value_head_config: _ValueHead | None
+    value_tokenizer_config: _ValueBins | None
+    vlm_base: str
+    vlm_config: _Backbone | None
+    vlm_model_name: str
+
+
+class _StepConfig(TypedDict, total=False):
+    action_names: list[Any] | None
+    enabled: _Flag
+    eps: FiniteFloat
+    exclude_joints: list[str] | None
+    include_state_in_prompt: _Flag
+    max_length: _Size | None
+    norm_map: dict[str, str] | None
+    normalize_observation_keys: list[str] | None
+    rename_map: dict[str, str] | None
+    tokenizer_name: str | None
+
+
+class _Step(TypedDict, total=False):
+    registry_name: str | None
+    class_name: Annotated[str | None, Field(alias="class")]
+    state_file: str | None
+    config: _StepConfig
+
+
+class _Edges(TypedDict, total=False):
+    shortest_edge: _Pixels
+    longest_edge: _Pixels
+
+
+class _Normalization(TypedDict, total=False):
+    mean: _Triple[FiniteFloat]
+    std: _Triple[_Positive]
+
+
+class _ImageProcessor(TypedDict, total=False):
+    do_resize: _Flag
+    image_mean: _Triple[FiniteFloat]
+    image_std: _Triple[_Positive]
+    max_image_size: _Edges
+    max_pixels: _Pixels | None
+    merge_size: _Count
+    min_pixels: _Pixels | None
+    patch_size: _Count
+    resample: Annotated[int, Field(ge=0, le=5)]
+    size: _Edges
+    temporal_patch_size: _Count
+    tvf_normalize_params: _Pair[_Normalization]
+
+
+class _Robots(TypedDict, total=False):
+    action_chunk_size: _Count | None
+    features: dict[str, dict[str, _Feature]]
+    max_state_dim: _Size | None
+    select_action_keys: dict[str, list[str]]
+    select_state_keys: dict[str, list[str]]
+    select_video_keys: dict[str, list[str]]
+    state_mode: str | None
+    stats: dict[str, dict[str, _Object]] | None
+
+
+class _Processor(_ValueTokens, total=False):
+    robot_config: _Robots | None
+    use_meta: _Flag
+
+
+class _Pipeline(TypedDict, total=False):
+    steps: list[_Step]
+
+
+class _ShardIndex(TypedDict, total=False):
+    weight_map: dict[str, str]
+
+
+class _OpenPiStatistics(TypedDict, total=False):
+    norm_stats: dict[str, _Object]
+
+
+class _ClipText(TypedDict, total=False):
+    context_length: _Size
+    vocab_size: _Size
+    width: _Size
+    heads: _Size
+    layers: _Size
+
+
+class _ClipModel(TypedDict, total=False):
+    text_cfg: _ClipText
+
+
+class _Clip(TypedDict, total=False):
+    model_cfg: _ClipModel
+
+
+_FILES: dict[str, Any] = {
+    "config.json": _Config,
+    "dataset_statistics.json": dict[str, _OpenXStatistics],
+    "model.safetensors.index.json": _ShardIndex,
+    "norm_stats.json": _OpenPiStatistics,
+    "open_clip_config.json": _Clip,
+    "policy_postprocessor.json": _Pipeline,
+    "policy_preprocessor.json": _Pipeline,
+    "preprocessor_config.json": _ImageProcessor,
+    "processor_config.json": _Processor,
+    "video_preprocessor_config.json": _ImageProcessor,
 }
+_EXPECTED = {
+    "dict_type": "an object",
+    "greater_than": "a positive number",
+    "int_type": "a whole number",
+    "literal_error": "true or false",
+    "too_long": "a list of {max_length}",
+    "too_short": "a list of {min_length}",
+}
+"""JSON's words for the errors that pydantic describes in Python's."""
 
 
 class _MissingKeyError(CalibError, KeyError):
@@ -159,25 +250,32 @@ class _Settings(dict[str, Any]):
 def read_settings(path: Path, name: str, label: str) -> dict[str, Any]:
     """The file `name` of the checkpoint `label`, which lies at `path`."""
     origin = f"{name} of {label}"
+    document = read_json(path)
+    settings: _Settings = _naming_missing_keys(document, origin)
+    try:
+        _validator(posixpath.basename(name)).validate_python(document, strict=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        expected = _EXPECTED.get(problem["type"], problem["msg"].removeprefix("Input should be "))
+        raise DamagedDataError(
+            f"{origin} has {'.'.join(map(str, problem['loc']))} = "
+            f"{json.dumps(problem['input']):.60}, which should be "
+            f"{expected.format_map(problem.get('ctx', {}))}. Correct it, or restore the file."
+        ) from None
+    return settings
 
-    def checked(value: Any, kind: _Kind, keys: tuple[str | int, ...]) -> Any:
-        limits.require_within(len(keys), limits.NESTING, f"The nesting of {origin}")
-        if not kind.fits(value):
-            raise DamagedDataError(
-                f"{origin} has {'.'.join(map(str, keys))} = {json.dumps(value):.60}, which should "
-                f"be {kind.words}. Correct it, or restore the file."
-            )
-        usual = kind.inside.get("*", _ANYTHING)
-        if isinstance(value, list):
-            return [checked(item, usual, (*keys, n)) for n, item in enumerate(value)]
-        if not isinstance(value, dict):
-            return value
-        settings = _Settings(
-            (k, checked(item, kind.inside.get(k, usual), (*keys, k))) for k, item in value.items()
-        )
-        settings.origin = origin
-        return settings
 
-    kind = _FILES.get(posixpath.basename(name), _ANYTHING)
-    settings: _Settings = checked(read_json(path), kind, ())
+@cache
+def _validator(file: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_FILES.get(file, Any))
+
+
+def _naming_missing_keys(value: Any, origin: str, depth: int = 0) -> Any:
+    limits.require_within(depth, limits.NESTING, f"The nesting of {origin}")
+    if isinstance(value, list):
+        return [_naming_missing_keys(item, origin, depth + 1) for item in value]
+    if not isinstance(value, dict):
+        return value
+    settings = _Settings((k, _naming_missing_keys(v, origin, depth + 1)) for k, v in value.items())
+    settings.origin = origin
     return settings

@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
@@ -20,17 +19,10 @@ _HUB_ID = re.compile(
     r"(?:/(?P<folder>\w[\w.-]*(?:/\w[\w.-]*)*)/?)?(?:@(?P<revision>\S+))?",
     re.ASCII,
 )
-_URL = re.compile(r"([A-Za-z][\w+.-]+)://(.*)", re.ASCII)
 _HUB_URL = re.compile(
     r"(?:hf://|https?://(?:huggingface|hf)\.co/)(?:datasets/|models/)?([\w.-]+/[\w.-]+)"
     r"(?:(?:@|/(?:tree|blob|resolve|commit)/)([^/?#]+))?"
 )
-_COPY_COMMANDS = {
-    "gs": "gcloud storage cp --recursive {url} .",
-    "s3": "aws s3 cp --recursive {url} {name}",
-    "http": "curl --location --output {name} {url}",
-    "https": "curl --location --output {name} {url}",
-}
 
 
 class Folder(Source):
@@ -91,7 +83,7 @@ class Subfolder(Source):
 
 
 def open_source(location: str, revision: str | None, kind: Kind, key: str) -> Source:
-    """A local path if it exists, else `owner/name[/folder][@revision]`. Errors name `key`."""
+    """Open a local path, or else `owner/name[/folder][@revision]`. Errors name `key`."""
     path = Path(os.path.normpath(user_path(location)))
     if location and path.exists():
         return Folder(path)
@@ -99,10 +91,12 @@ def open_source(location: str, revision: str | None, kind: Kind, key: str) -> So
     # A long path that starts in a folder here is a mistyped one, and the hub need not hear of it.
     if hub_id and not (hub_id["folder"] and user_path(hub_id["owner"]).exists()):
         return _open_id(hub_id, revision, kind, key)
-    if url := _URL.fullmatch(location):
+    if "://" in location:
+        fix = f"Copy or mount its files on this machine, and give that folder as {key}."
+        if on_hub := _HUB_URL.match(location):
+            fix = f"Write {key}={'@'.join(map(unquote, filter(None, on_hub.groups())))}"
         raise CalibError(
-            f"{key}={location} is a URL, and calib reads only folders and Hugging Face ids. "
-            + _instead_of(url, key)
+            f"{key}={location} is a URL, and calib reads only folders and Hugging Face ids. {fix}"
         )
     raise CalibError(
         f"{key}={location} does not exist. Give a folder, or a Hugging Face id such as owner/name."
@@ -136,17 +130,3 @@ def _lerobot_copy(repo_id: str, folder: str) -> Path | None:
     is_old_download = (root / ".cache/huggingface/download").exists()  # LeRobot passes these over.
     is_dataset = (root / folder / "meta/info.json").is_file()
     return root / folder if is_dataset and not is_old_download else None
-
-
-def _instead_of(url: re.Match[str], key: str) -> str:
-    scheme, rest = url[1].lower(), url[2]
-    if on_hub := _HUB_URL.match(url[0]):
-        return f"Write {key}={'@'.join(map(unquote, filter(None, on_hub.groups())))}"
-    if scheme == "file":
-        return f"Write {key}={shlex.quote(unquote(rest))}"
-    if scheme not in _COPY_COMMANDS:
-        return f"Copy or mount its files on this machine, and give that folder as {key}."
-    name = shlex.quote("./" + posixpath.basename(rest.partition("?")[0].rstrip("/")))
-    command = _COPY_COMMANDS[scheme].format(url=shlex.quote(url[0].rstrip("/")), name=name)
-    unpacking = ", unpack it if it is an archive" if scheme.startswith("http") else ""
-    return f"Copy it with `{command}`{unpacking}, and give {key}={name}"

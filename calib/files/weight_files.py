@@ -18,7 +18,7 @@ SUFFIXES = (
     *(".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".distcp"),
     *(".gguf", ".onnx", ".msgpack", ".h5", ".index.json"),
 )
-"""Of the files in which trainers and converters leave weights."""
+"""The suffixes of the files in which trainers and converters leave weights."""
 _WRAPPERS = re.compile(
     r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
@@ -97,7 +97,7 @@ class WeightFiles:
         return self._arrays[file]
 
     def unwrapped(self, named: Mapping[str, T]) -> dict[str, T]:
-        """Without the marks that compiling and distributed training leave in names."""
+        """Remove the marks that compiling and distributed training leave in tensors' names."""
         plain = {_WRAPPERS.sub("", name): value for name, value in named.items()}
         if len(plain) < len(named):
             raise CalibError(

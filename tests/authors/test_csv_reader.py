@@ -14,7 +14,6 @@ SAME = {
     "clean": CLEAN.encode(),
     "excel": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
     "old mac": CLEAN.replace("\n", "\r").encode(),
-    "utf-16": CLEAN.encode("utf-16"),
     "empty rows": ("\n" + CLEAN.replace("\n", "\n,,,\n") + "\n").encode(),
     "empty columns": CLEAN.replace("\n", ",,\n").encode(),
     "typed": CLEAN.replace("step,task,state", "Step, Task , State").replace(',"', ', "').encode(),
@@ -54,9 +53,10 @@ def test_a_doubtful_table_is_refused_by_name(text, said, tmp_path):
         signals_of(text.encode(), tmp_path / "d")
 
 
-def test_a_code_page_is_refused(tmp_path):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_refused(encoding, tmp_path):
     with pytest.raises(CalibError, match="Save it as UTF-8"):
-        signals_of(CLEAN.encode("cp1252"), tmp_path / "d")
+        signals_of(CLEAN.encode(encoding), tmp_path / "d")
 
 
 def test_options_choose_the_delimiter_and_the_columns(tmp_path):

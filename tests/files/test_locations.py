@@ -1,6 +1,7 @@
 """Folders, hub ids and URLs, and a stand-in hub that refuses, stumbles or is out of reach."""
 
 import errno
+import time
 from pathlib import Path
 
 import huggingface_hub
@@ -8,7 +9,6 @@ import pytest
 
 import calib
 from calib import CalibError
-from calib.files import hub as hub_module
 from calib.files.checkpoint import Checkpoint
 from calib.files.source import open_source
 from tests.support import datasets
@@ -31,7 +31,7 @@ def server(hub_here, tmp_path):
 @pytest.fixture
 def waits(monkeypatch):
     waited = []
-    monkeypatch.setattr(hub_module.time, "sleep", waited.append)
+    monkeypatch.setattr(time, "sleep", waited.append)
     return waited
 
 
@@ -107,18 +107,24 @@ def test_a_full_cache_is_not_blamed_on_the_connection(server, monkeypatch):
 def test_a_busy_hub_is_asked_again_when_it_says(server, waits):
     limited = {"RateLimit": '"api";r=0;t=55'}
     server.failures["listing"] = [(503, {}), (429, {"Retry-After": 7}), (429, limited)]
-    assert base().commit == COMMIT and waits == [1, 7, 55]
+    assert base().commit == COMMIT and waits == [1, 7 + 1, 55 + 1]
 
 
 @pytest.mark.parametrize(
     ("failure", "message", "waited"),
-    [((503, {}), "503.*later", [1, 2, 4]), ((429, {"Retry-After": 280}), "429.*in 280 s", [])],
+    [((503, {}), "503.*later", [1, 2, 4]), ((429, {"Retry-After": 9}), "429.*later", [10] * 3)],
 )
 def test_a_hub_that_stays_busy_is_explained(failure, message, waited, server, waits):
     server.failures["listing"] = [failure] * 9
     with pytest.raises(CalibError, match=message):
         base()
     assert waits == waited
+
+
+def test_a_busy_hub_is_not_waited_for_if_its_listing_was_seen(server, waits):
+    base()
+    server.failures["listing"] = [(503, {})] * 9
+    assert base().commit == COMMIT and not waits
 
 
 def test_another_programs_single_files_are_not_taken_for_the_whole(server, go_offline):
@@ -143,12 +149,11 @@ def test_another_programs_download_is_used_with_its_list(patterns, server, go_of
 @pytest.mark.parametrize(
     ("url", "fix"),
     [
-        ("gs://b/droid/", "`gcloud storage cp --recursive gs://b/droid .`, and give key=./droid"),
-        ("s3://b/my arm", "`aws s3 cp --recursive 's3://b/my arm' './my arm'`"),
-        ("https://example.invalid/arm.zip", "--output ./arm.zip https://example.invalid/arm.zip`"),
+        ("gs://b/droid/", "Copy or mount its files on this machine, and give that folder as key."),
+        ("https://example.invalid/arm.zip", "Copy or mount its files"),
         ("https://huggingface.co/datasets/me/arm/tree/v2.1", "Write key=me/arm@v2.1"),
         ("hf://datasets/me/arm", "Write key=me/arm"),
-        ("file:///data/arm", "Write key=/data/arm"),
+        ("file:///data/arm", "Copy or mount its files"),
         ("abfs://container/arm", "Copy or mount its files"),
     ],
 )
@@ -196,3 +201,9 @@ def test_the_steps_that_lerobot_pushes_are_found(hub_here, tmp_path):
     for location in ("me/run", str(root)):
         with pytest.raises(CalibError, match=r"several models: checkpoints/001000/pretrained_mo"):
             Checkpoint(location)
+
+
+def test_a_run_stands_for_its_trained_model_even_after_quantizing_into_it(tmp_path):
+    for folder in ("policy", "checkpoints/last/pretrained_model"):
+        datasets.write(tmp_path / "run" / folder / "config.json", "{}")
+    assert Checkpoint(str(tmp_path / "run")).label.endswith("pretrained_model")

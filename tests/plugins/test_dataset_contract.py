@@ -169,13 +169,14 @@ def test_editing_a_readers_code_invalidates_its_index_and_moving_it_does_not(tmp
     assert first == moved and edited[0] == "point up" and edited[1] != first[1]
 
 
-def test_a_class_with_no_file_counts_by_its_bytecode():
+def test_a_class_with_no_file_never_gets_an_old_result():
     def typed(value):
         namespace = {"__name__": "a_notebook"}
         exec(f"class Mine:\n    def scan(self):\n        return {value}", namespace)
-        return fingerprint_code(namespace["Mine"])
+        return namespace["Mine"]
 
-    assert typed(1) == typed(1) != typed(2)
+    first = typed(1)
+    assert len(set(map(fingerprint_code, (first, first, typed(1), typed(2))))) == 3
 
 
 @formats

@@ -146,18 +146,27 @@ def test_a_list_of_episodes_cut_within_a_line(root):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "end", "indent"),
-    [("utf-16", "\r\n", None), ("utf-8-sig", "\r", None), ("utf-8", "\n", 2)],
+    ("encoding", "end"), [("utf-8", "\r\n"), ("utf-8-sig", "\r"), ("utf-8", "\n\n")]
 )
-def test_lists_as_editors_and_spreadsheets_save_them(encoding, end, indent, root):
+def test_lists_as_editors_and_spreadsheets_save_them(encoding, end, root):
     edit_line(root / "meta/episodes.jsonl", 0, episode_index=0.0, length="12")
     edit_line(root / "meta/episodes.jsonl", 1, episode_index="1", length=12.0)
     for path in root.glob("meta/*.jsonl"):
-        lines = (json.dumps(row, indent=indent) + end for row in read_json_lines(path))
+        lines = (json.dumps(row) + end for row in read_json_lines(path))
         path.write_bytes("".join(lines).encode(encoding))
     assert tasks_of(root) == TASKS and warnings_of(root) == ""
-    path.write_text(json.dumps(read_json_lines(path), indent=indent))
-    assert tasks_of(root) == TASKS
+
+
+@pytest.mark.parametrize(
+    "written",
+    [json.dumps, lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows)],
+    ids=["a list", "indented"],
+)
+def test_a_list_without_an_object_on_each_line_is_refused(written, root):
+    path = root / "meta/episodes.jsonl"
+    path.write_text(written(read_json_lines(path)))
+    with pytest.raises(CalibError, match=r"line 1, is not valid JSON with an object on each line"):
+        calib.open_dataset(root)
 
 
 @pytest.mark.parametrize(

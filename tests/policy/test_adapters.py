@@ -9,6 +9,7 @@ import torch
 
 import calib
 from calib import CalibError
+from calib.base.notices import recording
 from calib.files.checkpoint import Checkpoint
 from calib.files.descriptions import recorded_adapter_base
 from tests.support import adapters, groot
@@ -144,6 +145,38 @@ def test_without_a_flag_the_user_says_whether_the_adapter_is_merged(tiny, tmp_pa
         calib.load_policy(run)
     assert_acts_as(run, twin, adapter_base=str(run))
     assert_acts_as(run, tiny("groot"), ignore=[ADAPTER])
+
+
+@pytest.mark.parametrize(("name", "folder"), [("smolvla", "adapter"), ("groot", "lora_adapter")])
+def test_an_adapter_in_a_subfolder_is_not_passed_over(name, folder, tiny, tmp_path):
+    factors, merged = adapters.trained(tensors_of(base := tiny(name)))
+    run, twin = (
+        shutil.copytree(base, tmp_path / "run"),
+        with_tensors(base, tmp_path / "twin", merged),
+    )
+    for place in (folder, "checkpoint-500"):
+        adapters.save_adapter(run / place, base, factors)
+    with pytest.raises(CalibError, match=f"both whole weights and an adapter, {folder}/{ADAPTER}"):
+        calib.load_policy(run)
+    assert_acts_as(run, twin, adapter_base=str(run))
+    assert_acts_as(run, base, ignore=[folder])
+
+
+def test_an_adapter_that_lost_a_file_or_its_name_is_not_passed_over(tiny, tmp_path):
+    run, _ = adapters.fine_tune(base := tiny("smolvla"), tmp_path)
+    shutil.copy(base / "model.safetensors", run)
+    edit_json(run / "config.json", use_peft=True)
+    renamed = (run / ADAPTER).rename(run / "tuned.safetensors")
+    with pytest.raises(CalibError, match=f"a PEFT adapter without its {ADAPTER}"):
+        calib.load_policy(run)
+    (run / "adapter_config.json").unlink()
+    with pytest.raises(CalibError, match=r"an adapter, tuned\.safetensors"):
+        calib.load_policy(run)
+    assert_acts_as(run, base, ignore=[renamed.name])
+    renamed.rename(run / ADAPTER)
+    with recording() as warnings:
+        calib.load_policy(run)
+    assert f"{ADAPTER} without its adapter_config.json" in warnings[0]
 
 
 def test_lora_among_the_weights_is_merged_once_its_alpha_is_known(tiny, tmp_path):

@@ -83,7 +83,7 @@ def test_a_size_spares_a_table_that_also_gives_the_logits(copy, libero):
 
 def test_a_saved_recipe_gives_the_same_bytes_however_it_was_saved_again(allocated, quantize):
     text = allocated.files["recipe"].read_text().replace('"Q', '"q').replace("\n", "\r\n")
-    Path("mine.json").write_bytes(text.encode("utf-16"))
+    Path("mine.json").write_bytes(text.encode("utf-8-sig"))
     assert weights(quantize("recipe=mine.json")) == weights(allocated)
 
 
