@@ -4,7 +4,7 @@ from tests.support.matrix import check_combinations
 
 NO_INPUTS = {"actquant": "holds the inputs of OpenVLA-OFT or pi0.5 only"}
 NO_ACTIONS = {"rlbench": "no action conversion"}
-NO_ROWS = {"bin": "holds a language model's input rows", "actquant": "preprocessed inputs"}
+NO_ROWS = {"bin": "holds a language model's input embeddings", "actquant": "preprocessed inputs"}
 NO_DEPTH = dict.fromkeys(["rlds", "lerobot", "irasim", "hdf5"], "needs depth")
 NO_TARGET = dict.fromkeys(["stratified", "uniform", "window"], "lead to a keyframe")
 CASES = {

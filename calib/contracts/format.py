@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Reader = Callable[[int], Sample]
 
 _DESCRIPTIONS: dict[Content, str] = {
-    "embeddings": "a language model's input rows",
+    "embeddings": "a language model's input embeddings",
     "targets": "targets without embeddings",
     "inputs": "a policy's preprocessed inputs",
     "observations": "raw pictures, state and actions",

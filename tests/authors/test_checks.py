@@ -128,7 +128,7 @@ FAULTS = [
     ("model", "return 3", "return 4", "(16, 3), not (16, 4)"),
     ("policy", "rows(moment.task,", "rows(moment.task.upper(),", "embeddings that a set holds"),
     ("policy", "self.processor.chunk)", "1)", "`recorded` gave (1, 3)"),
-    ("network", "(hidden[-1:])", "(hidden[-1:] * len(self.use))", "replaying"),
+    ("network", "[:, -1])", "[:, -1] * len(self.use))", "replaying"),
     (
         "network",
         "self.patch_proj(patches)",
