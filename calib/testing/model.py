@@ -91,6 +91,7 @@ def _check_policy(
     import torch
 
     from calib.nn.engine import TorchEngine
+    from calib.policy.weights import load
 
     processor, sample = feed.processor, samples[0]
     with subject.promises("a robot's observation gives the embeddings that a set holds"):
@@ -117,8 +118,11 @@ def _check_policy(
                 found = replayed.float().numpy()
                 require_same({"actions": found}, {"actions": acted}, "the replay", _ROUNDING)
     with subject.promises("gradients reach every part of the network, for quantizing"):
-        network = policy.network.requires_grad_()
-        (answer,) = answers(policy.engine, [inputs], ["actions", "values", "logits"])
+        load(network := model.network("calibrate"), Runtime(), fast=False)
+        if processor.answer == "actions":
+            inputs.sample.update(processor.with_actions(inputs.sample, recorded))
+        engine = TorchEngine(network.requires_grad_())
+        (answer,) = answers(engine, [inputs], ["actions", "values", "logits"])
         torch.stack([tensor.square().sum() for tensor in answer.values()]).sum().backward()
         for part, blocks in network.parts.items():
             weights = [w for block in blocks for w in network.get_submodule(block).parameters()]

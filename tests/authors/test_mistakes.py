@@ -139,7 +139,8 @@ def test_a_sampler_with_plain_options_has_the_shared_keys(job, package):
 def test_rgba_frames_lose_their_alpha(job, package, recording):
     before = held(calib.collect(*job))
     Image.fromarray(frame_of(0, 3)).convert("RGBA").save(recording / "episode_0/front/3.png")
-    edit(package / "dataset.py", "import decode_rgb", "import decode_image as decode_rgb")
+    as_stored = "from calib.plugins.datasets.images import decode_image as decode_rgb\n"
+    edit(package / "dataset.py", "Table = ", f"{as_stored}Table = ")
     assert held(calib.collect(*job)) == before
     assert np.array_equal(calib.open_dataset(recording).images(0, [3], "front")[0], frame_of(0, 3))
 
