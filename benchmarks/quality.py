@@ -50,6 +50,7 @@ class Bench:
         self.rows = every.frames.to_pylist()
         self.holdout = self.plan(*HOLDOUT)
         self.program = LlamaQuantize(llama_cpp)
+        WORK.mkdir(parents=True, exist_ok=True)
         export_gguf(self.model, WORK / "source.gguf")
         self.source = open_gguf(WORK / "source.gguf")
 

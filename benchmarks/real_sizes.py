@@ -25,7 +25,7 @@ from calib.contracts.tensor_index import PARTS
 from calib.files.compact import MANIFEST, read_manifest
 from calib.nn.network import Network
 from calib.policy.recognition import open_model
-from calib.quantize.policy.recipe import matrices
+from calib.quantize.policy.recipe import matrix_blocks
 from tests.support import datasets, groot, policies
 from tests.support.running import edit_json
 
@@ -157,7 +157,7 @@ def _one_block_each(network: Network) -> dict[str, str | None]:
     """The last stack's first block stands for the head."""
     recipe: dict[str, str | None] = {network.tensors.table: None}
     for part in PARTS:
-        blocks = matrices(network, [part])
+        blocks = matrix_blocks(network, [part])
         firsts = [block for block in blocks.values() if block.endswith(".0")]
         chosen = (firsts or list(blocks.values()))[-1]
         recipe |= {name: "Q4_0" for name, block in blocks.items() if block == chosen}

@@ -22,9 +22,8 @@ from websockets.sync.client import connect
 
 from calib.base.terminal import print_table
 from calib.contracts.processor import Processor
-from calib.serve.door import Door
+from calib.serve.listener import bound_socket, listening
 from calib.serve.recorder import Recorder
-from calib.serve.server import listening
 from calib.serve.service import Service
 from calib.serve.settings import ServeSettings
 from calib.serve.wire import to_json, to_msgpack
@@ -47,8 +46,8 @@ def _run_server(protocol: str, record: str | None, parent: Connection) -> None:
     settings = ServeSettings.parse({"protocol": protocol, "port": 0})
     recorder = Recorder(Path(record), 10, "none") if record else None
     service = Service(policy, settings, recorder)
-    with Door(settings, None) as door, listening(service, door):
-        parent.send(door.getsockname()[1])
+    with bound_socket(settings, None) as bound, listening(service, bound, None):
+        parent.send(bound.getsockname()[1])
         while parent.recv():
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             usage = {"mb": pages * resource.getpagesize() / 1e6, "seconds": time.process_time()}

@@ -20,8 +20,8 @@ from tensorflow_datasets.proto import tf_example_pb2
 import calib
 from calib import CalibError
 from calib.cli.inspection import inspect
+from calib.files.sealed import write_sealed
 from calib.plugins.datasets.rlds.records import TFRecords, frame
-from calib.sets.metadata import write_metadata
 from calib.sets.rewrite import convert
 from tests.conformance.reference import writable_copy
 from tests.support import datasets
@@ -189,7 +189,7 @@ def test_set_metadata_with_a_valid_checksum(
     format_name, edit, released, original, tmp_path_factory
 ):
     path = released / format_name / "set.json"
-    write_metadata(path, mutated_json(original(path), edit))
+    write_sealed(path, mutated_json(original(path), edit))
     assert read_set(path, tmp_path_factory.mktemp("converted")) or edit
 
 

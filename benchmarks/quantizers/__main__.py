@@ -21,7 +21,7 @@ import calib
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
-from calib.quantize.policy.quality import kl_divergence, relative_error
+from calib.quantize.measures import kl, relative_error
 from calib.quantize.sweep_plot import plot_sweep, sweep_figures
 from calib.sets.calibration_set import CalibrationSet
 
@@ -52,6 +52,10 @@ def answers(checkpoint: object, samples: CalibrationSet, cache: Path) -> list[Ar
             found += policy.act_on([samples.observation(n) for n in rows], noises)
         np.save(file, np.stack(found))
     return list(np.load(file))
+
+
+def mean_kl(rough: list[Array], exact: list[Array]) -> float:
+    return float(kl(np.concatenate(rough), np.concatenate(exact)).mean())
 
 
 def success(folder: Path, original: str, simulator: list[str]) -> dict[str, Any]:
@@ -98,7 +102,7 @@ def main() -> None:
     for row in asked.rows:
         folder = make(row, [*job, *_CALIBRATION, *asked.keys], work)
         figures = json.loads((folder / "spent.json").read_text())
-        measure = kl_divergence if figures["answer"] == "logits" else relative_error
+        measure = mean_kl if figures["answer"] == "logits" else relative_error
         rough = [answers(folder / "policy", samples, folder) for samples in holdouts]
         if asked.simulator:
             figures["success"] = success(folder, asked.checkpoint, asked.simulator)

@@ -16,10 +16,10 @@ from transformers import PretrainedConfig
 
 from calib.base.runtime import Runtime
 from calib.policy.weights import fill, read_tensor, streamed
-from calib.quantize.policy.frames import Frames
-from calib.quantize.policy.plan import Plan
-from calib.quantize.policy.stacks import find_stacks, tokens_of
-from calib.quantize.policy.streams import Stream
+from calib.quantize.batches import Frames
+from calib.quantize.policy.plan import PolicyPlan
+from calib.quantize.stacks import find_stacks, tokens_of
+from calib.quantize.streams import Stream
 
 _FRAMES_A_STEP, _LIGHT_STEPS, _LIGHT_RATE = 8, 50, 5e-3
 
@@ -51,7 +51,7 @@ class _Model(nn.Module):
 
 
 def tuned(
-    plan: Plan,
+    plan: PolicyPlan,
     frames: Frames,
     waiting: dict[str, list[str]],
     scratch: Path,
@@ -88,7 +88,7 @@ def tuned(
                 stream.advance(block)
 
 
-def _reader(plan: Plan, block: str) -> Callable[[str], Tensor]:
+def _reader(plan: PolicyPlan, block: str) -> Callable[[str], Tensor]:
     return lambda name: read_tensor(plan.model.tensors.stored(f"{block}.{name}")).float().clone()
 
 

@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,27 +19,30 @@ from calib.cli.composition import compose_request
 from calib.cli.quantize import read_settings
 from calib.nn.blocks import TYPES
 from calib.policy.weights import read_tensor, streamed
+from calib.quantize.batches import Frames
 from calib.quantize.ggml import library
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.frames import Frames
-from calib.quantize.policy.inputs import processors
-from calib.quantize.policy.plan import Plan
-from calib.quantize.policy.recipe import Recipe
+from calib.quantize.policy.plan import PolicyPlan
+from calib.quantize.policy.recipe import Recipe, by_block
 from calib.quantize.policy.rounding import Rounding
-from calib.quantize.policy.stacks import find_stacks
-from calib.quantize.policy.streams import Stream
+from calib.quantize.stacks import find_stacks
+from calib.quantize.streams import Stream
 
 
-def by_ggml(plan: Plan, name: str, importance: Tensor | None) -> Tensor:
+def by_ggml(plan: PolicyPlan, name: str, importance: Tensor | None) -> Tensor:
     kind, weight = str(plan.settings.type), read_tensor(plan.model.tensors.stored(name)).float()
     padding = (0, -weight.shape[1] % TYPES[kind].block_size)
     importance = None if importance is None else functional.pad(importance, padding) + 1e-12
     return library.encode(functional.pad(weight, padding), kind, importance)
 
 
-def with_importance(plan: Plan, frames: Frames, scratch: Path) -> Iterator[Mapping[str, Tensor]]:
+def with_importance(
+    plan: PolicyPlan, frames: Frames, scratch: Path
+) -> Iterator[Mapping[str, Tensor]]:
     """Each input's mean square in the original, which is what llama-imatrix collects."""
-    stream = Stream(streamed(plan.model.network("calibrate"), Runtime()), frames, scratch / "rows")
+    stream = Stream(
+        streamed(plan.model.network("calibrate"), Runtime()), frames, scratch / "stream"
+    )
     waiting = blocks_of(plan)
     for stack in find_stacks(stream.network, frames.inputs(0)):
         if waiting:
@@ -51,9 +53,8 @@ def with_importance(plan: Plan, frames: Frames, scratch: Path) -> Iterator[Mappi
                 yield {name: by_ggml(plan, name, energy) for name, energy in energies.items()}
 
 
-def blocks_of(plan: Plan) -> dict[str, list[str]]:
-    matrices = plan.choices.matrices
-    return {block: list(names) for block, names in groupby(matrices, matrices.__getitem__)}
+def blocks_of(plan: PolicyPlan) -> dict[str, list[str]]:
+    return by_block(plan.matrices.blocks, plan.matrices.names)
 
 
 @torch.no_grad()
@@ -61,13 +62,14 @@ def make_peer(folder: Path, tool: str, job: list[str], keys: list[str]) -> dict[
     # AutoRound's values are kept in float16, and counted as it would pack them.
     kind = "F16" if tool == "autoround" else keys[0]
     asked = [*job, f"type={kind}", f"output_dir={folder}"]
-    plan = Plan(read_settings(compose_request("quantize", asked, {})), Runtime(), in_sweep=False)
-    assert isinstance(plan.asked, Recipe) and plan.sources.calibration is not None
-    types, samples, choices = plan.asked.types, plan.sources.calibration, plan.choices
-    frames = Frames(samples, processors(plan.sources.config, samples))
+    plan = PolicyPlan(
+        read_settings(compose_request("quantize", asked, {})), Runtime(), in_sweep=False
+    )
+    assert isinstance(plan.asked, Recipe)
+    types, frames, matrices = plan.asked.types, plan.calibration, plan.matrices
     writer = CompactWriter(plan.policy, plan.model.tensors, types)
     Rounding(plan.model, types, writer, "cpu").round_table()
-    bits = stored_bits = choices.bits_per_weight(types)
+    bits = stored_bits = matrices.bits_per_weight(types)
     with TemporaryDirectory() as scratch:
         if tool == "autoround":
             from benchmarks.quantizers.autoround import tuned
@@ -81,9 +83,9 @@ def make_peer(folder: Path, tool: str, job: list[str], keys: list[str]) -> dict[
         for tensors in filter(None, blocks):
             writer.add(tensors)
     provenance = plan.described(plan.asked) | {"checkpoint": plan.original, "method": tool}
-    writer.finish(plan.files, choices.read | plan.always_read, plan.options, provenance)
+    writer.finish(plan.files, matrices.read | plan.always_read, plan.options, provenance)
     size = sum(path.stat().st_size for path in plan.policy.rglob("*") if path.is_file())
-    size -= (stored_bits - bits) * sum(map(choices.weights, choices.matrices)) / 8
+    size -= (stored_bits - bits) * sum(map(matrices.weights, matrices.names)) / 8
     return {"bits": bits, "bytes": size}
 
 

@@ -10,7 +10,6 @@ from typing import Any
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import recording
-from calib.base.paths import user_path
 from calib.base.runtime import Runtime, resolve_runtime
 from calib.base.version import __version__
 from calib.contracts.opening import build_dataset
@@ -23,11 +22,14 @@ from calib.evaluate.report import evaluation_report
 from calib.evaluate.results import Evaluation, Progress
 from calib.evaluate.settings import EvaluateSettings
 from calib.files.documents import read_json
-from calib.files.fingerprints import fingerprint
-from calib.files.publishing import holding, written_whole
+from calib.files.drafts import Draft
+from calib.files.fingerprints import checksum, fingerprint
+from calib.files.publishing import holding, keep_edited, output_folder, publish, require_free
+from calib.files.sealed import is_sealed, write_sealed
 from calib.report.page import render_page
 
 _CPU_BATCH = 5
+_PAGE = "page_xxh3_128"
 
 
 def evaluate(
@@ -41,30 +43,36 @@ def evaluate(
         loop, place = choose_loop(settings)
         identity = fingerprint([c.identity for c in loop.contenders], loop.protocol)
         name = settings.name or default_name(loop.contenders[0].model.checkpoint, place)
-        folder = user_path(settings.output_dir or "outputs")
-        if not settings.output_dir or in_sweep:
-            folder /= f"{name}-{fingerprint(identity, settings.margin)[:12]}"
+        key = fingerprint(identity, settings.margin)
+        folder = output_folder(settings.output_dir, in_sweep, name, key)
         figures, page = (folder / f"{name}_evaluation.{suffix}" for suffix in ("json", "html"))
         waiting = f"Waiting for another evaluation that writes {figures}."
         with holding(folder, f".{name}_evaluation.lock", waiting):
-            if not settings.overwrite:
-                _refuse_to_replace(figures, page, identity)
+            if not settings.overwrite and _earlier(figures).get("identity") != identity:
+                require_free(folder, [figures.name, page.name])
             evaluation = loop.run(settings.margin, settings.reuse, report)
             evaluation.name, evaluation.command, evaluation.warnings = name, command, warnings
             evaluation.process_peak_bytes = _process_peak_bytes()
             evaluation.files = {"figures": figures, "report": page}
-            _write(evaluation, identity)
+            _write(evaluation, identity, _earlier(figures))
     return evaluation
 
 
-def _write(evaluation: Evaluation[Any, Any], identity: str) -> None:
-    """Neither file is replaced until both are written. The figures then go first, because they
-    are what shows that the page is calib's."""
-    files = evaluation.files
-    document = evaluation.document() | {"identity": identity, "calib": __version__}
-    with written_whole(files["report"]) as page, written_whole(files["figures"]) as figures:
-        page.write_text(render_page(evaluation_report(evaluation)), "utf-8")
-        figures.write_text(json.dumps(document, indent=2, allow_nan=False))
+def _write(evaluation: Evaluation[Any, Any], identity: str, earlier: dict[str, Any]) -> None:
+    """The figures are the manifest of the page. They are published first, because they are what
+    shows that the page is calib's. `earlier` is the manifest that they replace."""
+    figures, page = evaluation.files["figures"], evaluation.files["report"]
+    with Draft(figures.with_name(f".{figures.stem}.unfinished")) as draft:
+        (draft.folder / page.name).write_text(render_page(evaluation_report(evaluation)), "utf-8")
+        document = evaluation.document() | {"identity": identity, "calib": __version__}
+        document[_PAGE] = checksum(draft.folder / page.name)
+        as_read = json.loads(json.dumps(document, allow_nan=False))
+        write_sealed(draft.folder / figures.name, as_read, indent=2)
+        if _PAGE in earlier and page.is_file() and checksum(page) != earlier[_PAGE]:
+            keep_edited(page)
+        if _PAGE in earlier and not is_sealed(earlier):
+            keep_edited(figures)
+        publish(draft.folder, figures.parent, [figures.name, page.name])
 
 
 def evaluation_runtime(settings: EvaluateSettings) -> Runtime:
@@ -105,16 +113,10 @@ def choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str]
     )
 
 
-def _refuse_to_replace(figures: Path, page: Path, identity: str) -> None:
-    """Only the files of this very evaluation are written again."""
+def _earlier(figures: Path) -> dict[str, Any]:
     with suppress(CalibError, OSError):
-        if read_json(figures).get("identity") == identity:
-            return
-    if taken := next(filter(Path.exists, (figures, page)), None):
-        raise CalibError(
-            f"{taken} exists, and is not an evaluation of this policy with these settings. "
-            "Choose another name or output_dir, or add overwrite=true."
-        )
+        return read_json(figures)
+    return {}
 
 
 def _process_peak_bytes() -> int | None:

@@ -3,7 +3,6 @@
 docs/formats.md describes the folder.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,18 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from calib.base.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array, StoredArray
-from calib.files.sealed import SEAL, file_problem, read_sealed, sealed, validated
+from calib.files.sealed import (
+    SEAL,
+    FileRecord,
+    read_sealed,
+    require_version,
+    validated,
+    write_sealed,
+)
 
 MANIFEST = "compact.json"
 BASE = "base/"
-"""Where the files lie that came from the backbone's checkpoint."""
+"""The subfolder for the files that came from the backbone's checkpoint."""
 VERSION = 1
 _FIX = "Restore the policy, or quantize it again."
 _Name = Annotated[str, Field(pattern=r"^([^./\\:\x00-\x1f][^/\\:\x00-\x1f]*/?)+$", max_length=255)]
@@ -32,11 +38,6 @@ class TensorRecord(_Record):
     shape: tuple[NonNegativeInt, ...]
     type: str | None = None
     """The ggml type of a packed matrix. Any other tensor is as the original stored it."""
-
-
-class FileRecord(_Record):
-    size: int
-    xxh3_128: str
 
 
 class Manifest(_Record):
@@ -54,12 +55,11 @@ class Manifest(_Record):
 
     @property
     def size(self) -> int:
-        """Of the files that it lists, in bytes."""
+        """The bytes of all the files that it lists."""
         return sum(file.size for file in self.files.values())
 
     def require_intact(self, paths: Mapping[str, Path]) -> None:
-        listed = ((path, self.files[name]) for name, path in paths.items())
-        found = (file_problem(path, file.size, file.xxh3_128) for path, file in listed)
+        found = (self.files[name].damage(path) for name, path in paths.items())
         if problems := list(filter(None, found)):
             raise DamagedDataError("\n".join([*problems, _FIX]))
 
@@ -88,7 +88,7 @@ class PackedArray(StoredArray):
 
 @dataclass(frozen=True)
 class UnreadArray(StoredArray):
-    """Only its shape is left."""
+    """A tensor of the original that acting never reads. Only its shape was kept."""
 
     @property
     def nbytes(self) -> int:
@@ -108,7 +108,7 @@ def as_listed(stored: StoredArray, record: TensorRecord) -> StoredArray:
 
 
 def find_manifest(path: Path) -> Path | None:
-    """Of the compact policy in a folder or in its `policy/`, or of the one that a file lies in."""
+    """The manifest in a folder, in that folder's `policy/`, or beside a file."""
     folders = (path, path / "policy") if path.is_dir() else (path.parent,)
     return next((f / MANIFEST for f in folders if (f / MANIFEST).is_file()), None)
 
@@ -116,15 +116,12 @@ def find_manifest(path: Path) -> Path | None:
 def read_manifest(path: Path) -> Manifest:
     stated = read_sealed(path, _FIX)
     del stated[SEAL]
-    if stated.get("version") != VERSION:
-        raise CalibError(
-            f"{path} was written by a later calib (version {stated.get('version')}). Upgrade calib."
-        )
+    require_version(path, stated.get("version"), VERSION)
     return validated(Manifest, stated, path, _FIX)
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    path.write_text(json.dumps(sealed(manifest.model_dump(mode="json")), indent=1), "ascii")
+    write_sealed(path, manifest.model_dump(mode="json"))
 
 
 def verify_compact(folder: Path) -> Manifest:

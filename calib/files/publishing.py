@@ -1,4 +1,8 @@
-"""Gives finished files their final names, so that no reader sees half of a result."""
+"""Gives finished files their final names, so that no reader sees half of a result.
+
+Every command takes the same steps. It locks the place with `holding`, checks under that lock that
+the names are free, works in a `Draft`, and publishes the draft's files once they are complete.
+"""
 
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,29 +14,78 @@ import filelock
 from calib.base.errors import CalibError, shortlist
 from calib.base.exhaustion import explaining_a_full_disk
 from calib.base.notices import log
+from calib.base.paths import user_path
+from calib.files.fingerprints import checksum
+
+
+def output_folder(output_dir: str | None, in_sweep: bool, name: str, key: str) -> Path:
+    """A result gets a folder `<name>-<key>` of its own, unless the user named one for it alone."""
+    folder = user_path(output_dir or "outputs")
+    return folder if output_dir and not in_sweep else folder / f"{name}-{key[:12]}"
 
 
 @contextmanager
-def locked(path: Path, waiting: str = "") -> Iterator[None]:
-    """Hold a lock file against other processes. `waiting` is logged if one of them has it."""
-    lock = filelock.FileLock(path)
+def holding(folder: Path, lock_name: str, waiting: str = "") -> Iterator[None]:
+    """Keep other runs from a result in `folder`. Check what is there inside this, never before it.
+
+    `waiting` is logged if another run has the lock. The folder is made if it is missing, and is
+    then removed again if it ends up empty.
+    """
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = filelock.FileLock(folder / lock_name)
     try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        if waiting:
-            log.info(waiting)
-        lock.acquire()
-    try:
-        yield
+        with explaining_a_full_disk(folder):
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                if waiting:
+                    log.info(waiting)
+                lock.acquire()
+            yield
     finally:
-        with suppress(OSError):
-            path.unlink()  # filelock notices when it has locked a file that is gone.
-        lock.release()
+        if lock.is_locked:
+            with suppress(OSError):
+                (folder / lock_name).unlink()  # filelock notices if it locked a file that is gone.
+            lock.release()
+        for path in created:
+            with suppress(OSError):  # rmdir refuses a folder that is not empty.
+                path.rmdir()
+
+
+def publishing_in(folder: Path) -> AbstractContextManager[None]:
+    """Hold this from `require_free` to `publish`, since results of two names may share a file."""
+    return holding(folder, ".publishing")
+
+
+def require_free(folder: Path, names: Iterable[str], overwrite: str = "overwrite=true") -> None:
+    """Refuse to replace any of these files. `overwrite` is how the user would ask for that."""
+    if taken := sorted(name for name in set(names) if (folder / name).exists()):
+        raise CalibError(
+            f"{folder} already holds {shortlist(taken, 3)}, made from other inputs or not by "
+            f"calib. Choose another folder or name, or replace it with {overwrite}."
+        )
+
+
+def publish(staged: Path, folder: Path, names: Sequence[str], replaced: Iterable[str] = ()) -> None:
+    """Move files into `folder` in order, after removing `replaced`. The last one marks the result
+    as complete. If the process is killed halfway, the same call moves the rest."""
+    waiting = [name for name in names if (staged / name).exists()]
+    if len(waiting) == len(names):
+        for name in (names[-1], *replaced):
+            (folder / name).unlink(missing_ok=True)
+    for name in waiting:
+        (staged / name).replace(folder / name)
+
+
+def keep_edited(path: Path) -> None:
+    """Move a file that the user changed out of the way of the one that will replace it."""
+    kept = path.replace(path.with_stem(f"{path.stem}.edited-{checksum(path)[:6]}"))
+    log.info("%s was edited, so it is kept as %s.", path, kept.name)
 
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """A temporary name that becomes `path` if the block succeeds, and vanishes otherwise."""
+    """A temporary name for one small file, which becomes `path` only if the block succeeds."""
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     with explaining_a_full_disk(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,46 +94,3 @@ def written_whole(path: Path) -> Iterator[Path]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def holding(folder: Path, lock: str, waiting: str = "") -> Iterator[None]:
-    """Keep other runs from a folder's result: check what is there inside this, never before it.
-
-    The folder is made, and goes again if nothing is left in it.
-    """
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    try:
-        with explaining_a_full_disk(folder), locked(folder / lock, waiting):
-            yield
-    finally:
-        for path in created:
-            with suppress(OSError):  # Only empty folders go.
-                path.rmdir()
-
-
-def publishing_in(folder: Path) -> AbstractContextManager[None]:
-    """Hold this from `require_free` to `publish`: results of any name may share a file name."""
-    return locked(folder / ".publishing")
-
-
-def require_free(folder: Path, names: Iterable[str], overwrite: str) -> None:
-    """Refuse to replace files. `overwrite` is how the user would ask for it."""
-    if taken := sorted(name for name in set(names) if (folder / name).exists()):
-        raise CalibError(
-            f"{folder} already holds {shortlist(taken, 3)}, of a different result or program. "
-            f"Choose another folder or name, or replace it with {overwrite}."
-        )
-
-
-def publish(staged: Path, folder: Path, names: Sequence[str], replaced: Iterable[str] = ()) -> None:
-    """Move files in order, after removing `replaced`. The last name declares the result whole.
-
-    If it is killed halfway, the same call completes it.
-    """
-    waiting = [name for name in names if (staged / name).exists()]
-    if len(waiting) == len(names):
-        for name in (names[-1], *replaced):
-            (folder / name).unlink(missing_ok=True)
-    for name in waiting:
-        (staged / name).replace(folder / name)

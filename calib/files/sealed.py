@@ -1,12 +1,14 @@
-"""A JSON index that lists files with their checksums, and has a checksum of its own."""
+"""What all manifests share. A manifest is a JSON file that lists a result's other files with their
+checksums. It is *sealed* with a checksum of its own content, so that an edit shows."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from calib.base.errors import DamagedDataError
+from calib.base.errors import CalibError, DamagedDataError
 from calib.files.documents import read_json
 from calib.files.fingerprints import checksum, fingerprint
 
@@ -14,26 +16,21 @@ SEAL = "checksum"
 M = TypeVar("M", bound=BaseModel)
 
 
-def sealed(index: Mapping[str, Any]) -> dict[str, Any]:
-    return {**index, SEAL: fingerprint({key: index[key] for key in index if key != SEAL})}
+class FileRecord(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
+    size: int
+    xxh3_128: str = ""
 
-def read_sealed(path: Path, fix: str) -> dict[str, Any]:
-    index = read_json(path)
-    if index.get(SEAL) != sealed(index)[SEAL]:
-        raise DamagedDataError(
-            f"{path} does not match its own checksum: it was edited or damaged. {fix}"
-        )
-    return index
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(size=path.stat().st_size, xxh3_128=checksum(path))
 
-
-def validated(shape: type[M], index: Mapping[str, Any], path: Path, fix: str) -> M:
-    try:
-        return shape.model_validate(index)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}. {fix}") from None
+    def damage(self, path: Path) -> str | None:
+        """How the file at `path` differs from what was written, if it does."""
+        if problem := size_problem(path, self.size):
+            return problem
+        return None if checksum(path) == self.xxh3_128 else f"{path} does not match its checksum."
 
 
 def size_problem(path: Path, size: int) -> str | None:
@@ -43,8 +40,38 @@ def size_problem(path: Path, size: int) -> str | None:
     return None if found == size else f"{path} has {found:,} bytes instead of {size:,}."
 
 
-def file_problem(path: Path, size: int, xxh3_128: str) -> str | None:
-    """How a listed file differs from what was written."""
-    if problem := size_problem(path, size):
-        return problem
-    return None if checksum(path) == xxh3_128 else f"{path} does not match its checksum."
+def write_sealed(path: Path, document: Mapping[str, Any], indent: int = 1) -> None:
+    # ASCII, so that readers need not know the encoding. No final newline, so that any cut shows.
+    path.write_text(json.dumps({**document, SEAL: _seal(document)}, indent=indent), "ascii")
+
+
+def read_sealed(path: Path, fix: str) -> dict[str, Any]:
+    """`fix` tells the user what to do about a damaged file."""
+    document = read_json(path)
+    if not is_sealed(document):
+        raise DamagedDataError(
+            f"{path} does not match its own checksum: it was edited or damaged. {fix}"
+        )
+    return document
+
+
+def is_sealed(document: Mapping[str, Any]) -> bool:
+    return document.get(SEAL) == _seal(document)
+
+
+def require_version(path: Path, found: object, known: int) -> None:
+    if found != known:
+        raise CalibError(f"{path} was written by a later calib (version {found}). Upgrade calib.")
+
+
+def validated(shape: type[M], document: Mapping[str, Any], path: Path, fix: str) -> M:
+    try:
+        return shape.model_validate(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise DamagedDataError(f"{path} has a bad '{key}': {problem['msg']}. {fix}") from None
+
+
+def _seal(document: Mapping[str, Any]) -> str:
+    return fingerprint({key: value for key, value in document.items() if key != SEAL})

@@ -1,4 +1,4 @@
-"""Room on the disk, checked before long work."""
+"""Checks that a disk has room for a result, before any long work starts."""
 
 import shutil
 from collections import defaultdict

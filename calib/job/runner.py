@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calib.base.notices import log, recording, warn
-from calib.base.paths import user_path
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.format import Place
 from calib.contracts.sample import COMPUTED
+from calib.files.publishing import output_folder
 from calib.job.figures import log_progress
 from calib.job.findings import Findings
 from calib.job.job import Job
@@ -70,9 +70,8 @@ def run(settings: Settings, tracker: Tracker | None = None) -> JobResult:
 
 def _writer(job: Job, runtime: Runtime) -> SetWriter:
     settings, digest = job.settings, job.content_hash(runtime)
-    folder = user_path(settings.output_dir or "outputs")
-    if not settings.output_dir or settings.sweep:
-        folder /= f"{settings.name}-{set_id(digest, settings.format['plugin'], settings.name)}"
+    key = set_id(digest, settings.format["plugin"], settings.name)
+    folder = output_folder(settings.output_dir, bool(settings.sweep), settings.name, key)
     place = Place(folder, settings.name, len(job.plan))
     return SetWriter(
         place,

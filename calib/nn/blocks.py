@@ -23,7 +23,7 @@ class BlockType:
 
     @property
     def bits_per_weight(self) -> float:
-        """Scales included, and padding not."""
+        """This counts the scales, but not any padding."""
         return 8 * self.block_bytes / self.block_size
 
     def padded(self, width: int) -> int:
@@ -63,6 +63,5 @@ def decode(packed: torch.Tensor, type: str, width: int | None = None) -> torch.T
         values *= scales[..., None]
         if offsets is not None:
             values += offsets[..., None]
-    return values.view(len(packed), packed.shape[1] // kind.block_bytes * kind.block_size)[
-        :, :width
-    ]
+    padded = packed.shape[1] // kind.block_bytes * kind.block_size
+    return values.view(len(packed), padded)[:, :width]

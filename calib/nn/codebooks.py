@@ -79,7 +79,7 @@ def _codebook(name: str, device: torch.device) -> torch.Tensor:
 
 @cache
 def _sign_tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Eight signs for each byte, and for each seven bits that an eighth makes even."""
+    """Two tables of eight signs: by a byte, and by seven bits whose parity is the eighth sign."""
     bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1
     signs = 1 - 2 * bits.float()
     return signs, torch.cat([signs[:128, :7], signs[:128].prod(1, keepdim=True)], 1)

@@ -16,16 +16,17 @@ import torch
 
 
 class Field(NamedTuple):
-    """Some bits of a run of integers. A byte holds those of integers that are `lane` apart."""
+    """Where a block keeps `bits` bits of each of a run of integers, from their `first_bit` up. The
+    bytes begin at `start`, and each holds the bits of integers that are `stride` apart."""
 
     start: int
     first_bit: int
     bits: int
-    lane: int
+    stride: int
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockLayout:
     levels: Sequence[int]
     code_fields: tuple[Field, ...]
     factors: tuple[int, ...] = (0,)
@@ -34,7 +35,7 @@ class Layout:
     group_size: int = 32
     multipliers: range = range(1, 2)
     multiplier_fields: tuple[Field, ...] = ()
-    """Of the scales' and then the offsets' multipliers. Q4_K and Q5_K have a way of their own."""
+    """Where the scales' multipliers lie, then the offsets'. Q4_K and Q5_K pack them otherwise."""
 
     @property
     def block_size(self) -> int:
@@ -48,50 +49,54 @@ class Layout:
 _IQ4 = gguf.quants.IQ4_NL.kvalues
 LAYOUTS = {
     # Not -128: llama.cpp's kernels negate codes.
-    "Q8_0": Layout(range(-127, 128), (Field(2, 0, 8, 32),)),
-    "Q4_0": Layout(range(-8, 8), (Field(2, 0, 4, 16),)),
-    "Q4_1": Layout(range(16), (Field(4, 0, 4, 16),), (0, 2)),
-    "Q5_0": Layout(range(-16, 16), (Field(6, 0, 4, 16), Field(2, 4, 1, 1))),
-    "Q5_1": Layout(range(32), (Field(8, 0, 4, 16), Field(4, 4, 1, 1)), (0, 2)),
-    "IQ4_NL": Layout(_IQ4, (Field(2, 0, 4, 16),)),
-    "IQ4_XS": Layout(
+    "Q8_0": BlockLayout(range(-127, 128), (Field(2, 0, 8, 32),)),
+    "Q4_0": BlockLayout(range(-8, 8), (Field(2, 0, 4, 16),)),
+    "Q4_1": BlockLayout(range(16), (Field(4, 0, 4, 16),), (0, 2)),
+    "Q5_0": BlockLayout(range(-16, 16), (Field(6, 0, 4, 16), Field(2, 4, 1, 1))),
+    "Q5_1": BlockLayout(range(32), (Field(8, 0, 4, 16), Field(4, 4, 1, 1)), (0, 2)),
+    "IQ4_NL": BlockLayout(_IQ4, (Field(2, 0, 4, 16),)),
+    "IQ4_XS": BlockLayout(
         _IQ4, (Field(8, 0, 4, 16),), (0,),
         8, 32, range(-32, 32), (Field(4, 0, 4, 1), Field(2, 4, 2, 1)),
     ),
-    "Q2_K": Layout(
+    "Q2_K": BlockLayout(
         range(4), (Field(16, 0, 2, 32),), (80, 82),
         16, 16, range(16), (Field(0, 0, 4, 16),),
     ),
-    "Q3_K": Layout(
+    "Q3_K": BlockLayout(
         range(-4, 4), (Field(32, 0, 2, 32), Field(0, 2, 1, 32)), (108,),
         16, 16, range(-32, 32), (Field(96, 0, 4, 8), Field(104, 4, 2, 4)),
     ),
-    "Q4_K": Layout(range(16), (Field(16, 0, 4, 32),), (0, 2), 8, 32, range(64)),
-    "Q5_K": Layout(range(32), (Field(48, 0, 4, 32), Field(16, 4, 1, 32)), (0, 2), 8, 32, range(64)),
-    "Q6_K": Layout(
+    "Q4_K": BlockLayout(range(16), (Field(16, 0, 4, 32),), (0, 2), 8, 32, range(64)),
+    "Q5_K": BlockLayout(
+        range(32), (Field(48, 0, 4, 32), Field(16, 4, 1, 32)), (0, 2), 8, 32, range(64)
+    ),
+    "Q6_K": BlockLayout(
         range(-32, 32), (Field(0, 0, 4, 64), Field(128, 4, 2, 32)), (208,),
         16, 16, range(-128, 128), (Field(192, 0, 8, 16),),
     ),
     # calib's own, for fewer bits than ggml's simple types have and for narrower blocks than its
     # K-quants. Their levels are those of least error for a normal distribution (Max, 1960).
-    "N1": Layout((-1, 1), (Field(2, 0, 1, 8),), group_size=64),
-    "N2": Layout((-10, -3, 3, 10), (Field(2, 0, 2, 16),), group_size=64),
-    "N3": Layout(
+    "N1": BlockLayout((-1, 1), (Field(2, 0, 1, 8),), group_size=64),
+    "N2": BlockLayout((-10, -3, 3, 10), (Field(2, 0, 2, 16),), group_size=64),
+    "N3": BlockLayout(
         (-26, -16, -9, -3, 3, 9, 16, 26), (Field(2, 0, 2, 16), Field(18, 2, 1, 8)), group_size=64
     ),
 }  # fmt: skip
 
 
-def read_levels(blocks: torch.Tensor, layout: Layout) -> torch.Tensor:
+def read_levels(blocks: torch.Tensor, layout: BlockLayout) -> torch.Tensor:
     """int8 [blocks, weights in a block]."""
     return _read_numbers(blocks, layout.code_fields, layout.block_size, layout.levels)
 
 
-def write_levels(blocks: torch.Tensor, layout: Layout, levels: torch.Tensor) -> None:
+def write_levels(blocks: torch.Tensor, layout: BlockLayout, levels: torch.Tensor) -> None:
     _write_numbers(blocks, layout.code_fields, levels.reshape(len(blocks), -1), layout.levels)
 
 
-def read_scales(blocks: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor | None]:
+def read_scales(
+    blocks: torch.Tensor, layout: BlockLayout
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Each group's scale and offset, as float32 [blocks, groups]."""
     factors = [read_half(blocks, start) for start in layout.factors]
     if layout.groups == 1:
@@ -110,7 +115,7 @@ def write_half(blocks: torch.Tensor, start: int, values: torch.Tensor) -> None:
     blocks.view(torch.float16)[:, start // 2] = values.flatten()
 
 
-def write_multipliers(blocks: torch.Tensor, layout: Layout, multipliers: torch.Tensor) -> None:
+def write_multipliers(blocks: torch.Tensor, layout: BlockLayout, multipliers: torch.Tensor) -> None:
     """[blocks, groups] for the scales, followed by as many for any offsets."""
     if layout.multiplier_fields:
         _write_numbers(blocks, layout.multiplier_fields, multipliers, layout.multipliers)
@@ -120,7 +125,7 @@ def write_multipliers(blocks: torch.Tensor, layout: Layout, multipliers: torch.T
     blocks[:, 12:16] = last[:, 0] & 15 | last[:, 1] << 4
 
 
-def _read_multipliers(blocks: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _read_multipliers(blocks: torch.Tensor, layout: BlockLayout) -> torch.Tensor:
     count = layout.groups * len(layout.factors)
     if layout.multiplier_fields:
         return _read_numbers(blocks, layout.multiplier_fields, count, layout.multipliers)
@@ -129,20 +134,23 @@ def _read_multipliers(blocks: torch.Tensor, layout: Layout) -> torch.Tensor:
     return torch.cat([first & 63, nibbles.view(-1, 2, 4) | first >> 6 << 4], 2).flatten(1)
 
 
-def split_bytes(data: torch.Tensor, bits: int, lane: int = 1) -> torch.Tensor:
-    """[blocks, bytes] as integers of `bits` bits: the lowest of `lane` bytes, then the next."""
+def split_bytes(data: torch.Tensor, bits: int, stride: int = 1) -> torch.Tensor:
+    """Unpack [blocks, bytes] into integers of `bits` bits. For each run of `stride` bytes, the
+    lowest bits of every byte come first, then the next lowest."""
     data = data.contiguous()  # Whole-tensor operations on bytes are far quicker than broadcasts.
     parts = [data >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack([part.view(-1, lane) for part in parts], 1).view(len(data), -1)
+    return torch.stack([part.view(-1, stride) for part in parts], 1).view(len(data), -1)
 
 
 def _read_numbers(
     blocks: torch.Tensor, fields: Sequence[Field], count: int, meanings: Sequence[int]
 ) -> torch.Tensor:
-    if fields[0].bits == 8:  # Whole bytes are signed. Fewer bits count up from the lowest meaning.
+    if fields[0].bits == 8:  # Whole bytes are signed, and narrower codes index `meanings`.
         return blocks[:, fields[0].start : fields[0].start + count].view(torch.int8)
     codes, *higher = (
-        split_bytes(blocks[:, field.start :][:, : count * field.bits // 8], field.bits, field.lane)
+        split_bytes(
+            blocks[:, field.start :][:, : count * field.bits // 8], field.bits, field.stride
+        )
         for field in fields
     )
     for field, bits in zip(fields[1:], higher, strict=True):
@@ -163,7 +171,7 @@ def _write_numbers(
         codes = codes - meanings.start
     for field in fields:
         bits = codes.view(torch.uint8) >> field.first_bit & (2**field.bits - 1)
-        merged, *higher = bits.view(len(blocks), -1, 8 // field.bits, field.lane).unbind(2)
+        merged, *higher = bits.view(len(blocks), -1, 8 // field.bits, field.stride).unbind(2)
         for position, part in enumerate(higher, 1):
             merged = merged | part << position * field.bits
         blocks[:, field.start : field.start + merged[0].numel()] = merged.flatten(1)

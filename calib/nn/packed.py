@@ -12,7 +12,7 @@ from calib.nn.layouts import LAYOUTS, read_levels, read_scales
 
 _EXPANDED_AT_ONCE = 2**20  # weights: few enough to stay in the CPU's cache until they are used
 _KERNELS = {
-    # For torch's tables of quantized embeddings: their name, and the type of a row's two numbers.
+    # torch's kernels for quantized embeddings: the name of each, and its scale's and offset's type.
     "Q4_0": ("4bit", torch.float16),
     "Q4_1": ("4bit", torch.float16),
     "Q8_0": ("byte", torch.float32),
@@ -44,17 +44,17 @@ class PackedLinear(torch.nn.Module):
         self.fast = fast
         table = _as_embedding_table(blocks, type) if fast else None
         self.is_table = table is not None
-        # Left out of the state, since a table is not what a file holds.
+        # The blocks stay out of the state dict, since the kernel's layout is not the stored one.
         self.register_buffer("blocks", blocks if table is None else table, persistent=False)
         self.register_buffer("bias", None if bias is None else bias.detach())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.reshape(-1, self.in_features).contiguous()
+        tokens = x.reshape(-1, self.in_features).contiguous()
         pieces, step = [], max(_EXPANDED_AT_ONCE // self.in_features, 64)
         for start in range(0, self.out_features, step):
             bias = None if self.bias is None else self.bias[start : start + step].to(x.dtype)
             weight = self._expand(self.blocks[start : start + step]).to(x.dtype)
-            pieces.append(self._product(rows, weight, bias))
+            pieces.append(self._product(tokens, weight, bias))
             del weight  # The next piece then takes the same memory, which is in the cache.
         return torch.cat(pieces, 1).view(*x.shape[:-1], self.out_features)
 
@@ -66,14 +66,14 @@ class PackedLinear(torch.nn.Module):
         return f"{self.in_features}, {self.out_features}, {self.block_type}"
 
     def _product(
-        self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+        self, tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         # In bfloat16 torch already calls oneDNN. Called directly, it gives no gradients.
-        if not self.fast or rows.dtype != torch.float32 or rows.requires_grad:
-            return functional.linear(rows, weight, bias)
+        if not self.fast or tokens.dtype != torch.float32 or tokens.requires_grad:
+            return functional.linear(tokens, weight, bias)
         # oneDNN lays out its second operand anew at each call, so that is the smaller one.
-        is_few = len(rows) < len(weight)
-        product = times_transposed(weight, rows).T if is_few else times_transposed(rows, weight)
+        is_few = len(tokens) < len(weight)
+        product = times_transposed(weight, tokens).T if is_few else times_transposed(tokens, weight)
         return product if bias is None else product.add_(bias)
 
     def _expand(self, blocks: torch.Tensor) -> torch.Tensor:
@@ -98,7 +98,7 @@ class PackedTable(torch.nn.Module):
         _require_shape(blocks, type, width)
         self.block_type, self.num_embeddings, self.embedding_dim = type, len(blocks), width
         self.register_buffer("blocks", blocks, persistent=False)
-        # It follows `to(dtype)`, as a weight would.
+        # This empty buffer follows `to(dtype)` as a weight would, and gives the output's dtype.
         self.register_buffer("_like", blocks.new_empty(0, dtype=dtype), persistent=False)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -124,7 +124,7 @@ def _kernel(type: str) -> torch._ops.OpOverloadPacket:
 
 @cache
 def _has_kernel(type: str) -> bool:
-    """Whether it exists and is exact here. It is not part of torch's stable interface."""
+    """Whether the kernel exists and is exact here. torch does not promise either."""
     blocks = torch.arange(block_type(type).block_bytes, dtype=torch.uint8, device="cpu")[None] * 7
     try:
         return torch.equal(_kernel(type)(_table(blocks, type)[0]), decode(blocks, type))

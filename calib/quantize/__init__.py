@@ -1,1 +1,5 @@
-"""Makes models smaller. `language` does it for a language model, through llama.cpp."""
+"""Makes policies smaller, by one of two routes.
+
+`policy` rounds a whole policy on a set of observations. `language` makes a GGUF file of the
+language model from a set of embeddings. Both use `ggml` and the other modules of this package.
+"""

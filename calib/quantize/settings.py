@@ -1,6 +1,7 @@
 """The keys of `calib quantize`."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,9 +15,11 @@ from pydantic import (
 )
 
 from calib.base.errors import CalibError
+from calib.base.paths import user_path
 from calib.base.runtime import DType
 from calib.contracts.sample import Attention
 from calib.contracts.tensor_index import Part as PolicyPart
+from calib.files.cache import cache_folder
 from calib.job.command import CommandSettings
 from calib.job.settings import DatasetPart
 
@@ -86,8 +89,16 @@ class QuantizeSettings(CommandSettings):
         return value
 
     @property
+    def cache(self) -> Path:
+        return user_path(self.cache_dir or cache_folder() / "quantize")
+
+    @property
     def report_dtype(self) -> DType:
         return "float32" if self.dtype == "auto" else self.dtype
+
+    @property
+    def builds_holdout(self) -> bool:
+        return bool(self.datasets and self.holdout_frames and not self.holdout)
 
     @property
     def uses_imatrix(self) -> bool:
@@ -98,7 +109,7 @@ class QuantizeSettings(CommandSettings):
         return [key for key in _IN_PLACE_OF_TYPE if getattr(self, key) is not None]
 
     def label_for_policy(self) -> str:
-        """What is asked for, in a word."""
+        """The type or the budget in one word, for the result's name."""
         if not self.in_place_of_type:
             return str(self.type)
         size = self.size and f"{self.size / 1e6:g}MB"
@@ -118,26 +129,25 @@ class QuantizeSettings(CommandSettings):
             raise CalibError("A whole policy needs a type, such as type=Q4_0. BF16 rounds nothing.")
         if in_sweep:  # A key that does nothing in this job may be meant for another.
             return
-        builds_holdout = self.datasets and self.holdout_frames and not self.holdout
         if self.method in ("plain", "imatrix"):
             self._refuse(f"with method={self.method}", "damping")
-        if self.holdout_frames and not builds_holdout and (self.holdout or self.set):
+        if self.holdout_frames and not self.builds_holdout and (self.holdout or self.set):
             self._refuse("with holdout=" if self.holdout else "without a dataset", "holdout_frames")
-        if self.set and not builds_holdout:
+        if self.set and not self.builds_holdout:
             self._refuse("with set=, unless a holdout is built from it", "dataset", "sampler")
         if self.set:
             self._refuse("with set=, which holds the frames", "sampler.frames")
-        if builds_holdout and (self.set or self.sampler.get("part") != "calibration"):
+        if self.builds_holdout and (self.set or self.sampler.get("part") != "calibration"):
             self._refuse("unless holdout_frames=0, as the holdout takes one part", "sampler.part")
 
     def for_embeddings(self, in_sweep: bool) -> Self:
-        """With that route's default method. Refuses the keys that it would ignore."""
+        """Refuse the keys that a set of embeddings would ignore, and settle its default method."""
         others = [f"target={name}" for name in self.target if name != "llama_cpp"]
         others += ["method=action"] if self.method == "action" else []
         if key := next(iter(others), self._first_given(*_FOR_POLICIES)):
             raise CalibError(
                 f"{key} is for a whole policy, and {self.set} holds only its language model's "
-                "rows. Leave it out, or give model.checkpoint= and dataset.path= in place of set=."
+                "input. Leave it out, or give model.checkpoint= and dataset.path= instead of set=."
             )
         if not in_sweep:
             if self.type in (None, EXPORT):
@@ -154,7 +164,7 @@ class QuantizeSettings(CommandSettings):
             raise CalibError(f"{key} has no effect {why}. Leave it out.")
 
     def _first_given(self, *keys: str) -> str | None:
-        """Of these keys, or of those in these groups."""
+        """The first of these keys, or of the keys in these groups, that the user gave."""
         defaults = type(self)()
         changed = [
             key

@@ -10,7 +10,8 @@ from calib.policy.model import PolicyModel
 
 
 class Target(Plugin, ABC):
-    """It is asked before any rounding, so that it later holds the very codes that were measured."""
+    """A target limits the types before any rounding, so its files hold the codes that the report
+    measured."""
 
     takes_own_types: ClassVar[bool] = False
     """Whether it can write calib's own types, which are none of ggml's."""
@@ -22,7 +23,7 @@ class Target(Plugin, ABC):
     def can_run(
         self, model: PolicyModel, name: str, shape: tuple[int, ...], kind: BlockType
     ) -> bool:
-        """Whether a matrix may have this type. Rows that are no whole blocks would be padded.
+        """Whether a matrix may have this type, with its rows padded to whole blocks if need be.
 
         The token table is not asked about: a target that cannot take its type expands it.
         """

@@ -10,7 +10,6 @@ from calib.contracts.format import Format, Place
 from calib.contracts.sample import Attention
 from calib.files.sealed import size_problem
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.draft import drafts
 from calib.sets.metadata import (
     FRAMES,
     REPORT,
@@ -19,6 +18,7 @@ from calib.sets.metadata import (
     parse_metadata,
     read_metadata,
 )
+from calib.sets.writer import drafts
 
 
 class NotASetError(CalibError):

@@ -1,6 +1,5 @@
 """`<name>.json`: the original script's keys, then provenance and checksums."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from calib.base import limits
-from calib.base.errors import CalibError
 from calib.contracts.sample import Content
 from calib.files.documents import read_text
 from calib.files.fingerprints import fingerprint
-from calib.files.sealed import read_sealed, sealed, validated
+from calib.files.sealed import FileRecord, read_sealed, require_version, validated
 
 SCHEMA = 1
 FRAMES = "_frames.parquet"
@@ -132,11 +130,6 @@ class SetRecord(_Record):
     storage: Any
 
 
-class FileRecord(_Record):
-    size: int
-    xxh3_128: str = ""
-
-
 class Metadata(_Record):
     """A set from the original script has no id, no provenance and no checksums."""
 
@@ -188,16 +181,10 @@ def set_id(content_hash: str, format_name: str, name: str) -> str:
     return fingerprint(content_hash, format_name, name)[:12]
 
 
-def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:
-    # ASCII, so that readers need not know the encoding. No final newline, so that any cut shows.
-    path.write_text(json.dumps(sealed(metadata), indent=2), encoding="ascii")
-
-
 def read_metadata(path: Path) -> Metadata:
     metadata = read_sealed(path, RESTORE)
     schema = metadata["set"].get("schema") if isinstance(metadata.get("set"), dict) else None
-    if schema != SCHEMA:
-        raise CalibError(f"{path} was written by a later calib (schema {schema}). Upgrade calib.")
+    require_version(path, schema, SCHEMA)
     return parse_metadata(metadata, path)
 
 

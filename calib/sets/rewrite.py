@@ -30,17 +30,17 @@ def convert(
 
 
 def require_sources_intact(sources: Sequence[CalibrationSet]) -> None:
-    """New checksums must not vouch for damaged data."""
+    """Checked first, since the new set's checksums would otherwise vouch for damaged data."""
     for source in sources:
-        if source.metadata_path:
-            require_intact(source.metadata_path)
+        require_intact(source.metadata_path)
 
 
 def origin_of(source: CalibrationSet) -> Origin:
     record, made = source.record, source.record.provenance
     if source.metadata_path is None:
         made = Provenance(recipe=source.fingerprint())
-    elif source.attention and source.recorded_blocks() is None:  # The samples gain that pattern.
+    elif source.attention and source.recorded_blocks() is None:
+        # The attention pattern that the user named is written into the new samples.
         made = made.model_copy(update={"recipe": fingerprint(made.recipe, source.attention)})
     return Origin(record.hidden_dim, record.dataset, record.model, made, record.num_episodes)
 
@@ -56,8 +56,8 @@ def rewrite(
 ) -> CalibrationSet:
     if any((s.path.resolve(), s.name) == (place.folder.resolve(), place.name) for s in sources):
         raise CalibError(f"{place.folder} holds the set that is being read. Choose another folder.")
-    recipe, content = origin.provenance.recipe, sources[0].content
-    writer = SetWriter(place, {"plugin": format_name}, content, recipe, overwrite=overwrite)
+    samples_hash, content = origin.provenance.recipe, sources[0].content
+    writer = SetWriter(place, {"plugin": format_name}, content, samples_hash, overwrite=overwrite)
     with writer.opened():
         if writer.is_up_to_date():
             log.info("%s is up to date.", writer.path)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from calib.base.errors import DamagedDataError
-from calib.files.sealed import file_problem
 from calib.sets.metadata import RESTORE, read_metadata
 
 
@@ -13,10 +12,11 @@ def find_damage(metadata_path: Path) -> list[str]:
         files = read_metadata(metadata_path).files
     except DamagedDataError as error:
         return [str(error)]
-    found = (file_problem(metadata_path.with_name(n), f.size, f.xxh3_128) for n, f in files.items())
+    found = (file.damage(metadata_path.with_name(name)) for name, file in files.items())
     return list(filter(None, found))
 
 
-def require_intact(metadata_path: Path) -> None:
-    if problems := find_damage(metadata_path):
+def require_intact(metadata_path: Path | None) -> None:
+    """A set from the original script has no metadata of calib's, and so nothing to check."""
+    if metadata_path and (problems := find_damage(metadata_path)):
         raise DamagedDataError("\n".join([*problems, RESTORE]))

@@ -1,5 +1,6 @@
 """Writes a set so that it has its final names only when it is complete."""
 
+import glob
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,14 +16,15 @@ from calib.base.errors import CalibError
 from calib.contracts.checks import require_sound
 from calib.contracts.format import Format, Place
 from calib.contracts.sample import Content, Sample
-from calib.files.fingerprints import checksum, fingerprint
-from calib.files.publishing import holding, publish, publishing_in, require_free
+from calib.files.drafts import Draft
+from calib.files.fingerprints import fingerprint
+from calib.files.publishing import holding, keep_edited, publish, publishing_in, require_free
+from calib.files.sealed import FileRecord, write_sealed
 from calib.files.space import require_space
-from calib.sets.draft import Draft, drafts
 from calib.sets.metadata import (
     FRAMES,
+    REPORT,
     SCHEMA,
-    FileRecord,
     Lengths,
     Metadata,
     Origin,
@@ -30,7 +32,6 @@ from calib.sets.metadata import (
     metadata_files,
     read_metadata,
     set_id,
-    write_metadata,
 )
 from calib.sets.verify import find_damage
 
@@ -44,17 +45,17 @@ class SetWriter:
         place: Place,
         format_config: Mapping[str, Any],
         content: Content,
-        recipe: str,
+        samples_hash: str,
         *,
         overwrite: bool = False,
         conditions: Any = None,
     ) -> None:
-        """`recipe` hashes what determines the samples; a resumed run also shares `conditions`."""
+        """A draft is resumed only by a run with the same `samples_hash` and `conditions`."""
         self.place, self.content, self.overwrite = place, content, overwrite
         self.format_name: str = format_config["plugin"]
         self.format: Format = registry.build("format", format_config)
         self.format.require_fit(self.format_name, content)
-        self.id = set_id(recipe, self.format_name, place.name)
+        self.id = set_id(samples_hash, self.format_name, place.name)
         self.path = place.file(".json")
         folder = place.folder / f".{place.name}.{self.id}.partial"
         self._staged = Place(folder, place.name, place.count)
@@ -76,13 +77,13 @@ class SetWriter:
         """Refuse to replace anything but an earlier, damaged copy of this same set."""
         existing = self.existing()
         is_same = existing is not None and existing.set.id == self.id
-        # If the metadata is what is damaged, a folder that calib named after the id still tells.
+        # If the metadata itself is damaged, the id in the folder's name still identifies the set.
         has_own_folder = existing is None and self.place.folder.name.endswith(f"-{self.id}")
         if self.overwrite or has_own_folder:
             return
         wanted = {self.path.name, *self.format.claims(self.place.name), *names}
         own = {self.path.name, *existing.files} if existing and is_same else set()
-        require_free(self.place.folder, wanted - own, "overwrite=true")
+        require_free(self.place.folder, wanted - own)
 
     def require_space(self, size: float) -> None:
         remaining = size * (1 - self.draft.done / self.place.count)
@@ -93,18 +94,13 @@ class SetWriter:
     def opened(self) -> Iterator[None]:
         """Hold the output against other runs. A failure with nothing to resume leaves no trace."""
         lock, waiting = f".{self.place.name}.lock", "Waiting for another run that writes this set."
-        with holding(self.place.folder, lock, waiting):
-            try:
-                self.draft.reopen()
-                if self.draft.is_sealed and self._draft_is_damaged():
-                    self.draft.discard()
-                    self.draft.reopen()
-                if self.draft.is_sealed:
+        with holding(self.place.folder, lock, waiting), self.draft:
+            if self.draft.sealed:  # An earlier run finished the files, and did not publish them.
+                if not self._draft_is_damaged():
                     self._publish()
-                yield
-            finally:
-                if not self.draft.entries:
-                    self.draft.discard()
+                self.draft.discard()
+                self.draft.reopen()
+            yield
 
     def append(
         self,
@@ -112,12 +108,12 @@ class SetWriter:
         note: Mapping[str, Any] | None = None,
         origin: Callable[[int], str] = "sample {}".format,
     ) -> None:
-        """The one way into any format. `origin` names a sample by its number, for an error."""
+        """Check a slice and commit it. `origin` names a sample by its number, for an error."""
         start = self.draft.done
         for index, sample in enumerate(samples, start):
             require_sound(sample, origin(index))
         grown = list(self.format.append(self._staged, start, samples))
-        self.draft.commit(start + len(samples), grown, note or {})
+        self.draft.commit(start + len(samples), grown, note)
 
     def finish(self, frames: pa.Table, origin: Origin, attachments: Mapping[str, bytes]) -> None:
         if not self.draft.done == len(frames) == self.place.count:
@@ -127,13 +123,11 @@ class SetWriter:
         pq.write_table(frames, self._staged.file(FRAMES))
         for suffix, data in attachments.items():
             self._staged.file(suffix).write_bytes(data)
-        metadata.files = {
-            path.name: FileRecord(size=path.stat().st_size, xxh3_128=checksum(path))
-            for path in self.draft.visible_files()
-        }
+        visible = sorted(self.draft.folder.glob("[!.]*"))
+        metadata.files = {path.name: FileRecord.of(path) for path in visible}
         if self.path.name in metadata.files:
             raise CalibError(f"This format writes {self.path.name} itself. Choose another name.")
-        write_metadata(self._staged.file(".json"), metadata.as_dict())
+        write_sealed(self._staged.file(".json"), metadata.as_dict(), indent=2)
         self.draft.seal([*metadata.files, self.path.name])
         self._publish()
 
@@ -160,24 +154,31 @@ class SetWriter:
         )
 
     def _draft_is_damaged(self) -> bool:
-        """Of a sealed one. Once its files have begun to move, they are checked where they land."""
-        files = [self.draft.folder / name for name in self.draft.entries[-1]["sealed"]]
+        """Checks a sealed draft. Once its files begin to move, they are checked where they land."""
+        files = [self.draft.folder / name for name in self.draft.sealed]
         return all(map(Path.exists, files)) and bool(find_damage(files[-1]))
 
     def _publish(self) -> None:
         """Move the sealed files into place. The metadata goes last: it declares the set whole."""
-        names, folder = self.draft.entries[-1]["sealed"], self.place.folder
+        names, folder = self.draft.sealed, self.place.folder
         with publishing_in(folder):
             waiting = [name for name in names if (self.draft.folder / name).exists()]
             if waiting == names:
                 self.check_target(names)
-            else:  # Killed while moving. Another set may have come since.
-                require_free(folder, [] if self.overwrite else waiting, "overwrite=true")
+                self._keep_edited_report()
+            else:  # A run was killed while moving, and another set may have come since.
+                require_free(folder, [] if self.overwrite else waiting)
             publish(self.draft.folder, folder, names, self._replaced(names))
         self.draft.discard()
-        if self.content != "targets":  # Unfinished work under this name can no longer take it.
+        if self.content != "targets":  # The name is taken now, so other drafts of it are useless.
             for stale in drafts(self.place):
                 shutil.rmtree(stale, ignore_errors=True)
+
+    def _keep_edited_report(self) -> None:
+        existing, report = self.existing(), self.place.file(REPORT)
+        written = existing and existing.files.get(report.name)
+        if written and report.is_file() and written.damage(report):
+            keep_edited(report)
 
     def _replaced(self, names: Sequence[str]) -> list[str]:
         """The files to remove: all of any set that shares a file name with this one."""
@@ -187,3 +188,8 @@ class SetWriter:
                 theirs = [path.name, *read_metadata(path).files]
                 doomed += theirs if set(theirs) & set(names) else []
         return doomed
+
+
+def drafts(place: Place) -> list[Path]:
+    """The unfinished sets of this name. Each has its own folder, so none costs another its work."""
+    return list(place.folder.glob(f".{glob.escape(place.name)}.{'[0-9a-f]' * 12}.partial"))

@@ -6,9 +6,10 @@ import torch
 
 from calib.files.arrays import StoredArray
 from calib.files.compact import PackedArray
-from calib.nn.blocks import decode
+from calib.nn.blocks import KEPT, block_type, decode
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
+from calib.quantize.gguf_writer import GgufTensor
 
 _DECODED_AT_ONCE = 2**22  # weights. A large token table is gigabytes in float32.
 
@@ -20,7 +21,7 @@ class Weights:
         self._compact, self._original = compact.checkpoint, original.tensors
 
     def stored(self, name: str) -> StoredArray:
-        """The token table's tied twin is the table."""
+        """An output matrix that is tied to the token table gives the table."""
         name = self._original.stored_name(name)
         is_held = name in self.manifest.tensors
         return self._compact.tensor(name) if is_held else self._original.stored(name)
@@ -34,6 +35,16 @@ class Weights:
             values[start : start + len(rows)] = rows
             start += len(rows)
         return values
+
+    def for_gguf(self, name: str, type: str) -> GgufTensor:
+        """The tensor's own blocks if they are of this type, or else its values in a float type."""
+        stored = self.stored(name)
+        if isinstance(stored, PackedArray) and stored.kind == type:
+            rows, width = stored.shape
+            return GgufTensor(type, (rows, block_type(type).padded(width)), stored.blocks)
+        return GgufTensor(
+            type, stored.shape, lambda: self.values(name, KEPT[type]).view(torch.uint8).numpy()
+        )
 
 
 def decoded_rows(stored: PackedArray) -> Iterator[torch.Tensor]:

@@ -26,7 +26,7 @@ from calib.policy.recognition import open_model
 from calib.quantize.ggml import library
 from calib.quantize.policy import pipeline, sensitivity
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.streams import Stream
+from calib.quantize.streams import Stream
 from tests.compact.test_command import weights
 from tests.support.devices import PretendMps
 from tests.support.running import run
@@ -144,7 +144,7 @@ def test_a_full_device_names_keys_that_help(job, monkeypatch):
     enter = Stream.enter
 
     def entering(stream, *arguments):
-        if len(stream._frames.spans[0]) > 2:
+        if len(stream._batches.spans[0]) > 2:
             raise RuntimeError("MPS backend out of memory (MPS allocated: 8.00 GiB)")
         enter(stream, *arguments)
 

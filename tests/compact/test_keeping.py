@@ -42,7 +42,7 @@ def put(name, text="mine"):
 
 def test_a_target_takes_no_folder_of_the_users_and_spares_their_files_in_its_own(again):
     mine = put("out/checkpoint/my_finetune.pt")
-    with pytest.raises(CalibError, match=r"checkpoint exists .* overwrite=true"):
+    with pytest.raises(CalibError, match=r"already holds checkpoint, .* overwrite=true"):
         again(target="checkpoint")
     rival = put("out/checkpoint/adapter_model.safetensors")
     with pytest.raises(CalibError, match=r"holds adapter_model\.safetensors, which calib did not"):
@@ -77,6 +77,13 @@ def test_an_edited_recipe_or_report_is_never_lost(again, made):
     kept = sorted(Path("out").glob("*.edited-*.json"))
     assert json.loads(kept[0].read_text())["bytes"] == 1 and kept[1].read_text() == edited
     assert recipe.read_text() == made.files["recipe"].read_text()
+
+
+def test_an_edited_file_of_the_policy_is_kept_beside_the_one_that_replaces_it(again, made):
+    config = put("out/policy/config.json", "{}")
+    assert calib.load_policy(again().policy).cameras
+    assert config.read_text() == (made.policy / "config.json").read_text()
+    assert [path.read_text() for path in config.parent.glob("config.edited-*.json")] == ["{}"]
 
 
 @pytest.mark.parametrize("name", ["policy/notes.txt", "q_quality.html", "q_recipe.json"])
@@ -145,7 +152,7 @@ def test_a_changed_weight_anywhere_in_a_large_checkpoint_is_noticed(checkpoint, 
 def test_damaged_or_empty_files_in_the_cache_are_made_again(job):
     keys = [*job, "method=action", "holdout_frames=0", "cache_dir=k", "parts=[connector]"]
     expected = weights(calib.quantize_policy(*keys, "batch_size=2", "output_dir=a"))
-    first, second = sorted(Path().glob("k/sensitivity-*/*.safetensors"))
+    first, second, *_ = sorted(Path().glob("k/sensitivity-*/*.safetensors"))
     data = first.read_bytes()
     first.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     second.write_bytes(b"")

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import calib
 from calib import CalibError
 from calib.contracts.sample import Segment
-from calib.quantize.language.inputs import open_language_model
 from calib.quantize.language.pipeline import quantize
+from calib.quantize.language.plan import open_language_model
 from calib.quantize.settings import QuantizeSettings
 from tests.conformance.reference import MODELS, read, writable_copy
 from tests.support import datasets

@@ -46,6 +46,16 @@ def test_a_file_that_calib_did_not_write_is_kept(evaluate, name):
     assert [path.read_text() for path in Path("out").iterdir()] == ["my notes"]
 
 
+@pytest.mark.parametrize("suffix", [".json", ".html"])
+def test_a_rerun_keeps_a_file_that_was_edited(evaluate, suffix):
+    evaluate()
+    path = Path("out/a_evaluation").with_suffix(suffix)
+    path.write_text(edited := path.read_text().replace("a", "A", 1))
+    evaluate()
+    evaluate()
+    assert [kept.read_text() for kept in Path("out").glob("*.edited-*")] == [edited]
+
+
 def test_a_run_sees_what_another_wrote_while_it_waited(evaluate, monkeypatch):
     is_held, is_waiting = threading.Event(), threading.Event()
     monkeypatch.setattr("calib.files.publishing.log", Mock(info=lambda _: is_waiting.set()))

@@ -11,7 +11,7 @@ import pytest
 
 import calib
 from calib import CalibError
-from calib.sets.draft import Draft
+from calib.files.drafts import Draft
 from tests.support import datasets
 from tests.support.running import command, contents, run, succeed
 from tests.support.stopping import stop

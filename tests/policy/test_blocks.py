@@ -8,16 +8,18 @@ import torch
 
 import calib
 from calib.base.runtime import Runtime
+from calib.contracts.tensor_index import PARTS
 from calib.files.compact import MANIFEST, read_manifest
 from calib.nn.blocks import TYPES
 from calib.policy.recognition import open_model
 from calib.policy.weights import load, streamed
+from calib.quantize.batches import Frames
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.frames import Frames
-from calib.quantize.policy.recipe import Choices, matrices
+from calib.quantize.policy.recipe import Matrices, matrix_blocks
+from calib.quantize.policy.rounding import scratch_bytes
 from calib.quantize.policy.sensitivity import _projection, measure_sensitivity
-from calib.quantize.policy.stacks import find_stacks
-from calib.quantize.policy.streams import Stream
+from calib.quantize.stacks import find_stacks
+from calib.quantize.streams import Stream
 from calib.quantize.target import Target
 from tests.support.observations import outputs as outputs_of
 from tests.support.running import python
@@ -44,8 +46,8 @@ def test_each_block_is_called_as_in_a_whole_pass(family, calibration, tmp_path):
     expected = {block: [] for block in whole.blocks}
     for block, outputs in expected.items():
         whole.get_submodule(block).register_forward_hook(lambda _, __, y, to=outputs: to.append(y))
-    for batch in frames.batches():
-        outputs_of(whole, batch)
+    for span in frames.spans:
+        outputs_of(whole, [frames.inputs(index) for index in span])
     stream, stacks = (
         Stream(network, frames, tmp_path / "rows"),
         find_stacks(network, frames.inputs(0)),
@@ -69,22 +71,51 @@ def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(
 ):
     model, frames = calibration(family)
     network = load(model.network("calibrate"), Runtime(), fast=False)
-    names = list(matrices(network, ["vision", "connector", "language", "head"]))
+    names = list(matrix_blocks(network, ["vision", "connector", "language", "head"]))
     found = measure_sensitivity(model, frames, names, Runtime(), 3, tmp_path)
     outputs = {name: [] for name in names}
     for name, seen in outputs.items():
         layer = network.get_submodule(name.removesuffix(".weight"))
         layer.register_forward_hook(lambda _, __, y, to=seen: to.append(y) or y.retain_grad())
-    batch = next(frames.batches())
+    batch = [frames.inputs(index) for index in frames.spans[0]]
     _projection(network.float().requires_grad_(), batch, np.random.default_rng([3, 0])).backward()
     for name, seen in outputs.items():
         rows = [
             (torch.zeros_like(y) if y.grad is None else y.grad).square().sum(-1).flatten()
             for y in seen
         ]
-        effects = found.row_effects(name)[0]
+        effects = found.token_effects(name)[0]
         torch.testing.assert_close(effects, torch.cat(rows), rtol=1e-3, atol=1e-10)
         assert effects.any(), name
+
+
+@torch.no_grad()
+def test_the_estimate_of_scratch_space_counts_the_kv_cache(calibration, tmp_path):
+    model, frames = calibration("smolvla")
+    network = streamed(model.network("calibrate"), Runtime())
+    stacks = find_stacks(network, frames.inputs(0))
+    stream = Stream(network, frames, tmp_path / "stream")
+    for stack in stacks:
+        stream.enter(stack)
+        for block in stack.blocks:
+            stream.advance(block)
+    sizes = {path.name: path.stat().st_size for path in (tmp_path / "stream").iterdir()}
+    cache = sum(size for name, size in sizes.items() if "text_model" in name and ".rest." in name)
+    (language,) = (stack for stack in stacks if "text_model" in stack.blocks[0])
+    hidden = 4 * model.width * frames.tokens[0]
+    assert len(frames) * (language.nbytes - hidden) == pytest.approx(cache, rel=0.2)
+    estimate = scratch_bytes(stacks, Matrices(model, model.network(), PARTS, {}), frames, 1)
+    assert 0.5 * sum(sizes.values()) < estimate < sum(sizes.values())
+
+
+def test_a_matrix_that_prefill_calls_apart_is_listed_under_its_layer(tiny):
+    model = open_model({"plugin": "auto", "checkpoint": str(tiny("smolvla"))})
+    matrices = Matrices(model, model.network(), ["head"], {})
+    listed = matrices.listed(matrices.nearest_to("Q8_0", "Q8_0"))
+    layer = [item for item in listed if ".layers.1." in item["tensor"]]
+    assert [item["tensor"].split(".")[-2] for item in layer[:3]] == ["q_proj", "k_proj", "v_proj"]
+    assert len({item["block"] for item in layer}) == 1 and layer[0]["block"].endswith(".layers.1")
+    assert matrices.blocks[layer[1]["tensor"]].endswith(".k_proj")
 
 
 class Unpadded(Target):
@@ -99,10 +130,10 @@ def test_a_matrix_that_a_type_does_not_fit_is_padded_changed_or_kept_and_listed(
     model = open_model({"plugin": "auto", "checkpoint": str(tiny("smolvla"))})
     network, parts = model.network(), ["connector", "language", "head"]
     free, bound = (
-        Choices(model, network, parts, t).nearest_to("Q4_K", "Q8_0")
+        Matrices(model, network, parts, t).nearest_to("Q4_K", "Q8_0")
         for t in ({}, {"t": Unpadded(None)})
     )
-    named = {name.split("model.")[-1]: name for name in matrices(network, parts)}
+    named = {name.split("model.")[-1]: name for name in matrix_blocks(network, parts)}
     down, up = (named[f"layers.0.mlp.{name}_proj.weight"] for name in ("down", "up"))
     connector = named["connector.modality_projection.proj.weight"]
     assert (free.types[connector], connector in free.exceptions) == ("Q4_K", False)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import calib
-from calib.quantize.policy.quality import relative_error
+from calib.quantize.measures import relative_error
 from tests.support import datasets
 
 

@@ -86,8 +86,8 @@ def test_a_cost_is_what_noise_as_large_as_the_weights_adds_to_the_answer(tmp_pat
     found |= {"energies/matrix": x.square().sum(1), "energies/table": torch.ones(8)}
     save_file(found, file := tmp_path / "found.safetensors")
     tensors = SimpleNamespace(stored=index_safetensors(file).get)
-    choices = SimpleNamespace(matrices=["matrix"], table="table", tensors=tensors)
-    costs = unit_costs(choices, Sensitivity([file]), "plain", 0.02)
+    matrices = SimpleNamespace(names=["matrix"], table="table", tensors=tensors)
+    costs = unit_costs(matrices, Sensitivity([file]), "plain", 0.02)
     noise = torch.randn(20_000, 4, 32) * weight.square().mean(1, keepdim=True).sqrt()
     added = torch.einsum("fo,noi,fi->nf", gradient, noise, x).square().sum(1).mean()
     assert costs["matrix"] == pytest.approx(float(added), rel=0.03)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ import torch
 import calib
 from calib import CalibError
 from calib.base import registry
-from calib.quantize.drafts import drafting
-from calib.quantize.language import compensate
+from calib.files.drafts import Draft
+from calib.files.outputs import Outputs
 from calib.quantize.language.gguf_file import GgufFile, open_gguf
 from calib.quantize.language.llama_cpp import LlamaQuantize
 from tests.support.running import ROOT, python
@@ -49,6 +50,15 @@ def test_a_killed_run_continues_at_its_layer_and_leaves_nothing(
     assert not list(tmp_path.rglob(".*"))
 
 
+def after_a_layer(patch, fail):
+    def failing(draft, *given, commit=Draft.commit):
+        commit(draft, *given)
+        if draft.folder.name.endswith(".gguf.unfinished"):
+            fail()
+
+    patch.setattr(Draft, "commit", failing)
+
+
 @pytest.mark.parametrize(
     ("fail", "message"),
     [
@@ -61,9 +71,9 @@ def test_a_killed_run_continues_at_its_layer_and_leaves_nothing(
     ],
 )
 def test_a_full_memory_is_explained_and_the_run_continues(fail, message, make, monkeypatch):
-    options, mark_done = {"holdout": None, "feed": "original"}, compensate._mark_done
+    options = {"holdout": None, "feed": "original"}
     with monkeypatch.context() as patch, pytest.raises(CalibError, match=message):
-        patch.setattr(compensate, "_mark_done", lambda *given: (mark_done(*given), fail()))
+        after_a_layer(patch, fail)
         make(**options)
     continued, whole = (make(**options, **more).quality for more in ({}, {"output_dir": "whole"}))
     assert continued["xxh3_128"] == whole["xxh3_128"]
@@ -78,19 +88,13 @@ def zero_the_middle(path):
 @pytest.mark.parametrize("tensor", ["token_embd.weight", "blk.0.ffn_up.weight"])
 def test_a_damaged_draft_or_cache_is_made_again(tensor, make, monkeypatch, tmp_path):
     options = {"holdout": None, "name": "q", "cache_dir": "cache"}
-    whole, mark_done = make(**options).files["model"], compensate._mark_done
-
-    def stopping(*given):
-        mark_done(*given)
-        raise KeyboardInterrupt
-
+    whole = make(**options).files["model"]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(compensate, "_mark_done", stopping)
+        after_a_layer(patch, Mock(side_effect=KeyboardInterrupt))
         make(**options, output_dir="out")
-    (mark,) = tmp_path.glob("out/.*/*.0.done")
-    draft = open_gguf(mark.with_name(mark.name.removesuffix(".0.done")))
+    draft = open_gguf(whole).at(*tmp_path.glob("out/.*/q.gguf"))
     draft.overwrite(tensor, 0 * draft.blocks(tensor))
-    for path in tmp_path.glob("cache/*.gguf"):
+    for path in tmp_path.glob("cache/*/*.gguf"):
         zero_the_middle(path) if "blk" in tensor else path.write_bytes(b"")
     assert make(**options, output_dir="out").files["model"].read_bytes() == whole.read_bytes()
 
@@ -99,7 +103,7 @@ def test_a_file_that_is_the_users_or_was_changed_is_not_replaced(make, tmp_path)
     options = {"holdout": None, "method": "plain", "name": "q", "output_dir": "out"}
     (tmp_path / "out").mkdir()
     (page := tmp_path / "out/q_quality.html").write_text("mine")
-    with pytest.raises(CalibError, match=r"q_quality\.html exists"):
+    with pytest.raises(CalibError, match=r"already holds q_quality\.html"):
         make(**options)
     assert page.read_text() == "mine"
     model = make(**options, overwrite=True).files["model"]
@@ -118,20 +122,23 @@ def test_a_key_that_embeddings_have_no_use_for_is_refused(key, sets):
         calib.quantize_policy(key, **sets)
 
 
-def test_another_recipes_draft_is_not_taken_up(tmp_path):
-    with pytest.raises(KeyboardInterrupt), drafting(tmp_path / "file", "one") as draft:
-        draft.write_text("half")
+def test_the_draft_of_other_inputs_is_not_taken_up(tmp_path):
+    outputs = Outputs(tmp_path, "result", overwrite=False)
+    with pytest.raises(KeyboardInterrupt), outputs.drafting("file", "one") as draft:
+        (draft.folder / "file").write_text("half")
+        draft.commit(1, [draft.folder / "file"])
         raise KeyboardInterrupt
-    with drafting(tmp_path / "file", "two") as draft:
-        assert not list(draft.parent.iterdir())
-        draft.write_text("whole")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
+    with outputs.drafting("file", "two") as draft:
+        assert not list(draft.folder.iterdir())
+        (draft.folder / "file").write_text("whole")
+        outputs.publish(draft.folder / "file")
+    assert (tmp_path / "file").read_text() == "whole" and not list(tmp_path.glob(".*"))
 
 
 def test_each_device_has_its_own_cached_files(make, tmp_path):
     options = {"holdout": None, "method": "imatrix", "cache_dir": "cache"}
     recipes = {make(**options, device=device).quality["recipe"] for device in ("cpu", "cpu:0")}
-    steps = sorted(path.name.split("-")[0] for path in tmp_path.glob("cache/*.gguf"))
+    steps = sorted(path.name.split("-")[0] for path in tmp_path.glob("cache/*/*.gguf"))
     assert len(recipes) == 2 and steps == ["export", "imatrix", "imatrix", "stock", "stock"]
 
 

@@ -14,6 +14,7 @@ from calib import CalibError
 from calib.base import registry
 from calib.contracts.sample import attention_allowed, attention_blocks
 from calib.quantize.ggml import decode, round_matrix
+from calib.quantize.gguf_writer import GgufTensor
 from calib.quantize.language.export import export_gguf
 from calib.quantize.language.gguf_file import open_gguf
 from calib.quantize.language.imatrix import write_imatrix
@@ -130,7 +131,11 @@ def test_an_export_holds_the_very_codes_that_it_is_given(sets, llama_cpp, tmp_pa
     model = language_model(calib.load(sets["holdout"]))
     kinds = dict.fromkeys(matrix_names(2), "Q4_K") | {"embed_tokens.weight": "Q8_0"}
     packed = {name: (kind, round_matrix(model.tensor(name), kind)) for name, kind in kinds.items()}
-    export_gguf(model, tmp_path / "own.gguf", packed)
+    given = {
+        name: GgufTensor(kind, tuple(model.tensor(name).shape), blocks.numpy)
+        for name, (kind, blocks) in packed.items()
+    }
+    export_gguf(model, tmp_path / "own.gguf", given)
     read = open_gguf(tmp_path / "own.gguf").applied_to(model)
     for name, (kind, blocks) in packed.items():
         assert torch.equal(read.tensor(name), decode(blocks, kind))
@@ -220,7 +225,7 @@ def test_what_is_refused_before_any_work(make, sets, collect, tmp_path):
 def test_room_is_checked_first_and_the_estimate_is_a_close_lower_bound(make, monkeypatch, tmp_path):
     options = {"method": "plain", "holdout": None, "cache_dir": "cache", "output_dir": "out"}
     make(**options)
-    taken = sum(path.stat().st_size for path in tmp_path.glob("*/*.gguf"))
+    taken = sum(path.stat().st_size for path in tmp_path.rglob("*.gguf"))
     shutil.rmtree("cache")
     shutil.rmtree("out")
     usage = shutil.disk_usage(tmp_path)

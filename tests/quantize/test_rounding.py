@@ -97,7 +97,7 @@ def test_rounding_many_columns_at_once_costs_little(monkeypatch):
         return (unseen @ (decode(packed, "Q4_0", 600) - weight).T).norm()
 
     in_steps = error()
-    monkeypatch.setattr("calib.quantize.ggml.compensation._COLUMNS_PER_STEP", 600)
+    monkeypatch.setattr("calib.quantize.ggml.gptq._COLUMNS_PER_STEP", 600)
     assert in_steps < 1.02 * error()
 
 
@@ -105,7 +105,7 @@ def test_rounding_many_columns_at_once_costs_little(monkeypatch):
 def test_rows_make_up_for_each_other_where_the_answer_reads_few_directions(
     type, helping, monkeypatch
 ):
-    monkeypatch.setattr("calib.quantize.ggml.compensation._HELPING_ROWS", helping)
+    monkeypatch.setattr("calib.quantize.ggml.gptq._HELPING_ROWS", helping)
     weight, seen, unseen = problem(256, rows=96)
     weight *= torch.randn(96, 1).div(2).exp()
     gradients = torch.randn(600, 6) @ torch.randn(6, 96) + torch.randn(600, 96) / 10
@@ -118,7 +118,7 @@ def test_rows_make_up_for_each_other_where_the_answer_reads_few_directions(
 
 
 def test_a_column_at_a_time_the_codes_are_gptqs(monkeypatch):
-    monkeypatch.setattr("calib.quantize.ggml.compensation._COLUMNS_PER_STEP", 320)
+    monkeypatch.setattr("calib.quantize.ggml.gptq._COLUMNS_PER_STEP", 320)
     weight, seen, _ = problem(320, rows=4)
     gram, plain, layout = gram_matrix(seen), round_matrix(weight, "Q4_0"), LAYOUTS["Q4_0"]
     packed = choose_codes_again(plain, weight, "Q4_0", InputStatistics(gram))
@@ -155,7 +155,7 @@ def test_aiming_at_the_originals_outputs_solves_its_least_squares():
     x = 0.9 * original + torch.randn_like(original) / 4
     inputs = InputStatistics(gram_matrix(x), 0.02)
     corrected = weight + inputs.correction(gram_matrix(x, (original - x) @ weight.T))
-    ridge = (0.02 * inputs.gram.diagonal().mean()).sqrt() * torch.eye(300)
+    ridge = (0.02 * inputs.hessian.diagonal().mean()).sqrt() * torch.eye(300)
     sides = torch.cat([x, ridge]), torch.cat([original, ridge]) @ weight.T
     best = torch.linalg.lstsq(*(side.double() for side in sides)).solution.T
     torch.testing.assert_close(corrected, best.float(), atol=2e-5, rtol=0)

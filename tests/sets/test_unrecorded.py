@@ -46,7 +46,7 @@ def test_a_set_converted_with_another_pattern_is_not_up_to_date(bare, tmp_path):
     plain, output = convert(calib.load(bare), tmp_path / "plain", "bin").path, tmp_path / "out"
     causal = convert(calib.load(plain, "causal"), output, "safetensors")[0]["attention_allowed"]
     assert np.array_equal(causal, np.tri(len(causal), dtype=bool))
-    with pytest.raises(calib.CalibError, match="different result"):
+    with pytest.raises(calib.CalibError, match="made from other inputs"):
         convert(calib.load(plain, "bidirectional"), output, "safetensors")
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from calib.cli.main import main
-from calib.sets.draft import Draft
+from calib.files.drafts import Draft
 from calib.sets.writer import SetWriter
 
 _OWNERS = {"commit": Draft, "seal": Draft, "finish": SetWriter, "replace": Path}

@@ -15,7 +15,7 @@ from calib.policy.weights import read_tensor
 from calib.processing.robot import padded
 from calib.quantize.ggml import round_matrix
 from calib.quantize.policy.compact import CompactWriter, small_files
-from calib.quantize.policy.recipe import Choices
+from calib.quantize.policy.recipe import Matrices
 
 PARTS = ("vision", "connector", "language", "head")
 
@@ -69,7 +69,7 @@ def write(name, path, folder, kind="Q4_0", table="Q8_0", parts=PARTS, types=None
     plugin.check(original)
     if types is None:
         types = (
-            Choices(original, original.network(), parts, {name: plugin})
+            Matrices(original, original.network(), parts, {name: plugin})
             .nearest_to(kind, table)
             .types
         )

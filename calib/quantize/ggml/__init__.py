@@ -1,8 +1,8 @@
 """Rounds one matrix to one of ggml's types. It knows nothing of models."""
 
 from calib.nn.blocks import KEPT, TYPES, BlockType, block_type, decode
-from calib.quantize.ggml.compensation import ROW_DAMPING, row_sizes
-from calib.quantize.ggml.inputs import WIDEST, InputStatistics, gram_matrix
+from calib.quantize.ggml.gptq import ROW_DAMPING, row_sizes
+from calib.quantize.ggml.hessian import WIDEST, InputStatistics, gram_matrix
 from calib.quantize.ggml.library import encoder_file
 from calib.quantize.ggml.rounding import choose_codes_again, naming, round_matrix
 

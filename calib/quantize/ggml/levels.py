@@ -1,4 +1,4 @@
-"""The nearest of a type's levels."""
+"""Finds the nearest of a type's levels."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -17,13 +17,14 @@ def snap(positions: torch.Tensor, levels: Sequence[int]) -> torch.Tensor:
 
 
 def reciprocal(values: torch.Tensor) -> torch.Tensor:
-    """0 in place of infinity, since a scale of 0 makes all codes alike."""
+    """1 / values, with 0 in place of infinity: under a scale of 0, any code serves."""
     return values.reciprocal().nan_to_num_(posinf=0, neginf=0)
 
 
 @cache
 def _by_halves(levels: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """Whole levels meet at halves, so a table replaces a search, and is ten times as fast."""
+    """The nearest level for each interval of width ½. Levels are integers, so the midpoint between
+    two is a multiple of ½. Looking it up is ten times as fast as a search."""
     values = torch.tensor(levels, dtype=torch.float32, device=device)
     middles = torch.arange(levels[0] + 0.25, levels[-1] + 0.5, 0.5, device=device)
     return values[(middles[:, None] - values).abs().argmin(1)]

@@ -30,8 +30,8 @@ def encoder_file(type: str) -> Path | None:
 
 
 def encode(values: torch.Tensor, type: str, importance: torch.Tensor | None) -> torch.Tensor:
-    """`values` must be finite and `importance` positive, or ggml aborts the process. So it
-    does if an IQ type has no importance."""
+    """ggml aborts the process unless `values` are finite and `importance` is positive. For an IQ
+    type, `importance` must also be given."""
     rows, width = values.shape
     source = values.to("cpu", torch.float32).contiguous()
     weights = None if importance is None else importance.to(source).contiguous()

@@ -10,11 +10,11 @@ from itertools import islice, product
 import torch
 
 from calib.nn.blocks import TYPES
-from calib.nn.layouts import LAYOUTS, Layout, write_half, write_multipliers
+from calib.nn.layouts import LAYOUTS, BlockLayout, write_half, write_multipliers
 from calib.quantize.ggml.levels import reciprocal, snap
 
 _AT_ONCE = 2**17  # weights: few enough to stay in the CPU's cache through all the trials
-# How many steps beyond the last level a group's extreme is tried at.
+# Each trial scale puts a group's extreme value this many steps beyond the last level.
 _REACHES = tuple(step / 5 for step in sorted(range(-9, 8), key=abs))
 _MIRRORED_REACHES = (-0.8, -0.4, -0.2, 0, 0.2, 0.4, 0.8)
 _SPAN_REACHES = (0, -0.3, 0.3, -0.6, 0.6, 1)
@@ -25,7 +25,7 @@ def fit_scales(
 ) -> torch.Tensor:
     """Blocks that have their scales, and no codes yet. `importance` has one value a column.
 
-    `roughly` starts from the extremes alone, which is as good if compensation moves the values.
+    `roughly` tries only one scale, from the extremes. That is as good if GPTQ moves the weights.
     """
     layout, pieces = LAYOUTS[type], []
 
@@ -50,7 +50,7 @@ def fit_scales(
 
 
 class _Search:
-    def __init__(self, values: torch.Tensor, weights: torch.Tensor, layout: Layout) -> None:
+    def __init__(self, values: torch.Tensor, weights: torch.Tensor, layout: BlockLayout) -> None:
         self.values, self.weights, self.layout = values, weights, layout
         self.total = weights.sum(0)
         self.mean = (weights * values).sum(0) / self.total
@@ -59,7 +59,8 @@ class _Search:
         self.energy = (weights * self.centred.square()).sum(0)
 
     def free_scales(self, roughly: bool) -> torch.Tensor:
-        """Each group's best, were it free to have any."""
+        """The scale and offset that minimise each group's weighted error, before these two are
+        themselves rounded."""
         trials = islice(self._trials(), 1 if roughly else None)
         best = _least(self._fit(trial) for trial in trials)
         for _ in range(2 if self.layout.has_offsets else 1):
@@ -103,7 +104,8 @@ class _Search:
         return errors.square_().mul_(self.weights).sum(0)
 
     def _fit(self, trial: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The error and the scales of least squares, for the codes that `trial` gives."""
+        """Take the codes q that `trial` gives, and fit scale s and offset o to minimise the error
+        Σ w (x - s q - o)². Returns that error, and s and o."""
         levels = self._levels(trial)
         if self.layout.has_offsets:
             mean_level = (self.weights * levels).sum(0) / self.total
@@ -125,7 +127,7 @@ class _Search:
         return error, torch.stack([scale, offset])
 
     def _fit_factors(self, factors: torch.Tensor, multipliers: torch.Tensor) -> torch.Tensor:
-        """Least squares over each whole block. Where there is no solution it gives NaN."""
+        """Each block's factors by least squares, given its codes, or NaN if none solve it."""
 
         def inner(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             return (self.weights * a * b).sum(0).sum(0, keepdim=True)
@@ -139,7 +141,7 @@ class _Search:
 
 
 def _least(trials: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
-    """Of pairs of errors and results, each place's result with the least error. NaN never wins."""
+    """From pairs of errors and results, the result of least error at each place. NaN never wins."""
     pairs = iter(trials)
     least, best = next(pairs)
     for error, result in pairs:

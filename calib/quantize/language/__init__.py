@@ -1,4 +1,1 @@
-"""From a set of embeddings to a GGUF file of the language model, through `LanguageModel`.
-
-`pipeline` alone reads the settings, and hands each step the values that it needs.
-"""
+"""The route from a set of embeddings to a GGUF file of the language model."""

@@ -1,18 +1,18 @@
-"""Step 1: a Llama language model as a GGUF file, one tensor in memory at a time."""
+"""Writes a Llama language model as a GGUF file for llama.cpp."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from statistics import mode
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
 from calib.base.errors import CalibError
-from calib.base.terminal import progress
 from calib.files.arrays import Array
 from calib.nn.blocks import KEPT, TYPES
 from calib.policy.language_model import LanguageModel
-from calib.quantize.drafts import drafting
+from calib.quantize.gguf_writer import GgufTensor, write_gguf
 from calib.quantize.language.names import TABLE, gguf_names, matrix_names, reorder
 from calib.quantize.language.vocabulary import add_vocabulary
 
@@ -33,51 +33,42 @@ def require_exportable(model: LanguageModel) -> None:
 
 
 def export_gguf(
-    model: LanguageModel, path: Path, packed: Mapping[str, tuple[str, torch.Tensor]] | None = None
+    model: LanguageModel, path: Path, packed: Mapping[str, GgufTensor] | None = None
 ) -> None:
-    """`packed` gives the type and the bytes of matrices that are rounded already, by their names
-    in the model. All other tensors are written unquantized.
-    """
+    """`packed` gives matrices that are rounded already, by their names in the model. All other
+    tensors are written unquantized."""
     require_exportable(model)
     names = gguf_names(model.config.num_hidden_layers)
 
-    def tensor(name: str) -> tuple[str, Array]:
-        """Its type and its bytes, as uint8 [..., bytes in a row]."""
+    def unquantized(name: str) -> GgufTensor:
         values = model.stored(name)
-        if packed and name in packed:
-            kind, data = packed[name]
-            if values.shape[1] % TYPES[kind].block_size:
-                raise CalibError(
-                    f"llama.cpp cannot run {name} as {kind}: its {values.shape[1]} columns are no "
-                    f"multiple of {TYPES[kind].block_size}. Choose another type."
-                )
-        elif values.ndim == 2 and values.dtype == torch.bfloat16:
-            kind, data = "BF16", values.contiguous().view(torch.uint8)
-        else:
-            kind, data = "F32", values.float().contiguous().view(torch.uint8)
-        return kind, reorder(data.cpu(), names[name], model.head_size, to_gguf=True).numpy()
+        kind = "BF16" if values.ndim == 2 and values.dtype == torch.bfloat16 else "F32"
 
-    with drafting(path) as draft, progress("Exporting", 2 * len(names), "tensor") as bar:
-        writer, rows, kinds = GGUFWriter(draft, "llama"), {}, {}
-        for name, gguf_name in names.items():
-            kinds[name], data = tensor(name)
-            rows[name], number = len(data), GGMLQuantizationType[kinds[name]]
-            writer.add_tensor_info(gguf_name, data.shape, data.dtype, data.nbytes, number)
-            bar.update()
-        usual = mode(kinds[name] for name in matrix_names(model.config.num_hidden_layers))
-        _describe(writer, model, rows[TABLE], usual)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name in names:
-            writer.write_tensor_data(tensor(name)[1])
-            bar.update()
-        writer.close()
+        def read() -> Array:
+            return model.stored(name).to(KEPT[kind]).contiguous().view(torch.uint8).numpy()
+
+        return GgufTensor(kind, tuple(values.shape), read)
+
+    def in_gguf_order(name: str) -> GgufTensor:
+        tensor = (packed or {}).get(name) or unquantized(name)
+        if tensor.shape[-1] % (block := TYPES[tensor.type].block_size):
+            raise CalibError(
+                f"llama.cpp cannot run {name} as {tensor.type}: its {tensor.shape[-1]} columns are "
+                f"no multiple of {block}. Choose another type."
+            )
+        head = model.head_size
+        return replace(tensor, read=lambda: reorder(tensor.read(), names[name], head, to_gguf=True))
+
+    tensors = {gguf_name: in_gguf_order(name) for name, gguf_name in names.items()}
+    matrices = matrix_names(model.config.num_hidden_layers).values()
+    header, usual = GGUFWriter(None, "llama"), mode(tensors[name].type for name in matrices)
+    _describe(header, model, tensors[names[TABLE]].shape[0], usual)
+    write_gguf(path, header, tensors)
 
 
 def _describe(writer: GGUFWriter, model: LanguageModel, vocabulary: int, kind: str) -> None:
     config, presets = model.config, LlamaFileType.__members__
-    # Only a label. Q3_K, Q4_K and Q5_K have it under the name of their purest mixture.
+    # The file type is only a label. For Q3_K, Q4_K and Q5_K it is that of their purest preset.
     labels = (f"MOSTLY_{kind}", f"MOSTLY_{kind}_S", f"ALL_{kind}")
     writer.add_file_type(next(presets[label] for label in labels if label in presets))
     if kind not in KEPT:

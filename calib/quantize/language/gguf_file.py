@@ -20,11 +20,12 @@ from calib.nn.blocks import KEPT
 from calib.policy.language_model import LanguageModel
 from calib.quantize.language.names import HEAD, TABLE, gguf_names, matrix_names, reorder
 
-_ROUNDING = 4e-3  # Above bfloat16's relative error, and below what fine-tuning changes.
+_ROUNDING = 4e-3
+"""Matrices this near are equal: it is above bfloat16's error, and below a fine-tune's change."""
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     type: str
     shape: tuple[int, ...]
     offset: int
@@ -35,11 +36,16 @@ class Entry:
 class GgufFile:
     path: Path
     architecture: str
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorEntry]
 
     def at(self, path: Path) -> "GgufFile":
-        """The same layout in a copy of the file."""
+        """A copy of this file at another path, whose tensors lie at the same offsets."""
         return replace(self, path=path)
+
+    def end_of_layer(self, layer: int) -> int:
+        """The offset just past the last of a layer's tensors."""
+        own = (entry for name, entry in self.tensors.items() if name.startswith(f"blk.{layer}."))
+        return int(max(entry.offset + entry.nbytes for entry in own))
 
     def blocks(self, name: str) -> Array:
         """A matrix's bytes: uint8 [rows, bytes per row]."""
@@ -119,7 +125,9 @@ def open_gguf(path: Path) -> GgufFile:
     except (ValueError, LookupError, OverflowError, struct.error):
         raise DamagedDataError(f"{path} is not a whole GGUF file. Make it again.") from None
     tensors = {
-        t.name: Entry(t.tensor_type.name, tuple(t.shape.tolist()[::-1]), t.data_offset, t.n_bytes)
+        t.name: TensorEntry(
+            t.tensor_type.name, tuple(t.shape.tolist()[::-1]), t.data_offset, t.n_bytes
+        )
         for t in reader.tensors
     }
     return GgufFile(path, architecture, tensors)

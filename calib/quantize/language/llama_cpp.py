@@ -1,4 +1,4 @@
-"""Step 3: stock `llama-quantize`, with a guard for each way in which it fails and exits with 0."""
+"""Runs stock `llama-quantize`, and checks for each way in which it fails yet exits with 0."""
 
 import errno
 import os
@@ -13,7 +13,6 @@ import numpy as np
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.base.paths import user_path
 from calib.files.fingerprints import checksum, fingerprint
-from calib.quantize.drafts import drafting
 from calib.quantize.language.gguf_file import GgufFile
 
 _PROGRAM = "llama-quantize"
@@ -42,7 +41,7 @@ class LlamaQuantize:
         self.fingerprint = fingerprint([checksum(file) for file in _code_of(self.program)])
 
     def require_preset(self, preset: str, has_imatrix: bool) -> None:
-        """Checked first, because the program takes an unknown preset for a file name."""
+        """The program itself would take an unknown preset for a file name."""
         usage = self._run(["--help"], Path.cwd()).stdout
         presets = _PRESET.findall(usage)
         if not presets:
@@ -56,21 +55,22 @@ class LlamaQuantize:
         """The program's log goes beside the file."""
         if imatrix:
             require_usable_imatrix(imatrix, source)
-        with drafting(path) as draft:
-            # The matrix goes by its bare name, since the program copies that into the file.
-            options = ["--imatrix", imatrix.name] if imatrix else []
-            arguments = [*options, str(source.path), str(draft), preset]
-            result = self._run(arguments, (imatrix or path).parent)
-            if result.returncode and _FAILED_WRITE.search(result.stdout):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            if result.returncode or not draft.is_file():
-                raise CalibError(f"{_PROGRAM} failed:\n{_tail(result.stdout)}")
-            if ignored := re.findall(r"did not find weights for (blk\.\S+)", result.stdout):
-                raise CalibError(
-                    f"{_PROGRAM} ignored the importance matrix for {shortlist(ignored)}. "
-                    "Check that gguf= is this checkpoint's language model."
-                )
-            path.with_suffix(".log").write_text(result.stdout, "utf-8")
+        path.unlink(missing_ok=True)
+        # The importance matrix goes by its bare name, since the program copies that into the file.
+        options = ["--imatrix", imatrix.name] if imatrix else []
+        result = self._run(
+            [*options, str(source.path), str(path), preset], (imatrix or path).parent
+        )
+        if result.returncode and _FAILED_WRITE.search(result.stdout):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if result.returncode or not path.is_file():
+            raise CalibError(f"{_PROGRAM} failed:\n{_tail(result.stdout)}")
+        if ignored := re.findall(r"did not find weights for (blk\.\S+)", result.stdout):
+            raise CalibError(
+                f"{_PROGRAM} ignored the importance matrix for {shortlist(ignored)}. "
+                "Check that gguf= is this checkpoint's language model."
+            )
+        path.with_suffix(".log").write_text(result.stdout, "utf-8")
 
     def _run(self, arguments: list[str], folder: Path) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -120,7 +120,7 @@ def _code_of(program: Path) -> list[Path]:
     if ldd := shutil.which("ldd"):
         listing = subprocess.run([ldd, program], capture_output=True, check=False).stdout
         files = [Path(path) for path in re.findall(r"=> (/.*) \(0x", os.fsdecode(listing))]
-    else:  # macOS and Windows: beside the program or its link, or in the same installation.
+    else:  # On macOS and Windows, libraries lie beside the program or in its installation.
         folders = (program.parent, program.resolve().parent)
         files = [
             file for f in folders for place in (f, f.parent / "lib") for file in place.glob("*")

@@ -1,9 +1,14 @@
 """A layer's tensors under transformers' and GGUF's names, and the one way their rows differ."""
 
 from functools import cache
+from typing import TypeVar
 
 import gguf
 import torch
+
+from calib.files.arrays import Array
+
+T = TypeVar("T", torch.Tensor, Array)
 
 TABLE, HEAD = "embed_tokens.weight", "lm_head.weight"
 SHARING_AN_INPUT = (
@@ -32,13 +37,14 @@ def gguf_names(layers: int) -> dict[str, str]:
 
 
 def matrix_names(layers: int) -> dict[str, str]:
-    """The same for the layers' matrices alone."""
+    """GGUF's name for each matrix of the layers."""
     names = (weight_name(layer, module) for layer in range(layers) for module in _MATRICES)
     return {name: gguf_names(layers)[name] for name in names}
 
 
-def reorder(rows: torch.Tensor, gguf_name: str, head_size: int, *, to_gguf: bool) -> torch.Tensor:
-    """llama.cpp's Llama rotates neighbouring rows of a head; transformers rotates its halves."""
+def reorder(rows: T, gguf_name: str, head_size: int, *, to_gguf: bool) -> T:
+    """Convert the row order of a query or key matrix. llama.cpp's rotary embedding pairs a head's
+    rows 2i and 2i + 1, where transformers pairs row i with row i + head_size / 2."""
     if not gguf_name.endswith((".attn_q.weight", ".attn_k.weight")):
         return rows
     pairs = (2, head_size // 2) if to_gguf else (head_size // 2, 2)

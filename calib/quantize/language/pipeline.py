@@ -1,35 +1,30 @@
-"""The whole route, top to bottom: what is refused, which steps run, and where their files go."""
+"""The route from top to bottom: export, importance matrix, llama-quantize, GPTQ, and the report."""
 
-import json
 import shutil
-from functools import partial
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
-from calib.base.errors import CalibError
 from calib.base.exhaustion import explaining_a_full_memory
 from calib.base.notices import log, recording, warn
-from calib.base.paths import user_path
 from calib.base.runtime import exact_float32, resolve_device
-from calib.files.cache import cache_folder
-from calib.files.documents import read_json
+from calib.files.drafts import Draft, cache_entry
 from calib.files.fingerprints import checksum, fingerprint
-from calib.files.space import require_space
+from calib.files.outputs import Outputs, holding_outputs
+from calib.files.publishing import require_free
 from calib.nn.blocks import KEPT
 from calib.nn.layouts import LAYOUTS
-from calib.quantize.drafts import cached_file, drafting, unfinished
-from calib.quantize.holdout import unseen_frames
 from calib.quantize.language.compensate import compensate
-from calib.quantize.language.export import export_gguf, require_exportable
-from calib.quantize.language.gguf_file import GgufFile, open_gguf, open_given_gguf
+from calib.quantize.language.export import export_gguf
+from calib.quantize.language.gguf_file import GgufFile, open_gguf
 from calib.quantize.language.imatrix import write_imatrix
-from calib.quantize.language.inputs import open_holdout, open_language_model, open_set
-from calib.quantize.language.llama_cpp import LlamaQuantize, fallbacks
+from calib.quantize.language.llama_cpp import fallbacks
+from calib.quantize.language.plan import LanguagePlan
+from calib.quantize.language.quality import summarize
 from calib.quantize.language.report import language_model_report
-from calib.quantize.language.sizes import activation_bytes, gguf_bytes
-from calib.quantize.language.summary import summarize
-from calib.quantize.outputs import Outputs, holding_outputs, taken
 from calib.quantize.result import Result
+from calib.quantize.route import Figures, Route, require_room
 from calib.quantize.settings import EXPORT, QuantizeSettings
 from calib.report.page import render_page
 
@@ -38,171 +33,120 @@ def quantize(settings: QuantizeSettings, in_sweep: bool = False) -> Result:
     settings = settings.for_embeddings(in_sweep)
     device = resolve_device(settings.device)
     with recording() as warnings, exact_float32(), explaining_a_full_memory():
-        pipeline = _Pipeline(settings, device, in_sweep)
-        key = fingerprint(pipeline.recipe, pipeline.name)
-        with holding_outputs(pipeline.folder, key, settings.overwrite) as outputs:
-            return pipeline.run(outputs, warnings)
+        plan = LanguagePlan(settings, device, in_sweep)
+        key = fingerprint(plan.hash, plan.name)
+        with holding_outputs(plan.folder, key, settings.overwrite) as outputs:
+            if plan.program:
+                return _LanguageRoute(plan, outputs, warnings).result()
+            return Result(plan.name, _first_steps(plan, outputs))
 
 
-class _Pipeline:
-    def __init__(self, settings: QuantizeSettings, device: str, in_sweep: bool) -> None:
-        """Everything that can be refused is refused here, before any long step."""
-        self.settings, self.program = settings, None
-        if settings.set is None:
-            raise CalibError("Name the calibration set: calib quantize set=SET.")
-        if settings.type is not None and settings.type != EXPORT:
-            self.program = LlamaQuantize(settings.llama_cpp)
-            self.program.require_preset(settings.type, settings.uses_imatrix)
-        self.samples = open_set(settings.set, settings.attention)
-        self.holdout = open_holdout(settings.holdout, self.samples) if settings.holdout else None
-        self.unseen = unseen_frames(self.samples, self.holdout) if self.holdout else ()
-        self.model, model_hash = open_language_model(
-            self.samples, settings.checkpoint, settings.base, device
-        )
+class _LanguageRoute(Route):
+    def __init__(self, plan: LanguagePlan, outputs: Outputs, warnings: list[str]) -> None:
+        self._plan, self._settings, self._warnings = plan, plan.settings, warnings
+        super().__init__(outputs, plan.name, f"{plan.name}.gguf")
 
-        # Each step's file is cached under a hash of all that goes into it.
-        self.cache = user_path(settings.cache_dir or cache_folder() / "quantize")
-        self.source, source_hash = self._cached("export", model_hash), model_hash
-        if settings.type and settings.gguf:
-            self.source = open_given_gguf(settings.gguf, self.model).path
-            source_hash = checksum(self.source)
-        elif settings.type:
-            require_exportable(self.model)
-        set_hash = self.samples.fingerprint()
-        self.imatrix = None
-        if settings.uses_imatrix:
-            self.imatrix = self._cached("imatrix", model_hash, set_hash, self.samples.name, device)
-        stock_key = [source_hash, self.imatrix and self.imatrix.name, settings.type]
-        stock_key.append(self.program.fingerprint if self.program else None)
-        self.stock = self._cached("stock", *stock_key)
-        self.recipe = fingerprint(
-            stock_key, set_hash, settings.method, settings.feed, settings.damping
-        )
-
-        words = [settings.method, settings.type] if self.program else []
-        self.name = settings.name or "_".join(map(str, [self.samples.name, *words]))
-        self.folder = user_path(settings.output_dir or "outputs")
-        if not settings.output_dir or in_sweep:
-            self.folder /= f"{self.name}-{fingerprint(self.recipe, settings.holdout)[:12]}"
-
-    def run(self, outputs: Outputs, warnings: list[str]) -> Result:
-        result, target = Result(self.name), self._file(".gguf")
-        figures, page = self._file("_quality.json"), self._file("_quality.html")
-        if self.program:
-            outputs.require_unchanged(target.name)
-            outputs.require_free(figures.name, page.name)
-        is_made = not self.settings.overwrite and outputs.is_current(target.name)
-        if not is_made:
-            self._require_space()
-        if self.settings.type == EXPORT:
-            result.files["model"] = self._deliver(outputs, self._export(), ".gguf")
-        if self.imatrix:
-            make = partial(write_imatrix, self.model, self.samples, self.samples.name, self.imatrix)
-            matrix = cached_file(self.imatrix, make)
-            result.files["imatrix"] = self._deliver(outputs, matrix, "_imatrix.gguf")
-        if self.program is None:
-            return result
-        if is_made:
-            log.info("%s is up to date.", target)
-        if is_made and self.holdout is None and outputs.is_current(figures.name):
-            quality = read_json(figures)  # Whatever was measured before is kept.
-        else:
-            quality = self._measured(outputs, is_made) | {"warnings": warnings}
-        outputs.write(figures.name, json.dumps(quality, indent=2))
-        result = Result(self.name, result.files | {"model": target, "report": page}, quality)
-        outputs.write(page.name, render_page(language_model_report(result)))
+    def result(self) -> Result:
+        files = _first_steps(self._plan, self.outputs, self.is_made)
+        quality = self.made_and_measured(self._plan.hash)
+        self.write_figures(quality)
+        result = Result(self.name, files | {"model": self.path, "report": self.page}, quality)
+        self.outputs.write(self.page.name, render_page(language_model_report(result)))
         return result
 
-    def _measured(self, outputs: Outputs, is_made: bool) -> dict[str, Any]:
-        """A new file is measured before it gets its name, so that one which fails never does."""
-        target, stock = self._file(".gguf"), self._stock()
-        self._note_limits(stock)
+    def check_place(self) -> bool:
+        self.outputs.require_unchanged(self.path.name)
+        return self.outputs.is_current(self.path.name)
 
-        def measure(path: Path) -> dict[str, Any]:
-            figures = summarize(
-                self.model,
-                stock.at(path),
-                fallbacks(stock),
-                self.samples,
-                self.holdout,
-                self.unseen,
+    def round(self, draft: Draft, path: Path) -> None:
+        plan, settings, stock = self._plan, self._settings, self._stock
+        if settings.method == "compensated" and LAYOUTS.keys() & stock.matrix_types(plan.model):
+            compensate(
+                plan.model, plan.samples, stock, path, settings.feed, settings.damping, draft
             )
-            asked = self.settings.model_dump(include={"type", "method"})
-            return figures | asked | {"recipe": self.recipe}
-
-        def place(draft: Path) -> None:
-            outputs.remove_companions(target.name)
-            outputs.place(draft, target.name)
-
-        if is_made:
-            return measure(target)
-        with drafting(target, self.recipe, place) as draft:
-            self._round(stock, draft)
-            return measure(draft)
-
-    def _export(self) -> Path:
-        if self.settings.gguf:
-            return self.source
-        return cached_file(self.source, partial(export_gguf, self.model, self.source))
-
-    def _stock(self) -> GgufFile:
-        def make() -> None:
-            assert self.program is not None
-            source, preset = open_gguf(self._export()), str(self.settings.type)
-            log.info("Running llama-quantize for %s.", preset)
-            self.program.quantize(source, self.imatrix, preset, self.stock)
-
-        return open_gguf(cached_file(self.stock, make, self.stock.with_suffix(".log")))
-
-    def _note_limits(self, stock: GgufFile) -> None:
-        settings, types = self.settings, set(stock.matrix_types(self.model))
-        compensates = settings.method == "compensated"
-        if compensates and (others := sorted(types - LAYOUTS.keys() - KEPT.keys())):
-            warn(
-                f"Tensors of type {', '.join(others)} are not compensated: "
-                "they use the matrix alone."
-            )
-        if settings.method == "imatrix" and types <= {"Q8_0", "TQ1_0", "TQ2_0"}:
-            warn(f"llama-quantize ignores the importance matrix for {settings.type}.")
-
-    def _round(self, stock: GgufFile, path: Path) -> None:
-        settings = self.settings
-        if settings.method == "compensated" and LAYOUTS.keys() & stock.matrix_types(self.model):
-            feed, damping = settings.feed, settings.damping
-            compensate(self.model, self.samples, stock, path, feed, damping, resume=True)
         else:
             shutil.copyfile(stock.path, path)
 
-    def _require_space(self) -> None:
-        hidden, fix = activation_bytes(self.samples), "Choose another cache_dir or output_dir."
-        if self.imatrix and not self.imatrix.is_file():
-            require_space([(self.cache, hidden)], "The importance matrix", fix)
-        if self.settings.type is None:
-            return
-        size = gguf_bytes(self.model, self.settings.type)
-        needs = [] if unfinished(self._file(".gguf")).exists() else [(self.folder, size)]
-        if not self.source.is_file():
-            needs.append((self.cache, gguf_bytes(self.model, "BF16")))
-        if self.program and not self.stock.is_file():
-            needs.append((self.cache, size))
-        if self.program and self.settings.method == "compensated":
-            needs.append((self.folder, hidden))
-        require_space(needs, "Quantizing", fix)
+    def measure(self, path: Path) -> Figures:
+        plan, asked = self._plan, self._settings.model_dump(include={"type", "method"})
+        if self.earlier and plan.holdout is None:
+            return self.earlier  # An earlier run may have had a holdout, so its errors are kept.
+        if changed := fallbacks(self._stock):
+            counts = Counter(f"{item['asked']} to {item['got']}" for item in changed)
+            listed = ", ".join(f"{count} from {change}" for change, count in counts.items())
+            warn(f"Tensors whose rows do not divide into blocks fell back: {listed}.")
+        figures = summarize(plan, self._stock.at(path)) | {"fallbacks": changed}
+        return figures | asked | {"recipe": plan.hash, "warnings": self._warnings}
 
-    def _cached(self, step: str, *key: object) -> Path:
-        return self.cache / f"{step}-{fingerprint(key)[:16]}.gguf"
+    @cached_property
+    def _stock(self) -> GgufFile:
+        """llama-quantize's own file. Warns if the method cannot do all its work on that."""
+        plan, method, preset = self._plan, self._settings.method, str(self._settings.type)
 
-    def _file(self, suffix: str) -> Path:
-        return self.folder / f"{self.name}{suffix}"
+        def make(path: Path) -> None:
+            assert plan.program is not None
+            source = open_gguf(_unquantized(plan))
+            log.info("Running llama-quantize for %s.", preset)
+            plan.program.quantize(source, plan.imatrix, preset, path)
 
-    def _deliver(self, outputs: Outputs, source: Path, suffix: str) -> Path:
-        """A copy of a cached file, unless that is there already."""
-        target = self._file(suffix)
-        if target.is_file() and checksum(target) == checksum(source):
-            return target
-        if target.exists() and not self.settings.overwrite:
-            raise taken(target)
-        with drafting(target) as draft:
-            shutil.copyfile(source, draft)
-            outputs.remove_companions(target.name)
-        return target
+        stock = open_gguf(_cached(plan.stock, make))
+        types = set(stock.matrix_types(plan.model))
+        if method == "compensated" and (others := sorted(types - LAYOUTS.keys() - KEPT.keys())):
+            listed = ", ".join(others)
+            warn(f"Tensors of type {listed} are not compensated: they use the matrix alone.")
+        if method == "imatrix" and types <= {"Q8_0", "TQ1_0", "TQ2_0"}:
+            warn(f"llama-quantize ignores the importance matrix for {preset}.")
+        return stock
+
+
+def _first_steps(plan: LanguagePlan, outputs: Outputs, is_made: bool = False) -> dict[str, Path]:
+    """Check the room, and publish the export or the importance matrix if the run has one."""
+    if not is_made:
+        _require_room(plan, outputs)
+    if plan.settings.type == EXPORT:
+        return {"model": _publish_copy(outputs, _unquantized(plan), f"{plan.name}.gguf")}
+    if plan.imatrix is None:
+        return {}
+    imatrix = _cached(
+        plan.imatrix, partial(write_imatrix, plan.model, plan.samples, plan.samples.name)
+    )
+    return {"imatrix": _publish_copy(outputs, imatrix, f"{plan.name}_imatrix.gguf")}
+
+
+def _require_room(plan: LanguagePlan, outputs: Outputs) -> None:
+    if plan.imatrix and not plan.imatrix.is_file():  # Its activations go before the rest comes.
+        require_room((plan.imatrix.parent, plan.activation_bytes))
+    if plan.settings.type is None:
+        return
+    size = plan.gguf_bytes(plan.settings.type)
+    scratch = plan.activation_bytes if plan.program and plan.settings.method == "compensated" else 0
+    cached = {plan.source: plan.gguf_bytes("BF16"), plan.stock: size if plan.program else 0}
+    missing = [(path.parent, nbytes) for path, nbytes in cached.items() if not path.is_file()]
+    require_room((outputs.unfinished(f"{plan.name}.gguf"), size + scratch), *missing)
+
+
+def _unquantized(plan: LanguagePlan) -> Path:
+    is_given = plan.settings.gguf
+    return plan.source if is_given else _cached(plan.source, partial(export_gguf, plan.model))
+
+
+def _cached(path: Path, make: Callable[[Path], None]) -> Path:
+    """`make` writes this file and any beside it, unless they are in the cache and intact."""
+    with cache_entry(path.parent) as draft:
+        if not draft.done:
+            make(path)
+            draft.commit(1, draft.folder.glob("[!.]*"))
+    return path
+
+
+def _publish_copy(outputs: Outputs, source: Path, name: str) -> Path:
+    """The copy is recognised by its bytes and not recorded, since several results may share it."""
+    path = outputs.folder / name
+    if path.is_file() and checksum(path) == checksum(source):
+        return path
+    require_free(outputs.folder, [] if outputs.overwrite else [name])
+    with outputs.drafting(name) as draft:
+        copy = shutil.copyfile(source, draft.folder / name)
+        outputs.remove_companions(name)
+        copy.replace(path)
+    return path

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 
 from calib.base.errors import CalibError
 from calib.nn.blocks import TYPES
-from calib.quantize.policy.recipe import Choices, Recipe
+from calib.quantize.policy.recipe import Matrices, Recipe
 
-# The types to choose from, and each one's squared error relative to the weights' own square.
-# They are those of compensated rounding, which costs the coarsest more than their steps imply.
+# The types to choose from, and each one's relative squared error |Q - W|² / |W|². The figures are
+# those of GPTQ, under which the coarsest types lose more than their step sizes imply.
 ERRORS: Mapping[str | None, float] = {
     "N1": 1.4, "N2": 0.165, "Q2_K": 0.107, "N3": 0.033, "Q3_K": 0.0245, "IQ4_XS": 0.0057,
     "IQ4_NL": 0.0055, "Q4_K": 0.0056, "Q4_0": 0.0067, "Q5_K": 0.0013, "Q5_0": 0.0017,
     "Q6_K": 0.00032, "Q8_0": 0.000026, "BF16": 0.000003, None: 0.0,
 }  # fmt: skip
-_TABLE_TYPES = set(ERRORS) - {"N1", "BF16", None}  # It must tell apart words that no data held.
+# The token table never gets N1, since it must also tell apart words that no frame contained.
+_TABLE_TYPES = set(ERRORS) - {"N1", "BF16", None}
 
 
 @dataclass(frozen=True)
@@ -33,55 +34,59 @@ class Budget:
 
     @property
     def spent(self) -> int:
-        """About what any recipe for it will take."""
+        """About how many bytes a recipe for this budget will take."""
         return min(self.nbytes, sum(max(sizes.values()) for sizes in self.sizes.values()))
 
 
-def budget_of_bits(choices: Choices, bits: float, table: str) -> Budget:
-    weights = sum(map(choices.weights, choices.matrices))
-    fixed = {choices.table: choices.nearest_to("BF16", table).types[choices.table]}
-    budget = Budget(_sizes(choices), math.floor(bits * weights / 8), fixed)
+def budget_of_bits(matrices: Matrices, bits: float, table: str) -> Budget:
+    weights = sum(map(matrices.weights, matrices.names))
+    sizes = {name: _sizes_of(matrices, name) for name in matrices.names}
+    fixed = {matrices.table: matrices.nearest_to("BF16", table).types[matrices.table]}
+    budget = Budget(sizes, math.floor(bits * weights / 8), fixed)
     if budget.least > budget.nbytes:
         least = math.ceil(800 * budget.least / weights) / 100
-        raise CalibError(f"bits={bits:g} cannot be met. The least is bits={least:g}{_why(choices)}")
-    return budget
-
-
-def budget_of_size(choices: Choices, size: int, table: str | None, besides: int) -> Budget:
-    """`besides` are the folder's bytes that are no weights."""
-    sizes, fixed = _sizes(choices), {}
-    if table:
-        fixed[choices.table] = choices.nearest_to("BF16", table).types[choices.table]
-    else:
-        every = _sizes_of(choices, choices.table)
-        sizes[choices.table] = {kind: every[kind] for kind in every if kind in _TABLE_TYPES}
-    rest = besides + sum(choices.nbytes(n, fixed.get(n)) for n in choices.read - sizes.keys())
-    budget = Budget(sizes, size - rest, fixed)
-    if budget.least > budget.nbytes:
-        least = math.ceil((budget.least + rest) / 1e4) / 100
         raise CalibError(
-            f"{size:,} bytes cannot be met. The smallest is size={least:g}MB{_why(choices)}"
+            f"bits={bits:g} cannot be met. The least is bits={least:g}{_why(matrices)}"
         )
     return budget
 
 
-def allocate(choices: Choices, budget: Budget, unit_costs: Mapping[str, float]) -> Recipe:
+def budget_of_size(matrices: Matrices, size: int, table: str | None, besides: int) -> Budget:
+    """`besides` is how many of the folder's bytes are not weights."""
+    sizes, fixed = {name: _sizes_of(matrices, name) for name in matrices.names}, {}
+    if table:
+        fixed[matrices.table] = matrices.nearest_to("BF16", table).types[matrices.table]
+    else:
+        every = _sizes_of(matrices, matrices.table)
+        sizes[matrices.table] = {kind: every[kind] for kind in every if kind in _TABLE_TYPES}
+    rest = besides + sum(matrices.nbytes(n, fixed.get(n)) for n in matrices.read - sizes.keys())
+    budget = Budget(sizes, size - rest, fixed)
+    if budget.least > budget.nbytes:
+        least = math.ceil((budget.least + rest) / 1e4) / 100
+        raise CalibError(
+            f"{size:,} bytes cannot be met. The smallest is size={least:g}MB{_why(matrices)}"
+        )
+    return budget
+
+
+def allocate(matrices: Matrices, budget: Budget, unit_costs: Mapping[str, float]) -> Recipe:
     chosen = cheapest(budget.sizes, unit_costs, budget.nbytes) | dict(budget.fixed)
     costs = {name: unit_costs[name] * ERRORS.get(kind, 0) for name, kind in chosen.items()}
     types, total = {name: kind for name, kind in chosen.items() if kind}, sum(costs.values()) or 1
     kept = {
-        name: f"kept: {choices.refusal(name, TYPES['Q8_0'])}"
+        name: f"kept: {matrices.refusal(name, TYPES['Q8_0'])}"
         for name, sizes in budget.sizes.items()
         if sizes.keys() == {None}
     }
     shares = {name: cost / total for name, cost in costs.items()}
-    return Recipe(types, choices.padding(types) | kept, shares)
+    return Recipe(types, matrices.padding(types) | kept, shares)
 
 
 def cheapest(
     sizes: Mapping[str, Mapping[str | None, int]], unit_costs: Mapping[str, float], nbytes: int
 ) -> dict[str, str | None]:
-    """From the smallest types, it takes the step that gains most for each byte, while one fits."""
+    """Start each tensor at its smallest type. Then, while any upgrade fits, take the one with the
+    greatest unit cost × fall in relative error / extra bytes."""
     chosen = {name: min(own, key=lambda k: (own[k], ERRORS[k])) for name, own in sizes.items()}
     left = nbytes - sum(sizes[name][kind] for name, kind in chosen.items())
     steps: list[tuple[float, str, str | None]] = []
@@ -111,17 +116,13 @@ def cheapest(
     return chosen
 
 
-def _sizes(choices: Choices) -> dict[str, dict[str | None, int]]:
-    return {name: _sizes_of(choices, name) for name in choices.matrices}
-
-
-def _sizes_of(choices: Choices, name: str) -> dict[str | None, int]:
-    kept = choices.nbytes(name, None)
-    allowed = (kind for kind in ERRORS if kind and not choices.refusal(name, TYPES[kind]))
-    sizes: dict[str | None, int] = {kind: choices.nbytes(name, kind) for kind in allowed}
+def _sizes_of(matrices: Matrices, name: str) -> dict[str | None, int]:
+    kept = matrices.nbytes(name, None)
+    allowed = (kind for kind in ERRORS if kind and not matrices.refusal(name, TYPES[kind]))
+    sizes: dict[str | None, int] = {kind: matrices.nbytes(name, kind) for kind in allowed}
     return {kind: size for kind, size in sizes.items() if size < kept} | {None: kept}
 
 
-def _why(choices: Choices) -> str:
-    is_limited = choices.refusal(choices.table, TYPES["N2"])
+def _why(matrices: Matrices) -> str:
+    is_limited = matrices.refusal(matrices.table, TYPES["N2"])
     return ", with the types that the target can run." if is_limited else "."

@@ -1,44 +1,38 @@
 """Writes a compact policy, a file at a time, so that a killed run keeps what it finished."""
 
-import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from calib.base.errors import CalibError
 from calib.contracts.tensor_index import TensorIndex
 from calib.files import compact
 from calib.files.arrays import StoredArray, index_safetensors
-from calib.files.documents import read_json
-from calib.files.fingerprints import checksum
-from calib.files.publishing import written_whole
+from calib.files.drafts import Draft
+from calib.files.sealed import FileRecord
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
-from calib.quantize.policy.recipe import Choices
+from calib.quantize.policy.recipe import Matrices
 
 _FILE_BYTES = 2**28
 
 
 class CompactWriter:
     def __init__(
-        self, folder: Path, original: TensorIndex, types: Mapping[str, str], resumable: bool = False
+        self,
+        folder: Path,
+        original: TensorIndex,
+        types: Mapping[str, str],
+        draft: Draft | None = None,
     ) -> None:
-        """If `resumable`, a journal beside `folder` says which files the next run can take up."""
-        self._journal = folder.with_suffix(".journal") if resumable else None
-        self.folder, self._original, self._types = folder, original, types
-        self._checksums: dict[str, str] = {}
-        self._arrays: dict[str, StoredArray] = {}
+        """If `folder` lies in a `draft`, each file is committed, and those it has are taken up."""
+        self.folder, self._original, self._types, self._draft = folder, original, types, draft
+        self._files = [draft.folder / name for name in draft.sizes] if draft else []
+        self._arrays = {k: v for file in self._files for k, v in index_safetensors(file).items()}
         folder.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError, CalibError):
-            for file, expected in read_json(self._journal).items() if self._journal else ():
-                if checksum(folder / file) != expected:
-                    break  # Those after it were rounded to suit it.
-                self._note(file, expected)
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
@@ -51,16 +45,14 @@ class CompactWriter:
         return compact.as_listed(self._arrays[name], self._record(name))
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
-        """Those that have a type come as their blocks."""
-        file = f"weights-{len(self._checksums):03}.safetensors"
-        with written_whole(self.folder / file) as draft:
-            save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, draft)
-            shutil.copymode(self.folder, draft)
-            draft.chmod(draft.stat().st_mode & 0o666)  # The library makes it private.
-        self._note(file, checksum(self.folder / file))
-        if self._journal:
-            with written_whole(self._journal) as draft:
-                draft.write_text(json.dumps(self._checksums))
+        """Write one more file. A tensor that has a type is given as its packed blocks."""
+        file = self.folder / f"weights-{len(self._files):03}.safetensors"
+        save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, file)
+        file.chmod(self.folder.stat().st_mode & 0o666)  # The library makes it private.
+        self._files.append(file)
+        self._arrays |= index_safetensors(file)
+        if self._draft:
+            self._draft.commit(len(self._files), [file])
 
     def finish(
         self,
@@ -76,7 +68,7 @@ class CompactWriter:
         for name, source in files.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, self.folder / name)
-        checksums = self._checksums | {name: checksum(self.folder / name) for name in files}
+        listed = sorted([*files, *(file.name for file in self._files)])
         checkpoint = original.checkpoint
         manifest = compact.Manifest(
             model=dict(options),
@@ -84,19 +76,9 @@ class CompactWriter:
             attached=checkpoint.attached,
             tensors={name: self._record(name) for name in sorted(self._arrays)},
             unread={n: checkpoint.tensor(n).shape for n in _unread(original, self._arrays)},
-            files={
-                name: compact.FileRecord(size=(self.folder / name).stat().st_size, xxh3_128=digest)
-                for name, digest in sorted(checksums.items())
-            },
+            files={name: FileRecord.of(self.folder / name) for name in listed},
         )
         compact.write_manifest(self.folder / compact.MANIFEST, manifest)
-        for path in self.folder.iterdir():
-            if path.is_file() and path.name not in (*checksums, compact.MANIFEST):
-                path.unlink()
-
-    def _note(self, file: str, digest: str) -> None:
-        self._checksums[file] = digest
-        self._arrays |= index_safetensors(self.folder / file)
 
     def _record(self, name: str) -> compact.TensorRecord:
         file, shape = self._arrays[name].path.name, self._original.shape(name)
@@ -114,7 +96,7 @@ class CompactWriter:
 
 
 def unread_bytes(original: TensorIndex, read: Iterable[str]) -> int:
-    """Of the original's tensors that a compact policy drops, as opposed to rounding them."""
+    """The size of the original's tensors that a compact policy drops and does not round."""
     return sum(original.checkpoint.tensor(name).nbytes for name in _unread(original, read))
 
 
@@ -131,20 +113,22 @@ def small_files(model: PolicyModel) -> dict[str, Path]:
     return files | {compact.BASE + name: path for name, path in base.items()}
 
 
-def bytes_besides_weights(choices: Choices, files: Mapping[str, Path], also: Iterable[str]) -> int:
+def bytes_besides_weights(
+    matrices: Matrices, files: Mapping[str, Path], also: Iterable[str]
+) -> int:
     """A bound on the small files, the headers and the manifest's lists, whatever the types will be.
 
     `also` are tensors that the network does not read, and that are kept all the same.
     """
-    tensors, extra = choices.tensors, set(also) - choices.read
-    held, blocks = choices.read | extra, set(choices.matrices.values())
+    tensors, extra = matrices.tensors, set(also) - matrices.read
+    held, blocks = matrices.read | extra, set(matrices.blocks.values())
     return (
         sum(path.stat().st_size for path in files.values())
         + sum(tensors.stored(name).nbytes for name in extra)
         + sum(2 * len(name) + 190 for name in held)
         + sum(
             len(name) + 50
-            for name in (*choices.matrices, *tensors.checkpoint.weight_map.keys() - held)
+            for name in (*matrices.names, *tensors.checkpoint.weight_map.keys() - held)
         )
-        + 150 * (len(files) + len(blocks) + choices.size({}) // _FILE_BYTES)
+        + 150 * (len(files) + len(blocks) + matrices.size({}) // _FILE_BYTES)
     )

@@ -1,26 +1,30 @@
-"""What rounding a tensor will add to the action's squared error, told without rounding it."""
+"""What rounding a tensor will add to the action's squared error, estimated without rounding it."""
 
 import torch
 from torch import Tensor
 
 from calib.policy.weights import read_tensor
 from calib.quantize.ggml import ROW_DAMPING, WIDEST, InputStatistics, gram_matrix, row_sizes
-from calib.quantize.policy.recipe import Choices
+from calib.quantize.policy.recipe import Matrices
 from calib.quantize.policy.sensitivity import Sensitivity, some_columns
 
-_TABLE_ROWS = 4096
+_TABLE_ROWS = 4096  # The token table's mean square is taken from about this many rows.
 
 
 def unit_costs(
-    choices: Choices, sensitivity: Sensitivity, method: str, damping: float
+    matrices: Matrices, sensitivity: Sensitivity, method: str, damping: float
 ) -> dict[str, float]:
-    """For errors as large as the weights. A type's relative squared error multiplies it."""
+    """For each tensor, the action's squared error if it were given noise as large as its weights.
+
+    That is Σ |g|² |x|² over the tokens, for input x and output gradient g, times the weights' mean
+    square and the share that GPTQ leaves. A type's cost is this times its relative squared error.
+    """
     costs = {}
-    for name in (*choices.matrices, choices.table):
-        effects, energies = sensitivity.row_effects(name), sensitivity.row_energies(name)
+    for name in (*matrices.names, matrices.table):
+        effects, energies = sensitivity.token_effects(name), sensitivity.token_energies(name)
         cost = float(torch.cat(effects).double() @ torch.cat(energies).double())
-        weight = read_tensor(choices.tensors.stored(name))
-        if name == choices.table:
+        weight = read_tensor(matrices.tensors.stored(name))
+        if name == matrices.table:
             cost *= float(weight[:: 1 + len(weight) // _TABLE_ROWS].float().square().mean())
         elif cost:
             gradients = sensitivity.gradients(name)
@@ -34,9 +38,10 @@ def unit_costs(
 
 
 def share_left(samples: Tensor, damping: float) -> float:
-    """Of the error on the last quarter of the samples, once it is compensated on the others.
+    """The share of rounding's output error that GPTQ leaves on inputs that it has not seen.
 
-    Rounding adds noise, and compensation passes it through the inverse of the Cholesky factor.
+    The Hessian L Lᵀ comes from the first three quarters of the samples. For the last quarter X, the
+    share is |diag(L) L⁻¹ Xᵀ|² / |X|².
     """
     known, new = samples.tensor_split([3 * len(samples) // 4])
     if not (known.any() and new.any()):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from calib.base import registry
@@ -13,11 +12,9 @@ from calib.job.runner import JobResult, run
 from calib.job.settings import Settings
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model, resolve_model
-from calib.quantize.holdout import unseen_frames
+from calib.quantize.inputs import open_intact, recorded_model, unseen_frames
 from calib.quantize.settings import QuantizeSettings
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.verify import require_intact
-from calib.tracking.artifacts import load_set
 
 
 @dataclass(frozen=True)
@@ -27,40 +24,36 @@ class Sources:
     calibration: CalibrationSet | None
     holdout: CalibrationSet | None
     counts: tuple[int, int]
-    """Their frames. A dry run knows these, and builds no set."""
+    """How many frames each of the two sets has. A dry run knows that without building them."""
     unseen: Sequence[int]
-    """The holdout's frames that are measured on."""
+    """The indices of the holdout's frames that the report is measured on."""
 
 
-def open_sources(settings: QuantizeSettings, cache: Path) -> Sources:
+def open_sources(settings: QuantizeSettings) -> Sources:
     config = _pinned(settings.model) if settings.model.get("checkpoint") else settings.model
     if settings.set is None and not settings.datasets:
         raise CalibError(
             "There is nothing to calibrate on. Add dataset.path=FOLDER, or a ready set as set=SET."
         )
-    wants_holdout = settings.holdout is None and settings.datasets and settings.holdout_frames
     sets = [_given(location) if location else None for location in (settings.set, settings.holdout)]
     counts = [len(samples or ()) for samples in sets]
     if sets[0] is not None:
         config = _pinned(_completed(config, _recorded(sets[0])))
-    sides: list[tuple[int, object, dict[str, Any]]] = [
-        (0, settings.set is None, {"part": "calibration"} if wants_holdout else {}),
-        (1, wants_holdout, {"part": "holdout", "frames": settings.holdout_frames}),
-    ]
-    for side, changes in ((side, changes) for side, is_wanted, changes in sides if is_wanted):
-        outcome = _built(settings, config, changes, cache)
-        sets[side], counts[side] = outcome.samples, len(outcome.job.plan)
-        config = _completed(resolve_model(config), outcome.job.model.options.model_dump())
+    samplers: tuple[dict[str, Any], ...]
+    samplers = ({"part": "calibration"}, {"part": "holdout", "frames": settings.holdout_frames})
+    for side, is_built in enumerate((settings.set is None, settings.builds_holdout)):
+        if is_built:
+            built = _built(settings, config, samplers[side] if settings.builds_holdout else {})
+            sets[side], counts[side] = built.samples, len(built.job.plan)
+            config = _completed(resolve_model(config), built.job.model.options.model_dump())
     calibration, holdout = sets
     for samples in filter(None, sets):
         for message in samples.record.provenance.warnings:
             warn(message)
     unseen = unseen_frames(calibration, holdout) if calibration and holdout else ()
-    counts[1] = len(unseen) or counts[1]
-    if calibration and len(choices := _choices(config, calibration).values()) >= 1:
-        first = next(iter(choices))
-        config = {k: v for k, v in first.items() if all(other[k] == v for other in choices)}
-    return Sources(config, calibration, holdout, (counts[0], counts[1]), unseen)
+    if calibration and (configs := list(_by_dataset(config, calibration).values())):
+        config = {k: v for k, v in configs[0].items() if all(other[k] == v for other in configs)}
+    return Sources(config, calibration, holdout, (counts[0], len(unseen) or counts[1]), unseen)
 
 
 def named_model(settings: QuantizeSettings) -> dict[str, Any]:
@@ -71,17 +64,18 @@ def named_model(settings: QuantizeSettings) -> dict[str, Any]:
 
 
 def processors(config: Mapping[str, Any], samples: CalibrationSet) -> dict[str, Processor]:
-    """For each dataset of a set, since a checkpoint may have statistics for each."""
+    """A processor for each dataset of a set, since a checkpoint may have statistics for each."""
     found = {
         name: open_model(own).deployed_processor()
-        for name, own in _choices(config, samples).items()
+        for name, own in _by_dataset(config, samples).items()
     }
     for processor in found.values():
         processor.require_complete()
     return found
 
 
-def _choices(config: Mapping[str, Any], samples: CalibrationSet) -> dict[str, dict[str, Any]]:
+def _by_dataset(config: Mapping[str, Any], samples: CalibrationSet) -> dict[str, dict[str, Any]]:
+    """For each dataset of a set, the `model` group with the choices that this dataset made."""
     config = resolve_model(config)
     known = registry.find("model", config["plugin"]).options_class().model_fields
     return {
@@ -93,7 +87,7 @@ def _choices(config: Mapping[str, Any], samples: CalibrationSet) -> dict[str, di
 
 
 def _completed(config: Mapping[str, Any], made_with: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user left open, as a set has it."""
+    """`config`, with the options that the user left open taken from those that made a set."""
     if config["plugin"] == "auto" and "plugin" in made_with:
         return {**made_with, **{k: v for k, v in config.items() if v is not None and k != "plugin"}}
     if made_with.get("plugin", config["plugin"]) != config["plugin"]:
@@ -109,7 +103,7 @@ def _completed(config: Mapping[str, Any], made_with: Mapping[str, Any]) -> dict[
 
 
 def _pinned(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With the checkpoint's own statistics, which are the ones that its compact policy carries."""
+    """`config`, pinned to the checkpoint's own statistics, which its compact policy will carry."""
     config = resolve_model(config)
     model: PolicyModel = open_model(config)
     if model.checkpoint.compact:
@@ -129,28 +123,24 @@ def _pinned(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _given(location: str) -> CalibrationSet:
-    samples = load_set(location)
+    samples = open_intact(location)
     if samples.content != "observations":
         raise CalibError(
             f"{samples.name} holds {samples.content}, and a whole policy is quantized on "
             "observations. Make the set with content=observations, or give dataset.path=FOLDER."
         )
-    assert samples.metadata_path is not None
-    require_intact(samples.metadata_path)
     return samples
 
 
 def _recorded(samples: CalibrationSet) -> dict[str, Any]:
     made = samples.record.provenance.model
     assert made is not None and made.checkpoint is not None
-    where = {"checkpoint": made.checkpoint.location, "revision": made.checkpoint.commit}
     base = {"base": made.base.location} if made.base and made.options.get("base") else {}
-    options = {key: value for key, value in made.options.items() if key != "statistics"}
-    return {"plugin": made.plugin, **options, **where, **base}
+    return {key: value for key, value in recorded_model(made).items() if key != "statistics"} | base
 
 
 def _built(
-    settings: QuantizeSettings, model: Mapping[str, Any], changes: Mapping[str, Any], cache: Path
+    settings: QuantizeSettings, model: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> JobResult:
     is_holdout = changes.get("part") == "holdout"
     job = Settings(
@@ -161,7 +151,7 @@ def _built(
         executor={"plugin": "local"},
         content="observations",
         name="holdout" if is_holdout else "calibration",
-        output_dir=str(cache),
+        output_dir=str(settings.cache),
         sweep="quantize",  # Each set then gets a folder of its own.
         seed=settings.seed,
         dry_run=settings.dry_run,

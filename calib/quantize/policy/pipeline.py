@@ -1,9 +1,9 @@
-"""The whole route, top to bottom: choose the types, round, measure, and write the targets."""
+"""The route from top to bottom: choose the types, round, measure, and write the targets."""
 
 import shutil
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,28 +13,29 @@ from calib.base.notices import log, recording, warn
 from calib.base.runtime import Runtime, exact_float32, resolve_runtime
 from calib.base.version import __version__
 from calib.evaluate.results import Progress
-from calib.files.compact import MANIFEST, read_manifest
-from calib.files.documents import read_json
+from calib.files.compact import MANIFEST, Manifest, read_manifest, verify_compact
+from calib.files.drafts import Draft
 from calib.files.fingerprints import fingerprint
+from calib.files.outputs import Outputs, holding_outputs
+from calib.files.publishing import keep_edited, require_free
 from calib.policy.memory import running
 from calib.policy.recognition import open_model
-from calib.policy.weights import read_tensor
-from calib.quantize.drafts import drafting
-from calib.quantize.outputs import Outputs, holding_outputs
+from calib.policy.weights import read_tensor, release, streamed
 from calib.quantize.policy.allocation import allocate
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.costs import unit_costs
-from calib.quantize.policy.place import check_place, files_of_policy, require_room
-from calib.quantize.policy.plan import POLICY, Plan
+from calib.quantize.policy.plan import POLICY, PolicyPlan
 from calib.quantize.policy.quality import measure_costs, measure_errors
-from calib.quantize.policy.recipe import Recipe, Types
+from calib.quantize.policy.recipe import Recipe
 from calib.quantize.policy.recipe_file import recipe_text
-from calib.quantize.policy.reporting import how_to_run, write_figures, write_reports, write_target
-from calib.quantize.policy.rounding import Rounding
-from calib.quantize.policy.sensitivity import Sensitivity, measure_sensitivity
+from calib.quantize.policy.reporting import how_to_run, write_reports, write_target
+from calib.quantize.policy.rounding import Rounding, scratch_bytes
+from calib.quantize.policy.sensitivity import Sensitivity, measure_sensitivity, sensitivity_bytes
 from calib.quantize.policy.success import ways_to_play
 from calib.quantize.result import Result
+from calib.quantize.route import Figures, Route, require_room
 from calib.quantize.settings import QuantizeSettings
+from calib.quantize.stacks import Stack, find_stacks
 
 
 def quantize(settings: QuantizeSettings, command: str, in_sweep: bool, report: Progress) -> Result:
@@ -42,159 +43,200 @@ def quantize(settings: QuantizeSettings, command: str, in_sweep: bool, report: P
     runtime = resolve_runtime(settings.device, settings.dtype, "auto", settings.threads)
     playing = ways_to_play(settings) if settings.simulator else []
     with recording() as warnings, exact_float32():
-        plan = Plan(settings, runtime, in_sweep, [command, warnings])
+        plan = PolicyPlan(settings, runtime, in_sweep, [command, warnings])
         if settings.dry_run:
             recipe = plan.asked if isinstance(plan.asked, Recipe) else None
-            known = {"bytes": plan.size, "allocation": recipe and plan.choices.listed(recipe)}
+            known = {"bytes": plan.size, "allocation": recipe and plan.matrices.listed(recipe)}
             return Result(plan.name, {POLICY: plan.policy}, plan.described(recipe) | known)
         with holding_outputs(plan.folder, plan.hash, settings.overwrite) as outputs:
+            route = _PolicyRoute(plan, outputs, command, warnings)
             with running(runtime, batch=len(plan.calibration.spans[0])):
-                result = _Run(plan, outputs, command, warnings).result()
-            write_reports(plan, result, outputs, playing, report)
+                result = route.result()
+            write_reports(plan, route, result, playing, report)
             return result
 
 
-class _Run:
-    def __init__(self, plan: Plan, outputs: Outputs, command: str, warnings: list[str]) -> None:
-        self._plan, self._outputs, self._command, self._warnings = plan, outputs, command, warnings
-        self._is_made, figures = check_place(plan, outputs), plan.file("quality.json")
-        is_measured = self._is_made and outputs.is_current(figures.name)
-        self._earlier = read_json(figures) if is_measured else {}
+class _PolicyRoute(Route):
+    def __init__(
+        self, plan: PolicyPlan, outputs: Outputs, command: str, warnings: list[str]
+    ) -> None:
+        self._plan, self._command, self._warnings = plan, command, warnings
+        super().__init__(outputs, plan.name, POLICY)
 
     def result(self) -> Result:
-        plan, outputs = self._plan, self._outputs
-        if self._is_made:
-            log.info("%s is up to date.", plan.policy)
-            recipe = self._recipe_of_policy()
-            measured = self._measured(recipe.types, plan.policy)
-        else:
-            recipe, measured = self._make_policy()
-        quality: dict[str, Any] = measured | plan.described(recipe) | how_to_run(plan.policy)
-        quality |= {"allocation": plan.choices.listed(recipe), "deployment": []}
-        quality |= {"command": self._command, "warnings": self._warnings}
-        files = {POLICY: plan.policy, "recipe": plan.file("recipe.json")}
-        files |= {name: plan.folder / name for name in plan.targets}
-        result = Result(plan.name, files | {"figures": plan.file("quality.json")}, quality)
-        if measured is not self._earlier:  # At once, so that a failing target does not cost them.
-            write_figures(result, outputs)
-        self._write_recipe(files["recipe"], recipe.types)
-        for name in plan.targets:
-            quality["deployment"] += write_target(plan, outputs, name)
-        return result
-
-    def _recipe_of_policy(self) -> Recipe:
-        if isinstance(self._plan.asked, Recipe):
-            return self._plan.asked
-        manifest = read_manifest(self._plan.policy / MANIFEST)
-        types = {name: record.type for name, record in manifest.tensors.items() if record.type}
-        costs = {item["tensor"]: item["cost"] for item in self._earlier.get("allocation", ())}
-        return Recipe(types, manifest.provenance["exceptions"], costs)
-
-    def _write_recipe(self, path: Path, types: Types) -> None:
-        """The file is there to be edited, so a rerun leaves it alone."""
         plan = self._plan
-        if plan.is_given(path):
-            return
-        if plan.settings.overwrite or not path.exists():
-            self._outputs.write(path.name, recipe_text(plan.choices, types))
-        elif not self._outputs.is_current(path.name):
-            log.info("%s was edited, and is kept. To use it, give it as recipe=.", path)
+        if not self.is_made:
+            self._require_room()
+            _require_finite_weights(plan)
+        recipe = self._recipe
+        measured = self.made_and_measured(fingerprint(plan.hash, recipe.types, torch.__version__))
+        quality: Figures = measured | plan.described(recipe) | how_to_run(plan.policy)
+        quality |= {"allocation": plan.matrices.listed(recipe), "deployment": []}
+        quality |= {"command": self._command, "warnings": self._warnings}
+        if measured is not self.earlier:  # Saved now, so that a failing target does not cost them.
+            self.write_figures(quality)
+        files = {POLICY: plan.policy, "recipe": self._write_recipe()}
+        for name in plan.targets:
+            quality["deployment"] += write_target(plan, self.outputs, name)
+            files[name] = plan.folder / name
+        return Result(plan.name, files | {"figures": self.figures}, quality)
+
+    def check_place(self) -> bool:
+        plan, outputs, manifest = self._plan, self.outputs, self._manifest()
+        if manifest is None:
+            outputs.require_free(POLICY)
+        elif manifest.provenance.get("recipe") != plan.hash and not outputs.overwrite:
+            require_free(plan.folder, [POLICY])
+        for name in plan.targets:
+            outputs.require_unchanged(name)
+        endings = ["evaluation.json", "evaluation.html"] if plan.settings.simulator else []
+        endings += [] if plan.is_recipe_file(self.file("recipe.json")) else ["recipe.json"]
+        outputs.require_free(*(self.file(ending).name for ending in endings))
+        with suppress(CalibError, OSError):
+            return not outputs.overwrite and bool(verify_compact(self.path))
+        return False
+
+    def round(self, draft: Draft, path: Path) -> None:
+        plan = self._plan
+        writer = CompactWriter(path, plan.model.tensors, self._recipe.types, draft)
+        self._round(writer, plan.method)
+        provenance = plan.described(self._recipe) | {
+            "checkpoint": plan.original,
+            "base": plan.model.base and plan.model.base.label,
+            "calib": __version__,
+            "command": self._command,
+            "warnings": list(self._warnings),
+        }
+        writer.finish(plan.files, plan.matrices.read | plan.always_read, plan.options, provenance)
+
+    def measure(self, path: Path) -> Figures:
+        """The figures come from the saved files, loaded as a user loads them."""
+        plan, holdout = self._plan, self._plan.sources.holdout
+        device, dtype = plan.runtime.device, plan.settings.report_dtype
+        key = fingerprint(plan.hash, holdout and holdout.fingerprint(), dtype)
+        if self.earlier.get("measured") == key:
+            return self.earlier
+        runtime = Runtime(device, dtype, threads=plan.runtime.threads)
+        compact = {"plugin": "auto", "checkpoint": str(path)}
+        own = plan.frames(compact, held_out=holdout is not None)
+        figures: Figures = {"relative_action_error": None}
+        with running(runtime, batch=len(own.spans[0])):
+            saved = open_model(compact).policy(runtime, own.processors[0])
+            if holdout is not None:
+                with self.outputs.drafting("plain") as draft:
+                    plain = None
+                    if plan.method != "plain":
+                        writer = CompactWriter(draft.folder, plan.model.tensors, self._recipe.types)
+                        self._round(writer, "plain")
+                        plain = writer.stored
+                    frames, seed = plan.frames(plan.sources.config, True), plan.settings.seed
+                    figures = measure_errors(plan.model, frames, (saved, own), plain, runtime, seed)
+            figures |= measure_costs(plan.model, saved, own, runtime)
+        # Success is measured without the holdout, so it stays valid when the holdout changes.
+        played = self.earlier if self.earlier.get("dtype") == dtype else {}
+        figures |= {name: played.get(name) for name in ("success_rate", "success")}
+        size = read_manifest(path / MANIFEST).size + (path / MANIFEST).stat().st_size
+        return figures | {"device": device, "dtype": dtype, "bytes": size, "measured": key}
+
+    def publish(self, path: Path) -> None:
+        plan, outputs, manifest = self._plan, self.outputs, self._manifest()
+        if plan.policy.exists() and not outputs.is_own(POLICY):
+            for name in sorted(set(registry.names("target")) - plan.targets.keys()):
+                if outputs.changed(name) if outputs.recorded(name).key else outputs.foreign(name):
+                    warn(
+                        f"{plan.folder / name} is kept, since it is not as calib wrote it. It may "
+                        "hold the policy that was replaced."
+                    )
+        given = [file.name for file in plan.folder.iterdir() if plan.is_recipe_file(file)]
+        outputs.remove_companions(POLICY, but=given)
+        for file in map(plan.folder.joinpath, sorted(outputs.changed(POLICY))):
+            if file.name.startswith("weights-"):
+                log.info("%s is damaged, and is replaced.", file)
+            else:
+                keep_edited(file)
+        # A policy whose weights were changed does not load, so even those can be replaced.
+        listed = [f"{POLICY}/{name}" for name in (*manifest.files, MANIFEST)] if manifest else []
+        outputs.publish(path, replacing=[*outputs.recorded(POLICY).checksums, *listed])
+
+    def _manifest(self) -> Manifest | None:
+        """The manifest of whichever policy is in the output folder now."""
+        with suppress(CalibError, OSError):
+            return read_manifest(self.path / MANIFEST)
+        return None
+
+    def _require_room(self) -> None:
+        """The activations are gone before the plain yardstick and the targets take their room."""
+        plan, scratch = self._plan, 0
+        if plan.method != "plain":
+            streams = 2 if plan.method == "action" else 1
+            scratch = scratch_bytes(self._stacks, plan.matrices, plan.calibration, streams)
+        has_yardstick = plan.method != "plain" and plan.sources.holdout is not None
+        afterwards = plan.size * max(has_yardstick, len(plan.targets))
+        needs = [(self.outputs.unfinished(POLICY), plan.size + max(scratch, afterwards))]
+        if plan.method == "action" or not isinstance(plan.asked, Recipe):
+            shapes = map(plan.model.tensors.shape, plan.matrices.names)
+            needs.append((plan.gradients, sensitivity_bytes(shapes, plan.calibration)))
+        require_room(*needs)
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        plan = self._plan
+        if isinstance(plan.asked, Recipe):
+            return plan.asked
+        if not self.is_made:
+            costs = unit_costs(plan.matrices, self._sensitivity, plan.method, plan.settings.damping)
+            return allocate(plan.matrices, plan.asked, costs)
+        manifest = read_manifest(self.path / MANIFEST)
+        types = {name: record.type for name, record in manifest.tensors.items() if record.type}
+        costs = {item["tensor"]: item["cost"] for item in self.earlier.get("allocation", ())}
+        return Recipe(types, manifest.provenance["exceptions"], costs)
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
-        """It does not depend on the types, so a sweep measures it once."""
-        plan, names = self._plan, list(self._plan.choices.matrices)
+        """The gradients do not depend on the types, so the jobs of a sweep share them."""
+        plan, names = self._plan, self._plan.matrices.names
         return measure_sensitivity(
             plan.model, plan.calibration, names, plan.runtime, plan.settings.seed, plan.gradients
         )
 
-    def _make_policy(self) -> tuple[Recipe, dict[str, Any]]:
-        """It is measured before it gets its name, so that one which fails there never does."""
-        plan, recipe = self._plan, self._plan.asked
-        require_room(plan)
-        _require_finite_weights(plan)
-        if not isinstance(recipe, Recipe):
-            costs = unit_costs(plan.choices, self._sensitivity, plan.method, plan.damping)
-            recipe = allocate(plan.choices, recipe, costs)
-        key = fingerprint(plan.hash, recipe.types, torch.__version__)
-        with drafting(plan.policy, key, self._place_policy) as draft:
-            writer = CompactWriter(draft, plan.model.tensors, recipe.types, resumable=True)
-            self._round(writer, recipe.types, plan.method)
-            provenance = plan.described(recipe) | {
-                "checkpoint": plan.original,
-                "base": plan.model.base and plan.model.base.label,
-                "calib": __version__,
-                "command": self._command,
-                "warnings": list(self._warnings),
-            }
-            writer.finish(
-                plan.files, plan.choices.read | plan.always_read, plan.options, provenance
-            )
-            return recipe, self._measured(recipe.types, draft)
-
-    def _round(self, writer: CompactWriter, types: Types, method: str) -> None:
+    @cached_property
+    def _stacks(self) -> list[Stack]:
         plan = self._plan
-        rounding = Rounding(plan.model, types, writer, plan.runtime.device)
+        network = streamed(plan.model.network("calibrate"), Runtime(plan.runtime.device))
+        stacks = find_stacks(network, plan.calibration.inputs(0))
+        release(network)
+        return stacks
+
+    def _round(self, writer: CompactWriter, method: str) -> None:
+        plan = self._plan
+        rounding = Rounding(plan.model, self._recipe.types, writer, plan.runtime.device)
         rounding.round_table()
         if method == "plain":
             rounding.round_to_nearest()
             return
         sensitivity = self._sensitivity if method == "action" else None
-        damping = None if method == "imatrix" else plan.damping
+        damping = None if method == "imatrix" else plan.settings.damping
         scratch = writer.folder.with_name("activations")
         try:
-            rounding.round_on(plan.calibration, damping, sensitivity, scratch)
+            rounding.round_on(plan.calibration, self._stacks, damping, sensitivity, scratch)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _place_policy(self, draft: Path) -> None:
-        plan, outputs = self._plan, self._outputs
-        if plan.policy.exists() and not outputs.is_own(POLICY):
-            for name in sorted(set(registry.names("target")) - plan.targets.keys()):
-                if outputs.changed(name) if outputs.listed(name) else outputs.foreign(name):
-                    warn(
-                        f"{plan.folder / name} is kept, since it is not as calib wrote it. It may "
-                        "hold the policy that was replaced."
-                    )
-        given = [path.name for path in plan.folder.iterdir() if plan.is_given(path)]
-        outputs.remove_companions(POLICY, but=given)
-        outputs.place(draft, POLICY, replacing=files_of_policy(plan, outputs))
-
-    def _measured(self, types: Types, folder: Path) -> dict[str, Any]:
-        """On the saved files, loaded as a user loads them."""
-        plan, holdout = self._plan, self._plan.sources.holdout
-        runtime = Runtime(
-            plan.runtime.device, plan.settings.report_dtype, threads=plan.runtime.threads
-        )
-        key = fingerprint(plan.hash, holdout and holdout.fingerprint(), runtime.dtype)
-        if self._earlier.get("measured") == key:
-            return self._earlier
-        compact = {"plugin": "auto", "checkpoint": str(folder)}
-        own = plan.frames(compact, held_out=holdout is not None)
-        figures: dict[str, Any] = {"relative_action_error": None}
-        with running(runtime, batch=len(own.spans[0])):
-            saved = open_model(compact).policy(runtime, own.processors[0])
-            if holdout is not None:
-                with drafting(plan.folder / "plain", place=lambda draft: None) as draft:
-                    plain = None
-                    if plan.method != "plain":
-                        writer = CompactWriter(draft, plan.model.tensors, types)
-                        self._round(writer, types, "plain")
-                        plain = writer.stored
-                    frames, seed = plan.frames(plan.sources.config, True), plan.settings.seed
-                    figures = measure_errors(plan.model, frames, (saved, own), plain, runtime, seed)
-            figures |= measure_costs(plan.model, saved, own, runtime)
-        # Success is measured without the holdout, so it outlasts a change of that.
-        played = self._earlier if self._earlier.get("dtype") == runtime.dtype else {}
-        figures |= {name: played.get(name) for name in ("success_rate", "success")}
-        size = read_manifest(folder / MANIFEST).size + (folder / MANIFEST).stat().st_size
-        where = {"device": runtime.device, "dtype": runtime.dtype}
-        return figures | where | {"bytes": size, "measured": key}
+    def _write_recipe(self) -> Path:
+        """The file is there to be edited, so a rerun leaves it alone."""
+        plan, path = self._plan, self.file("recipe.json")
+        if plan.is_recipe_file(path):
+            return path
+        if self.outputs.overwrite or not path.exists():
+            self.outputs.write(path.name, recipe_text(plan.matrices, self._recipe.types))
+        elif not self.outputs.is_current(path.name):
+            log.info("%s was edited, and is kept. To use it, give it as recipe=.", path)
+        return path
 
 
-def _require_finite_weights(plan: Plan) -> None:
+def _require_finite_weights(plan: PolicyPlan) -> None:
     """Later steps would find a NaN only after hours, and could not say where it came from."""
-    for name in sorted(plan.choices.read):
+    for name in sorted(plan.matrices.read):
         if not read_tensor(plan.model.tensors.stored(name)).isfinite().all():
             raise CalibError(
                 f"{name} of {plan.model.checkpoint.label} holds NaN or infinity. Use a checkpoint "

@@ -1,4 +1,4 @@
-"""What a run will make, and where. Everything that can be refused is refused here, at once."""
+"""What a run will make, and where. Whatever can be refused without long work is refused here."""
 
 import json
 import math
@@ -14,18 +14,18 @@ from calib.base.errors import CalibError
 from calib.base.paths import user_path
 from calib.base.runtime import Runtime
 from calib.base.version import __version__
-from calib.files.cache import cache_folder
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import checksum, fingerprint
+from calib.files.publishing import output_folder
 from calib.nn.blocks import block_type
 from calib.policy.recognition import open_model
 from calib.policy.weights import check_weights
+from calib.quantize.batches import Frames
 from calib.quantize.ggml import encoder_file
 from calib.quantize.policy.allocation import Budget, budget_of_bits, budget_of_size
 from calib.quantize.policy.compact import bytes_besides_weights, small_files, unread_bytes
-from calib.quantize.policy.frames import Frames
 from calib.quantize.policy.inputs import open_sources, processors
-from calib.quantize.policy.recipe import Choices, Recipe
+from calib.quantize.policy.recipe import Matrices, Recipe
 from calib.quantize.policy.recipe_file import as_asked, parts_named, read_recipe
 from calib.quantize.settings import QuantizeSettings
 from calib.quantize.target import Target
@@ -36,7 +36,7 @@ _USUAL_TABLE = "Q8_0"
 _TEXT_BYTES, _FIGURES_BYTES, _EPISODE_BYTES = 4000, 800, 60
 
 
-class Plan:
+class PolicyPlan:
     def __init__(
         self,
         settings: QuantizeSettings,
@@ -44,39 +44,32 @@ class Plan:
         in_sweep: bool,
         notes: Sequence[object] = (),
     ) -> None:
-        """`notes` are what else the manifest will record, which counts towards `size=`."""
+        """`notes` are further texts that the manifest will record. They count towards `size=`."""
         self.settings, self.runtime = settings, runtime
         self.method = "action" if settings.method == "auto" else settings.method
-        self.damping = settings.damping
-        label = settings.label_for_policy()
         self.targets: dict[str, Target] = {
             name: registry.build("target", {"plugin": name}) for name in settings.target
         }
-        self.cache = user_path(settings.cache_dir or cache_folder() / "quantize")
-        self.sources = open_sources(settings, self.cache)
+        self.sources = open_sources(settings)
         self.model = model = open_model(self.sources.config)
-        self.always_read = set(model.checkpoint.consulted)  # Some keep statistics among weights.
+        # Some checkpoints keep their statistics among the weights, and the processor reads those.
+        self.always_read = set(model.checkpoint.consulted)
         for target in self.targets.values():
             target.check(model)
         model.processor(next(iter(model.robots), None))
         self.original = model.checkpoint.describe()
         self.options = {"plugin": self.sources.config["plugin"], **model.options.identity()}
         self.asked = self._settle_types(self._provenance_bytes(notes))
-        self.data_hash, self.hash = self._hashes()
+        data_hash, self.hash = self._hashes()
 
-        self.name = settings.name or f"{model.family}_{self.method}_{label}"
-        self.folder = user_path(settings.output_dir or "outputs")
-        if not settings.output_dir or in_sweep:
-            self.folder /= f"{self.name}-{self.hash[:12]}"
+        self.name = settings.name or f"{model.family}_{self.method}_{settings.label_for_policy()}"
+        self.folder = output_folder(settings.output_dir, in_sweep, self.name, self.hash)
         self.policy = self.folder / POLICY
         self._require_original_elsewhere()
-        measured = fingerprint(self.data_hash, list(self.choices.matrices), torch.__version__)
-        self.gradients = self.cache / f"sensitivity-{measured[:16]}"
+        measured = fingerprint(data_hash, self.matrices.names, torch.__version__)
+        self.gradients = settings.cache / f"sensitivity-{measured[:16]}"
 
-    def file(self, ending: str) -> Path:
-        return self.folder / f"{self.name}_{ending}"
-
-    def is_given(self, path: Path) -> bool:
+    def is_recipe_file(self, path: Path) -> bool:
         """Whether this is the recipe file that the run reads."""
         recipe = self.settings.recipe
         return recipe is not None and path.resolve() == user_path(recipe).resolve()
@@ -95,24 +88,25 @@ class Plan:
 
     @property
     def size(self) -> int:
-        """About what the folder will take."""
-        choices, asked = self.choices, self.asked
+        """About how many bytes the policy's folder will take."""
+        matrices, asked = self.matrices, self.asked
         if isinstance(asked, Recipe):
-            return self._besides + choices.size(asked.types)
-        shared = sum(choices.nbytes(name, None) for name in asked.sizes)
-        return self._besides + choices.size(asked.fixed) - shared + asked.spent
+            return self._besides + matrices.size(asked.types)
+        shared = sum(matrices.nbytes(name, None) for name in asked.sizes)
+        return self._besides + matrices.size(asked.fixed) - shared + asked.spent
 
     def described(self, recipe: Recipe | None) -> dict[str, Any]:
-        """Without a recipe, what is known before the types are chosen."""
-        settings, sources, choices = self.settings, self.sources, self.choices
+        """The fields that the report and the manifest share. `recipe` is None while a budget's
+        types are not yet chosen."""
+        settings, sources, matrices = self.settings, self.sources, self.matrices
         bits: float | None
         if recipe:
-            table, bits = recipe.types.get(choices.table), choices.bits_per_weight(recipe.types)
+            table, bits = recipe.types.get(matrices.table), matrices.bits_per_weight(recipe.types)
         else:
             assert isinstance(self.asked, Budget)
-            weights = sum(map(choices.weights, self.asked.sizes))
-            table = self.asked.fixed.get(choices.table)
-            bits = 8 * self.asked.spent / weights if table else None  # The table's share is open.
+            weights = sum(map(matrices.weights, self.asked.sizes))
+            table = self.asked.fixed.get(matrices.table)
+            bits = 8 * self.asked.spent / weights if table else None  # The table's type is open.
         return {
             "name": self.name,
             "family": self.model.family,
@@ -126,18 +120,18 @@ class Plan:
             "recipe_file": settings.recipe,
             "table": table,
             "method": self.method,
-            "damping": self.damping,
-            "parts": choices.parts,
+            "damping": self.settings.damping,
+            "parts": matrices.parts,
             "exceptions": dict(recipe.exceptions) if recipe else {},
             "bits_per_weight": bits,
             "original_bytes": self.model.checkpoint.weight_bytes(),
-            "unread_bytes": unread_bytes(choices.tensors, choices.read | self.always_read),
+            "unread_bytes": unread_bytes(matrices.tensors, matrices.read | self.always_read),
             "recipe": self.hash,
         }
 
     def _provenance_bytes(self, notes: Sequence[object]) -> int:
-        """Room in the manifest. Texts get it in whole steps, so that the length of a path or a
-        command changes a budget only if it is unusually long."""
+        """A bound on the manifest's provenance. It is rounded up to whole steps, so that the length
+        of a path or a command changes a budget only if it is unusually long."""
         calibration, holdout = self.sources.calibration, self.sources.holdout
         texts = [self.original, self.options, self.settings.recipe, self.settings.name, *notes]
         texts += [_described(calibration, 0), _described(holdout, 0)]
@@ -151,27 +145,27 @@ class Plan:
         table = block_type(settings.table or _USUAL_TABLE).name
         asked = read_recipe(user_path(settings.recipe), network) if settings.recipe else {}
         parts = parts_named(asked, network) if asked else settings.parts
-        self.choices = choices = Choices(self.model, network, parts, self.targets)
+        self.matrices = matrices = Matrices(self.model, network, parts, self.targets)
         self.files = small_files(self.model)
         self._besides = provenance_bytes + bytes_besides_weights(
-            choices, self.files, self.always_read
+            matrices, self.files, self.always_read
         )
         if asked:
             if settings.table:
-                asked.pop(choices.table, None)
-            return as_asked(asked, choices, table)
-        if not choices.matrices:
-            raise CalibError(f"This policy has no matrix to quantize in parts={choices.parts}.")
+                asked.pop(matrices.table, None)
+            return as_asked(asked, matrices, table)
+        if not matrices.names:
+            raise CalibError(f"This policy has no matrix to quantize in parts={matrices.parts}.")
         if settings.bits:
-            return budget_of_bits(choices, settings.bits, table)
+            return budget_of_bits(matrices, settings.bits, table)
         if settings.size:
-            # Only a table's lookups have a measured cost, so one that also gives logits is spared.
-            fixed = table if settings.table or choices.table_is_output else None
-            return budget_of_size(choices, settings.size, fixed, self._besides)
-        return choices.nearest_to(str(settings.type), table)
+            # Only the lookups' cost is measured, so a table that also gives logits keeps its type.
+            fixed = table if settings.table or matrices.table_is_output else None
+            return budget_of_size(matrices, settings.size, fixed, self._besides)
+        return matrices.nearest_to(str(settings.type), table)
 
     def _hashes(self) -> tuple[str, str]:
-        """Of what determines the measurements, and of what determines the bytes."""
+        """A hash of all that decides the gradients, and one of all that decides the policy."""
         original, asked, samples = self.original, self.asked, self.sources.calibration
         base = self.model.base and self.model.base.describe()["fingerprint"]
         data = fingerprint(
@@ -186,8 +180,8 @@ class Plan:
         else:
             types, budget = asked.fixed, [asked.nbytes, [list(s) for s in asked.sizes.values()]]
         encoders = filter(None, map(encoder_file, sorted(set(types.values()))))
-        how = [self.method, self.damping, list(map(checksum, encoders))]
-        return data, fingerprint(data, self.choices.parts, types, budget, how)
+        how = [self.method, self.settings.damping, list(map(checksum, encoders))]
+        return data, fingerprint(data, self.matrices.parts, types, budget, how)
 
     def _require_original_elsewhere(self) -> None:
         places = [self.policy, *(self.folder / name for name in self.targets)]

@@ -1,9 +1,7 @@
 """How far a saved compact policy is from its original, on held-out observations."""
 
-import statistics
-import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +16,13 @@ from calib.contracts.sample import Inputs
 from calib.files.arrays import Array, StoredArray
 from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
+from calib.policy.latency import latencies
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.policy.weights import Stored, release, streamed
-from calib.quantize.holdout import action_columns
-from calib.quantize.policy.frames import Frames
-from calib.quantize.policy.stacks import find_stacks, remembering, replacing
+from calib.quantize.batches import Frames
+from calib.quantize.measures import MeanErrors, action_columns, relative_error
+from calib.quantize.stacks import find_stacks, remembering, replacing
 
 _WORST_SHOWN = 6
 _TIMED_CALLS = 7
@@ -58,15 +57,15 @@ def measure_errors(
     has_noise = frames.processors[0].noise_shape is not None
     runs = 2 + len(parts) + has_noise + (plain is not None)
     with progress("Measuring", runs * len(frames), "frame") as bar:
-        with torch.no_grad():
-            stacks = find_stacks(whole := with_weights(), frames.inputs(0))
+        stacks = find_stacks(whole := with_weights(), frames.inputs(0))
         towers = [s for s in stacks if set(s.blocks) <= set(whole.parts["vision"]) and s.blocks[1:]]
         seen: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
 
         def answers(
             network: Network, tower: str, on: Frames = frames, noise_seed: int | None = None
         ) -> list[Array]:
-            """The tower takes most of the time, and these runs have only three between them."""
+            """The vision tower takes most of the time, so runs that have the same `tower` (the
+            original, the compact or the plain one) share its outputs."""
             with replacing(network, remembering(towers, seen[tower])):
                 return _answers(network, on, bar.update, noise_seed)
 
@@ -99,17 +98,11 @@ def measure_costs(
     if held <= _LOADED_WHOLE:
         timed["original"] = original.policy(runtime, frames.processors[0])
         held = timed["original"].nbytes
-    seconds = dict(zip(timed, _latencies(list(timed.values()), frames), strict=True))
+    seconds = latencies(list(timed.values()), frames.samples.observation(0), calls=_TIMED_CALLS)
     return {
         "memory_bytes": {"original": held, "compact": saved.nbytes},
-        "latency_seconds": {"original": None} | seconds,
+        "latency_seconds": {"original": None} | dict(zip(timed, seconds, strict=True)),
     }
-
-
-def relative_error(rough: Sequence[Array], exact: Sequence[Array]) -> float:
-    """L2 over all frames together."""
-    error = sum(np.square(a - b, dtype=np.float64).sum() for a, b in zip(rough, exact, strict=True))
-    return float(np.sqrt(error / (sum(np.square(b, dtype=np.float64).sum() for b in exact) or 1)))
 
 
 @torch.no_grad()
@@ -145,29 +138,26 @@ def _with_other_noise(inputs: Inputs, seed: list[int]) -> Inputs:
 
 
 def _breakdown(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -> dict[str, Any]:
-    answer, rows = frames.processors[0].answer, frames.rows
-    apart = np.abs(np.concatenate(rough) - np.concatenate(exact)).astype(np.float64)
-    by_task: dict[str, list[int]] = {}
-    for index, row in enumerate(rows):
-        by_task.setdefault(row["task"], []).append(index)
-    # Against a typical frame's size, or the frames where the robot rests would lead.
+    answer, means, by_task = frames.processors[0].answer, MeanErrors(), defaultdict(list)
+    for index, record in enumerate(frames.records):
+        means.add(answer, rough[index], exact[index])
+        by_task[record["task"]].append(index)
+    # A frame's error is relative to a typical answer's size, or resting frames would look worst.
     typical = np.sqrt(np.mean([np.square(one, dtype=np.float64).sum() for one in exact])) or 1
     errors = [float(np.linalg.norm(a - b) / typical) for a, b in zip(rough, exact, strict=True)]
-    worst = np.argsort(errors)[::-1][:_WORST_SHOWN].tolist()
-    of_actions = _by_kind(rough, exact, frames) if answer == "actions" else {}
-    return of_actions | {
+    return {
+        **(_by_kind(rough, exact, frames) if answer == "actions" else {}),
         "answer": answer,
         "relative_action_error": relative_error(rough, exact),
-        "action_error": float(apart.mean()) if answer == "actions" else None,
-        "action_error_by_dimension": apart.mean(axis=0).tolist() if answer == "actions" else None,
-        "value_error": float(apart.mean()) if answer == "values" else None,
-        "kl": kl_divergence(rough, exact) if answer == "logits" else None,
+        **means.figures(),
         "error_by_task": {
             task: relative_error([rough[n] for n in own], [exact[n] for n in own])
             for task, own in sorted(by_task.items())
         },
         "worst_frames": [
-            _described(rows[n]) | {"index": frames.indices[n], "error": errors[n]} for n in worst
+            {key: frames.records[n][key] for key in ("dataset", "episode", "step", "task")}
+            | {"index": frames.indices[n], "error": errors[n]}
+            for n in np.argsort(errors)[::-1][:_WORST_SHOWN].tolist()
         ],
     }
 
@@ -182,24 +172,3 @@ def _by_kind(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -> 
         if grippers and columns
     }
     return {"action_names": names, "error_by_kind": errors}
-
-
-def _described(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: row[key] for key in ("dataset", "episode", "step", "task")}
-
-
-def kl_divergence(rough: Sequence[Array], exact: Sequence[Array]) -> float:
-    q, p = (torch.from_numpy(np.concatenate(a)).double().log_softmax(1) for a in (rough, exact))
-    return float((p.exp() * (p - q)).sum(dim=1).mean())
-
-
-def _latencies(policies: Sequence[Policy], frames: Frames) -> list[float]:
-    """Medians of calls made in turn, so that both meet the same load. The first only warms up."""
-    observation = frames.samples.observation(0)
-    times: list[list[float]] = [[] for _ in policies]
-    for _ in range(1 + _TIMED_CALLS):
-        for policy, own in zip(policies, times, strict=True):
-            started = time.perf_counter()
-            policy.act_on([observation])
-            own.append(time.perf_counter() - started)
-    return [statistics.median(own[1:]) for own in times]

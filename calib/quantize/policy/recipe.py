@@ -1,7 +1,7 @@
 """Which types each matrix can have, and which it gets. All is settled before any rounding."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +15,10 @@ from calib.policy.model import PolicyModel
 from calib.quantize.target import Target
 
 Types = Mapping[str, str]
-"""By the tensor's name. What is not named stays as the checkpoint stores it."""
+"""Each tensor's type, by its name. A tensor that is not named stays as the checkpoint has it."""
 
-_LARGE_HEAD = 0.1  # of all the weights
-_NARROWEST = 32  # A narrower matrix holds a state or an action, and next to no bytes.
+_LARGE_HEAD = 0.1  # A head with this share of all the weights is quantized by default.
+_NARROWEST = 32  # A narrower matrix maps a state or an action, and takes next to no bytes.
 _KEPT_BITS = 16
 
 
@@ -31,8 +31,8 @@ class Recipe:
     """Each tensor's predicted share of the squared error, where that chose the types."""
 
 
-class Choices:
-    """The matrices of the parts to be quantized, and the token table."""
+class Matrices:
+    """The matrices of the parts to be quantized and the token table, with the types they allow."""
 
     def __init__(
         self,
@@ -41,15 +41,15 @@ class Choices:
         parts: Sequence[Part] | None,
         targets: Mapping[str, Target],
     ) -> None:
-        self._model, self._targets, self.tensors = model, targets, network.tensors
+        self.model, self._targets, self._network = model, targets, network
+        self.tensors, self.table = network.tensors, network.tensors.table
         self.parts = _usual_parts(network) if parts is None else list(parts)
-        self.matrices, self.table = matrices(network, self.parts), network.tensors.table
+        self.blocks = matrix_blocks(network, self.parts)
+        self.names = list(self.blocks)
         self.read = {self.tensors.stored_name(name) for name, _ in network.named_parameters()}
         """Every tensor that the policy reads."""
-        output = network.paths.get("lm_head")
-        self.table_is_output = self.table == (
-            output and self.tensors.stored_name(f"{output}.weight")
-        )
+        output = "lm_head" in network.paths and f"{network.paths['lm_head']}.weight"
+        self.table_is_output = bool(output and self.tensors.stored_name(output) == self.table)
 
     def refusal(self, name: str, kind: BlockType) -> str | None:
         """Why a tensor cannot have this type."""
@@ -58,7 +58,7 @@ class Choices:
             label
             for label, target in self._targets.items()
             if (is_own and not target.takes_own_types)
-            or (name != self.table and not target.can_run(self._model, name, shape, kind))
+            or (name != self.table and not target.can_run(self.model, name, shape, kind))
         ]
         if refusing:
             return f"{' and '.join(refusing)} cannot run it as {kind.name}"
@@ -68,7 +68,7 @@ class Choices:
     def nearest_to(self, asked: str, table: str) -> Recipe:
         """One type for all matrices, or else the next larger one that each can have."""
         types, exceptions = {}, {}
-        for name, kind in [(self.table, table), *((name, asked) for name in self.matrices)]:
+        for name, kind in [(self.table, table), *((name, asked) for name in self.names)]:
             others = _by_nearness(block_type(kind))
             if chosen := next((one for one in others if not self.refusal(name, one)), None):
                 types[name] = chosen.name
@@ -77,7 +77,7 @@ class Choices:
         return Recipe(types, self.padding(types) | exceptions)
 
     def padding(self, types: Types) -> dict[str, str]:
-        widths = {name: self.tensors.shape(name)[1] for name in self.matrices if name in types}
+        widths = {name: self.tensors.shape(name)[1] for name in self.names if name in types}
         return {
             name: f"padded from {width} to {padded} columns"
             for name, width in widths.items()
@@ -96,47 +96,60 @@ class Choices:
         return sum(self.nbytes(name, types.get(name)) for name in self.read)
 
     def bits_per_weight(self, types: Types) -> float:
-        """Over the matrices: scales, padding and kept ones included."""
-        size = sum(self.nbytes(name, types.get(name)) for name in self.matrices)
-        return 8 * size / max(1, sum(map(self.weights, self.matrices)))
+        """The mean over the matrices, counting scales, padding and the matrices that are kept."""
+        size = sum(self.nbytes(name, types.get(name)) for name in self.names)
+        return 8 * size / max(1, sum(map(self.weights, self.names)))
 
     def listed(self, recipe: Recipe) -> list[dict[str, Any]]:
         return [
             {
                 "tensor": name,
                 "part": self.tensors.part(name),
-                "block": self.matrices.get(name),
+                "block": self._outer_block(name),
                 "weights": self.weights(name),
                 "type": recipe.types.get(name),
                 "bits": 8 * self.nbytes(name, recipe.types.get(name)) / self.weights(name),
                 "cost": recipe.costs.get(name),
             }
-            for name in (*self.matrices, self.table)
+            for name in (*self.names, self.table)
         ]
 
+    def _outer_block(self, name: str) -> str | None:
+        """A matrix that `prefill` calls apart is its own block, but is listed under its layer."""
+        block = self.blocks.get(name)
+        return block and (self._network.block_of(block.rpartition(".")[0]) or block)
 
-def matrices(network: Network, parts: Sequence[Part]) -> dict[str, str]:
-    """The weight of each linear layer in these parts, with its block.
+
+def matrix_blocks(network: Network, parts: Sequence[Part]) -> dict[str, str]:
+    """The weight of each linear layer in these parts, with the innermost block that holds it.
 
     Left out are the few layers of the head that upstream keeps in float32, and an output matrix
     that is the token table.
     """
     tensors, precise = network.tensors, tuple(f"{path}." for path in network.in_float32)
     return {
-        f"{name}.weight": block
+        f"{name}.weight": network.block_of(name) or block
         for part, blocks in network.parts.items()
         if part in parts
         for block in blocks
         if part != "head" or not f"{block}.".startswith(precise)
         for name, module in network.get_submodule(block).named_modules(prefix=block)
-        if isinstance(module, nn.Linear) and network.block_of(name) == block
+        if isinstance(module, nn.Linear)
         if tensors.stored_name(f"{name}.weight") != tensors.table
     }
 
 
+def by_block(blocks: Mapping[str, str], names: Container[str]) -> dict[str, list[str]]:
+    """Those of the matrices in `blocks` that are among `names`, grouped by their block."""
+    grouped: dict[str, list[str]] = {}
+    for name in filter(names.__contains__, blocks):
+        grouped.setdefault(blocks[name], []).append(name)
+    return grouped
+
+
 def _usual_parts(network: Network) -> list[Part]:
     def weights(*parts: Part) -> int:
-        return sum(math.prod(network.tensors.shape(name)) for name in matrices(network, parts))
+        return sum(math.prod(network.tensors.shape(name)) for name in matrix_blocks(network, parts))
 
     is_large = weights("head") >= _LARGE_HEAD * weights(*PARTS)
     return [part for part in PARTS if part != "head" or is_large]

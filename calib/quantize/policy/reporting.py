@@ -1,21 +1,19 @@
-"""What `calib quantize` adds to a compact policy: its targets, its page and its success."""
+"""What `calib quantize` publishes beside a compact policy: its targets, page and success."""
 
-import json
 import shlex
-from functools import partial
 from pathlib import Path
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.runtime import Runtime
 from calib.evaluate.results import Progress
 from calib.files.code import fingerprint_code
+from calib.files.outputs import Outputs
 from calib.policy.recognition import open_model
-from calib.quantize.drafts import drafting
-from calib.quantize.outputs import Outputs
-from calib.quantize.policy.plan import Plan
+from calib.quantize.policy.plan import PolicyPlan
 from calib.quantize.policy.report import policy_report
 from calib.quantize.policy.success import measure_success
 from calib.quantize.result import Result
+from calib.quantize.route import Route
 from calib.report.page import render_page
 
 
@@ -26,25 +24,26 @@ def how_to_run(policy: Path) -> dict[str, str]:
     }
 
 
-def write_target(plan: Plan, outputs: Outputs, name: str) -> list[str]:
-    """Gives the notes on how to run it. One that is up to date is not written again."""
-    target, folder = plan.targets[name], plan.folder / name
-    about: dict[str, object] = {"code": fingerprint_code(type(target))}
-    is_current = outputs.is_current(name) and outputs.about(name)["code"] == about["code"]
-    if plan.settings.overwrite or not is_current:
-        with drafting(folder, place=partial(outputs.place, name=name, about=about)) as draft:
-            draft.mkdir()
+def write_target(plan: PolicyPlan, outputs: Outputs, name: str) -> list[str]:
+    """Write a target's folder unless it is up to date, and return the notes on how to run it."""
+    target = plan.targets[name]
+    code = fingerprint_code(type(target))
+    is_current = outputs.is_current(name) and outputs.recorded(name).about["code"] == code
+    if outputs.overwrite or not is_current:
+        with outputs.drafting(name) as draft:
+            (staged := draft.folder / name).mkdir()
             compact = open_model({"plugin": "auto", "checkpoint": str(plan.policy)})
-            about["notes"] = target.write(compact, plan.model, draft)
+            notes = target.write(compact, plan.model, staged)
             outputs.require_unchanged(name)
-            _require_no_rivals(outputs, name, draft)
-    notes = outputs.about(name)["notes"]
-    return [note.replace("{folder}", shlex.quote(str(folder))) for note in notes]
+            _require_no_rivals(outputs, name, staged)
+            outputs.publish(staged, about={"code": code, "notes": notes})
+    folder = shlex.quote(str(outputs.folder / name))
+    return [note.replace("{folder}", folder) for note in outputs.recorded(name).about["notes"]]
 
 
-def _require_no_rivals(outputs: Outputs, name: str, draft: Path) -> None:
+def _require_no_rivals(outputs: Outputs, name: str, staged: Path) -> None:
     """The user's files stay, and a runtime might read its weights or settings from one of them."""
-    own = {path.name for path in draft.iterdir() if path.is_file()}
+    own = {path.name for path in staged.iterdir() if path.is_file()}
     kinds = {Path(file).suffix for file in own}
     staying = (file for file in map(Path, outputs.foreign(name)) if file.parent == Path(name))
     if rivals := sorted(f.name for f in staying if f.suffix in kinds and f.name not in own):
@@ -54,33 +53,29 @@ def _require_no_rivals(outputs: Outputs, name: str, draft: Path) -> None:
         )
 
 
-def write_figures(result: Result, outputs: Outputs) -> None:
-    outputs.write(result.files["figures"].name, json.dumps(result.quality, indent=2))
-
-
 def write_reports(
-    plan: Plan, result: Result, outputs: Outputs, playing: list[Runtime], progress: Progress
+    plan: PolicyPlan, route: Route, result: Result, playing: list[Runtime], progress: Progress
 ) -> None:
-    """`playing` are the runtimes in which success may be measured, if it is to be."""
+    """`playing` lists the runtimes to try for measuring success. It is empty with no simulator."""
     assert result.quality is not None
-    quality, films = result.quality, plan.file("evaluation.html")
-    evaluation_files = (films.name, plan.file("evaluation.json").name)
+    quality, outputs, films = result.quality, route.outputs, route.file("evaluation.html")
+    evaluation_files = (films.name, route.file("evaluation.json").name)
+
+    def write() -> None:
+        route.write_figures(quality)
+        page = render_page(policy_report(result))
+        result.files["report"] = outputs.write(route.page.name, page)
+
     if playing:
-        _write(plan, result, outputs)  # Playing takes long, and may be interrupted.
-        with drafting(plan.file("evaluation"), place=lambda draft: None) as draft:
-            evaluation = measure_success(plan, quality["command"], playing, draft, progress)
+        write()  # Playing takes long, and may be interrupted.
+        with outputs.drafting("evaluation") as draft:
+            evaluation = measure_success(plan, quality["command"], playing, draft.folder, progress)
             for name in evaluation_files:
-                outputs.write(name, (draft / name).read_text("utf-8"))
-        quality |= {"success_rate": evaluation.success_rate, "success": evaluation.document()}
+                outputs.write(name, (draft.folder / name).read_text("utf-8"))
+        quality.update(success_rate=evaluation.success_rate, success=evaluation.document())
         quality["warnings"] = list(dict.fromkeys([*quality["warnings"], *evaluation.warnings]))
     for name in () if quality["success"] else evaluation_files:
         outputs.remove(name)
     if quality["success"] and films.is_file():
         result.files["episodes"] = films
-    _write(plan, result, outputs)
-
-
-def _write(plan: Plan, result: Result, outputs: Outputs) -> None:
-    write_figures(result, outputs)
-    page = render_page(policy_report(result))
-    result.files["report"] = outputs.write(plan.file("quality.html").name, page)
+    write()

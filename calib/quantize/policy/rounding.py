@@ -15,16 +15,17 @@ from calib.nn.kernels import times_transposed
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.weights import read_tensor, release, streamed
+from calib.quantize.batches import Frames
 from calib.quantize.ggml import WIDEST, InputStatistics, decode, gram_matrix, naming, round_matrix
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.frames import Frames
-from calib.quantize.policy.recipe import Types, matrices
+from calib.quantize.policy.recipe import Matrices, Types, by_block, matrix_blocks
 from calib.quantize.policy.sensitivity import Sensitivity
-from calib.quantize.policy.stacks import Stack, find_stacks
-from calib.quantize.policy.streams import Stream
+from calib.quantize.stacks import Stack
+from calib.quantize.streams import Stream
 
-_LEAST_WEIGHT = 0.1  # of a row, where the mean is 1: one projection tells its effect only roughly
-_ROWS_TOGETHER = 2048
+# Added to each token's weight, whose mean is 1, since one projection tells its effect only roughly.
+_LEAST_WEIGHT = 0.1
+_TOKENS_TOGETHER = 2048
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Rounding:
     device: str
 
     def round_table(self) -> None:
-        """To the nearest. No data can speak for it: any instruction must still work."""
+        """The token table is rounded without data, since any instruction must still work."""
         name = self.model.tensors.table
         if name in self.types and name not in self.writer:
             self.writer.add({name: self._nearest(name)})
@@ -49,20 +50,26 @@ class Rounding:
 
     @torch.no_grad()
     def round_on(
-        self, frames: Frames, damping: float | None, sensitivity: Sensitivity | None, scratch: Path
+        self,
+        frames: Frames,
+        stacks: Sequence[Stack],
+        damping: float | None,
+        sensitivity: Sensitivity | None,
+        scratch: Path,
     ) -> None:
-        """`damping` compensates, and `sensitivity` also aims at the original's actions."""
+        """Round by GPTQ, or by importance alone if `damping` is None. With a `sensitivity`, the
+        original runs alongside, and each matrix aims at the original's actions."""
         runtime = Runtime(self.device)
         network = streamed(self.model.network("calibrate"), runtime, self.writer.stored)
         rounded, original = Stream(network, frames, scratch / "rounded"), None
         if sensitivity:
             whole = streamed(self.model.network("calibrate"), runtime)
             original = Stream(whole, frames, scratch / "original")
-        blocks = _Blocks(self.types, rounded, original, damping, sensitivity)
+        blocks = _BlockRounding(self.types, rounded, original, damping, sensitivity)
         waiting = self._waiting(network)
-        total = len({b for name, b in matrices(network, PARTS).items() if name in self.types})
+        total = len(by_block(matrix_blocks(network, PARTS), self.types))
         with progress("Rounding", total, "block", total - len(waiting)) as bar:
-            for stack in find_stacks((original or rounded).network, frames.inputs(0)):
+            for stack in stacks:
                 if not waiting:
                     break
                 is_worth_saving = len(stack.blocks) > 1 and not stack.in_a_loop
@@ -83,8 +90,8 @@ class Rounding:
             release(stream.network)
 
     def _enter(self, rounded: Stream, stack: Stack) -> None:
-        """A loop feeds a stack its own outputs. Those are always the unrounded stack's, also if a
-        killed run has rounded some of it."""
+        """A loop feeds a stack its own outputs. They always come from the unrounded stack, so that
+        a resumed run, which has rounded part of it, gives the same bytes."""
         if not stack.in_a_loop:
             rounded.enter(stack)
             return
@@ -98,11 +105,9 @@ class Rounding:
         release(before)
 
     def _waiting(self, network: Network) -> dict[str, list[str]]:
-        blocks: dict[str, list[str]] = {}
-        for name, block in matrices(network, PARTS).items():
-            if name in self.types and name not in self.writer:
-                blocks.setdefault(block, []).append(name)
-        return blocks
+        """The matrices that are still to be rounded, by their block."""
+        names = {name for name in self.types if name not in self.writer}
+        return by_block(matrix_blocks(network, PARTS), names)
 
     def _nearest(self, name: str) -> Tensor:
         weight = read_tensor(self.model.tensors.stored(name)).to(self.device)
@@ -110,8 +115,19 @@ class Rounding:
             return round_matrix(weight, self.types[name])
 
 
+def scratch_bytes(stacks: Sequence[Stack], matrices: Matrices, frames: Frames, streams: int) -> int:
+    """About the most that the streams keep on disk. Each has the embeddings, and the activations
+    and KV cache of every stack so far. The original's also keeps inputs of one block's matrices."""
+    wanted, tensors = set(matrices.blocks.values()), matrices.tensors
+    last = max((n for n, stack in enumerate(stacks) if wanted & set(stack.blocks)), default=-1)
+    in_stacks = len(frames) * sum(stack.nbytes for stack in stacks[: last + 1])
+    inner = [tensors.shape(name)[1] for name in matrices.names if tensors.part(name) == "language"]
+    per_token = streams * matrices.model.width + (streams - 1) * max(inner, default=0)
+    return streams * in_stacks + 4 * per_token * sum(frames.tokens)
+
+
 @dataclass
-class _Blocks:
+class _BlockRounding:
     types: Types
     rounded: Stream
     original: Stream | None
@@ -119,17 +135,15 @@ class _Blocks:
     sensitivity: Sensitivity | None
 
     def round(self, block: str, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """In the order of use, so that each matrix also makes up for those before it.
-
-        The original's stream passes the block on the way.
-        """
+        """Round a block's matrices in the order of their use, so that each sees the errors of those
+        before it. This also moves the original's stream past the block."""
         groups = self.rounded.sharing_an_input(block, names)
         if self.original:
             self.original.advance(block, keeping=[group[0] for group in groups])
         for group in groups:
             weights = [self.rounded.layer(name).weight for name in group]
             if self.damping and weights[0].shape[1] <= WIDEST:
-                made = self._compensated(block, group, weights, self.damping)
+                made = self._gptq(block, group, weights, self.damping)
             else:
                 energy = sum(x.square().sum(0) for x, _ in self._inputs(block, group))
                 made = (
@@ -142,20 +156,23 @@ class _Blocks:
                 weight.copy_(decode(packed, self.types[name], weight.shape[1]))
                 yield name, packed
 
-    def _compensated(
+    def _gptq(
         self, block: str, group: Sequence[str], weights: Sequence[Tensor], damping: float
     ) -> Iterator[Tensor]:
+        """With rounded inputs X and the original's X₀, a matrix W is first moved by the least
+        squares solution ΔW of X ΔWᵀ = (X₀ - X) Wᵀ. That takes XᵀX and the drift Xᵀ (X₀ - X)."""
         width = weights[0].shape[1]
-        is_wide = width > 2 * sum(map(len, weights))  # Then its outputs are less to multiply.
+        # With far more inputs than outputs, it is cheaper to multiply by Wᵀ before summing.
+        is_wide = width > 2 * sum(map(len, weights))
         joined = torch.cat(list(weights)) if is_wide else None
-        gram = weights[0].new_zeros(width, width)
-        drift = gram.new_zeros(width, width if joined is None else len(joined))
+        hessian = weights[0].new_zeros(width, width)
+        drift = hessian.new_zeros(width, width if joined is None else len(joined))
         for x, missing in _joined(self._inputs(block, group)):
-            gram_matrix(x, added_to=gram)
+            gram_matrix(x, added_to=hessian)
             if self.original:
                 lost = missing if joined is None else times_transposed(missing, joined)
                 drift += gram_matrix(x, lost)
-        inputs, start = InputStatistics(gram, damping), 0
+        inputs, start = InputStatistics(hessian, damping), 0
         for name, weight in zip(group, weights, strict=True):
             aimed, gradients = weight, None
             if self.sensitivity:
@@ -166,11 +183,11 @@ class _Blocks:
             yield round_matrix(aimed, self.types[name], inputs=inputs, gradients=gradients)
 
     def _inputs(self, block: str, group: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each batch's rows and what they lack of the original's, weighted by their effect."""
+        """For each batch, X and X₀ - X. In the Hessian, a token counts by its gradient's length."""
         if not (self.original and self.sensitivity):
             yield from ((x, x[:0]) for x in self.rounded.inputs_of(block, group[0]))
             return
-        effects = map(self.sensitivity.row_effects, group)
+        effects = map(self.sensitivity.token_effects, group)
         lengths = [torch.stack(own).sum(0).sqrt() for own in zip(*effects, strict=True)]
         mean = float(torch.cat(lengths).mean()) or 1.0
         batches = self.rounded.inputs_of(block, group[0]), self.original.kept(group[0]), lengths
@@ -180,10 +197,10 @@ class _Blocks:
 
 
 def _joined(batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, ...]]:
-    """Adding few rows to a wide Gram matrix costs nearly as much as adding many."""
+    """Join small batches, since adding few tokens to a wide Hessian costs as much as many."""
     waiting: list[tuple[Tensor, Tensor]] = []
     for pair in batches:
-        if sum(len(x) for x, _ in waiting) >= _ROWS_TOGETHER:
+        if sum(len(x) for x, _ in waiting) >= _TOKENS_TOGETHER:
             yield tuple(map(torch.cat, zip(*waiting, strict=True)))
             waiting = []
         waiting.append(pair)

@@ -2,8 +2,8 @@
 
 The gradient is that of one random projection of each frame's answer, so its square is on average
 the squared effect on the answer. Each block is run again on the way back, so only one block's
-weights are ever in memory. What is kept of the rows is a *sketch*: a few sums of them, with random
-signs, whose products are on average those of all the rows.
+weights are ever in memory. Of the tokens' vectors X, only a *sketch* S is kept: a few sums of
+them with random signs, so that SᵀS is XᵀX on average.
 """
 
 import zlib
@@ -26,39 +26,38 @@ from calib.base.terminal import progress
 from calib.contracts.engine import answers
 from calib.contracts.sample import Inputs
 from calib.files.arrays import index_safetensors
-from calib.files.publishing import holding, written_whole
+from calib.files.drafts import cache_entry
 from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
 from calib.policy.weights import release, streamed
-from calib.quantize.drafts import is_intact, note_checksum
-from calib.quantize.policy.frames import Frames
+from calib.quantize.batches import Frames
 
 _SUMS, _MOST_SUMS_A_FRAME = 4096, 32
 _COLUMNS = 1024
 
 
 class Sensitivity:
-    """Measured once for a set, whatever the types, and kept in a file for each batch."""
+    """The gradients' statistics for one set, read from a file for each batch."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._batches = [index_safetensors(file) for file in files]
 
-    def row_effects(self, name: str) -> list[Tensor]:
-        """For each batch, the squared gradient of each row that the matrix computes."""
+    def token_effects(self, name: str) -> list[Tensor]:
+        """For each batch, |g|² of each token, where g is the gradient at the matrix's output."""
         return self._read("effects", name)
 
-    def row_energies(self, name: str) -> list[Tensor]:
-        """The same for the squared inputs. A token table's input picks one row, so has 1."""
+    def token_energies(self, name: str) -> list[Tensor]:
+        """For each batch, |x|² of each token's input. For the token table x is one-hot, so 1."""
         return self._read("energies", name)
 
     def gradients(self, name: str) -> Tensor:
-        """[sums, outputs]."""
+        """A sketch of the gradients at the matrix's output, as [sums, outputs]."""
         return torch.cat(self._read("gradients", name))
 
     def inputs(self, name: str) -> Tensor:
-        """[sums, some of the inputs]."""
+        """A sketch of the matrix's inputs, as [sums, some of the input columns]."""
         return torch.cat(self._read("inputs", name))
 
     def _read(self, what: str, name: str) -> list[Tensor]:
@@ -73,10 +72,10 @@ def measure_sensitivity(
     seed: int,
     folder: Path,
 ) -> Sensitivity:
-    """Of these matrices and the token table. Batches that are intact in `folder` are kept."""
+    """Measure these matrices and the token table, unless the cache has them intact in `folder`."""
     files = [folder / f"{number}.safetensors" for number in range(len(frames.spans))]
-    with holding(folder, ".lock", "Waiting for another run that measures these gradients."):
-        if waiting := [number for number, file in enumerate(files) if not is_intact(file)]:
+    with cache_entry(folder) as draft:
+        if waiting := range(draft.done, len(files)):
             network = streamed(model.network("calibrate"), runtime)
             for block in map(network.get_submodule, network.blocks):
                 block.forward = partial(_run_twice, block.forward)
@@ -85,9 +84,8 @@ def measure_sensitivity(
                 for number in waiting:
                     batch = [frames.inputs(index) for index in frames.spans[number]]
                     found = _measure(network, batch, names, len(frames), [seed, number])
-                    with written_whole(files[number]) as draft:
-                        save_file(found, draft)
-                    note_checksum(files[number])
+                    save_file(found, files[number])
+                    draft.commit(number + 1, [files[number]])
                     bar.update(len(batch))
             release(network)
     return Sensitivity(files)
@@ -96,7 +94,7 @@ def measure_sensitivity(
 def sensitivity_bytes(shapes: Iterable[tuple[int, ...]], frames: Frames) -> int:
     """About what the sketches of matrices of these shapes take on disk, in bfloat16."""
     widths = sum(outputs + min(inputs, _COLUMNS) for outputs, inputs in shapes)
-    return 2 * widths * sum(min(row["seq_len"], _sums_a_frame(len(frames))) for row in frames.rows)
+    return 2 * widths * sum(min(tokens, _sums_a_frame(len(frames))) for tokens in frames.tokens)
 
 
 def _sums_a_frame(frames: int) -> int:
@@ -115,15 +113,15 @@ class _Sketch:
     size: int
     random: np.random.Generator
     sums: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
-    rows: int = 0
+    count: int = 0
 
-    def add(self, rows: Tensor) -> None:
-        signed = rows * rows.new_tensor(self.random.choice([-1, 1], (len(rows), 1)))
-        before = self.rows % self.size
-        padded = functional.pad(signed, (0, 0, before, -(before + len(rows)) % self.size))
-        sums = padded.view(-1, self.size, rows.shape[1]).sum(0)
-        self.sums = (sums + self.sums if self.rows else sums).bfloat16()
-        self.rows += len(rows)
+    def add(self, tokens: Tensor) -> None:
+        signed = tokens * tokens.new_tensor(self.random.choice([-1, 1], (len(tokens), 1)))
+        before = self.count % self.size
+        padded = functional.pad(signed, (0, 0, before, -(before + len(tokens)) % self.size))
+        sums = padded.view(-1, self.size, tokens.shape[1]).sum(0)
+        self.sums = (sums + self.sums if self.count else sums).bfloat16()
+        self.count += len(tokens)
 
 
 class _Watcher:
@@ -144,7 +142,7 @@ class _Watcher:
     def found(self) -> dict[str, Tensor]:
         effects, energies = torch.cat([torch.zeros(2, 0), *self._calls], dim=1)
         sketches = {"gradients": self._gradients, "inputs": self._inputs}
-        sums = {what: one.sums[: one.rows].cpu() for what, one in sketches.items()}
+        sums = {what: one.sums[: one.count].cpu() for what, one in sketches.items()}
         return sums | {"effects": effects.clone(), "energies": energies.clone()}
 
     def _note(self, squares: Tensor, x: Tensor, gradient: Tensor) -> None:
@@ -153,14 +151,15 @@ class _Watcher:
         gradient = gradient.flatten(0, -2).float() if gradient.ndim > 1 else gradient[None].float()
         x = x.reshape(len(gradient), -1).float() if x.is_floating_point() else gradient[:, :1] ** 0
         squares[0], squares[1] = (effects := gradient.square().sum(1)), x.square().sum(1)
-        # A few rows would outweigh all the others, so each counts by its length and not its square.
+        # A token counts by |g| and not by |g|², or a few tokens would outweigh all the others.
         root = effects.clamp(min=1e-30).pow(0.25)[:, None]
         self._gradients.add(gradient / root)
         self._inputs.add(some_columns(x) * root)
 
 
 class _Watched(torch.autograd.Function):
-    """What it saves is dropped with the rest of its block, and made again on the way back."""
+    """An identity that reports its layer's input and gradient on the way back. The saved input is
+    dropped with the rest of the block's activations, and computed again."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, x: Tensor, note: Callable[..., None]) -> Tensor:
@@ -174,9 +173,9 @@ class _Watched(torch.autograd.Function):
         return gradient, None, None
 
 
-def some_columns(rows: Tensor) -> Tensor:
-    """Enough to tell how well a matrix's errors can be compensated."""
-    return rows[:, :: -(-rows.shape[1] // _COLUMNS)]
+def some_columns(tokens: Tensor) -> Tensor:
+    """Evenly spaced columns, enough to estimate how much of a matrix's error GPTQ removes."""
+    return tokens[:, :: -(-tokens.shape[1] // _COLUMNS)]
 
 
 def _measure(
@@ -201,7 +200,7 @@ def _projection(network: Network, batch: Sequence[Inputs], random: np.random.Gen
     found, terms = answers(TorchEngine(network), batch, ("logits", "actions", "values")), []
     for inputs, said in zip(batch, found, strict=True):
         if "logits" in said:
-            # Its squared gradient is then the curvature of the KL divergence.
+            # With the answer √p log p, the squared gradient is the KL divergence's curvature.
             logs = said["logits"].float().log_softmax(dim=-1)
             answer = logs * (logs.detach() / 2).exp()
         elif "actions" in said:

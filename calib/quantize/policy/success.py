@@ -16,12 +16,12 @@ from calib.evaluate.settings import EvaluateSettings
 from calib.policy.memory import require_memory
 from calib.policy.recognition import open_model
 from calib.quantize.policy.inputs import named_model
-from calib.quantize.policy.plan import Plan
+from calib.quantize.policy.plan import PolicyPlan
 from calib.quantize.settings import QuantizeSettings
 
 
 def ways_to_play(settings: QuantizeSettings) -> list[Runtime]:
-    """From the most exact and quickest runtime to the one that takes the least memory.
+    """The runtimes to try, from the most exact and quickest to the one that takes least memory.
 
     A simulator that does not fit the policy or cannot start, and an original that does not fit
     the device, are refused here, before any rounding.
@@ -31,7 +31,8 @@ def ways_to_play(settings: QuantizeSettings) -> list[Runtime]:
     config = named_model(settings)
     model = open_model(config)
     if model.robot_option and model.robots and not config.get(model.robot_option):
-        model = open_model(config | {model.robot_option: model.robots[0]})  # The data will choose.
+        # Any robot serves for these checks. The data chooses the real one later.
+        model = open_model(config | {model.robot_option: model.robots[0]})
     keys = settings.model_dump(include={"device", "batch_size"})
     best = evaluation_runtime(EvaluateSettings(model=config, dtype=settings.report_dtype, **keys))
     runtimes = [best, replace(best, dtype="bfloat16")] if settings.dtype == "auto" else [best]
@@ -43,9 +44,9 @@ def ways_to_play(settings: QuantizeSettings) -> list[Runtime]:
 
 
 def measure_success(
-    plan: Plan, command: str, runtimes: list[Runtime], folder: Path, report: Progress
+    plan: PolicyPlan, command: str, runtimes: list[Runtime], folder: Path, report: Progress
 ) -> ClosedEvaluation:
-    """In the first runtime that fits. The evaluation's own two files go into `folder`."""
+    """Play in the first runtime that fits in memory. The evaluation's files go into `folder`."""
     for runtime in runtimes:
         asked = EvaluateSettings(
             model={"plugin": "auto", "checkpoint": str(plan.policy)},

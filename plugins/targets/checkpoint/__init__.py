@@ -36,7 +36,7 @@ _OFT_FLAGS = {
     "FiLM": " --use_film True",
     "diffusion": " --use_diffusion True --use_l1_regression False",
 }
-"""OFT goes by flags, not by files. Untold of FiLM, it runs the shards' unused towers."""
+"""OFT takes its variant from flags. Without the one for FiLM, it runs the shards' stale towers."""
 
 
 class UpstreamCheckpoint(Target):
@@ -91,9 +91,8 @@ class UpstreamCheckpoint(Target):
 def _layout(checkpoint: Checkpoint) -> dict[str, dict[str, tuple[str, StoredArray]]]:
     """For each weight file, calib's name and the original's tensor under each key.
 
-    An adapter is merged. The marks of compiling and of distributed training go, as no loader knows
-    them and some skip unknown names. Only OFT's modules keep the one that OFT itself saves and
-    strips.
+    An adapter is merged. Prefixes left by compiling or distributed training are dropped, as some
+    loaders skip unknown names. Only OFT's modules keep `module.`, which OFT itself strips.
     """
     files: dict[str, dict[str, tuple[str, StoredArray]]] = defaultdict(dict)
     # Not every LeRobot policy reads shards, and the pickled ones are written as one file too.
@@ -140,8 +139,8 @@ def _are_equal(first: StoredArray, second: StoredArray) -> bool:
 
 
 def _other_files(original: Checkpoint, compact: Checkpoint) -> list[str]:
-    """All but adapters and other copies of the weights, which are not the rounded ones. LeRobot's
-    statistics are safetensors too, and openpi's lie several folders down."""
+    """The files to copy: all but adapters and unrounded copies of the weights. LeRobot's statistics
+    are safetensors files too, and openpi's lie several folders down."""
     names = {*original.source.walk(depth=2), *original.source.walk("assets")}
     return [
         name
@@ -169,7 +168,7 @@ def _config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _is_lerobot(checkpoint: Checkpoint) -> bool:
-    """Or openpi's, which is one file too."""
+    """An openpi checkpoint counts too, since it also keeps its weights in one file."""
     return "model_type" not in _config(checkpoint)
 
 

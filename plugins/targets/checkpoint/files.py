@@ -24,7 +24,7 @@ def expanded_bytes(stored: StoredArray) -> int:
 
 
 def write_safetensors(path: Path, tensors: Tensors, advance: Callable[[], object]) -> None:
-    """A tensor at a time, where the library needs them all in memory."""
+    """Write a tensor at a time. The safetensors library would need them all in memory."""
     # LeRobot's pi0 reads in the file's order and lets `lm_head` overwrite an `embed_tokens` that
     # came earlier. So names give the order, but for the few tensors that would misalign others.
     names = sorted(tensors, key=lambda name: (_misalignment(tensors[name]), name))
@@ -58,12 +58,12 @@ def write_state_dict(path: Path, tensors: Tensors, advance: Callable[[], object]
 
 
 def _misalignment(stored: StoredArray) -> int:
-    """It is greater for narrower types, which must come later for all to be aligned."""
+    """A sort key that puts tensors of odd sizes last, the narrowest types at the very end."""
     return _ALIGNMENT + 1 - _dtype(stored).itemsize if expanded_bytes(stored) % _ALIGNMENT else 0
 
 
 def _dtype(stored: StoredArray) -> np.dtype[Any]:
-    """A 16-bit scale times a code has more digits than a 16-bit type, which would round again."""
+    """Packed matrices become float32, since a 16-bit type would round scale × code again."""
     return np.dtype("<f4") if isinstance(stored, PackedArray) else stored.dtype
 
 

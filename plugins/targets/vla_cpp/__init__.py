@@ -7,9 +7,9 @@ from calib.base.options import Options
 from calib.nn.blocks import BlockType
 from calib.plugins.targets.vla_cpp.architecture import Architecture, refuse
 from calib.plugins.targets.vla_cpp.flow import Pi0, Pi05, SmolVLA
-from calib.plugins.targets.vla_cpp.gguf_file import write_gguf
 from calib.plugins.targets.vla_cpp.groot import Groot
 from calib.plugins.targets.vla_cpp.oft import OpenVLAOFT
+from calib.plugins.targets.vla_cpp.writing import write_policy
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
 from calib.quantize.target import Target
@@ -33,7 +33,7 @@ class VlaCpp(Target):
     def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
         architecture = self._architecture(compact)
         file = f"{architecture.name}.gguf"
-        version = write_gguf(folder / file, architecture, Weights(compact, original))
+        version = write_policy(folder / file, architecture, Weights(compact, original))
         shutil.copyfile(compact.vocabulary.path, folder / "tokenizer.json")
         for name, text in architecture.files().items():
             (folder / name).write_text(text, "ascii")

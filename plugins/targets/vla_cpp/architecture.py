@@ -13,7 +13,7 @@ from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
 
 Key = int | float | np.float32 | str
-"""Written as u32, f64, f32 or text. Where a key has another type, the runtime may take 0."""
+"""A value is written as u32, f64, f32 or text. The runtime may read one of the wrong type as 0."""
 TABLE, POSITIONS = "token_embd.weight", "vit.pos_embd"
 
 _DECODER_MATRICES = {
@@ -40,7 +40,7 @@ class Architecture(ABC):
     """The starts of the names of towers whose MLPs may be wider than the keys say."""
 
     def __init__(self, model: PolicyModel) -> None:
-        # Any, since what is read of these differs by model, and a target imports no model.
+        # These are typed Any, since each family has its own fields and a target imports no model.
         self.model: Any = model
         self.processor: Any = model.deployed_processor()
         self.processor.require_complete()
@@ -62,7 +62,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def keys(self) -> dict[str, Key]:
-        """Without the architecture's prefix."""
+        """The file's keys, without the architecture's prefix."""
 
     @abstractmethod
     def call(self) -> str:
@@ -77,7 +77,7 @@ class Architecture(ABC):
         return {}
 
     def pictures(self) -> int:
-        """How many one call takes."""
+        """How many images one call takes."""
         return len(self.processor.present_cameras)
 
     def version(self, is_quantized: bool) -> str:
@@ -96,7 +96,7 @@ class Architecture(ABC):
         return fits and own.endswith(".weight") and "patch" not in own
 
     def can_widen(self, own_name: str) -> bool:
-        """Whether a matrix may have columns to spare, for which the one before gives zeros."""
+        """Whether a matrix may be padded, which takes rows of zeros in the matrix before it."""
         return own_name.startswith(self.towers_mlps) and own_name.endswith(".fc2.weight")
 
     def require(self, what: str, found: object, fixed: object) -> None:

@@ -96,7 +96,7 @@ class FlowArchitecture(Architecture):
         }
 
     def normalizer(self, signal: Signal) -> Normalizer:
-        """The one for a state that goes in, or for actions that come out."""
+        """The normalizer of the state that goes in, or of the actions that come out."""
         robot = self.processor.robot
         found: Normalizer = (signal == "action" and robot.unnormalizer) or robot.normalizers[signal]
         return found
@@ -122,7 +122,7 @@ class SmolVLA(FlowArchitecture):
                 f"resize_imgs_with_padding is {width} by {height}"
             )
         self.require("attention_mode", self.model.config["attention_mode"], "cross_attn")
-        if min(self._self_attention_every, text.num_hidden_layers) < 2:  # It aborts otherwise.
+        if min(self._self_attention_every, text.num_hidden_layers) < 2:  # vla.cpp would abort.
             self.refuse(
                 "its expert needs layers of both self-attention and cross-attention, and "
                 f"self_attn_every_n_layers is {self._self_attention_every}"
@@ -172,8 +172,8 @@ class SmolVLA(FlowArchitecture):
 
     @torch.no_grad()
     def _positions(self, weights: Weights) -> Array:
-        """A row for each patch. The runtime takes them in order, and SmolVLM picks them from a
-        larger table, so its own module is asked what it adds to patches of nothing."""
+        """Each patch's position embedding. The runtime takes them in order, while SmolVLM picks
+        them from a larger table. So SmolVLM's own module is run on an image of zeros."""
         embeddings, side = deepcopy(self.network.tower.embeddings), self._picture[0]
         path, grid = f"{self.network.paths['tower']}.embeddings", side // embeddings.patch_size
         fill(embeddings, lambda name: weights.values(f"{path}.{name}", torch.float32))
@@ -205,7 +205,7 @@ class Pi0(FlowArchitecture):
         }
 
     def version(self, is_quantized: bool) -> str:
-        """0.3.0 divides the image rows by the root of their width, and says nothing."""
+        """0.3.0 wrongly divides the image tokens by the root of their width, with no error."""
         return "0.4.0"
 
     def call(self) -> str:
@@ -229,7 +229,7 @@ class Pi05(Pi0):
         return "0.3.0"
 
     def computed(self, weights: Weights) -> dict[str, Array]:
-        """Also the values that -1 and 1 stand for, whichever mode gave them."""
+        """Adds the values that -1 and 1 stand for, whichever mode of scaling gave them."""
         found = super().computed(weights)
         for signal in self.processor.robot.normalizers:
             scale, offset = self.units(signal)

@@ -21,7 +21,7 @@ from calib.plugins.targets.weights import Weights
 
 _PATCHES, _SCALING = "vit.patch_embd.weight", "scaling.json"
 _SECTIONS, _TAPS, _LONGEST_PROMPT = (24, 20, 20), 3, 2**13
-_STILL = 1e-5  # radians a position. Which position turns a pair this slowly makes no difference.
+_STILL = 1e-5  # radians a position. For a slower rotary frequency, the axis makes no difference.
 _FUSED = re.compile(r"aex\.dit\.(\d+\.attn_[kv]|\d*[13579]\.attn_q)\.weight")
 _TOWER_BLOCK = {
     **{"norm1": "ln1", "attn.qkv": "attn_qkv", "attn.proj": "attn_o"},
@@ -56,7 +56,7 @@ class Groot(Architecture):
         turning = np.flatnonzero(rotary.inv_freq > _STILL).tolist()
         if any(_axis(n, rotary.mrope_section) != _axis(n, _SECTIONS) for n in turning):
             self.require("mrope_section", list(rotary.mrope_section), list(_SECTIONS))
-        if text.head_dim < sum(_SECTIONS):  # Only a toy is so small, and the failure is loud.
+        if text.head_dim < sum(_SECTIONS):  # Only a toy is so small, and vla.cpp then fails loudly.
             warn(
                 "vla.cpp loads this policy, but stops at the first prediction: its rotary tables "
                 f"need heads of at least {sum(_SECTIONS)} values, and these have {text.head_dim}."
@@ -155,7 +155,7 @@ class Groot(Architecture):
         return {_PATCHES: weights.values(name, torch.float32).flatten(1).numpy()}
 
     def can_run(self, name: str, width: int, kind: BlockType) -> bool:
-        """The flow's attention matrices that read the same rows are fused as they are loaded."""
+        """The flow's attention matrices that share an input are fused as they are loaded."""
         is_fused = _FUSED.fullmatch(self.names.get(name, ""))
         return (kind.name in KEPT or not is_fused) and super().can_run(name, width, kind)
 
@@ -191,7 +191,7 @@ class Groot(Architecture):
 
     @property
     def _grid(self) -> tuple[int, int]:
-        """Of the patches of a square frame."""
+        """How many rows and columns of patches a square frame has."""
         size = self.model.embodiments.framing.sizes((256, 256))[-1]
         _, rows, columns = self.model.backbone.images.grid(*size)
         return rows, columns

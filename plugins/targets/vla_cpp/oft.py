@@ -1,4 +1,4 @@
-"""OpenVLA-OFT with an L1 head: two towers, a Llama, and a state row."""
+"""OpenVLA-OFT with an L1 head: two towers, a Llama, and a token for the state."""
 
 import json
 from typing import Any

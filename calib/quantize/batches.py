@@ -1,7 +1,7 @@
 """A set as the batches that a network takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Literal
@@ -27,16 +27,13 @@ class Batches(ABC):
 
     @cached_property
     def spans(self) -> list[Sequence[int]]:
-        """The samples of each batch. Their shapes are equal, so no Hessian sees any padding."""
+        """Each batch's indices. A batch's shapes are equal, so no Hessian sees any padding."""
         return [span for group in self._groups for span in self._split(group)]
 
     @property
     def full_spans(self) -> list[Sequence[int]]:
-        """The fewest batches, for a pass that only wants answers."""
+        """The fewest batches, of mixed shapes, for a pass that wants only the answers."""
         return self._split(list(chain.from_iterable(self._groups)))
-
-    def batches(self) -> Iterator[Sequence[Inputs]]:
-        return ([self.inputs(index) for index in span] for span in self.spans)
 
     @cached_property
     def _groups(self) -> list[list[int]]:
@@ -51,7 +48,7 @@ class Embeddings(Batches):
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._samples = samples
-        # A wide model's Hessians leave less memory for a batch than gradients do.
+        # A whole layer's Hessians are held at once, which leaves less memory for a batch.
         self.size = max(1, _TOKENS_TOGETHER // 4 // len(samples[0]["inputs_embeds"]))
 
     def __len__(self) -> int:
@@ -76,14 +73,14 @@ class Frames(Batches):
         `indices` are the samples to take, if not all.
         """
         self.samples, self.indices = samples, range(len(samples)) if indices is None else indices
-        self.rows = samples.frames.take(list(self.indices)).to_pylist()
-        self.processors = [processors[row["dataset"]] for row in self.rows]
-        longest = max(1, *(row["seq_len"] for row in self.rows))
-        usual = max(1, min(_FRAMES_TOGETHER, _TOKENS_TOGETHER // longest))
+        self.records = samples.frames.take(list(self.indices)).to_pylist()
+        self.processors = [processors[record["dataset"]] for record in self.records]
+        self.tokens: list[int] = [record["seq_len"] for record in self.records]
+        usual = max(1, min(_FRAMES_TOGETHER, _TOKENS_TOGETHER // max(1, *self.tokens)))
         self.size = usual if batch_size == "auto" else batch_size
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.records)
 
     def inputs(self, index: int) -> Inputs:
         processor, index = self.processors[index], self.indices[index]

@@ -1,18 +1,20 @@
-"""What compensation knows of a matrix's inputs. Matrices that have one input share it."""
+"""The Hessian XᵀX of a matrix's inputs, and its factors. Matrices with one input share them."""
 
 import torch
 
 from calib.base.errors import CalibError
 from calib.nn.kernels import times_transposed
 
-WIDEST = 20_000  # inputs. A wider matrix's statistics would take more memory than its block.
+WIDEST = 20_000
+"""The most inputs for GPTQ. A wider matrix's Hessian would take more memory than its block."""
 _PANEL = 256
 
 
 def gram_matrix(
     inputs: torch.Tensor, other: torch.Tensor | None = None, added_to: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """XᵀX, or XᵀD, for [samples, width]. Add these up over batches: XᵀX can be, in place."""
+    """XᵀX for inputs X of [tokens, width], or XᵀD if `other` is D. To sum XᵀX over batches in
+    place, give the sum so far as `added_to`."""
     columns = inputs.T.float().contiguous()
     if other is not None:
         return times_transposed(columns, other.T.float())
@@ -27,29 +29,29 @@ def gram_matrix(
 class InputStatistics:
     """Makes rounding minimise |X Qᵀ - X Wᵀ|² + λ |Q - W|², over the rounded matrix Q.
 
-    `gram` is XᵀX. λ, the `ridge`, is `damping` times the columns' mean energy.
+    `gram` is the Hessian XᵀX. λ, the `ridge`, is `damping` times the mean of its diagonal.
     """
 
     def __init__(self, gram: torch.Tensor, damping: float = 0.02) -> None:
         if not gram.sum(0).isfinite().all():
             raise CalibError("Its inputs overflow or are NaN. Check the data and weights.")
-        self.gram, self.damping = gram.float(), damping
-        self.ridge = damping * float(self.gram.diagonal().cpu().double().mean()) or 1.0
+        self.hessian, self.damping = gram.float(), damping
+        self.ridge = damping * float(self.hessian.diagonal().cpu().double().mean()) or 1.0
         self._factors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._feedback: dict[tuple[int, int], list[torch.Tensor]] = {}
 
     def factor(self, run: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
-        """The columns by rising energy, and the damped Gram matrix's Cholesky factor in that order.
+        """The columns by rising energy, and the Cholesky factor L of XᵀX + λI in that order.
 
         Runs of `run` columns stay together, and a shorter last one comes first.
         """
         if run not in self._factors:
-            energy = self.gram.diagonal()
+            energy = self.hessian.diagonal()
             runs = torch.arange(len(energy), device=energy.device).split(run)
             whole = len(energy) // run
             ranks = energy[: whole * run].view(whole, run).sum(1).argsort(stable=True)
             order = torch.cat([*runs[whole:], *(runs[rank] for rank in ranks.tolist())])
-            ordered = self.gram[order]
+            ordered = self.hessian[order]
             for rows in ordered.split(_PANEL):  # Quicker than one index for both axes.
                 rows.copy_(rows.index_select(1, order))
             ordered.diagonal().add_(self.ridge)
@@ -57,9 +59,10 @@ class InputStatistics:
         return self._factors[run]
 
     def feedback(self, share: int, fewest: int = 1) -> list[torch.Tensor]:
-        """The factor's order in steps, each over one in `share` of the columns up to its end.
+        """GPTQ's updates, for steps that each round 1/`share` of the remaining columns at once.
 
-        A step is [columns before it, its own]: what its errors add to the targets of those.
+        Each step has a matrix of [remaining columns, the step's columns]. That times the step's
+        rounding errors is added to the values that the remaining columns aim at.
         """
         if (share, fewest) not in self._feedback:
             lower, pulls = self.factor()[1], []
@@ -75,14 +78,14 @@ class InputStatistics:
         return self._feedback[share, fewest]
 
     def correction(self, shortfall: torch.Tensor) -> torch.Tensor:
-        """From XᵀD: what to add to W, so that the outputs gain as much of D as X can tell."""
+        """((XᵀX + λI)⁻¹ XᵀD)ᵀ, given XᵀD: the change of W whose outputs come nearest to D."""
         order, lower = self.factor()
         change = torch.linalg.solve_triangular(lower, shortfall[order], upper=False)
         change = torch.linalg.solve_triangular(lower.T, change, upper=True)
         return torch.as_tensor(change[order.argsort()].T)
 
     def _cholesky(self, matrix: torch.Tensor) -> torch.Tensor:
-        """In place and by panels: LAPACK's takes a second copy, and is slower on some CPUs."""
+        """Factor in place, by panels. LAPACK takes a second copy, and is slower on some CPUs."""
         for start in range(0, len(matrix), _PANEL):
             end = start + _PANEL
             panel, known = matrix[start:, start:end], matrix[start:end, :start].contiguous()

@@ -1,7 +1,7 @@
 """A network's stacks of blocks, found by running it once. Nothing here knows a model."""
 
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,16 +25,20 @@ Forward = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Stack:
-    """Blocks of which each takes the one before's output."""
+    """A run of blocks, each of which takes the output of the one before it."""
 
     blocks: tuple[str, ...]
     in_a_loop: bool
     """Whether it runs again after its last block, as it does in the steps of a flow."""
+    nbytes: int = 0
+    """The size of one sample's activations and KV cache in this stack, which a `Stream` saves."""
 
 
+@torch.no_grad()
 def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
-    """In the order in which they first run."""
+    """The network's stacks, in the order in which they first run on this sample."""
     calls: list[str] = []
+    input_bytes, cache_bytes = Counter[str](), Counter[str]()
     follows: dict[str, bool] = defaultdict(lambda: True)
     last: Callable[[], Tensor | None] = lambda: None  # noqa: E731
 
@@ -44,15 +48,21 @@ def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
         follows[block] &= x is last() and calls[-1].rpartition(".")[0] == parent
         calls.append(block)
         last = weakref.ref(tokens_of(output := forward(x, *args, **kwargs)))
+        input_bytes[block] += x.nbytes
+        cache_bytes[block] = sum(t.nbytes for t in output[1:]) if type(output) is tuple else 0
         return output
+
+    def stack(blocks: tuple[str, ...]) -> Stack:
+        in_a_loop = calls.count(blocks[0]) > 1
+        cached = 0 if in_a_loop else sum(cache_bytes[block] for block in blocks)
+        return Stack(blocks, in_a_loop, input_bytes[blocks[0]] + cached)
 
     with replacing(network, {block: partial(trace, block) for block in network.blocks}):
         answers(TorchEngine(network), [inputs], ())
     order = list(dict.fromkeys(calls))
     starts = accumulate(not follows[block] for block in order)
     runs = groupby(zip(starts, order, strict=True), key=itemgetter(0))
-    stacks = [tuple(block for _, block in run) for _, run in runs]
-    return [Stack(blocks, calls.count(blocks[0]) > 1) for blocks in stacks]
+    return [stack(tuple(block for _, block in run)) for _, run in runs]
 
 
 def tokens_of(output: Any) -> Tensor:
@@ -74,8 +84,8 @@ def replacing(network: Network, stand_ins: Mapping[str, Forward]) -> Iterator[No
 
 
 def remembering(stacks: Sequence[Stack], known: dict[str, Tensor]) -> dict[str, Forward]:
-    """Stand-ins that run a stack once for the same inputs. Networks that have the same weights in
-    these stacks may share what is `known`."""
+    """Stand-ins that run each stack only once for the same inputs, and keep its output in `known`.
+    Networks that have the same weights in these stacks may share that dictionary."""
     key = ""
 
     def call(stack: Stack, block: str, forward: Forward, x: Tensor, *args: Any, **kw: Any) -> Any:

@@ -1,8 +1,10 @@
 """Rounds each column, and each row, so that it makes up for the errors of those rounded before it.
 
-This is the rule of GPTQ (Frantar et al., 2022) in the equivalent form of LDLQ (Chee et al., 2023),
-which needs one Cholesky factor and no inverse. Using it on both sides follows YAQA (Tseng et al.,
-2025). The factor's order is walked backwards, so that the strongest have the most to help them.
+This is GPTQ (Frantar et al., 2022) in the equivalent form of LDLQ (Chee et al., 2023), which needs
+one Cholesky factor and no inverse. With the Hessian H = L Lᵀ, columns are rounded from the last to
+the first, and column j aims at W_j + Σ_{k>j} (W_k - Q_k) L_kj / L_jj. The strongest inputs come
+last in L, so that the most columns are left to make up for them. Applying the same rule to the
+rows, with the gradients' Hessian, follows YAQA (Tseng et al., 2025).
 """
 
 from collections.abc import Callable, Sequence
@@ -10,20 +12,20 @@ from collections.abc import Callable, Sequence
 import torch
 
 from calib.nn.kernels import times_transposed
-from calib.quantize.ggml.inputs import InputStatistics, gram_matrix
+from calib.quantize.ggml.hessian import InputStatistics, gram_matrix
 from calib.quantize.ggml.levels import reciprocal, snap
 
 ROW_DAMPING = 0.08
 _PANEL = 256
-# Of those that are left, one in so many is rounded in each step. While many are left, little is
-# lost by that, and a matrix takes some hundred steps whatever its size.
+# Each step rounds 1/20 of the remaining columns at once, or 1/4 of the remaining rows. That loses
+# little while many remain, and a matrix of any size takes a few hundred steps at most.
 _COLUMNS_PER_STEP, _ROWS_PER_STEP = 20, 4
 _FEWEST_ROWS = 8
-_HELPING_ROWS = 2048
+_HELPING_ROWS = 2048  # Only the rows with the largest gradients make up for the others' errors.
 
 
 def uncompensated_energy(inputs: InputStatistics) -> torch.Tensor:
-    """What a column's squared error costs once the later columns have made up for it."""
+    """L_jj² for each column j: the cost of its squared error once others have made up for it."""
     order, lower = inputs.factor()
     return lower.diagonal().square()[order.argsort()]
 
@@ -39,7 +41,7 @@ def by_columns(
     """Each weight's level, as int8 [rows, width]. Scales and offsets are [rows, groups]."""
     order, pulls = inputs.factor()[0], inputs.feedback(_COLUMNS_PER_STEP)
     groups, sizes = order // group_size, [pull.shape[1] for pull in pulls]
-    errors = weight.T.contiguous()[order]  # They start as what is wanted.
+    errors = weight.T.contiguous()[order]  # The rounded values are subtracted step by step.
     if offsets is not None:
         errors -= offsets.T.contiguous()[groups]
     targets, scales = errors.clone(), scales.T.contiguous()
@@ -57,11 +59,11 @@ def by_rows(
     gradients: torch.Tensor,
     round_rows: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> None:
-    """`gradients` [samples, rows] tell which errors of the rows cancel in the final answer.
+    """GPTQ between rows. `gradients` [samples, rows] tell which errors cancel in the answer.
 
     `round_rows(their numbers, values)` keeps its result, and returns it decoded.
     """
-    # A row's errors grow with its size, so all is reckoned in rows of one size.
+    # A row's errors grow with its size, so every row is first scaled to the same size.
     sizes = row_sizes(weight)[:, None]
     weight, gradients = weight / sizes, gradients * sizes.T
 
@@ -95,7 +97,7 @@ def by_blocks(
     round_block: Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor],
     inputs: InputStatistics,
 ) -> None:
-    """For encoders that take a block of columns at once.
+    """GPTQ between blocks of columns, for encoders that take a whole block at once.
 
     `round_block(first column, values, importance)` keeps its result, and returns it decoded.
     """
@@ -114,16 +116,16 @@ def by_blocks(
 def block_gains(
     weight: torch.Tensor, rounded: torch.Tensor, block_size: int, inputs: InputStatistics
 ) -> torch.Tensor:
-    """[rows, blocks]: what to multiply each block by, now that the codes are known.
+    """What to multiply each block's scale by, now that the codes are known, as [rows, blocks].
 
-    Each in turn is the best one, given the others.
+    This is one sweep of coordinate descent on tr((W - Q) H (W - Q)ᵀ), with the damped Hessian H.
     """
     errors, gains, width = weight - rounded, [], max(_PANEL, block_size)
     for start in range(0, weight.shape[1], width):
         panel = slice(start, start + width)
-        near = inputs.gram[panel, panel].clone()
+        near = inputs.hessian[panel, panel].clone()
         near.diagonal().add_(inputs.ridge)
-        slope = times_transposed(errors, inputs.gram[panel]) + inputs.ridge * errors[:, panel]
+        slope = times_transposed(errors, inputs.hessian[panel]) + inputs.ridge * errors[:, panel]
         for first in range(0, len(near), block_size):
             block = slice(first, first + block_size)
             values = rounded[:, panel][:, block]

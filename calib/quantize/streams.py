@@ -19,12 +19,12 @@ from calib.contracts.engine import Loop, run
 from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 from calib.nn.tensors import Tensors
-from calib.quantize.policy.frames import Batches
-from calib.quantize.policy.stacks import Forward, Stack, replacing, tokens_of
+from calib.quantize.batches import Batches
+from calib.quantize.stacks import Forward, Stack, replacing, tokens_of
 
 
 class StopRunningError(Exception):
-    """All that was wanted of a forward pass has been seen."""
+    """Ends a forward pass early, once it has shown all that was wanted of it."""
 
 
 class Stream:
@@ -51,7 +51,7 @@ class Stream:
             self._save(f"{self._tokens_name}.arguments", number, arguments)
 
     def calls(self, block: str, number: int) -> list[Callable[[], Any]]:
-        """Each of a batch's calls of a block of the stack, ready to be made."""
+        """The calls that batch `number` makes to a block of the present stack, not yet run."""
         module = self.network.get_submodule(block)
         arguments = self._load(f"{self._tokens_name}.arguments", number, mapped=True)[block]
         pairs = zip(self._load(self._tokens_name, number), arguments, strict=True)
@@ -63,7 +63,7 @@ class Stream:
         return layer
 
     def sharing_an_input(self, block: str, matrices: Sequence[str]) -> list[list[str]]:
-        """A block's matrices in groups, in the order of their use. This also loads the block."""
+        """A block's matrices, grouped by their input, in the order of use. Loads the block."""
         with self._watching(matrices) as seen:
             self.calls(block, 0)[0]()
         groups: dict[int, list[str]] = {}
@@ -78,7 +78,7 @@ class Stream:
                 for call in self.calls(block, number):
                     with suppress(StopRunningError):
                         call()
-            yield _as_rows(seen[matrix])
+            yield _as_tokens(seen[matrix])
 
     def through(
         self, block: str, matrices: Sequence[str], *, advance: bool
@@ -100,7 +100,7 @@ class Stream:
             if advance and not self._stack.in_a_loop:
                 (output,) = outputs
                 self._save(f"{block}.rest", number, output[1:] if type(output) is tuple else None)
-            yield {matrix: _as_rows(seen[matrix]) for matrix in matrices}
+            yield {matrix: _as_tokens(seen[matrix]) for matrix in matrices}
         if advance and block == self._stack.blocks[-1] and not self._stack.in_a_loop:
             self._passed.append(self._stack)
 
@@ -116,7 +116,7 @@ class Stream:
         return (self._load(f"kept{self._kept.index(matrix)}", number) for number in self._numbers)
 
     def forward(self, engine: TorchEngine, loop: Loop, inputs: Tensors) -> None:
-        """The pass from the embeddings on."""
+        """Run the network from the embeddings on."""
         run(engine, loop, inputs)
 
     @property
@@ -166,8 +166,8 @@ class Stream:
     def _start(
         self, engine: TorchEngine, number: int, calls: Mapping[str, list[Any]]
     ) -> tuple[Loop, Tensors]:
-        """A batch's loop, and its tensors after `embed`. Once no block of the present stack is
-        called for those, no later rounding changes them, so they are saved."""
+        """A batch's loop, and its tensors after `embed`. Once the present stack lies beyond
+        `embed`, no further rounding can change those tensors, so they are saved."""
         if number in self._embedded:
             return self._embedded[number], self._load("embedded", number, mapped=True)
         batch = [self._batches.inputs(index) for index in self._batches.spans[number]]
@@ -190,6 +190,6 @@ class Stream:
         return torch.load(self._folder / f"{name}.{number}", weights_only=False, mmap=mapped)
 
 
-def _as_rows(inputs: Sequence[Tensor]) -> Tensor:
-    rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
-    return torch.cat(rows) if len(rows) > 1 else rows[0]
+def _as_tokens(inputs: Sequence[Tensor]) -> Tensor:
+    tokens = [x.reshape(-1, x.shape[-1]) for x in inputs]
+    return torch.cat(tokens) if len(tokens) > 1 else tokens[0]
