@@ -10,17 +10,19 @@ from calib.base.notices import log
 from calib.base.paths import user_path
 from calib.base.terminal import print_table
 from calib.cli.sweep import Row, SweepTable, print_rows, saved_rows
+from calib.contracts.opening import detect_format
 from calib.files.publishing import written_whole
+from calib.report.comparison import compare, comparison_report, is_set, shown
 from calib.report.page import render_page
 from calib.report.report import Report
+from calib.sets.metadata import FRAMES, metadata_files
+from calib.tracking.artifacts import load_set
 
 _PAGE_MARK = b"<h2>Each set</h2>"  # Every release's comparison has this heading.
 
 
 class ComparedSweep(SweepTable):
     def report(self, rows: list[Row], folder: Path) -> Report:
-        from calib.report.comparison import comparison_report, is_set
-
         report, title = super().report(rows, folder), f"Sweep {folder.name}"
         if any(map(is_set, rows)):
             _write(folder / "comparison.html", comparison_report(title, rows, folder))
@@ -29,17 +31,11 @@ class ComparedSweep(SweepTable):
         return report
 
     def shown(self, rows: list[Row]) -> list[Row]:
-        from calib.report.comparison import shown
-
         return list(map(shown, rows))
 
 
 def rows_to_compare(locations: Sequence[str]) -> list[Row]:
     """A row for each of several sets, or of those in a folder or a sweep; otherwise none."""
-    from calib.report.comparison import compare
-    from calib.sets.metadata import metadata_files
-    from calib.tracking.artifacts import load_set
-
     sets: list[str | Path] = []
     for location in locations:
         folder = user_path(location)
@@ -56,9 +52,6 @@ def rows_to_compare(locations: Sequence[str]) -> list[Row]:
 
 def _sets_below(folder: Path) -> list[Path]:
     """The sets in a folder's subfolders, unless the folder is a dataset or a checkpoint."""
-    from calib.contracts.opening import detect_format
-    from calib.sets.metadata import FRAMES, metadata_files
-
     holders = {path.parent for path in folder.glob(f"[!.]*/*{FRAMES}")}
     if not holders or (folder / "config.json").exists():
         return []
@@ -69,8 +62,6 @@ def _sets_below(folder: Path) -> list[Path]:
 
 
 def print_comparison(rows: Sequence[Row], as_json: bool, page: Path | None) -> None:
-    from calib.report.comparison import comparison_report, shown
-
     if page and page.is_file() and _PAGE_MARK not in page.read_bytes():
         raise CalibError(f"{page} exists, and is not a comparison. Give --html another name.")
     if as_json:

@@ -1,5 +1,6 @@
-"""`--help`: every key with its value, and the comment that a YAML file has beside it."""
+"""`calib list`, and `--help`: every key with its value and the comment in its YAML file."""
 
+import argparse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
@@ -8,14 +9,35 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig
 
-from calib.cli.composition import GROUPS, compose, files_used, options_of, plain
+from calib.base import registry
+from calib.base.paths import user_path
+from calib.base.terminal import print_table
+from calib.cli.composition import GROUPS, check_config_dir, compose, files_used, options_of, plain
 
 Meanings = Callable[[Mapping[str, Any], Sequence[str]], Mapping[str, tuple[Any, str]]]
 """Takes a configuration and its overrides, and gives the true value and a comment for each key of
 a group that the command uses in its own way."""
 
 _COLUMN = 30
-_OF_EVERY_FAMILY = ("plugin", "checkpoint", "revision", "base", "statistics", "absent_cameras")
+_OF_EVERY_FAMILY = (
+    *("plugin", "checkpoint", "revision", "base"),
+    *("statistics", "absent_cameras", "num_steps"),
+)
+
+
+def list_options(arguments: Sequence[str]) -> None:
+    """List the options of each group, and the plugins behind them."""
+    parser = argparse.ArgumentParser("calib list", description=list_options.__doc__)
+    parser.add_argument("--config-dir", metavar="DIR", type=user_path, help="your own options")
+    if own := parser.parse_args(arguments).config_dir:
+        check_config_dir(own)
+    rows = []
+    for group in GROUPS:
+        rows += [(f"{group}={name}", about) for name, about in options_of(group, own).items()]
+        rows.append(("", ""))
+    groups: tuple[registry.Group, ...] = (*registry.ALL_GROUPS, "target")
+    rows += [(f"{group} plugins", ", ".join(registry.names(group))) for group in groups]
+    print_table(None, rows)
 
 
 def help_text(

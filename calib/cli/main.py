@@ -11,7 +11,7 @@ from calib.base.errors import CalibError, suggest
 from calib.base.terminal import exiting_on_mistakes, show_log
 from calib.base.version import __version__
 
-_SET_COMMANDS = ("list", "inspect", "verify", "convert", "merge", "push", "pull")
+_SET_COMMANDS = ("inspect", "verify", "convert", "merge", "push", "pull")
 _POLICY_COMMANDS = ("quantize", "evaluate", "serve")
 
 
@@ -26,6 +26,10 @@ def _dispatch(arguments: list[str]) -> None:
     first = arguments[0] if arguments else ""
     if first == "--version":
         print(f"calib {__version__}")
+    elif first == "list":
+        from calib.cli.help import list_options
+
+        list_options(arguments[1:])
     elif first in _SET_COMMANDS:
         from calib.cli.commands import run_command
 
@@ -33,7 +37,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif first in _POLICY_COMMANDS:
         import_module(f"calib.cli.{first}").COMMAND.main(arguments[1:])
     elif first.isidentifier():
-        hint = suggest(first, [*_SET_COMMANDS, *_POLICY_COMMANDS])
+        hint = suggest(first, ["list", *_SET_COMMANDS, *_POLICY_COMMANDS])
         raise CalibError(f"'{first}' is neither a command nor KEY=VALUE. {hint}")
     else:
         from calib.cli.build import COMMAND

@@ -76,7 +76,6 @@ class SweepTable(Callback):
                     raise CalibError(f"{failed} of {len(rows)} jobs failed. The table says why.")
 
     def _close(self, rows: list[Row]) -> None:
-        print()
         print_report(report := self.report(rows, self._folder))
         if report.logged:
             from calib.tracking.reports import log_report

@@ -1,4 +1,4 @@
-"""A report in the terminal: its lead, its printed sections, its verdicts and its files."""
+"""A report in the terminal: its lead, its verdicts, its printed sections and its files."""
 
 from calib.base.terminal import print_table, printable
 from calib.report.report import Block, Code, Details, Report, Table
@@ -7,14 +7,14 @@ from calib.report.report import Block, Code, Details, Report, Table
 def print_report(report: Report) -> None:
     if report.lead:
         print(printable(report.lead), end="\n\n")
+    for verdict in report.verdicts:
+        lines = [f"{verdict.text}: {point}" for point in verdict.points] or [verdict.text]
+        print(printable("\n".join(lines)), end="\n\n")
     for section in report.sections:
         if section.printed:
             for block in (section.title, *section.blocks):
                 _print_block(block)
             print()
-    for verdict in report.verdicts:
-        lines = [f"{verdict.text}: {point}" for point in verdict.points] or [verdict.text]
-        print(printable("\n".join(lines)), end="\n\n")
     if report.files:
         print_table(None, [(f"{kind.capitalize()}:", path) for kind, path in report.files.items()])
 

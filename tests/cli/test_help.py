@@ -37,6 +37,7 @@ def test_every_key_of_a_command_is_explained_with_its_true_default(app):
 def test_a_familys_keys_are_shown_only_for_that_family():
     auto, openvla = (help_text("quantize", [f"model={name}"], None) for name in ("auto", "openvla"))
     assert "checkpoint:" in auto and "unnorm_key" not in auto and "model=FAMILY" in auto
+    assert "num_steps:" in auto
     assert "unnorm_key" in openvla and "embodiment" not in openvla
 
 

@@ -1,13 +1,22 @@
 """`threads` and `model.num_steps`, through each of the four commands."""
 
+from contextlib import closing, contextmanager
+from importlib.metadata import EntryPoint
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import calib
 from calib import CalibError
+from calib.base import registry
+from calib.base.notices import warn
 from calib.cli.main import main
+from calib.plugins.models.smolvla import SmolVLA
+from calib.serve import server
 from tests.compact.conftest import EXAMPLE, course, player
+from tests.serve.robots import Robot, request
 from tests.support.running import contents
 
 __all__ = ["course", "player"]
@@ -41,6 +50,50 @@ def test_a_set_is_built_on_the_threads_and_does_not_record_them(player, threads_
     assert calib.collect(*job).path == samples.path and contents(samples.path) == before
     assert "threads" not in {*samples.provenance["config"], *samples.provenance["runtime"]}
     assert "threads" not in samples.provenance["command"]
+
+
+class Counting(SmolVLA):
+    """Tells on how many threads it embeds, in a warning, which a worker sends back."""
+
+    def embedder(self, runtime):
+        embed = super().embedder(runtime)
+        return lambda batch: warn(f"{torch.get_num_threads()} threads") or embed(batch)
+
+
+def test_rays_workers_compute_on_the_threads(player, monkeypatch):
+    entries = [*registry._entries(), EntryPoint("counting", f"{__name__}:Counting", "calib.models")]
+    monkeypatch.setattr(registry, "_entries", lambda: entries)
+    job = [
+        "model=smolvla",
+        "model.plugin=counting",
+        *player[:2],
+        "sampler.frames=1",
+        "executor=ray",
+    ]
+    assert f"{THREADS} threads" in calib.collect(*job, threads=THREADS).provenance["warnings"]
+
+
+def test_a_server_answers_on_the_threads_and_with_the_steps(compact, threads_used, monkeypatch):
+    answers = []
+
+    @contextmanager
+    def answering_once(service, bound, key, listening=server.listening):
+        with listening(service, bound, key):
+            with closing(Robot("openpi", bound.getsockname()[1])) as robot:
+                answers.append(robot.infer(request("openpi", state=[0.5] * 4)))
+            yield
+
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(server, "listening", answering_once)
+    monkeypatch.setattr(server, "time", SimpleNamespace(sleep=interrupt))
+    job = ["serve", f"model.checkpoint={compact.policy}", "port=0", f"threads={THREADS}"]
+    for steps in ("null", 3, 1):
+        main([*job, f"model.num_steps={steps}"])
+    as_made, three, one = answers
+    assert np.array_equal(as_made, three) and not np.allclose(three, one)
+    assert threads_used == {THREADS}
 
 
 def test_quantize_and_evaluate_run_on_the_threads_and_keep_their_folders(
