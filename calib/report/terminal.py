@@ -24,6 +24,6 @@ def _print_block(block: Block) -> None:
         case str() if block:
             print(printable(block))
         case Table():
-            print_table(block.header, block.rows)
+            print_table(block.header and list(map(printable, block.header)), block.rows)
         case Code(text) | Details(text, _):
             print(" ", printable(text))
