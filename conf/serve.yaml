@@ -18,6 +18,7 @@ state: null # the request's key for the state, or several to join; null is the u
 prompt_key: null # the request's key for the instruction; null is the protocol's
 prompt: null # the instruction for requests that have none
 keep_bars: false # true leaves the black bars of openpi's clients on, for a policy trained with them
+allow_black_images: false # true takes an image of zeros for a scene, and not for a missing camera
 actions_per_chunk: null # how many actions a reply has; null is all
 convention: null # the robot's gripper values, such as libero; as_trained converts nothing
 metadata: null # added to openpi's greeting, such as ALOHA's {reset_pose: [six angles]}

@@ -11,17 +11,16 @@ from calib.base.notices import log
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.simulator import Simulator
-from calib.evaluate.contender import Contender, check_contest
-from calib.evaluate.kept import Kept
+from calib.evaluate.evaluated_policy import EvaluatedPolicy, ResultCache, check_before_running
 from calib.evaluate.opening import about_the_baseline
-from calib.evaluate.protocol import Protocol, Start, list_starts
-from calib.evaluate.results import ClosedEvaluation, Evaluation, Measured, Progress, Screening
+from calib.evaluate.protocol import EpisodeStart, Protocol, list_starts
+from calib.evaluate.results import ClosedEvaluation, Evaluation, FilmedEpisode, Measured, Progress
 from calib.evaluate.rollout import Rollout, play
 from calib.evaluate.success import Outcome, Success, compare_success, count_success
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 
-_SCREENINGS = 8
+_MOST_FILMS = 8
 
 
 class ClosedLoop:
@@ -41,7 +40,7 @@ class ClosedLoop:
         if baseline:
             with about_the_baseline(baseline.checkpoint.label):
                 self._players.append(_Player(simulator, baseline, runtime, seed, unpack))
-        self.contenders = [player.contender for player in self._players]
+        self.policies = [player.evaluated for player in self._players]
         ours, theirs = self._players[0].protocol, self._players[-1].protocol
         if ours.actions_per_chunk != theirs.actions_per_chunk:
             fewer = min(ours.actions_per_chunk, theirs.actions_per_chunk)
@@ -63,16 +62,20 @@ class ClosedLoop:
         self, margin: float = 0.05, reuse: bool = True, report: Progress = lambda figures: None
     ) -> ClosedEvaluation:
         """The baseline plays first, and only one of the two is in memory at a time."""
-        check_contest(self.contenders)
+        check_before_running(self.policies)
         ours, *others = self._players
         theirs = others[0].measure("baseline", self._starts, reuse, report) if others else None
         measured = ours.measure("policy", self._starts, reuse, report)
         change = compare_success(measured.score, theirs.score, margin) if theirs else None
-        screenings = self._screenings([m.score for m in (measured, theirs) if m])
-        return Evaluation(self.protocol, measured, theirs, change, screenings)
+        filmed_episodes = self._filmed_episodes([m.score for m in (measured, theirs) if m])
+        return Evaluation(self.protocol, measured, theirs, change, filmed_episodes)
 
-    def _screenings(self, scores: Sequence[Success]) -> list[Screening]:
-        """Lost episodes, other failures, gained ones, the rest; in each kind, the tasks in turn."""
+    def _filmed_episodes(self, scores: Sequence[Success]) -> list[FilmedEpisode]:
+        """Choose the episodes that the page shows.
+
+        Lost episodes come first, then other failures, gained episodes and other successes. Within
+        each kind, the tasks take turns.
+        """
         seen: Counter[tuple[object, ...]] = Counter()
         ranks = []
         for index, start in enumerate(self._starts):
@@ -83,9 +86,9 @@ class ClosedLoop:
         ranks.sort()
         successes = [rank for rank in ranks if rank[0][0]]
         failures = ranks[: len(ranks) - len(successes)]
-        failures = failures[: _SCREENINGS - min(2, len(successes))]  # Leave room for a contrast.
-        screenings = []
-        for *_, index in [*failures, *successes][:_SCREENINGS]:
+        failures = failures[: _MOST_FILMS - min(2, len(successes))]  # Leave room for a contrast.
+        filmed_episodes = []
+        for *_, index in [*failures, *successes][:_MOST_FILMS]:
             start = self._starts[index]
             films = [
                 (score.outcomes[index], film)
@@ -93,41 +96,43 @@ class ClosedLoop:
                 if (film := player.film(start))
             ]
             if len(films) == len(scores):
-                screenings.append(Screening(start.instruction, films))
-        return screenings
+                filmed_episodes.append(FilmedEpisode(start.instruction, films))
+        return filmed_episodes
 
 
 class _Player:
-    """One policy's episodes."""
+    """Plays one policy's episodes, or finds them in the cache."""
 
-    _kept: Kept
+    _cache: ResultCache
 
     def __init__(
         self, simulator: Simulator, model: PolicyModel, runtime: Runtime, seed: int, unpack: bool
     ) -> None:
-        self.contender = Contender(model, model.deployed_processor(), runtime, unpack)
-        self.protocol = Protocol(simulator, self.contender.processor, seed, model.actions_per_chunk)
+        self.evaluated = EvaluatedPolicy(model, model.deployed_processor(), runtime, unpack)
+        self.protocol = Protocol(simulator, self.evaluated.processor, seed, model.actions_per_chunk)
 
-    def film(self, start: Start) -> str | None:
-        return self._kept.get("films", astuple(start), str)
+    def film(self, start: EpisodeStart) -> str | None:
+        return self._cache.get("films", astuple(start), str)
 
     def measure(
-        self, role: str, starts: Sequence[Start], reuse: bool, report: Progress
+        self, role: str, starts: Sequence[EpisodeStart], reuse: bool, report: Progress
     ) -> Measured[Success]:
-        protocol, contender = self.protocol, self.contender
-        with contender.loaded() as policy:
+        protocol, evaluated = self.protocol, self.evaluated
+        with evaluated.loaded() as policy:
             with closing(protocol.simulator.open(starts[0].task)) as environment:
                 first = Rollout(protocol, starts[0], environment)
                 example = first.observe()
-            cost = contender.cost(policy, example, first.noise())
-            self._kept = Kept(policy, (contender.identity, protocol.describe()), example)
+            cost = evaluated.cost(policy, example, first.noise())
+            self._cache = ResultCache(policy, (evaluated.identity, protocol.describe()), example)
             outcomes = self._played_before(role, starts) if reuse else {}
             self._play_the_rest(policy, role, starts, outcomes, report)
         score = count_success([outcomes[start] for start in starts])
-        return Measured(contender.describe(), cost, score)
+        return Measured(evaluated.describe(), cost, score)
 
-    def _played_before(self, role: str, starts: Sequence[Start]) -> dict[Start, Outcome]:
-        kept = ((start, self._kept.get("episodes", astuple(start), Outcome)) for start in starts)
+    def _played_before(
+        self, role: str, starts: Sequence[EpisodeStart]
+    ) -> dict[EpisodeStart, Outcome]:
+        kept = ((start, self._cache.get("episodes", astuple(start), Outcome)) for start in starts)
         outcomes = {start: outcome for start, outcome in kept if outcome}
         if outcomes:
             log.info(
@@ -140,19 +145,19 @@ class _Player:
         self,
         policy: Policy,
         role: str,
-        starts: Sequence[Start],
-        outcomes: dict[Start, Outcome],
+        starts: Sequence[EpisodeStart],
+        outcomes: dict[EpisodeStart, Outcome],
         report: Progress,
     ) -> None:
         left = [start for start in starts if start not in outcomes]
         successes = sum(outcome.success for outcome in outcomes.values())
         with (
             progress(role.capitalize(), len(starts), "episode", len(outcomes)) as bar,
-            closing(play(policy, self.protocol, left, self.contender.runtime.batch_size)) as ended,
+            closing(play(policy, self.protocol, left, self.evaluated.runtime.batch_size)) as ended,
         ):
             for rollout, outcome in ended:
-                self._kept.put("episodes", astuple(rollout.start), outcome)
-                self._kept.put("films", astuple(rollout.start), rollout.film.encoded())
+                self._cache.put("episodes", astuple(rollout.start), outcome)
+                self._cache.put("films", astuple(rollout.start), rollout.film.encoded())
                 outcomes[rollout.start] = outcome
                 successes += outcome.success
                 bar.set_postfix_str(f"{successes} succeeded", refresh=False)

@@ -10,8 +10,8 @@ from calib.files.arrays import Array
 
 
 @dataclass(frozen=True)
-class Chunks:
-    """A row for each recorded action that some frame's chunk covers."""
+class PredictedActions:
+    """Predictions beside the recorded actions. Each array has an entry for each action."""
 
     predicted: Array
     recorded: Array
@@ -32,14 +32,14 @@ class Chunks:
 
 
 @dataclass(frozen=True)
-class Distance:
+class ActionErrors:
     """Mean absolute errors, in the policy's units."""
 
     success_rate: None
     episodes: int
     frames: int
     action_error: float
-    """Over all dimensions but the grippers."""
+    """The mean over all dimensions but the grippers."""
     gripper_error: float | None
     by_dimension: list[float]
 
@@ -54,29 +54,29 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class Deviation(Distance):
+class Deviation(ActionErrors):
     dimensions: list[Dimension]
-    tasks: dict[str, Distance]
+    tasks: dict[str, ActionErrors]
 
 
-def measure_deviation(chunks: Chunks) -> Deviation:
-    whole = _error(chunks, np.ones(len(chunks.task), bool))
-    spreads = np.abs(chunks.recorded - np.median(chunks.recorded, axis=0)).mean(axis=0)
+def measure_deviation(actions: PredictedActions) -> Deviation:
+    whole = _error(actions, np.ones(len(actions.task), bool))
+    spreads = np.abs(actions.recorded - np.median(actions.recorded, axis=0)).mean(axis=0)
     dimensions = [
-        Dimension(name, column in chunks.grippers, whole.by_dimension[column], float(spread))
-        for column, (name, spread) in enumerate(zip(chunks.names, spreads, strict=True))
+        Dimension(name, column in actions.grippers, whole.by_dimension[column], float(spread))
+        for column, (name, spread) in enumerate(zip(actions.names, spreads, strict=True))
     ]
-    tasks = {task: _error(chunks, chunks.task == task) for task in sorted(set(chunks.task))}
+    tasks = {task: _error(actions, actions.task == task) for task in sorted(set(actions.task))}
     return Deviation(**vars(whole), dimensions=dimensions, tasks=tasks)
 
 
-def _error(chunks: Chunks, rows: Array) -> Distance:
-    errors = chunks.errors[rows].mean(axis=0)
-    return Distance(
+def _error(actions: PredictedActions, rows: Array) -> ActionErrors:
+    errors = actions.errors[rows].mean(axis=0)
+    return ActionErrors(
         success_rate=None,
-        episodes=len(set(chunks.episode[rows])),
-        frames=len(set(chunks.frame[rows])),
-        action_error=float(errors[chunks.motion].mean()),
-        gripper_error=float(errors[list(chunks.grippers)].mean()) if chunks.grippers else None,
+        episodes=len(set(actions.episode[rows])),
+        frames=len(set(actions.frame[rows])),
+        action_error=float(errors[actions.motion].mean()),
+        gripper_error=float(errors[list(actions.grippers)].mean()) if actions.grippers else None,
         by_dimension=errors.tolist(),
     )

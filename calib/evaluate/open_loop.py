@@ -13,11 +13,10 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import Moment
 from calib.contracts.observation import Observation
 from calib.contracts.sampler import Sampler
-from calib.evaluate.contender import Contender, check_contest
-from calib.evaluate.deviation import Chunks, Deviation, measure_deviation
+from calib.evaluate.deviation import Deviation, PredictedActions, measure_deviation
 from calib.evaluate.deviation_change import compare_deviation
 from calib.evaluate.dimensions import dimension_names, gripper_columns
-from calib.evaluate.kept import Kept
+from calib.evaluate.evaluated_policy import EvaluatedPolicy, ResultCache, check_before_running
 from calib.evaluate.opening import about_the_baseline
 from calib.evaluate.results import Evaluation, Measured, OpenEvaluation, Progress
 from calib.evaluate.unseen import UnseenEpisodes
@@ -30,7 +29,7 @@ from calib.policy.feeding import open_feed
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 
-Question = tuple[Observation, Array | None]
+_Input = tuple[Observation, Array | None]
 """An observation, and the noise to answer it with."""
 
 
@@ -54,13 +53,21 @@ class OpenLoop:
                 f"{dataset.name} has no recorded actions to compare with. Name them with "
                 "dataset.action=KEY, or use a simulator."
             )
-        self._predictors = [_Predictor(dataset, model, runtime, unpack)]
+        self._feeds: list[PolicyFeed] = []
+        self.policies: list[EvaluatedPolicy] = []
+
+        def add(model: PolicyModel) -> None:
+            feed = open_feed(model, dataset, for_acting=True)
+            assert isinstance(feed, PolicyFeed)
+            self._feeds.append(feed)
+            self.policies.append(EvaluatedPolicy(model, feed.processor, runtime, unpack))
+
+        add(model)
         if baseline:
             with about_the_baseline(baseline.checkpoint.label):
-                self._predictors.append(_Predictor(dataset, baseline, runtime, unpack))
-        self.contenders = [predictor.contender for predictor in self._predictors]
-        feed = self._predictors[0].feed
-        shapes = [(p.feed.processor.chunk, p.feed.processor.action_width) for p in self._predictors]
+                add(baseline)
+        feed = self._feeds[0]
+        shapes = [(p.processor.chunk, p.processor.action_width) for p in self.policies]
         if shapes[0] != shapes[-1]:
             raise CalibError(
                 "The policy predicts {} actions of {} values and the baseline {} of {}, so their "
@@ -68,7 +75,7 @@ class OpenLoop:
                     *shapes[0], *shapes[1]
                 )
             )
-        calibrated = [] if include_calibration else [c.model.checkpoint for c in self.contenders]
+        calibrated = [] if include_calibration else [p.model.checkpoint for p in self.policies]
         unseen = UnseenEpisodes(sampler, feed.dataset, calibrated)
         self._plan = Plan([feed], unseen, seed)
         self._names = dimension_names(feed.names("action"), feed.processor.action_width)
@@ -93,10 +100,10 @@ class OpenLoop:
     def run(
         self, margin: float = 0.05, reuse: bool = True, report: Progress = lambda figures: None
     ) -> OpenEvaluation:
-        check_contest(self.contenders)
-        ours, *others = self._predictors
-        theirs = self._measure("baseline", others[0], reuse, report) if others else None
-        measured, chunks = self._measure("policy", ours, reuse, report)
+        check_before_running(self.policies)
+        ours, *others = zip(self.policies, self._feeds, strict=True)
+        theirs = self._measure("baseline", *others[0], reuse, report) if others else None
+        measured, chunks = self._measure("policy", *ours, reuse, report)
         if theirs is None:
             return Evaluation(self.protocol, measured, None, None)
         if not np.allclose(chunks.recorded, theirs[1].recorded):
@@ -108,28 +115,31 @@ class OpenLoop:
         return Evaluation(self.protocol, measured, theirs[0], change)
 
     def _measure(
-        self, role: str, predictor: "_Predictor", reuse: bool, report: Progress
-    ) -> tuple[Measured[Deviation], Chunks]:
-        plan, feed, contender = self._plan, predictor.feed, predictor.contender
+        self, role: str, evaluated: EvaluatedPolicy, feed: PolicyFeed, reuse: bool, report: Progress
+    ) -> tuple[Measured[Deviation], PredictedActions]:
+        plan = self._plan
         predicted: list[Array] = []
         recorded: list[tuple[Array, Array]] = []
-        size = contender.runtime.batch_size
+        size = evaluated.runtime.batch_size
         with (
-            contender.loaded() as policy,
+            evaluated.loaded() as policy,
             progress(role.capitalize(), len(plan), "frame") as bar,
         ):
-            example, noise = predictor.question(plan.moment(plan[0]))
-            cost = contender.cost(policy, example, noise)
-            kept = Kept(policy, predictor.conditions, example)
+            example, noise = _input(feed, plan.moment(plan[0]))
+            cost = evaluated.cost(policy, example, noise)
+            # An answer's own key has the observation, so the dataset's files need no part here.
+            cache = ResultCache(
+                policy, (evaluated.identity, feed.dataset.name, feed.choices), example
+            )
             for first in range(0, len(plan), size):
                 moments = [plan.moment(item) for item in plan[first : first + size]]
-                predicted += _answers(policy, list(map(predictor.question, moments)), kept, reuse)
+                predicted += _answers(policy, [_input(feed, m) for m in moments], cache, reuse)
                 recorded += map(feed.recorded, moments)
                 bar.update(len(moments))
                 report({f"progress/{role}_frames": len(predicted)})
         actions, padding = (np.stack(arrays) for arrays in zip(*recorded, strict=True))
         frames, steps = np.nonzero(~padding)
-        chunks = Chunks(
+        chunks = PredictedActions(
             predicted=np.stack(predicted)[frames, steps],
             recorded=actions[frames, steps],
             task=np.array([item.task for item in plan], object)[frames],
@@ -138,42 +148,28 @@ class OpenLoop:
             names=self._names,
             grippers=self._grippers,
         )
-        return Measured(contender.describe(), cost, measure_deviation(chunks)), chunks
+        return Measured(evaluated.describe(), cost, measure_deviation(chunks)), chunks
 
 
-class _Predictor:
-    """One policy's view of the dataset."""
-
-    def __init__(
-        self, dataset: Dataset, model: PolicyModel, runtime: Runtime, unpack: bool
-    ) -> None:
-        feed = open_feed(model, dataset, for_acting=True)
-        assert isinstance(feed, PolicyFeed)
-        self.feed = feed
-        self.contender = Contender(model, self.feed.processor, runtime, unpack)
-
-    @property
-    def conditions(self) -> object:
-        """An answer's key has the observation itself, so the dataset's files need no part in it."""
-        return self.contender.identity, self.feed.dataset.name, self.feed.choices
-
-    def question(self, moment: Moment) -> Question:
-        return self.feed.observation(moment), self.feed.noise(moment)
+def _input(feed: PolicyFeed, moment: Moment) -> _Input:
+    return feed.observation(moment), feed.noise(moment)
 
 
-def _answers(policy: Policy, questions: Sequence[Question], kept: Kept, reuse: bool) -> list[Array]:
-    keys = [_key(*question) for question in questions]
-    chunks = [kept.get("chunks", key, list[list[float]]) if reuse else None for key in keys]
+def _answers(
+    policy: Policy, inputs: Sequence[_Input], cache: ResultCache, reuse: bool
+) -> list[Array]:
+    keys = [_key(*one) for one in inputs]
+    chunks = [cache.get("chunks", key, list[list[float]]) if reuse else None for key in keys]
     if new := [index for index, chunk in enumerate(chunks) if chunk is None]:
-        fresh = policy.act_on([questions[i][0] for i in new], [questions[i][1] for i in new])
+        fresh = policy.act_on([inputs[i][0] for i in new], [inputs[i][1] for i in new])
         for index, chunk in zip(new, fresh, strict=True):
             chunks[index] = chunk.tolist()
-            kept.put("chunks", keys[index], chunks[index])
+            cache.put("chunks", keys[index], chunks[index])
     return [np.array(chunk, np.float32) for chunk in chunks]
 
 
 def _key(observation: Observation, noise: Array | None) -> str:
-    """It covers what the policy is given, whatever files and code that came from."""
+    """A hash of what the policy is given, whatever files and code that came from."""
     arrays = (*observation.images.values(), observation.state, noise)
     contents = [(array.shape, array.tobytes()) for array in arrays if array is not None]
     return fingerprint(list(observation.images), observation.task, contents)

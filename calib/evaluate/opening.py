@@ -7,7 +7,7 @@ from typing import Any
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import log, recording
-from calib.evaluate.origins import keys_given, provenance_of
+from calib.evaluate.provenance import keys_given, provenance_of
 from calib.evaluate.settings import EvaluateSettings
 from calib.files.checkpoint import Checkpoint
 from calib.files.descriptions import recorded_adapter_base
@@ -21,14 +21,14 @@ _OF_ONE_FOLDER = ("adapter_base", "lora_alpha", "ignore")
 
 
 def open_policies(
-    settings: EvaluateSettings, usual: Mapping[str, Any]
+    settings: EvaluateSettings, preset: Mapping[str, Any]
 ) -> tuple[PolicyModel, PolicyModel | None]:
-    """`usual` holds the options that a simulator's upstream gives to the models that have them."""
-    model = _open(settings.model, usual)
+    """`preset` holds the options that a simulator's upstream gives to the models that have them."""
+    model = _open(settings.model, preset)
     if settings.baseline == "auto":
-        baseline = _original(settings, model, usual) if model.original else None
+        baseline = _original(settings, model, preset) if model.original else None
     else:
-        baseline = _named_baseline(settings, model, usual) if settings.baseline else None
+        baseline = _named_baseline(settings, model, preset) if settings.baseline else None
     if baseline is None and (settings.baseline_model != "auto" or settings.baseline_options):
         raise CalibError(
             "baseline_model and baseline_options say how to open a baseline, and there is none. "
@@ -39,13 +39,13 @@ def open_policies(
     return model, baseline
 
 
-def _open(config: Mapping[str, Any], usual: Mapping[str, Any]) -> PolicyModel:
-    """A usual option yields to a key that was set, now or when a compact policy was made."""
+def _open(config: Mapping[str, Any], preset: Mapping[str, Any]) -> PolicyModel:
+    """Apply the simulator's options, but for keys that were set, now or at quantizing."""
     model = open_model(config)
     made_with = keys_given(provenance_of(model.checkpoint))
     unset = {
         key: value
-        for key, value in usual.items()
+        for key, value in preset.items()
         if getattr(model.options, key, value) != value
         and config.get(key) in _NOT_SET
         and f"model.{key}" not in made_with
@@ -59,7 +59,7 @@ def _with_only_robot(model: PolicyModel) -> PolicyModel:
 
 
 def _original(
-    settings: EvaluateSettings, model: PolicyModel, usual: Mapping[str, Any]
+    settings: EvaluateSettings, model: PolicyModel, preset: Mapping[str, Any]
 ) -> PolicyModel | None:
     made_from = provenance_of(model.checkpoint)["checkpoint"]
     where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
@@ -69,30 +69,30 @@ def _original(
             model.original,
         )
         return None
-    return _baseline(settings, where, model, _all_options(model), usual)
+    return _baseline(settings, where, model, _all_options(model), preset)
 
 
 def _named_baseline(
-    settings: EvaluateSettings, model: PolicyModel, usual: Mapping[str, Any]
+    settings: EvaluateSettings, model: PolicyModel, preset: Mapping[str, Any]
 ) -> PolicyModel:
     where = {"checkpoint": settings.baseline}
     if model.original and _is_original(where, model):
-        return _baseline(settings, where, model, _all_options(model), usual)
+        return _baseline(settings, where, model, _all_options(model), preset)
     shared = _chosen_options(settings.model, model)
     with about_the_baseline(str(settings.baseline), "cannot be opened"):
-        is_same_folder = _files(where).label == model.checkpoint.label
+        is_same_folder = _checkpoint(where).label == model.checkpoint.label
     if not is_same_folder:
         shared = {key: value for key, value in shared.items() if key not in _OF_ONE_FOLDER}
-    baseline = _baseline(settings, where, model, shared, usual)
+    baseline = _baseline(settings, where, model, shared, preset)
     if not is_same_folder or type(baseline) is not type(model):
         return baseline
     # The options are all that sets the two apart, so they are what the user wants to judge.
     needed = {*model.options.locations, *_OF_ONE_FOLDER, model.robot_option, "absent_cameras"}
     shared = {key: value for key, value in shared.items() if key in needed}
-    return _baseline(settings, where, model, shared, usual)
+    return _baseline(settings, where, model, shared, preset)
 
 
-def _files(config: Mapping[str, Any]) -> Checkpoint:
+def _checkpoint(config: Mapping[str, Any]) -> Checkpoint:
     given = {key: config[key] for key in _OF_ONE_FOLDER if config.get(key)}
     return Checkpoint(config["checkpoint"], config.get("revision"), **given)
 
@@ -100,7 +100,7 @@ def _files(config: Mapping[str, Any]) -> Checkpoint:
 def _is_original(where: Mapping[str, Any], model: PolicyModel) -> bool:
     made_from = provenance_of(model.checkpoint)["checkpoint"]
     try:
-        _files({**_all_options(model), **where}).require_same(made_from)
+        _checkpoint({**_all_options(model), **where}).require_same(made_from)
     except CalibError:
         return False
     return True
@@ -132,22 +132,24 @@ def _baseline(
     where: Mapping[str, Any],
     model: PolicyModel,
     shared: Mapping[str, Any],
-    usual: Mapping[str, Any],
+    preset: Mapping[str, Any],
 ) -> PolicyModel:
-    """Its files choose its plugin. Of `shared`, it takes the options that it has in common with
-    the policy, which leaves out those that the policy's own plugin adds."""
+    """Open the baseline with the plugin that its own files choose.
+
+    It takes those of the policy's options, `shared`, that this plugin has too.
+    """
     own = {"plugin": settings.baseline_model, **where, **(settings.baseline_options or {})}
     with about_the_baseline(where["checkpoint"], "cannot be opened"):
         with recording(quiet=True):  # It is not yet known which of the options apply to it.
             family = registry.find("model", resolve_model({**shared, **own})["plugin"])
-        is_kin = isinstance(model, family) or issubclass(family, type(model))
-        known = family.options_class().model_fields if is_kin else {}
+        is_same_family = isinstance(model, family) or issubclass(family, type(model))
+        known = family.options_class().model_fields if is_same_family else {}
         config = {key: value for key, value in shared.items() if key in known} | own
         if own["plugin"] != "auto" and issubclass(family, PolicyModel):
-            checkpoint = _files(config)
+            checkpoint = _checkpoint(config)
             implied = {} if checkpoint.compact else family.defaults_for(checkpoint, config)
             config = implied | config
-        return _open(config, usual)
+        return _open(config, preset)
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from calib.base.version import __version__
 from calib.contracts.opening import build_dataset
 from calib.contracts.simulator import SimulatorOptions
 from calib.evaluate.closed_loop import ClosedLoop
-from calib.evaluate.naming import default_name
 from calib.evaluate.open_loop import OpenLoop
 from calib.evaluate.opening import open_policies
+from calib.evaluate.provenance import default_name
 from calib.evaluate.report import evaluation_report
 from calib.evaluate.results import Evaluation, Progress
 from calib.evaluate.settings import EvaluateSettings
@@ -41,8 +41,8 @@ def evaluate(
 ) -> Evaluation[Any, Any]:
     with recording() as warnings:
         loop, place = choose_loop(settings)
-        identity = fingerprint([c.identity for c in loop.contenders], loop.protocol)
-        name = settings.name or default_name(loop.contenders[0].model.checkpoint, place)
+        identity = fingerprint([p.identity for p in loop.policies], loop.protocol)
+        name = settings.name or default_name(loop.policies[0].model.checkpoint, place)
         key = fingerprint(identity, settings.margin)
         folder = output_folder(settings.output_dir, in_sweep, name, key)
         figures, page = (folder / f"{name}_evaluation.{suffix}" for suffix in ("json", "html"))

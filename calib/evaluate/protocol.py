@@ -19,11 +19,11 @@ from calib.files.code import fingerprint_code
 
 _GREY = 128
 _RECORDED_ELSEWHERE = ("tasks", "instructions", "episodes", "first_seed", "model_options")
-"""The options that an episode's `Start` or the policy's identity stands for."""
+"""The options that an episode's `EpisodeStart` or the policy's identity stands for."""
 
 
 @dataclass(frozen=True)
-class Start:
+class EpisodeStart:
     """An episode before it is played."""
 
     task: str
@@ -31,10 +31,12 @@ class Start:
     instruction: str
 
 
-def list_starts(simulator: Simulator) -> list[Start]:
+def list_starts(simulator: Simulator) -> list[EpisodeStart]:
     options = simulator.options
     seeds = range(options.first_seed, options.first_seed + options.episodes)
-    return [Start(task, seed, text) for task, text in _tasks(simulator).items() for seed in seeds]
+    return [
+        EpisodeStart(task, seed, text) for task, text in _tasks(simulator).items() for seed in seeds
+    ]
 
 
 def _tasks(simulator: Simulator) -> dict[str, str]:
@@ -133,7 +135,9 @@ class Protocol:
             camera: environment.image(camera) for camera in dict.fromkeys(self.cameras.values())
         }
 
-    def observation(self, images: Mapping[str, Array], state: Array, start: Start) -> Observation:
+    def observation(
+        self, images: Mapping[str, Array], state: Array, start: EpisodeStart
+    ) -> Observation:
         if self.simulator.options.blank_images:
             images = {camera: np.full_like(image, _GREY) for camera, image in images.items()}
         return Observation(
@@ -148,7 +152,7 @@ class Protocol:
         return self.processor.commands(actions, convention) if convention else actions
 
     def describe(self) -> dict[str, Any]:
-        """All that decides an episode, but for the policy and the episode's `Start`."""
+        """All that decides an episode, but for the policy and the episode's `EpisodeStart`."""
         simulator, plugin = self.simulator, type(self.simulator)
         options = simulator.options.identity()
         return {

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from calib.base.terminal import format_size
-from calib.evaluate.deviation import Distance
+from calib.evaluate.deviation import ActionErrors
 from calib.evaluate.results import ClosedEvaluation, Evaluation, Measured, OpenEvaluation
 from calib.report.report import (
     Bar,
@@ -105,7 +105,7 @@ def _add_success(report: Report, evaluation: ClosedEvaluation) -> None:
     if change := evaluation.comparison:
         report.tiles.append(Tile(f"{change.lost} / {change.gained}", "episodes lost / gained"))
     report.add("Success by task", *success_by_task(evaluation), printed=True)
-    if episodes := evaluation.screenings:
+    if episodes := evaluation.filmed_episodes:
         values = {"episodes": episodes, "has_baseline": bool(evaluation.baseline)}
         report.add("Episodes, failures first", Drawing("films.html", values))
 
@@ -139,7 +139,7 @@ def _add_errors(report: Report, evaluation: OpenEvaluation) -> None:
     report.add("Error by dimension", note, table, printed=True)
 
 
-def _errors(error: Distance) -> list[str]:
+def _errors(error: ActionErrors) -> list[str]:
     return _rounded([error.action_error, error.gripper_error])
 
 

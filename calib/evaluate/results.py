@@ -7,21 +7,21 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
-from calib.evaluate.contender import Cost
 from calib.evaluate.deviation import Deviation
 from calib.evaluate.deviation_change import DeviationChange
+from calib.evaluate.evaluated_policy import Cost
 from calib.evaluate.success import Outcome, Success, SuccessChange
 
 Score = TypeVar("Score", Success, Deviation)
 Change = TypeVar("Change", SuccessChange, DeviationChange)
 Progress = Callable[[Mapping[str, float]], None]
-"""Is told the figures so far, as the work goes on."""
+"""A callback that is given the figures so far, as the work goes on."""
 
 
 @dataclass(frozen=True)
 class Measured(Generic[Score]):
     policy: dict[str, Any]
-    """Its checkpoint, and all else that decides its actions."""
+    """The policy's checkpoint, and all else that decides its actions."""
     cost: Cost
     score: Score
 
@@ -30,7 +30,7 @@ class Measured(Generic[Score]):
 
 
 @dataclass(frozen=True)
-class Screening:
+class FilmedEpisode:
     """An episode and its film, for the policy and then for the baseline."""
 
     instruction: str
@@ -43,7 +43,7 @@ class Evaluation(Generic[Score, Change]):
     policy: Measured[Score]
     baseline: Measured[Score] | None
     comparison: Change | None
-    screenings: list[Screening] = field(default_factory=list)
+    filmed_episodes: list[FilmedEpisode] = field(default_factory=list)
 
     name: str = ""
     command: str = ""
@@ -53,7 +53,7 @@ class Evaluation(Generic[Score, Change]):
 
     @property
     def success_rate(self) -> float | None:
-        """From 0 to 1; None in an open loop."""
+        """The rate from 0 to 1, or None on a dataset."""
         return self.policy.score.success_rate
 
     @property
@@ -84,7 +84,7 @@ OpenEvaluation = Evaluation[Deviation, DeviationChange]
 
 
 def closed_evaluation(document: Mapping[str, Any]) -> ClosedEvaluation:
-    """What `Evaluation.document` was made from, less the films."""
+    """Read an evaluation back from its `document`, which has no films."""
     cost, success = TypeAdapter(Cost), TypeAdapter(Success)
 
     def measured(side: Mapping[str, Any]) -> Measured[Success]:

@@ -9,7 +9,7 @@ import torch
 from calib.contracts.observation import Observation
 from calib.contracts.simulator import Environment
 from calib.evaluate.films import Film
-from calib.evaluate.protocol import Protocol, Start
+from calib.evaluate.protocol import EpisodeStart, Protocol
 from calib.evaluate.success import Outcome
 from calib.files.arrays import Array
 from calib.policy.policy import Policy
@@ -18,7 +18,7 @@ from calib.policy.policy import Policy
 class Rollout:
     """An episode under way."""
 
-    def __init__(self, protocol: Protocol, start: Start, environment: Environment) -> None:
+    def __init__(self, protocol: Protocol, start: EpisodeStart, environment: Environment) -> None:
         self.start, self.environment, self._protocol = start, environment, protocol
         self._max_steps = protocol.simulator.options.max_steps
         self._generator = torch.Generator().manual_seed(start.seed + protocol.seed)
@@ -65,9 +65,9 @@ class Rollout:
 
 
 def play(
-    policy: Policy, protocol: Protocol, starts: Iterable[Start], batch_size: int
+    policy: Policy, protocol: Protocol, starts: Iterable[EpisodeStart], batch_size: int
 ) -> Generator[tuple[Rollout, Outcome], None, None]:
-    """Each episode as it ends. The next takes its place, and its environment if that fits."""
+    """Yield each episode as it ends. A next one of the same task reuses its environment."""
     waiting = deque(starts)
     playing: list[Rollout] = []
     opened: list[Environment] = []

@@ -22,7 +22,7 @@ def wilson_interval(successes: int, episodes: int) -> Interval:
 
 
 def median_interval(values: Sequence[float]) -> Interval | None:
-    """Holds whatever their distribution, from six values on."""
+    """An interval for the median that holds for any distribution. It needs six values."""
     ordered, n = sorted(values), len(values)
     tails = accumulate(comb(n, k) for k in range(n))
     outside = sum(40 * tail <= 1 << n for tail in tails)  # 1 in 40 on each side
@@ -40,12 +40,12 @@ def judge(gain: Interval | None, margin: float) -> Verdict:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairedEpisodes:
     """Episodes that two policies played from the same start."""
 
     episodes: int
     lost: int
-    """Only the baseline succeeded."""
+    """The number of episodes in which only the baseline succeeded."""
     gained: int
 
     @property
@@ -65,7 +65,7 @@ class Pairs:
 
         Unlike the normal approximation, it does not shrink to nothing when no episode changed.
         """
-        mirrored = Pairs(self.episodes, self.gained, self.lost)
+        mirrored = PairedEpisodes(self.episodes, self.gained, self.lost)
         return self._lower_bound(), -mirrored._lower_bound()
 
     def _lower_bound(self) -> float:
@@ -92,9 +92,9 @@ class Pairs:
         return judge(self.interval, margin)
 
     def episodes_needed(self, margin: float) -> int | None:
-        """Roughly how many would give a verdict, if episodes kept changing at these rates."""
+        """Roughly how many episodes would give a verdict, if these rates stayed the same."""
         for times in (2, 3, 4, 5, 7, 10, 15, 20, 30, 50, 100):
-            more = Pairs(self.episodes * times, self.lost * times, self.gained * times)
+            more = PairedEpisodes(self.episodes * times, self.lost * times, self.gained * times)
             if more.verdict(margin) != "too_few_episodes":
                 return more.episodes
         return None

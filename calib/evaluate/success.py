@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from calib.base.errors import shortlist
-from calib.evaluate.statistics import Interval, Pairs, Verdict, wilson_interval
+from calib.evaluate.statistics import Interval, PairedEpisodes, Verdict, wilson_interval
 
-_FEWEST_TO_DOUBT = 3  # Lost episodes of one task. Rounding alone can lose one or two.
+_FEWEST_TO_DOUBT = 3  # lost episodes of one task, since rounding alone can lose one or two
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class SuccessChange:
     lost: int
     gained: int
     episodes_needed: int | None
-    tasks: dict[str, Pairs]
+    tasks: dict[str, PairedEpisodes]
     causes: list[str] = field(default_factory=list)
     """The tasks that decided the verdict, if the rate over all of them did not."""
 
@@ -75,7 +75,9 @@ def compare_success(policy: Success, baseline: Success, margin: float) -> Succes
     return SuccessChange(verdict, summary, *figures, needed, tasks, causes)
 
 
-def _judge(pairs: Pairs, tasks: Mapping[str, Pairs], margin: float) -> tuple[Verdict, list[str]]:
+def _judge(
+    pairs: PairedEpisodes, tasks: Mapping[str, PairedEpisodes], margin: float
+) -> tuple[Verdict, list[str]]:
     """Gains elsewhere can hide a task that is broken, so each task is judged as well."""
     verdict = pairs.verdict(margin)
     if verdict == "worse":
@@ -92,7 +94,9 @@ def _judge(pairs: Pairs, tasks: Mapping[str, Pairs], margin: float) -> tuple[Ver
     return "too_few_episodes" if doubts else verdict, doubts
 
 
-def _in_words(pairs: Pairs, verdict: Verdict, causes: Mapping[str, Pairs], margin: float) -> str:
+def _in_words(
+    pairs: PairedEpisodes, verdict: Verdict, causes: Mapping[str, PairedEpisodes], margin: float
+) -> str:
     opening = {
         "worse": "Worse than the baseline",
         "better": "Better than the baseline",
@@ -115,11 +119,11 @@ def _rate(outcomes: Sequence[Outcome]) -> Rate:
     return Rate(successes / episodes, episodes, successes, wilson_interval(successes, episodes))
 
 
-def _pair(ours: Sequence[Outcome], theirs: Sequence[Outcome]) -> Pairs:
+def _pair(ours: Sequence[Outcome], theirs: Sequence[Outcome]) -> PairedEpisodes:
     if [(o.task, o.seed) for o in ours] != [(o.task, o.seed) for o in theirs]:
         raise ValueError("Only episodes with the same tasks and seeds can be paired.")
     changes = [a.success - b.success for a, b in zip(ours, theirs, strict=True)]
-    return Pairs(len(changes), lost=changes.count(-1), gained=changes.count(1))
+    return PairedEpisodes(len(changes), lost=changes.count(-1), gained=changes.count(1))
 
 
 def _by_task(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:

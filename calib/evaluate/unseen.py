@@ -7,10 +7,10 @@ from typing import Any
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import log, recording, warn
-from calib.base.options import Options
 from calib.contracts.dataset import Dataset
+from calib.contracts.filters import EpisodeFilter
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.evaluate.origins import calibration_datasets, keys_given, provenance_of
+from calib.evaluate.provenance import calibration_datasets, keys_given, provenance_of_weights
 from calib.files.checkpoint import Checkpoint
 
 _ANYWAY = "To score it on those all the same, add include_calibration=true."
@@ -26,14 +26,14 @@ class UnseenEpisodes(Sampler):
     def __init__(
         self, sampler: Sampler, dataset: Dataset, checkpoints: Sequence[Checkpoint]
     ) -> None:
-        super().__init__(Options())
+        super().__init__(EpisodeFilter())
         self._sampler, self._dataset = sampler, dataset
         self._numbers: set[int] = set()
         self._contents: set[str] = set()
         self._left_some_out = False
         for checkpoint in checkpoints:
-            for used in calibration_datasets(provenance_of(checkpoint)):
-                self._note(checkpoint, used)
+            for used in calibration_datasets(provenance_of_weights(checkpoint)):
+                self._exclude(checkpoint, used)
 
     @property
     def outcome(self) -> str:
@@ -78,13 +78,13 @@ class UnseenEpisodes(Sampler):
                 return self._dataset.episode_fingerprint(episode) in self._contents
         return episode in self._numbers
 
-    def _note(self, checkpoint: Checkpoint, used: dict[str, Any]) -> None:
+    def _exclude(self, checkpoint: Checkpoint, used: dict[str, Any]) -> None:
         dataset = self._dataset
         is_unchanged = used["fingerprint"] == dataset.index.fingerprint
         if "episodes" in used:
             self._contents.update(used["episodes"].values())
             self._numbers.update(map(int, used["episodes"]) if is_unchanged else ())
-        elif is_unchanged and (held := _holdout(provenance_of(checkpoint), dataset)):
+        elif is_unchanged and (held := _holdout(provenance_of_weights(checkpoint), dataset)):
             self._numbers.update(set(range(len(dataset.episodes))) - held)
         elif is_unchanged or used["location"] == dataset.source.label:
             raise CalibError(

@@ -49,6 +49,7 @@ class RequestReader:
         self._removes_bars = settings.protocol == "openpi" and not (
             settings.keep_bars or processor.centres_frames
         )
+        self._allows_black = settings.allow_black_images
         self._state = [settings.state] if settings.state else _STATE_KEYS[settings.protocol]
         self._prompt = settings.prompt_key or _PROMPT_KEYS[settings.protocol]
 
@@ -83,11 +84,31 @@ class RequestReader:
     def observation(self, request: Message, keys: Mapping[str, str]) -> Observation:
         """The observation holds only what the policy is to see, since it is also recorded."""
         processor = self._processor
-        images = processor.frames({camera: image_at(request, key) for camera, key in keys.items()})
-        for camera in images if self._removes_bars else ():
-            images[camera] = without_bars(images[camera], processor.frame_sizes.get(camera))
+        sent = {camera: image_at(request, key) for camera, key in keys.items()}
+        if not self._allows_black:
+            self._check_for_black(sent, keys)
+        images = processor.frames(sent)
+        for camera, frames in images.items() if self._removes_bars else ():
+            images[camera] = without_bars(frames, processor.frame_sizes.get(camera))
+            if images[camera].shape != frames.shape:
+                processor.warn(
+                    f"Black bars are cut off the image of {camera}. If the policy was trained "
+                    "with them, start the server with keep_bars=true."
+                )
         state = self._state_in(request) if processor.state_width else None
         return Observation(images, state, self._prompt_in(request))
+
+    def _check_for_black(self, images: Mapping[str, Array], keys: Mapping[str, str]) -> None:
+        """Zeros are how openpi's clients, and many drivers, say that a camera is missing."""
+        black = [camera for camera, image in images.items() if not image.any()]
+        if len(black) == len(images):
+            self._processor.warn("Every image of a request is all zeros. Check the cameras.")
+        elif needed := [camera for camera in black if camera not in self._processor.spare_cameras]:
+            raise CalibError(
+                f"'{keys[needed[0]]}' is all zeros, as if its camera were missing. If the policy "
+                "was trained on such images, start the server with allow_black_images=true."
+                + absence_advice(self._processor, needed)
+            )
 
     def _state_in(self, request: Message) -> Array:
         for keys in self._state:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -22,15 +22,14 @@ from calib.contracts.cameras import short_name
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
 from calib.files.arrays import Array
+from calib.policy.latency import latencies
+from calib.policy.policy import Policy
 from calib.serve.access import RefusalError
+from calib.serve.recorder import Recorder
 from calib.serve.request_reader import RequestReader
 from calib.serve.settings import ServeSettings
 from calib.serve.values import text_at, value_at
 from calib.serve.wire import Message
-
-if TYPE_CHECKING:
-    from calib.policy.policy import Policy
-    from calib.serve.recorder import Recorder
 
 _RECENT_TIMINGS = 1000
 _WARM_UP_IMAGE = (224, 224, 3)
@@ -54,9 +53,9 @@ class Service:
 
     def __init__(
         self,
-        policy: "Policy",
+        policy: Policy,
         settings: ServeSettings,
-        recorder: "Recorder | None" = None,
+        recorder: Recorder | None = None,
         robot: str | None = None,
         running: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
@@ -71,8 +70,8 @@ class Service:
         # A robot makes the same request, or the same mistake, many times a second.
         self._log_once = lru_cache(64)(log.log)
 
-    def warm_up(self, stand_in: "Policy") -> float:
-        """Act twice on a made-up observation, and return the milliseconds of the second call.
+    def warm_up(self, stand_in: Policy) -> float:
+        """Act on a made-up observation, and return the milliseconds of a warm call.
 
         A processor gives each warning only once. `stand_in` has a processor of its own, so that
         these inputs do not use up a warning that the robot's should cause.
@@ -82,11 +81,11 @@ class Service:
         images = dict.fromkeys(processor.present_cameras, frames)
         observation = Observation(images, np.zeros(processor.state_width or 0), "Warm up")
 
-        def act() -> float:
-            with recording(quiet=True):
-                return self._timed(stand_in, observation, None).infer_ms
+        def latency() -> float:
+            with recording(quiet=True), self._running():
+                return 1000 * latencies([stand_in], observation, calls=1)[0]
 
-        return [self._worker.submit(act).result() for _ in range(2)][-1]
+        return self._worker.submit(latency).result()
 
     def client(self, name: str) -> Client:
         return Client(name, np.random.default_rng(self.settings.seed))
@@ -111,7 +110,7 @@ class Service:
         recorder = self._recorder
         with recorder.waiting(client.name) if recorder else nullcontext():
             try:
-                computing = self._worker.submit(self._timed, self.policy, observation, noise)
+                computing = self._worker.submit(self._timed, observation, noise)
             except RuntimeError:
                 raise CalibError("The server is stopping. Ask again when it is back.") from None
             answer = await asyncio.wrap_future(computing)
@@ -164,10 +163,10 @@ class Service:
             raise CalibError("The policy's answer is NaN or infinite, so it was not sent.")
         return values
 
-    def _timed(self, policy: "Policy", observation: Observation, noise: Array | None) -> Answer:
+    def _timed(self, observation: Observation, noise: Array | None) -> Answer:
         start = time.perf_counter()
         with self._running():
-            (values,) = policy.act_on([observation], [noise])
+            (values,) = self.policy.act_on([observation], [noise])
         return Answer(values, 1000 * (time.perf_counter() - start))
 
     def _require_own_statistics(self, request: Message) -> None:

@@ -28,6 +28,7 @@ class ServeSettings(CommandSettings):
     prompt_key: Text | None = None
     prompt: Text | None = None
     keep_bars: bool = False
+    allow_black_images: bool = False
     actions_per_chunk: PositiveInt | None = None
     convention: str | None = None
     metadata: dict[str, JsonValue] | None = None

@@ -70,7 +70,9 @@ class MetaWorld(Simulator):
             size, shadows = self.options.image_size, self.options.shadows
             self._renderers[task] = Renderer(world.model, size, shadows)
         self._open[task] += 1
-        return Table(world, self._renderers[task], self.options, lambda: self._release(task))
+        return MetaWorldEnvironment(
+            world, self._renderers[task], self.options, lambda: self._release(task)
+        )
 
     def _release(self, task: str) -> None:
         self._open[task] -= 1
@@ -89,7 +91,7 @@ def _read_instructions(path: Path) -> dict[str, str]:
     return found
 
 
-class Table(Environment):
+class MetaWorldEnvironment(Environment):
     def __init__(
         self,
         world: Any,

@@ -52,7 +52,7 @@ def _graphics() -> Any:
     import mujoco
 
     try:
-        # By name, for a program that imported MuJoCo before the renderer was chosen.
+        # OSMesa is imported by name, since a program may have imported MuJoCo before it was chosen.
         module = import_module("mujoco.osmesa") if backend() == "osmesa" else mujoco
         context = module.GLContext(1, 1)
         context.make_current()
@@ -71,7 +71,7 @@ class Renderer:
         self._size, self._shadows = size, shadows
         model.vis.global_.offwidth = model.vis.global_.offheight = size
         if not shadows:
-            model.vis.quality.shadowsize = 0  # Or the map takes 100 MB, unused.
+            model.vis.quality.shadowsize = 0  # The unused shadow map would take 100 MB.
         self._scene = self.scene(model)
         _graphics().make_current()
         try:
@@ -80,7 +80,7 @@ class Renderer:
             raise _cannot_render(error) from None
 
     def scene(self, model: Any) -> Any:
-        """An empty one, for a caller that fills it at one moment and paints it at another."""
+        """An empty scene, for a caller that fills it at one moment and paints it at another."""
         import mujoco
 
         scene = mujoco.MjvScene(model, _MOST_GEOMS)

@@ -13,10 +13,10 @@ from calib.files.compact import MANIFEST, read_manifest, write_manifest
 from tests.support.targets import compacted, model_at
 
 
-def contenders(checkpoint, data, **keys):
+def policies(checkpoint, data, **keys):
     model = {"plugin": "auto", "checkpoint": str(checkpoint)}
     dataset = {"plugin": "auto", "path": str(data), "convention": "libero"}
-    return choose_loop(EvaluateSettings(model=model, dataset=dataset, **keys))[0].contenders
+    return choose_loop(EvaluateSettings(model=model, dataset=dataset, **keys))[0].policies
 
 
 @pytest.fixture
@@ -30,9 +30,9 @@ def for_bridge(tiny_openvla):
 
 def test_a_dataset_changes_neither_the_statistics_nor_the_chunk(for_bridge, libero):
     deployed = model_at(for_bridge).processor()
-    for contender in contenders(for_bridge, libero, baseline=str(for_bridge)):
-        assert contender.processor.action.recorded() == deployed.action.recorded()
-        assert contender.processor.chunk == deployed.chunk == 5
+    for evaluated in policies(for_bridge, libero, baseline=str(for_bridge)):
+        assert evaluated.processor.action.recorded() == deployed.action.recorded()
+        assert evaluated.processor.chunk == deployed.chunk == 5
 
 
 def test_the_chunk_of_a_set_and_so_of_a_compact_policy_is_the_heads(for_bridge, libero):
@@ -48,6 +48,6 @@ def test_an_original_that_moved_gets_the_compact_policys_options(for_bridge, lib
     made_from = {"provenance": {"checkpoint": original.checkpoint.describe()}}
     write_manifest(manifest, read_manifest(manifest).model_copy(update=made_from))
     moved = for_bridge.rename("moved")
-    policy, baseline = contenders("policy", libero, baseline=str(moved))
-    assert baseline.location == str(moved.resolve())
+    policy, baseline = policies("policy", libero, baseline=str(moved))
+    assert baseline.describe()["checkpoint"] == str(moved.resolve())
     assert baseline.identity["options"] == policy.identity["options"]

@@ -94,11 +94,11 @@ def test_a_baseline_gives_episodes_lost_and_gained_and_films_that_stay_in_step(c
     change = evaluation.comparison
     assert [(c.lost, c.gained) for c in change.tasks.values()] == [(2, 0), (0, 2)]
     assert (change.lost, change.gained, change.verdict) == (2, 2, "too_few_episodes")
-    endings = [tuple(outcome.success for outcome, _ in s.films) for s in evaluation.screenings]
+    endings = [tuple(outcome.success for outcome, _ in s.films) for s in evaluation.filmed_episodes]
     assert endings == [(False, True)] * 2 + [(False, False)] * 3 + [(True, False)] * 2 + [
         (True,) * 2
     ]
-    for _, film in evaluation.screenings[0].films:
+    for _, film in evaluation.filmed_episodes[0].films:
         image = Image.open(BytesIO(b64decode(film.partition(",")[2])))
         durations = [
             (frame.load(), frame.info["duration"])[1] for frame in ImageSequence.Iterator(image)
@@ -118,7 +118,7 @@ def test_an_interrupted_run_continues_and_a_baseline_is_played_once(constant):
     with pytest.raises(KeyboardInterrupt):
         evaluate(constant(1.5), run={"report": interrupt})
     resumed, played = evaluate(constant(1.5))
-    assert len(played) == 4 and len(resumed.screenings) == 6
+    assert len(played) == 4 and len(resumed.filmed_episodes) == 6
     assert evaluate(constant(1.5), episodes=4)[1].keys() == {("far", 3), ("near", 3)}
     again, played = evaluate(constant(1.5), run={"reuse": False})
     assert len(played) == 6 and again.policy.score == resumed.policy.score
@@ -216,7 +216,7 @@ def test_two_folders_of_one_repository_share_no_episodes(constant, tmp_path, hub
     models = [
         open_model({"plugin": "auto", "checkpoint": f"lab/run/{n}"}) for n in ("early", "late")
     ]
-    early, late = ClosedLoop(Course(CourseOptions()), *models, Runtime()).contenders
+    early, late = ClosedLoop(Course(CourseOptions()), *models, Runtime()).policies
     assert early.identity != late.identity  # Which is all that the cache knows of a policy.
 
 
@@ -225,3 +225,10 @@ def test_a_camera_that_it_was_trained_with_is_missed_before_any_weight_is_loaded
     policies.rename_cameras(folder, top="camera1", side="camera2")
     with pytest.raises(CalibError, match=r"takes observation.images.side, .*cameras=\{side:"):
         evaluate(folder)
+
+
+def test_another_number_of_steps_shares_no_episodes(tiny):
+    config = {"plugin": "auto", "checkpoint": str(tiny())}
+    models = [open_model(config | {"num_steps": steps}) for steps in (1, 2)]
+    one, two = ClosedLoop(Course(CourseOptions()), *models, Runtime()).policies
+    assert one.identity != two.identity

@@ -10,7 +10,7 @@ import pytest
 
 import calib
 from calib import CalibError
-from calib.evaluate.naming import default_name
+from calib.evaluate.provenance import default_name
 from calib.files.cache import cache_folder
 from calib.files.checkpoint import Checkpoint
 from calib.files.publishing import holding

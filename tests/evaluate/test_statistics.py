@@ -2,7 +2,7 @@ from math import comb
 
 import pytest
 
-from calib.evaluate.statistics import Pairs, median_interval, wilson_interval
+from calib.evaluate.statistics import PairedEpisodes, median_interval, wilson_interval
 from calib.evaluate.success import Outcome, compare_success, count_success
 
 
@@ -32,14 +32,16 @@ def test_wilson_intervals_are_newcombes_published_ones(successes, episodes, expe
     ],
 )
 def test_verdicts(episodes, lost, gained, verdict, p_value):
-    pairs = Pairs(episodes, lost, gained)
+    pairs = PairedEpisodes(episodes, lost, gained)
     assert (pairs.verdict(0.05), pairs.p_value) == (verdict, pytest.approx(p_value))
     assert -1 <= pairs.interval[0] <= pairs.difference <= pairs.interval[1] <= 1
 
 
 def test_the_paired_interval_holds_the_true_difference_95_times_in_100():
     n = 30
-    tables = {(b, c): Pairs(n, b, c).interval for b in range(n + 1) for c in range(n + 1 - b)}
+    tables = {
+        (b, c): PairedEpisodes(n, b, c).interval for b in range(n + 1) for c in range(n + 1 - b)
+    }
     for losing in (0, 0.02, 0.05, 0.1, 0.2, 0.4):
         for gaining in (0, 0.02, 0.1, 0.3):
             same = 1 - losing - gaining

@@ -23,7 +23,7 @@ def made(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("made")
     datasets.lerobot(root / "data", EPISODES, image_mode="RGB")
     places = (f"{key}={root / name}" for key, name in PLACES.items())
-    sizes = ("sampler.frames=10", "holdout_frames=2", "sampler.split_seed=3")
+    sizes = ("sampler.frames=10", "holdout_frames=2", "sampler.split_seed=3", "target=checkpoint")
     calib.quantize_policy(f"model.checkpoint={tiny(**ROBOT)}", "method=plain", *places, *sizes)
     used = calib.load(read_manifest(root / "out/policy" / MANIFEST).provenance["set"]["location"])
     return root, set(used.frames["episode"].to_pylist())
@@ -68,6 +68,11 @@ def test_calibration_episodes_are_left_out_without_a_warning(made, scored, tiny)
     assert scored(tiny(**ROBOT), root / "data", f"baseline={root / 'out/policy'}") == every - used
     anyway = ("include_calibration=true", "sampler.episodes=-1", "baseline=null")
     assert scored(root / "out/policy", root / "data", *anyway) == every
+
+
+def test_they_are_left_out_for_the_expanded_checkpoint_too(made, scored):
+    root, used = made
+    assert scored(root / "out/checkpoint", root / "data") == set(range(12)) - used
 
 
 def test_they_are_found_in_a_copy_with_other_numbers_and_under_a_convention(made, scored):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from calib.evaluate.deviation import Chunks
+from calib.evaluate.deviation import PredictedActions
 from calib.evaluate.deviation_change import compare_deviation
 from calib.evaluate.success import Outcome, compare_success, count_success
 
@@ -22,7 +22,7 @@ def compare(change, episodes=60, tasks=10, grippers=(6,), error=0.1):
     ours = theirs + 0.003 * random.normal(size=recorded.shape) * [1, 1, 1, 1, 1, 1e-5, 1]
     change(ours, recorded, task)
     rest = (recorded, task, episode, np.arange(len(episode)), NAMES, grippers)
-    return compare_deviation(Chunks(ours, *rest), Chunks(theirs, *rest), 0.05)
+    return compare_deviation(PredictedActions(ours, *rest), PredictedActions(theirs, *rest), 0.05)
 
 
 @pytest.mark.parametrize("tasks", [1, 10, 60])

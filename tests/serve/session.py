@@ -56,4 +56,4 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[2]))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has it ignored.
     server.listening, Policy.act_on = _listening, _act_on
-    main(["serve", "port=0", "record=seen", *arguments])
+    main(["serve", "port=0", "record=seen", "allow_black_images=true", *arguments])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from calib import CalibError
+from calib.base.notices import recording
 from calib.serve.request_reader import RequestReader
 from calib.serve.settings import ServeSettings
 from tests.serve.robots import Demands, image
@@ -109,8 +110,21 @@ def test_zeros_and_masks_only_hold_a_place():
 def test_the_bars_of_openpis_clients_are_removed(bars, processor, keys, is_cut):
     frame = image(5, 40)[sum(bars[0]) :, sum(bars[1]) :]
     padded = np.pad(frame, [*bars, (0, 0)])
-    seen = observe(LIBERO | {"observation/image": padded}, ("top",), processor, **keys)
+    with recording() as warnings:
+        seen = observe(LIBERO | {"observation/image": padded}, ("top",), processor, **keys)
+    assert any("keep_bars=true" in warning for warning in warnings) == is_cut
     assert np.array_equal(seen.images["top"][0], frame if is_cut else padded)
+
+
+def test_zeros_for_a_needed_camera_are_refused_unless_they_are_allowed():
+    cameras, dropout = ("image", "wrist_image"), LIBERO | {"observation/wrist_image": image(0)}
+    with pytest.raises(CalibError, match=r"wrist_image' is all zeros.*allow_black_images=true"):
+        observe(dropout, cameras)
+    seen = observe(dropout, cameras, allow_black_images=True)
+    assert levels(seen) == {"image": 1, "wrist_image": 0}
+    with recording() as warnings:
+        observe(dropout | {"observation/image": image(0)}, cameras)
+    assert "Every image of a request is all zeros" in warnings[0]
 
 
 def test_lerobots_own_keys():

@@ -22,7 +22,7 @@ CAMERAS = {
     "wrist_image": "robot0_eye_in_hand",
     "image2": "robot0_eye_in_hand",
 }
-"""By the names that training sets give them."""
+"""LIBERO's cameras, by the names that training sets give them."""
 _WAITING = np.array([0, 0, 0, 0, 0, 0, -1.0])
 
 
@@ -46,7 +46,7 @@ class World(Environment):
 
         self._task, self._options = task, options
         with self._building():
-            # Its own cameras would draw at every step, and a policy looks once a chunk.
+            # LIBERO's own cameras would draw at every step, and a policy looks once a chunk.
             self._control = ControlEnv(
                 str(task.definition),
                 use_camera_obs=False,
@@ -121,7 +121,7 @@ class World(Environment):
 
         # LIBERO adds these again at every reset, and each of them draws a number.
         self._world.object_property_initializers = self._samplers * (1 + earlier_resets)
-        while True:  # Its own `reset` would swallow every other error too, and Ctrl-C.
+        while True:  # LIBERO's own `reset` would swallow every other error too, and Ctrl-C.
             with suppress(RandomizationError):
                 return self._world.reset()
 
@@ -130,7 +130,7 @@ class World(Environment):
 
         model, data = self._world.sim.model._model, self._world.sim.data._data
         shown, view = mujoco.MjvOption(), mujoco.MjvCamera()
-        shown.geomgroup[0] = 0  # The shapes that collide.
+        shown.geomgroup[0] = 0  # This hides the shapes that serve only for collisions.
         for camera, scene in self._scenes.items():
             view.type, view.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, model.camera(camera).id
             mujoco.mjv_updateScene(
@@ -154,7 +154,7 @@ class World(Environment):
 
 
 def axis_angle(quaternion: Array) -> Array:
-    """Of x, y, z, w. As in the training sets, the angle runs to 2π and is not wrapped."""
+    """Convert a quaternion (x, y, z, w). As in the training sets, the angle runs up to 2π."""
     cosine = float(np.clip(quaternion[3], -1, 1))
     sine = math.sqrt(1 - cosine * cosine)
     return np.asarray(quaternion[:3] * 2 * math.acos(cosine) / sine) if sine else np.zeros(3)

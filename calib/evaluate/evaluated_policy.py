@@ -1,29 +1,31 @@
-"""A policy under test: what exactly it is, and what it costs to run."""
+"""A policy under test: what exactly it is, what it costs to run, and its cached results."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from calib.base.errors import CalibError
+from calib.base.exhaustion import FullDiskError
 from calib.base.notices import warn
 from calib.base.runtime import Runtime
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
 from calib.files.arrays import Array
+from calib.files.cache import cached, recall, store
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
 from calib.nn.network import Network
+from calib.policy.latency import latencies
 from calib.policy.memory import require_memory, running
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 
-_FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 9, 1.0
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class Cost:
     """The median time from one observation to its chunk, outside any batch."""
     weight_bytes: int
     device_peak_bytes: int | None
-    """The most that a GPU held during those calls."""
+    """The most memory that a GPU held during those calls."""
 
 
-class Contender:
+class EvaluatedPolicy:
     def __init__(
         self, model: PolicyModel, processor: Processor, runtime: Runtime, unpack: bool = False
     ) -> None:
@@ -45,17 +47,16 @@ class Contender:
                 "be evaluated. Give the checkpoint of a policy that moves a robot."
             )
         self.model, self.runtime, self.processor = model, runtime, processor
-        self.location = model.checkpoint.label
         self.unpack = unpack and model.checkpoint.compact is not None
 
     @cached_property
     def _network(self) -> Network:
-        """Without weights. Building it may download them, so it waits for the other checks."""
+        """The network without its weights. Building it may download them, so it is built late."""
         return self.model.network()
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """All that decides its actions, up to rounding."""
+        """All that decides the policy's actions, up to rounding."""
         model, plugin = self.model, type(self.model)
         # A fingerprint covers the files read so far, and the network reads the last of them.
         checkpoints = filter(None, (self._network.tensors.checkpoint, model.base))
@@ -72,8 +73,8 @@ class Contender:
         }
 
     def describe(self) -> dict[str, Any]:
-        commit = self.model.checkpoint.source.commit
-        return {"checkpoint": self.location, "commit": commit, **self.identity}
+        source = self.model.checkpoint.source
+        return {"checkpoint": source.label, "commit": source.commit, **self.identity}
 
     def require_room(self) -> None:
         require_memory(self._network, self.runtime, self.unpack)
@@ -87,23 +88,61 @@ class Contender:
         device = torch.device(self.runtime.device)
         if on_gpu := device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        policy.act_on([observation], [noise])  # The first call of a shape also picks kernels.
-        seconds: list[float] = []
-        while len(seconds) < (_MOST_TIMINGS if sum(seconds) < _TIMING_SECONDS else _FEWEST_TIMINGS):
-            start = time.perf_counter()
-            policy.act_on([observation], [noise])
-            seconds.append(time.perf_counter() - start)
+        (seconds,) = latencies([policy], observation, noise)
         peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
-        return Cost(1000 * median(seconds), policy.nbytes, peak)
+        return Cost(1000 * seconds, policy.nbytes, peak)
 
 
-def check_contest(contenders: Sequence[Contender]) -> None:
-    """Run before either plays, since the policy's turn may come only hours after the baseline's."""
-    for contender in contenders:
-        contender.require_room()
-    if len({fingerprint(contender.identity) for contender in contenders}) < len(contenders):
+def check_before_running(policies: Sequence[EvaluatedPolicy]) -> None:
+    """Check both first, since the policy's turn may come hours after the baseline's."""
+    for evaluated in policies:
+        evaluated.require_room()
+    if len({fingerprint(evaluated.identity) for evaluated in policies}) < len(policies):
         warn(
             "The policy and its baseline have the same weights, plugin and options, so the policy "
             "is compared with itself. Give another baseline, or open it another way with "
             "baseline_model or baseline_options."
         )
+
+
+class ResultCache:
+    """A policy's finished work, kept in the cache under everything that decided it.
+
+    `conditions` is all that is known to decide the policy's answers, and `example` is any
+    observation under those conditions.
+    """
+
+    def __init__(self, policy: Policy, conditions: object, example: Observation) -> None:
+        self._conditions = fingerprint(conditions, _probe_actions(policy, conditions, example))
+
+    def get(self, kind: str, key: object, shape: type[T]) -> T | None:
+        return recall(kind, (self._conditions, key), shape)
+
+    def put(self, kind: str, key: object, value: object) -> None:
+        """A full disk stops the run, which would otherwise go on for hours and then have nowhere
+        to write its result. A cache that cannot be written for another reason only costs time."""
+        try:
+            store(kind, (self._conditions, key), value)
+        except FullDiskError:
+            raise
+        except OSError:
+            return
+
+
+def _probe_actions(policy: Policy, conditions: object, example: Observation) -> bytes:
+    """The policy's actions for one fixed observation.
+
+    They show changes that no file does, such as a variable that was set in a notebook or in the
+    environment, or another version of a library.
+    """
+    random, shape = np.random.default_rng(0), policy.processor.noise_shape
+    images = {
+        name: random.integers(0, 256, image.shape, np.uint8)
+        for name, image in example.images.items()
+    }
+    state = example.state
+    if state is not None:
+        # A made-up state could lie outside the policy's range, so the first real one is kept.
+        state = np.array(cached("probes", conditions, list[float], state.tolist), np.float32)
+    noise = random.standard_normal(shape, np.float32) if shape else None
+    return policy.act(images, state, "pick it up", noise).tobytes()
