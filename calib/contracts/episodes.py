@@ -1,7 +1,7 @@
 """An episode, its signals, and the index that lists a dataset's episodes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -81,8 +81,7 @@ class Signals:
         return int(np.searchsorted(self.step, step))
 
     def arrays(self) -> dict[str, Array]:
-        values = {item.name: getattr(self, item.name) for item in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     def copy(self) -> "Signals":
         arrays = {name: value.copy() for name, value in self.arrays().items()}

@@ -12,7 +12,8 @@ from calib.contracts.format import Place
 from calib.files.fingerprints import fingerprint
 from calib.job.findings import tokens_by_kind
 from calib.report.advice import advise
-from calib.report.set_report import SAMPLES_PICTURED, SetReport, thumbnails_in
+from calib.report.page import render_page
+from calib.report.set_report import SAMPLES_PICTURED, set_report, thumbnails_in
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences
 from calib.sets.frames import frames_table
@@ -53,8 +54,8 @@ def merge(
         pages = (source.place.file(REPORT) for source in sources)
         pictured = [found for page in pages if page.is_file() for found in thumbnails_in(page)]
         thumbnails = evenly_spaced(pictured, SAMPLES_PICTURED)
-        report = SetReport(name, origin, frames, _tokens_by_kind(sources), thumbnails)
-        attachments[REPORT] = report.html().encode()
+        report = set_report(name, origin, frames, _tokens_by_kind(sources), thumbnails)
+        attachments[REPORT] = render_page(report).encode()
     place, format_name = Place(folder, name, len(rows)), format_name or first.record.set.format
     return rewrite(sources, place, format_name, overwrite, frames, origin, attachments)
 

@@ -44,7 +44,7 @@ def build_report(result: JobResult) -> Report:
         **length_figures(samples.frames["seq_len"].to_pylist()),
         "frames_per_task": tasks,
         **({"throughput/frames_per_second": result.made / seconds} if result.made else {}),
-        **(result.report.report.logged if result.report else {}),
+        **(result.report.logged if result.report else {}),
     }
     if job.settings.sweep:  # The row may take a survey of the dataset.
         report.row = figures(samples)

@@ -16,7 +16,9 @@ from calib.job.findings import Findings
 from calib.job.job import Job
 from calib.job.provenance import describe_job, library_versions
 from calib.job.settings import Settings
-from calib.report.set_report import SetReport
+from calib.report.page import render_page
+from calib.report.report import Report
+from calib.report.set_report import set_report
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.coverage import survey_set
 from calib.sets.frames import frame_row, frames_table
@@ -42,7 +44,7 @@ class JobResult:
     made: int = 0
     """How many samples this run produced: none if the set was up to date."""
     seconds: float = 0.0
-    report: SetReport | None = None
+    report: Report | None = None
 
 
 def run(settings: Settings, tracker: Tracker | None = None) -> JobResult:
@@ -142,7 +144,7 @@ def _gather(findings: Findings, of_slice: Findings) -> None:
 
 def _finish(
     job: Job, runtime: Runtime, writer: SetWriter, findings: Findings, warnings: list[str]
-) -> SetReport | None:
+) -> Report | None:
     for message in findings.final_warnings():
         warn(message)
     datasets = [feed.dataset for feed in job.feeds]
@@ -157,6 +159,6 @@ def _finish(
     origin = describe_job(job, runtime, findings.batch_size, warnings, surveys)
     if surveys:
         kinds, pictured = findings.counted("tokens"), findings.thumbnails
-        report = SetReport(job.settings.name, origin, frames, kinds, pictured, datasets, surveys)
-    writer.finish(frames, origin, {REPORT: report.html().encode()} if report else {})
+        report = set_report(job.settings.name, origin, frames, kinds, pictured, datasets, surveys)
+    writer.finish(frames, origin, {REPORT: render_page(report).encode()} if report else {})
     return report

@@ -18,7 +18,6 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.report.advice import SHARE_OF_CHANCE, coverage_by_chance
-from calib.report.page import render_page
 from calib.report.report import Drawing, Gallery, Note, Picture, Report, Table, Tile, Verdict, bars
 from calib.sets.coverage import EPISODES_COMPARED, ColumnCoverage, Survey
 from calib.sets.frames import count_tasks, pick_of
@@ -206,14 +205,6 @@ def _add_timelines(
         legend += f" {len(timelines)} of {len(episodes)} episodes are shown."
     drawing = Drawing("timelines.html", {"timelines": timelines})
     report.add("Where the picks fall", Note(legend), drawing)
-
-
-class SetReport:  # BRIDGE
-    def __init__(self, *arguments: Any) -> None:
-        self.report = set_report(*arguments)
-
-    def html(self) -> str:
-        return render_page(self.report)
 
 
 def thumbnails_in(page: Path) -> Iterator[Thumbnails]:

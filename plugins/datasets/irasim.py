@@ -10,8 +10,7 @@ import numpy as np
 
 from calib.base.errors import CalibError, DamagedDataError, shortlist
 from calib.contracts.damage import parsing
-from calib.contracts.dataset import Dataset, DatasetOptions
-from calib.contracts.episodes import Episode, Index, Signals
+from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.documents import read_json, read_text

@@ -11,8 +11,7 @@ from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError, shortlist
 from calib.contracts.conventions import CONVENTIONS
 from calib.contracts.damage import parsing
-from calib.contracts.dataset import Dataset, DatasetOptions
-from calib.contracts.episodes import Episode, Index, Signals
+from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signals
 from calib.files.arrays import Array
 from calib.files.recording import (
     IMAGE_PREFIX,

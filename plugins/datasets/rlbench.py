@@ -11,8 +11,7 @@ import numpy as np
 
 from calib.base.errors import CalibError, DamagedDataError
 from calib.contracts.damage import parsing
-from calib.contracts.dataset import Dataset, DatasetOptions, Signal
-from calib.contracts.episodes import Episode, Index, Signals
+from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.fingerprints import fingerprint, fingerprint_files

@@ -11,8 +11,8 @@ import pyarrow as pa
 from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError
 from calib.base.notices import warn
 from calib.contracts.cameras import CameraRig, find_camera, is_named_as_depth
-from calib.contracts.dataset import Dataset, DatasetOptions, Signal
-from calib.contracts.episodes import Episode, Index, Signals, first_instruction
+from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signal, Signals
+from calib.contracts.episodes import first_instruction
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.source import Source
