@@ -1,12 +1,10 @@
 # Any policy at model.checkpoint; the family is told from its files.
+defaults: [_self_, shared/weights@_here_]
 plugin: auto
 checkpoint: null # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
 num_steps: null # steps of the flow or of diffusion; null is as many as the checkpoint says
 absent_cameras: null # those that the policy is to run without, such as [camera3]
-adapter_base: null # the checkpoint that a PEFT adapter is applied to, if not the one that it names
-lora_alpha: null # for LoRA among the weights, where no adapter_config.json gives it
-ignore: null # [NAME,…]: tensors, modules or an adapter's file that take no part in the policy
 # The rest belong to some families only. Left null, each has its family's default.
 base: null # the backbone's config and tokenizer, if not those that the checkpoint names
 statistics: null # auto, checkpoint, dataset: whose statistics scale the state and actions
@@ -19,7 +17,7 @@ jpeg: null # OpenVLA: auto, true, false: compress a frame before resizing it
 head: null # OFT: tokens, for a run that was trained without an action head
 film: null # OFT: auto, true, false: refuse a checkpoint that is otherwise
 diffusion: null # OFT: auto, true, false: refuse a checkpoint that is otherwise
-diffusion_steps: null # OFT: of a diffusion head's sampling; the default is as many as in training
+diffusion_steps: null # OFT: another name for num_steps, which outranks it
 diffusion_training_steps: null # OFT: those that the head was trained with; the default is 50
 proprio: null # OpenVLA: auto, true, false: whether the state is given
 robot: null # EO-1: which of its robots, when it has several
@@ -33,5 +31,5 @@ camera_description: null # RynnValue: such as "the main camera"
 attention: null # RynnValue: auto, isolated, causal
 history: null # RynnValue, in a set: frames, when a pick has one step
 mismatch_rate: null # RynnValue, in a set: the share of training samples with another instruction
-flow_time: null # EO-1, in a set: the action rows' share of noise, 0 to 1
+flow_time: null # EO-1, in a set: the action tokens' share of noise, 0 to 1
 pad_tail: null # OpenVLA, in a set: true also uses an episode's last steps

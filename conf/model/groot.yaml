@@ -1,4 +1,5 @@
 # GR00T N1.7, from a native or a LeRobot checkpoint.
+defaults: [_self_, shared/weights@_here_]
 plugin: groot
 checkpoint: nvidia/GR00T-N1.7-3B # a folder, or a Hugging Face id, which may end in a subfolder
 revision: null # a branch, tag or commit on the hub; null is the latest
@@ -8,6 +9,3 @@ base: null # the backbone's config and tokenizer; null is the gated model that t
 base_model: null # for a LeRobot checkpoint's sizes; null is its base_model_path
 sizes: null # those sizes, as a set or a compact policy records them
 absent_cameras: null # those that the policy is to run without, such as [camera3]
-adapter_base: null # the checkpoint that a PEFT adapter is applied to, if not the one that it names
-lora_alpha: null # for LoRA among the weights, where no adapter_config.json gives it
-ignore: null # [NAME,…]: tensors, modules or an adapter's file that take no part in the policy

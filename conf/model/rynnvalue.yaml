@@ -1,4 +1,5 @@
 # RynnValue: predicts the time left from a history of frames.
+defaults: [_self_, shared/weights@_here_]
 plugin: rynnvalue
 checkpoint: Alibaba-DAMO-Academy/RynnValue-4B # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
@@ -9,6 +10,3 @@ robot_description: null # such as "a Franka single-arm robot", which LIBERO and 
 camera_description: null # such as "the main camera", which they get likewise
 mismatch_rate: 0.1 # in training: the share of samples with another task's instruction
 absent_cameras: null # cameras to run without; refused, since this family needs all of its own
-adapter_base: null # the checkpoint that a PEFT adapter is applied to, if not the one that it names
-lora_alpha: null # for LoRA among the weights, where no adapter_config.json gives it
-ignore: null # [NAME,…]: tensors, modules or an adapter's file that take no part in the policy
