@@ -1,7 +1,7 @@
 """The engine contract: what runs a network's three stages, and the one loop over its steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
@@ -35,7 +35,7 @@ class Flow(Loop):
     """Euler's method, from the noise along each step's `velocity` to the actions."""
 
     direction: int = -1
-    """Whether the time falls or rises on the way."""
+    """It is -1 if the time falls on the way from the noise to the actions, and 1 if it rises."""
 
     @classmethod
     def falling(cls, steps: int) -> Self:
@@ -51,7 +51,7 @@ class Engine(ABC, Generic[T]):
     """Runs a network. Each stage takes and gives tensors by name, with the batch's axis first."""
 
     label: str
-    """Where its weights came from, for messages."""
+    """Where the weights came from, for messages."""
 
     @property
     @abstractmethod
@@ -107,13 +107,23 @@ def answers(
     engine: Engine[T], batch: Sequence[Inputs], names: Sequence[str], loop: Loop | None = None
 ) -> list[dict[str, T]]:
     """For each sample, those of the named tensors that the forward pass gives."""
-    found: dict[int, dict[str, T]] = {}
+
+    def answer(group: list[Inputs]) -> dict[str, T]:
+        result = run(engine, loop or engine.loop(group[0].sample), engine.batched(group))
+        return {name: result[name] for name in names if name in result}
+
+    return in_groups(batch, answer)
+
+
+def in_groups(
+    batch: Sequence[Inputs], compute: Callable[[list[Inputs]], Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """Call `compute` on each group of equal shapes, and give each sample its part of the result."""
+    found = {}
     for numbers in alike(batch):
-        group = [batch[number] for number in numbers]
-        steps = loop or engine.loop(group[0].sample)
-        result: Mapping[str, Any] = run(engine, steps, engine.batched(group))
+        result = compute([batch[number] for number in numbers])
         for place, number in enumerate(numbers):
-            found[number] = {name: result[name][place] for name in names if name in result}
+            found[number] = {name: tensor[place] for name, tensor in result.items()}
     return [found[number] for number in range(len(batch))]
 
 

@@ -28,7 +28,7 @@ def without_bars(frames: Array, trained: Size | None) -> Array:
 
 
 def framing_doubt(frames: Array, trained: Size | None, centres_frames: bool) -> str | None:
-    """How [T, H, W, 3] differs from the frames of training, to follow "The image of CAMERA"."""
+    """Say how [T, H, W, 3] differs from the training frames, to follow "The image of CAMERA"."""
     if without_bars(frames, trained).shape != frames.shape:
         if centres_frames:
             return None
@@ -49,7 +49,8 @@ def framing_doubt(frames: Array, trained: Size | None, centres_frames: bool) -> 
 
 
 def _between_bars(is_lit: Array) -> slice | None:
-    """Of rows or columns. The last bar takes the odd line, and the scene may be dark too."""
+    """The rows or columns between two black bars, if there are such. The second bar may be one line
+    thicker, and the scene beside a bar may be dark too."""
     first, last = int(is_lit.argmax()), int(is_lit[::-1].argmax())
     if (bar := min(first, last)) < _THINNEST_BAR * len(is_lit):
         return None

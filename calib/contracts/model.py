@@ -25,7 +25,7 @@ from calib.files.fingerprints import fingerprint
 
 @dataclass(frozen=True)
 class Moment:
-    """A pick with its episode's signals."""
+    """The steps of an episode that one sample is made from, with that episode's signals."""
 
     pick: Pick
     signals: Signals
@@ -44,17 +44,18 @@ class Moment:
         return [self.signals.row(step) for step in self.pick.steps]
 
     def random(self, purpose: str) -> np.random.Generator:
-        """Depends on the seed and the pick, but not on the batch or the rest of the plan."""
+        """A generator that depends on the seed and the pick, but not on the rest of the plan."""
         key = fingerprint(self.seed, purpose, self.pick.episode, self.pick.steps)
         return np.random.default_rng(int(key, 16))
 
 
 Embedder = Callable[[Sequence[Inputs]], list[Sample]]
-"""Gives, for each of a batch, the arrays that need weights or pictures."""
+"""Gives each sample of a batch the arrays that need weights or pictures."""
 
 
 class Feed(ABC):
-    """How one dataset feeds one model. Building it checks that they fit; it loads no weights."""
+    """Turns one dataset's steps into one model's samples. Building it checks that the two fit, and
+    loads no weights."""
 
     needs_instruction = True
     uses_targets = False
@@ -65,7 +66,7 @@ class Feed(ABC):
         self.cameras = dict(cameras)
         """The dataset's camera for each of the model's."""
         self.layout: dict[str, Any] = {}
-        """What decides the shape of a sample. It must be equal throughout a set."""
+        """The settings that decide a sample's shape. They must be equal throughout a set."""
         self.choices: dict[str, Any] = {}
         """What was chosen for this dataset, to be logged and recorded."""
 
@@ -92,7 +93,8 @@ class Feed(ABC):
 
     @abstractmethod
     def prepare(self, moment: Moment) -> Sample:
-        """Ids, positions, targets: all of a sample that needs neither weights nor pixels."""
+        """The part of a sample that needs neither weights nor pixels: ids, positions and
+        targets."""
 
     def policy_inputs(self, moment: Moment, frames: Sequence[Array]) -> Sample:
         """The whole policy's preprocessed inputs, for formats that hold no embeddings."""
@@ -106,7 +108,7 @@ class Feed(ABC):
 
 
 class PolicyOptions(Options):
-    """What every policy takes, whether or not it needs to be given a checkpoint."""
+    """The options of every policy, whether or not it has a default checkpoint."""
 
     locations = frozenset({"checkpoint", "revision", "base", "adapter_base"})
 
@@ -116,7 +118,7 @@ class PolicyOptions(Options):
     adapter_base: str | None = None
     """The checkpoint that an adapter is applied to, if not the one that it names."""
     lora_alpha: PositiveFloat | None = None
-    """For LoRA that lies among the weights, with no `adapter_config.json` beside them."""
+    """The alpha of LoRA factors that lie among the weights, with no `adapter_config.json`."""
     ignore: list[str] | None = None
     """Tensors, modules or adapters' files that are known to take no part in the policy."""
     num_steps: Annotated[int, Field(ge=1, le=limits.CHUNK)] | None = None
@@ -142,7 +144,8 @@ class ModelOptions(PolicyOptions):
 
 
 class Model(Plugin, ABC):
-    """Building one reads its configuration. Weights wait for `embedder` or `language_model`."""
+    """Building a model reads its configuration. No weights are loaded until `embedder` is
+    called."""
 
     content: ClassVar[Content] = "embeddings"
     checkpoint: Checkpoint | None = None
@@ -151,12 +154,12 @@ class Model(Plugin, ABC):
 
     @classmethod
     def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
-        """The place to choose defaults that depend on the data."""
+        """Build the model. Override this to choose defaults that depend on the data."""
         return cls(options)
 
     @property
     def width(self) -> int:
-        """Of the language model's rows; 0 if there is none."""
+        """The language model's hidden size, or 0 if there is no language model."""
         return 0
 
     @abstractmethod

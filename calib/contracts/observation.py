@@ -16,12 +16,12 @@ class Observation:
     images: Mapping[str, Array]
     """By camera: uint8 RGB [H, W, 3] of any size, or a history [T, H, W, 3], oldest first."""
     state: Array | None = None
-    """Raw, in the units of the training data."""
+    """The raw values, in the units of the training data."""
     task: str = ""
 
 
 def checked_frames(image: Any, camera: str) -> Array:
-    """uint8 [T, H, W, 3]."""
+    """The image or history as uint8 [T, H, W, 3]. Anything that could be misread is refused."""
     frames = _array(image, f"The image of {camera}")
     is_whole = frames.dtype.kind in "iu" and frames.size > 0
     if frames.dtype != np.uint8 and not (is_whole and frames.min() >= 0 and frames.max() < 256):
@@ -42,7 +42,7 @@ def checked_frames(image: Any, camera: str) -> Array:
 
 
 def checked_values(values: Any, shape: tuple[int, ...], name: str) -> Array:
-    """Finite float32 values of this shape."""
+    """The values in float32, provided that they are finite and have this shape."""
     if values is None:
         raise CalibError(f"This policy reads a {name} of shape {list(shape)}. Give it as {name}=.")
     found = _array(values, f"The {name}")

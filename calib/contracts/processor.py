@@ -21,44 +21,47 @@ from calib.files.arrays import Array
 
 
 class Processor(ABC):
-    """Needs neither torch nor a dataset. A subclass sets the attributes and implements `rows`."""
+    """Both engines share it, so it needs neither torch nor a dataset. A subclass sets the
+    attributes and implements `rows`."""
 
     answer: ClassVar[Literal["actions", "values", "logits"]] = "actions"
     needs_every_camera: bool = True
-    """False for a policy that has a rule for an absent one."""
+    """It is false for a policy whose own code has a rule for an absent camera."""
     camera_advice: str = ""
-    """For a policy without such a rule: a sentence on how else it can take fewer cameras."""
+    """A sentence on how a policy without such a rule can be given fewer cameras."""
     needs_sizes: bool = True
     """Whether `rows` depends on the frames' sizes. If it does not, a feed decodes none for it."""
     takes_history: bool = False
     frame_offsets: Sequence[int] = (0,)
-    """The steps from now whose frames it sees, if it was trained on fixed ones."""
+    """The steps whose frames the policy sees, counted from now, if it was trained on fixed ones."""
 
     cameras: Sequence[str]
-    """In the order in which the network sees them."""
+    """The cameras' names, in the order in which the network sees them."""
     aliases: Mapping[str, str] = {}
-    """Other names for them, such as those of the network's slots."""
+    """Other names for the cameras, such as those of the network's slots."""
     spare_cameras: Sequence[str] = ()
-    """Those that it was not trained with, as its files show. They may be left out."""
+    """The cameras that the files show to be unused in training. They may be left out."""
     absent_cameras: Sequence[str] = ()
-    """Those that it is never given: the spare ones beyond doubt, and those of `leave_out`."""
+    """The cameras that the policy is never given: those that are spare beyond doubt, and those that
+    `leave_out` names."""
     frame_sizes: Mapping[str, Size] = {}
-    """Those that its checkpoint states for the training data."""
+    """The size of each camera's frames in training, where the checkpoint states it."""
     centres_frames: bool = False
-    """True for a policy that itself pads a frame to a square, with black bars on both sides."""
+    """Whether the policy itself pads a frame to a square, with black bars on both sides."""
     state_width: int | None = None
-    """None for a policy that reads no state."""
+    """It is None for a policy that reads no state."""
     action_width: int = 0
     chunk: int = 0
     noise_shape: tuple[int, ...] | None = None
     statistics: str = "none"
-    """How it scales its state and actions, for people."""
+    """How the state and the actions are scaled, in words."""
 
     @abstractmethod
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
-        """Ids, positions, mask and scaled state: what needs neither weights nor pixels.
+        """The part of a sample that needs neither weights nor pixels: the tokens' ids, positions
+        and attention, and the normalised state. A policy that acts adds `action_units`.
 
-        `sizes` has one for each frame. For actions, the result also has `action_units`.
+        `sizes` has the size of each frame.
         """
 
     def require_complete(self) -> None:
@@ -66,11 +69,11 @@ class Processor(ABC):
         return
 
     def misfit(self, signal: Signal, values: Array) -> str | None:
-        """How raw [steps, width] values fail to fit the statistics that scale them, if they do."""
+        """Say how raw [steps, width] values fail to fit their statistics, or None if they fit."""
         return None
 
     def in_order(self, frames: Mapping[str, Array]) -> list[tuple[str, Array]]:
-        """Each camera's [T, H, W, 3] as single frames, in the network's order."""
+        """Split each camera's [T, H, W, 3] into single frames, in the network's order."""
         return [(camera, frame) for camera, history in frames.items() for frame in history]
 
     def picture(self, frame: Array) -> Array:
@@ -129,7 +132,8 @@ class Processor(ABC):
         return {camera: found[camera] for camera in self.cameras if camera in found}
 
     def inputs(self, observation: Observation, noise: Array | None = None) -> Inputs:
-        """Refuses whatever the network would take without complaint and answer wrongly."""
+        """Check an observation and turn it into inputs. Whatever the network would accept and
+        answer wrongly is refused."""
         frames = self.frames(observation.images)
         for camera, history in frames.items():
             if doubt := framing_doubt(history, self.frame_sizes.get(camera), self.centres_frames):
@@ -143,7 +147,9 @@ class Processor(ABC):
         sizes = [(frame.shape[0], frame.shape[1]) for _, frame in views]
         sample = self.rows(checked_task(observation.task), state, sizes)
         if sequence_length(sample) > limits.ROWS:
-            raise CalibError(f"These images make over {limits.ROWS:,} rows. Give fewer or smaller.")
+            raise CalibError(
+                f"These images make over {limits.ROWS:,} tokens. Give fewer or smaller."
+            )
         if self.noise_shape:
             sample["noise"] = checked_values(noise, self.noise_shape, "noise")
         elif noise is not None:
@@ -158,7 +164,7 @@ class Processor(ABC):
         return in_real_units(normalized, sample).astype(np.float32)
 
     def with_actions(self, sample: Sample, actions: Array) -> Sample:
-        """For a policy whose actions enter its language model: the sample, with these in it."""
+        """The sample with these actions in it, for a policy whose language model reads actions."""
         return sample
 
     def action_bounds(self) -> Array | None:
@@ -170,7 +176,7 @@ class Processor(ABC):
         return actions
 
     def warn(self, message: str) -> None:
-        """Once only, as a robot calls many times a second."""
+        """Give each warning only once, since a robot calls many times a second."""
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
@@ -180,8 +186,11 @@ class Processor(ABC):
         return set()
 
     def _without_placeholders(self, found: Mapping[str, Array]) -> dict[str, Array]:
-        """openpi's users send zeros for a camera that their robot lacks. For a camera that the
-        policy needs, the training data may have had the same, so that is only warned of."""
+        """Drop the all-zero images that openpi's users send for a camera that their robot lacks.
+
+        If the policy needs that camera, its training data may have had zeros too, so the image is
+        kept with a warning.
+        """
         black = [camera for camera, frames in found.items() if not frames.any()]
         unneeded = [*self.absent_cameras, *(self.spare_cameras if len(black) < len(found) else ())]
         if len(black) < len(found) and (needed := [c for c in black if c not in unneeded]):
@@ -201,13 +210,13 @@ class Processor(ABC):
 
 
 def missing_cameras(processor: Processor, found: Collection[str]) -> list[str]:
-    """Those that it may not act without. With none found, that is all of them."""
+    """The cameras that are not `found`, and that the policy may not act without."""
     spare = processor.spare_cameras if found else ()
     return [c for c in processor.present_cameras if c not in found and c not in spare]
 
 
 def absence_advice(processor: Processor, missing: Collection[str]) -> str:
-    """A sentence on how to run without these cameras, to follow another. Empty if it cannot."""
+    """A sentence on how to run without these cameras, if there is a way, to end a message with."""
     absent = [c for c in processor.cameras if c in missing or c in processor.absent_cameras]
     if processor.needs_every_camera or len(absent) == len(processor.cameras):
         return processor.camera_advice

@@ -12,8 +12,8 @@ from calib.files.arrays import Array
 Sample = dict[str, Array]
 
 Content = Literal["embeddings", "targets", "inputs", "arrays", "observations"]
-"""What a set's samples hold: a language model's rows; those without `inputs_embeds`; a policy's
-preprocessed inputs; the arrays of a model that takes no tokens; or raw observations."""
+"""What a set's samples hold: a language model's input embeddings; the same without `inputs_embeds`;
+a policy's preprocessed inputs; the arrays of a model that takes no tokens; or raw observations."""
 
 COMPUTED: tuple[Content, ...] = ("embeddings", "arrays")
 """The contents that a model's embedder takes part in."""
@@ -22,11 +22,11 @@ Attention = Literal["causal", "bidirectional"]
 
 
 NO_LABEL = -100
-"""In `labels`, a row that no loss is taken on."""
+"""In `labels`, this marks a token that no loss is taken on."""
 
 
 class Segment(IntEnum):
-    """The kind of a row, as stored in `segments`."""
+    """The kind of a token, as stored in `segments`."""
 
     TEXT = 0
     IMAGE = 1
@@ -58,25 +58,25 @@ class Inputs:
         return self.sample | self.pixels(self)
 
 
-def attention_blocks(pattern: Attention, rows: int) -> Array:
-    """The compact form of an attention pattern: each row's block, numbered from 1.
+def attention_blocks(pattern: Attention, tokens: int) -> Array:
+    """The compact form of an attention pattern: each token's block, numbered from 1.
 
-    A row sees its own block and all earlier ones. A block with a negative number is private: it
+    A token sees its own block and all earlier ones. A block with a negative number is private: it
     has its place by absolute value, but no other block sees it.
     """
-    blocks = np.arange(1, rows + 1, dtype=np.int32)
+    blocks = np.arange(1, tokens + 1, dtype=np.int32)
     return blocks if pattern == "causal" else np.ones_like(blocks)
 
 
 def attention_allowed(blocks: Array) -> Array:
-    """bool [rows, rows]: whether each row sees each column."""
+    """bool [tokens, tokens]: whether each query sees each key."""
     query, key = np.abs(blocks)[:, None], blocks[None, :]
     allowed: Array = (np.abs(key) == query) | ((key > 0) & (key < query))
     return allowed
 
 
 def token_rows(input_ids: Array, segments: Array, pattern: Attention) -> Sample:
-    """The keys that every token model gives, for rows at positions 0, 1, 2, …"""
+    """The arrays that every token model's sample has, for tokens at positions 0, 1, 2, …"""
     return {
         "input_ids": input_ids.astype(np.int64),
         "segments": segments.astype(np.uint8),
@@ -86,18 +86,18 @@ def token_rows(input_ids: Array, segments: Array, pattern: Attention) -> Sample:
 
 
 def runs(*lengths: tuple[Segment, int]) -> Array:
-    """`segments` from the kind and length of each stretch of rows."""
+    """Build `segments` from the kind and the length of each run of tokens."""
     kinds, counts = zip(*lengths, strict=True)
     return np.repeat(np.array(kinds, np.uint8), counts)
 
 
 def sequence_length(sample: Mapping[str, Array]) -> int:
-    """The rows of a token sample; 0 for any other."""
+    """How many tokens a sample has. It is 0 for a model that takes no tokens."""
     return len(sample["segments"]) if "segments" in sample else 0
 
 
 def in_real_units(normalized: Array, sample: Mapping[str, Array]) -> Array:
-    """Padded actions by the sample's `action_units`: a scale and an offset for each column, or for
-    each step and column."""
+    """Cut the padding from normalised actions, and apply the sample's `action_units`: a scale and
+    an offset for each column, or for each step and column."""
     scale, offset = sample["action_units"]
     return np.asarray(normalized[:, : scale.shape[-1]] * scale + offset)

@@ -14,9 +14,12 @@ Part = Literal["vision", "connector", "language", "head"]
 PARTS: tuple[Part, ...] = ("vision", "connector", "language", "head")
 
 Use = Literal["embed", "act", "calibrate", "replay"]
-"""What a network is built for: making a set's rows; going from pictures to the answer; the same,
-but following the recorded actions where it would run the language model again on its own; or going
-from a set's rows to the answer, with the whole language model."""
+"""What a network is built for.
+
+`embed` stops at the language model's input, which a set stores. `act` goes from the pictures to the
+answer. `calibrate` does the same, but reads the recorded actions where acting would run the
+language model again on its own. `replay` goes from a set's embeddings to the answer.
+"""
 
 
 _NEVER_WEIGHTS = ("*.inv_freq", "*.position_ids", "normalize_*.buffer_*", "unnormalize_*.buffer_*")
@@ -30,9 +33,10 @@ class TensorIndex:
     language: str
     """The path of the language model, under which `layers` and `norm` lie."""
     lm_head: str
-    """The name of its output matrix, whether or not that was saved."""
+    """The name of the output matrix, whether or not that was saved."""
     parts: Mapping[str, Part]
-    """By the start of a name; the longest start counts. What matches none is in the head."""
+    """The part for each prefix of a tensor's name. The longest prefix counts, and a tensor that
+    matches none is in the head."""
     unread: Sequence[str] | None = None
     """Patterns, as for `fnmatch`, of the tensors that upstream saves and that acting never reads.
     Once they are given, any other tensor inside a module of the network is refused."""
@@ -66,7 +70,8 @@ class TensorIndex:
         return self.table if name == self.embed_tokens else name
 
     def stored(self, name: str) -> StoredArray:
-        """As the network reads it. A subclass may derive it from what the checkpoint holds."""
+        """A tensor as the network reads it. A subclass may derive it from what the checkpoint
+        holds."""
         if self.unread is not None:  # Codes have other names and shapes, which would fail first.
             self.checkpoint.require_unquantized()
         return self.checkpoint.tensor(self.stored_name(name))

@@ -31,7 +31,7 @@ def without_weights() -> Iterator[None]:
 
 
 class _NoInitialValues(TorchFunctionMode):
-    """On the meta device, drawing them runs in Python, and takes longer than all the rest."""
+    """Skips random initialisation, which on the meta device takes longer than all the rest."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -79,9 +79,9 @@ class Attention(nn.Module):
         earlier_keys, earlier_values = (context[name] for name in self.cache_names)
         return torch.cat([earlier_keys, keys], dim=2), torch.cat([earlier_values, values], dim=2)
 
-    def heads(self, rows: Tensor) -> Tensor:
+    def heads(self, x: Tensor) -> Tensor:
         """[batch, tokens, heads × size] to [batch, heads, tokens, size]."""
-        return rows.unflatten(2, (-1, self.head_dim)).transpose(1, 2)  # type: ignore[no-any-return]
+        return x.unflatten(2, (-1, self.head_dim)).transpose(1, 2)  # type: ignore[no-any-return]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         seen = functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
@@ -147,7 +147,7 @@ class Decoder(nn.Module):
 
 
 def llama_config(settings: Mapping[str, Any], **changes: Any) -> Any:
-    """`changes` may set `rope_theta`, however the settings spell theirs."""
+    """A `LlamaConfig`. `changes` may set `rope_theta`, however the settings spell theirs."""
     from transformers import LlamaConfig
 
     kept = settings_of(settings)

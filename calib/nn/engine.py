@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calib.base.errors import CalibError
 from calib.base.runtime import exact_float32, using_threads
-from calib.contracts.engine import Engine, Loop, alike
+from calib.contracts.engine import Engine, Loop, in_groups
 from calib.contracts.sample import Inputs, Sample, Segment
 from calib.files.arrays import Array
 from calib.nn.network import Network
@@ -57,12 +57,8 @@ class TorchEngine(Engine[Tensor]):
 
     def embeddings(self, batch: Sequence[Inputs]) -> list[Sample]:
         """What `embed` gives for each sample, which is what a set stores."""
-        found: dict[int, Sample] = {}
-        for numbers in alike(batch):
-            embedded = self.embed(self.batched([batch[number] for number in numbers]))
-            for place, number in enumerate(numbers):
-                found[number] = {name: to_numpy(value[place]) for name, value in embedded.items()}
-        return [found[number] for number in range(len(batch))]
+        embedded = in_groups(batch, lambda group: self.embed(self.batched(group)))
+        return [{name: to_numpy(tensor) for name, tensor in own.items()} for own in embedded]
 
     def _require_known_ids(self, arrays: Mapping[str, Array]) -> None:
         if (ids := arrays.get("input_ids")) is None or (kinds := arrays.get("segments")) is None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from calib.contracts.sample import Sample
-from calib.nn.decoder import kv_cache, merged
+from calib.nn.decoder import Decoder, kv_cache, merged
 from calib.nn.network import SIGNAL_ROWS, Network, last_rows
 from calib.nn.tensors import Tensors
 
@@ -31,7 +31,7 @@ class TimeEmbedding(nn.Module):
         self.register_buffer("fine", (rates - coarse).float(), persistent=False)
 
     def forward(self, times: Tensor) -> Tensor:
-        """[n] to [n, width]."""
+        """Embed [n] times as [n, width]."""
         times = times[:, None]
         angles = self.coarse * 2 * math.pi * times
         if self._is_precise:
@@ -56,17 +56,19 @@ def at_step(context: Tensors, name: str) -> Tensor:
 
 
 def padded(values: Tensor, width: int) -> Tensor:
-    """Zeros appended to the last axis."""
+    """Append zeros to the last axis, up to this width."""
     return functional.pad(values, (0, width - values.shape[-1]))
 
 
 class FlowNetwork(Network):
-    """Gives a `velocity` for noisy actions, from the keys and values of the language model."""
+    """Gives a `velocity` for noisy actions. By default the decoder `expert` computes that from the
+    language model's KV cache, and `action_out_proj` reads it out."""
 
-    time: TimeEmbedding
-    action_in_proj: nn.Linear
-    action_time_mlp_in: nn.Linear
-    action_time_mlp_out: nn.Linear
+    expert: Decoder
+
+    def step(self, context: Tensors) -> Tensors:
+        x = self.embed_actions(context["actions"], at_step(context, "time"))
+        return {"velocity": self.action_out_proj(self.expert(x, context)["hidden"].float())}
 
     def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
         end = len(sample["inputs_embeds"])
@@ -82,17 +84,17 @@ class FlowNetwork(Network):
 
     def positions_after(self, inputs: Tensors, count: int) -> Tensor:
         """[1, count]: the positions of tokens that follow the language model's."""
-        rows = inputs["inputs_embeds"]
-        return rows.shape[1] + torch.arange(count, device=rows.device)[None]
+        prefix = inputs["inputs_embeds"]
+        return prefix.shape[1] + torch.arange(count, device=prefix.device)[None]
 
     def mount_projections(self, root: str, *names: str) -> None:
         """Upstream keeps the layers around the actions and the state in float32."""
         for name in names:
             self.mount_linear(name, root + name, float32=True)
 
-    def action_rows(self, noisy: Tensor, time: Tensor) -> Tensor:
+    def embed_actions(self, noisy: Tensor, time: Tensor) -> Tensor:
         """Embeds noisy actions with the time's embedding [1 or batch, width], as pi0 does."""
-        rows = self.action_in_proj(noisy)
-        both = torch.cat([rows, time[:, None].expand_as(rows)], dim=-1)
+        x = self.action_in_proj(noisy)
+        both = torch.cat([x, time[:, None].expand_as(x)], dim=-1)
         mixed: Tensor = self.action_time_mlp_out(functional.silu(self.action_time_mlp_in(both)))
         return mixed.to(self.dtype)

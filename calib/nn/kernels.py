@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from calib.base.runtime import has_bfloat16
 
-_TYPICAL_ROWS = 512
+_TYPICAL_TOKENS = 512
 _WORTH_PACKING = 192
 
 
@@ -19,7 +19,7 @@ def has_onednn(device: str, dtype: torch.dtype) -> bool:
         return False
     try:
         ones = torch.ones(2, 2, dtype=dtype)
-        packed = torch.ops.mkldnn._reorder_linear_weight(ones, _TYPICAL_ROWS)
+        packed = torch.ops.mkldnn._reorder_linear_weight(ones, _TYPICAL_TOKENS)
         return bool((_onednn(ones, packed, None) == 2).all())
     except (AttributeError, RuntimeError):
         return False
@@ -45,42 +45,39 @@ class FastLinear(torch.nn.Module):
 
     def __init__(self, plain: torch.nn.Linear) -> None:
         super().__init__()
-        packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _TYPICAL_ROWS)
+        packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _TYPICAL_TOKENS)
         self.register_buffer("weight", packed, persistent=False)
         self.bias = plain.bias
 
     def forward(self, x: torch.Tensor, gelu: bool = False) -> torch.Tensor:
-        if x.requires_grad:  # The operator has no backward, and would leave a hole without a word.
+        if x.requires_grad:  # The operator has no backward, and would drop gradients silently.
             raise RuntimeError("This network was loaded for inference. Load it with fast=False.")
         return _onednn(x, self.weight, self.bias, gelu)
 
 
-class WideningLinear(torch.nn.Linear):
-    """bfloat16 on a CPU that lacks it. Hardware also adds in float32, and rounds only the result;
-    torch's emulation of that takes over three times as long."""
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bias = None if self.bias is None else self.bias.float()
-        return functional.linear(input.float(), self.weight.float(), bias).to(input.dtype)
-
-
 def use_fast_linears(root: torch.nn.Module, under: str = "") -> None:
-    """Swap them in for the loaded layers at and below a path, where they exist and pay."""
+    """Replace the loaded linear layers at and below a path with faster ones, where that pays."""
     for name, layer in list(root.get_submodule(under).named_modules(prefix=under)):
         if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= _WORTH_PACKING:
             if has_onednn(layer.weight.device.type, layer.weight.dtype):
                 root.set_submodule(name, FastLinear(layer))
             elif layer.weight.is_cpu and layer.weight.dtype == torch.bfloat16:
-                layer.__class__ = WideningLinear
+                layer.__class__ = Linear
 
 
 class Linear(torch.nn.Linear):
-    """oneDNN's product on the weight as it is, so that the weight can be changed or unloaded."""
+    """A faster linear layer that keeps its weight as it is, so that it can be changed or
+    unloaded."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        is_faster = weight.dtype == torch.float32 and has_onednn(weight.device.type, weight.dtype)
-        if weight.requires_grad or not is_faster:
+        is_fast = has_onednn(weight.device.type, weight.dtype)
+        if weight.is_cpu and weight.dtype == torch.bfloat16 and not is_fast:
+            # Hardware also adds in float32, and rounds only the result. torch's emulation of
+            # bfloat16 takes over three times as long.
+            bias = None if self.bias is None else self.bias.float()
+            return functional.linear(input.float(), weight.float(), bias).to(input.dtype)
+        if weight.requires_grad or weight.dtype != torch.float32 or not is_fast:
             return super().forward(input)
         return torch.as_tensor(_Product.apply(input, weight, self.bias))  # type: ignore[no-untyped-call]
 
@@ -99,7 +96,7 @@ class _Product(torch.autograd.Function):
 
 
 def use_plain_weights(module: torch.nn.Module) -> None:
-    """Make the large linear layers below `module` of the class above."""
+    """Let the large linear layers below `module` use oneDNN, without repacking their weights."""
     for child in module.modules():
         if type(child) is torch.nn.Linear and min(child.weight.shape) >= _WORTH_PACKING:
             child.__class__ = Linear
@@ -112,14 +109,14 @@ def gelu_of(linear: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """Unmasked attention over [batch, heads, rows, size]."""
+    """Unmasked attention over [batch, heads, tokens, size]."""
     if q.requires_grad or q.dtype != torch.bfloat16 or not q.is_cpu:
         return functional.scaled_dot_product_attention(q, k, v)
-    if not has_onednn("cpu", q.dtype):  # As in WideningLinear.
+    if not has_onednn("cpu", q.dtype):  # As in `Linear`.
         return functional.scaled_dot_product_attention(q.float(), k.float(), v.float()).to(q.dtype)
-    # For a few hundred rows, two plain products beat the fused kernel, if they stay in the cache.
+    # For a few hundred tokens, two plain products beat the fused kernel, if they stay in the cache.
     unused, scale = q.new_empty(()), q.shape[-1] ** -0.5
-    result = q.new_empty(q.transpose(1, 2).shape)  # Row by row, so that joining the heads is free.
+    result = q.new_empty(q.transpose(1, 2).shape)  # In this order, joining the heads is free.
     for image in range(len(q)):
         scores = torch.baddbmm(unused, q[image], k[image].mT, beta=0, alpha=scale)
         result[image] = torch.bmm(scores.softmax(-1), v[image]).transpose(0, 1)

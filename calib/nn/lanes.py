@@ -1,4 +1,4 @@
-"""Shares the CPU's cores out among the items of a batch, in place of within each product."""
+"""Gives each part of a batch its own thread and share of the CPU's cores, which is a *lane*."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from torch import Tensor
 def in_lanes(compute: Callable[..., Tensor], *batch: Tensor) -> Tensor:
     """`compute(*batch)` without gradients, for a function that is safe to call from threads.
 
-    It pays in bfloat16, where oneDNN spreads a product of a few hundred rows poorly over cores.
+    It pays in bfloat16, where oneDNN spreads a product of a few hundred tokens poorly over cores.
     """
     infer, threads = torch.inference_mode()(compute), torch.get_num_threads()
     count = math.gcd(len(batch[0]), threads)  # Equal shares, so that no core is left idle.
@@ -30,7 +30,8 @@ def in_lanes(compute: Callable[..., Tensor], *batch: Tensor) -> Tensor:
 
 
 def _can_share_out(threads: int) -> bool:
-    """Only OpenMP keeps a number for each caller. If it pins the caller, lanes inherit its core."""
+    """Only OpenMP keeps a thread count for each caller. If it has pinned the caller to a core,
+    every lane would inherit that core."""
     is_pinned = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < threads
     return torch.backends.openmp.is_available() and not is_pinned
 

@@ -115,23 +115,23 @@ class Network(nn.Module, ABC):
         """Which tokens take their embeddings from the token table."""
         return (segments == Segment.TEXT) | (segments == Segment.VALUE)
 
-    def token_rows(self, inputs: Tensors) -> Tensor:
-        """[batch, tokens, width], of which only the rows that `is_token` names are used. This
-        serves where `input_ids` has an id for every token."""
+    def text_embeddings(self, inputs: Tensors) -> Tensor:
+        """[batch, tokens, width], of which only the tokens that `is_token` names are used. Override
+        it unless `input_ids` has an id for every token."""
         return self.look_up(inputs["input_ids"] * self.is_token(inputs["segments"]))
 
     def look_up(self, ids: Tensor) -> Tensor:
         return self.table(ids).to(self.dtype)  # type: ignore[no-any-return]
 
     def assemble(self, inputs: Tensors, others: Mapping[Segment, Tensor]) -> Tensor:
-        """The language model's input: embeddings from the token table, these [batch, ..., width]
-        in order at the tokens of their kind, and zeros for the rest."""
+        """Build the language model's input. Text comes from the token table, and the tokens of each
+        other kind take its [batch, ..., width] embeddings in order. Any other token is zero."""
         segments = inputs["segments"]
-        rows = self.token_rows(inputs).where(self.is_token(segments)[..., None], 0)
+        x = self.text_embeddings(inputs).where(self.is_token(segments)[..., None], 0)
         for kind, values in others.items():
-            own, is_kind = values.reshape(rows.shape[0], -1, rows.shape[2]), segments == kind
-            rows = spread(own.to(rows.dtype), is_kind).where(is_kind[..., None], rows)
-        return rows
+            own, is_kind = values.reshape(x.shape[0], -1, x.shape[2]), segments == kind
+            x = spread(own.to(x.dtype), is_kind).where(is_kind[..., None], x)
+        return x
 
     def mount(self, alias: str, path: str, module: M, *, float32: bool = False) -> M:
         """Put a module under its name in the checkpoint. It is then the attribute `alias` too."""

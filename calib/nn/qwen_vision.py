@@ -18,7 +18,7 @@ from calib.nn.network import Network
 from calib.nn.tensors import Tensors, take
 
 
-class Block(nn.Module):
+class QwenBlock(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.norm1, self.attn = stock.norm1, stock.attn
@@ -44,9 +44,10 @@ def _grouped(heads: Tensor, members: Tensor) -> Tensor:
     return picked.reshape(-1, members.shape[2], *heads.shape[2:]).transpose(1, 2)
 
 
-class Tower(nn.Module):
-    """Qwen2.5-VL's, which attends within windows in most blocks, or Qwen3-VL's, which has learnt
-    positions and also gives the features of a few blocks on the way."""
+class QwenTower(nn.Module):
+    """The vision tower of Qwen2.5-VL or of Qwen3-VL. The first attends within windows in most
+    blocks. The second has learnt positions, and also gives the features of a few blocks on the
+    way."""
 
     patch_embed: Any
     blocks: nn.ModuleList
@@ -60,7 +61,9 @@ class Tower(nn.Module):
         self.config = config = stock.config
         for name, child in stock.named_children():
             if name != "rotary_emb":
-                setattr(self, name, nn.ModuleList(map(Block, child)) if name == "blocks" else child)
+                setattr(
+                    self, name, nn.ModuleList(map(QwenBlock, child)) if name == "blocks" else child
+                )
         self._whole_frames = getattr(config, "fullatt_block_indexes", range(config.depth))
         self._tapped = list(getattr(config, "deepstack_visual_indexes", ()))
         self.register_buffer("rates", stock.rotary_emb.inv_freq, persistent=False)
@@ -101,7 +104,7 @@ def mount_qwen3_tower(network: Network, path: str, config: Mapping[str, Any]) ->
     from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
     stock = Qwen3VLVisionModel(Qwen3VLVisionConfig(**settings_of(config)))
-    network.mount("tower", path, Tower(stock))
+    network.mount("tower", path, QwenTower(stock))
 
 
 def mount_qwen3_language(network: Network, config: Mapping[str, Any]) -> None:
@@ -114,5 +117,5 @@ def mount_qwen3_language(network: Network, config: Mapping[str, Any]) -> None:
 def qwen3_embed(network: Network, inputs: Tensors) -> Tensors:
     """The embeddings, and the `deepstack` that the first layers add to the image tokens."""
     levels = network.tower(inputs)
-    rows = network.assemble(inputs, {Segment.IMAGE: levels[:, 0]})
-    return {"inputs_embeds": rows, "deepstack": levels[:, 1:]}
+    embedded = network.assemble(inputs, {Segment.IMAGE: levels[:, 0]})
+    return {"inputs_embeds": embedded, "deepstack": levels[:, 1:]}

@@ -23,7 +23,7 @@ def mount_smol_vision(network: Network, root: str, config: Mapping[str, Any]) ->
     network.mount("connector", f"{root}connector", idefics3.Idefics3Connector(whole))
 
 
-def smol_image_rows(network: Network, pixels: Tensor) -> Tensor:
+def embed_smol_images(network: Network, pixels: Tensor) -> Tensor:
     """[batch, images, 3, height, width] to [batch, images, tokens, width]."""
     tower, images = network.tower, pixels.flatten(0, 1).to(network.dtype)
     # The tower's own forward makes an attention mask for padded patches, and there are none.

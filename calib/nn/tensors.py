@@ -40,5 +40,6 @@ def places_of(mask: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def spread(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """`values` [batch, n, ...] in order at the n true places of `mask`, and any of them between."""
+    """Place `values` [batch, n, ...] in order at the n true places of `mask`. The other places get
+    arbitrary ones of them, so the caller must mask those."""
     return take(values, (mask.cumsum(1) - 1).clamp(min=0))

@@ -45,7 +45,7 @@ def orders_by_name(dataset: Dataset, stored: Names, trained: Names) -> dict[Sign
 def _order(
     dataset: Dataset, signal: Signal, stored: Sequence[str], wanted: Sequence[str]
 ) -> list[int]:
-    """Empty if the names are not those of the same columns."""
+    """The stored column of each wanted one. It is empty if the names are of different columns."""
     places = [place for place in places_in(stored, wanted) if place is not None]
     if len(set(places)) == len(stored) == len(wanted):
         return places

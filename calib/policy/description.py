@@ -16,7 +16,8 @@ _KEYS = ("checkpoint", "family", "variant", *_SHOWN, "robots", "bytes_by_part")
 
 
 def describe_checkpoint(location: str, **options: Any) -> dict[str, Any]:
-    """Of several `robots`, the first is described. `problems` is what stops `load_policy`."""
+    """What `calib inspect` shows. Of several `robots`, the first is described. `problems` lists
+    what would stop `load_policy`."""
     model = open_model({"plugin": "auto", "checkpoint": location, **options})
     about: dict[str, Any] = {"checkpoint": model.checkpoint.label, "family": model.family}
     about["variant"] = model.variant
@@ -40,7 +41,8 @@ def _noting(problems: list[str]) -> Iterator[None]:
 
 
 def _sizes(model: PolicyModel) -> dict[str, int] | None:
-    """None if that would take a download. What acting never reads is counted as `unread`."""
+    """The bytes of each part, or None if finding them would take a download. What acting never
+    reads is counted as `unread`."""
     checkpoint = model.checkpoint
     if not checkpoint.has_weights_on_disk():
         return None

@@ -17,12 +17,12 @@ from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.policy.needs import require_width
 
-_OUTLINE = 21  # Evenly ranked values of each column stand for an episode, its extremes among them.
+_QUANTILES = 21  # An episode is summarised by this many quantiles of each column, from 0 to 1.
 
 
 class PolicyFeed(Feed):
     processor: Processor
-    """With the statistics that apply to this dataset."""
+    """The processor, with the statistics that apply to this dataset."""
     grippers: Sequence[int] = ()
     """The columns of the actions that are known to be grippers."""
     trained_cameras: Sequence[str] = ()
@@ -76,7 +76,7 @@ class PolicyFeed(Feed):
         return [names[n] for n in self.choices.get(f"{signal}_columns", range(len(names)))]
 
     def noise(self, moment: Moment) -> Array | None:
-        """For a policy that takes some. It depends on the seed and the pick alone."""
+        """The noise, if the policy takes any. It depends on the seed and the pick alone."""
         shape = self.processor.noise_shape
         return moment.random("noise").standard_normal(shape, np.float32) if shape else None
 
@@ -104,19 +104,20 @@ class PolicyFeed(Feed):
         self.check_fit(picks)
 
     def check_fit(self, picks: Sequence[Pick]) -> None:
-        outlines: dict[Signal, list[Array]] = defaultdict(list)
+        """Warn if the picked episodes' signals do not fit the checkpoint's statistics."""
+        quantiles: dict[Signal, list[Array]] = defaultdict(list)
         for episode in sorted({pick.episode for pick in picks}):
             with self.dataset.tolerating([]):
                 scaled = self.scaled_by_checkpoint(self.dataset.trajectory(episode))
                 for signal, values in scaled.items():
-                    ranks = np.linspace(0, len(values) - 1, _OUTLINE).astype(int)
-                    outlines[signal].append(np.sort(values, axis=0)[ranks])
-        for signal, rows in outlines.items():
+                    ranks = np.linspace(0, len(values) - 1, _QUANTILES).astype(int)
+                    quantiles[signal].append(np.sort(values, axis=0)[ranks])
+        for signal, rows in quantiles.items():
             if doubt := self.processor.misfit(signal, np.concatenate(rows)):
                 warn(f"The {signal} of {self.dataset.name} {doubt}")
 
 
 def chunk_from(actions: Array, row: int, count: int) -> tuple[Array, Array]:
-    """The next actions, the last one repeated past the end, and which are such repeats."""
+    """The next `count` actions, with the last one repeated past the end, and which are repeats."""
     rows = row + np.arange(count)
     return actions[np.minimum(rows, len(actions) - 1)].astype(np.float32), rows >= len(actions)

@@ -15,7 +15,7 @@ _BASE_MODELS_SLOT = re.compile(r"camera\d+|(base|left_wrist|right_wrist)_0_rgb")
 
 
 def open_feed(model: Model, dataset: Dataset, *, for_acting: bool) -> Feed:
-    """`for_acting` is for observations that the policy will answer, and not only embed."""
+    """Set `for_acting` if the policy will answer the observations, and not only embed them."""
     feed = model.feed(dataset)
     absent = model.options.absent_cameras if isinstance(model.options, PolicyOptions) else None
     if isinstance(feed, PolicyFeed):

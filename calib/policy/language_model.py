@@ -55,7 +55,7 @@ class LanguageModel:
 
     @cached_property
     def network(self) -> Network:
-        """It holds one layer of the language model at a time, and all of an action expert."""
+        """A network that holds one layer of the language model at a time, and all of an expert."""
         return self.streamed(self._empty.parts["language"])
 
     def streamed(self, blocks: Sequence[str] | None = None) -> Network:
@@ -114,8 +114,8 @@ class LanguageModel:
         network = self.network
         inputs = TorchEngine(network).batched([Inputs(sample)])
         is_token = network.is_token(inputs["segments"])[..., None]
-        rows = network.token_rows(inputs).where(is_token, inputs["inputs_embeds"])
-        return sample | {"inputs_embeds": rows[0].cpu().numpy()}
+        embedded = network.text_embeddings(inputs).where(is_token, inputs["inputs_embeds"])
+        return sample | {"inputs_embeds": embedded[0].cpu().numpy()}
 
     @torch.no_grad()
     def answered(self, samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -160,14 +160,14 @@ class _Answered(Sequence[Sample]):
     def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        (ids, rows), sample = self._answers[index], self._samples[index]
-        joined = np.concatenate([sample["inputs_embeds"], rows])
+        (ids, embedded), sample = self._answers[index], self._samples[index]
+        joined = np.concatenate([sample["inputs_embeds"], embedded])
         answered = {
             "inputs_embeds": joined,
             "attention_allowed": np.tri(len(joined), dtype=bool),
             "answer_ids": ids,
         }
-        if {"input_ids", "segments"} <= sample.keys():  # A bare .bin has only rows.
+        if {"input_ids", "segments"} <= sample.keys():  # A bare .bin has only embeddings.
             answered["input_ids"] = np.append(sample["input_ids"], ids)
             answered["segments"] = np.pad(sample["segments"], (0, len(ids)))
         return answered

@@ -49,7 +49,7 @@ def weight_bytes(network: Network, runtime: Runtime, unpack: bool = False) -> in
 
 
 def free_bytes(device: str) -> int | None:
-    """What this process could still take there, if that is known."""
+    """The memory that this process could still take on a device, if that is known."""
     if device.startswith("cuda"):
         held_in_reserve = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + held_in_reserve

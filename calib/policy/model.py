@@ -44,12 +44,12 @@ class PolicyModel(Model):
 
     @property
     def family(self) -> str:
-        """The option of `model=` that it amounts to."""
+        """The option of `model=` that would open this checkpoint in the same way."""
         return type(self).__name__.lower()
 
     @property
     def variant(self) -> str | None:
-        """What sets it apart within its family, for people."""
+        """What sets this checkpoint apart within its family, in words."""
         return None
 
     @property
@@ -69,7 +69,8 @@ class PolicyModel(Model):
 
     @property
     def implied_options(self) -> dict[str, str]:
-        """A policy acts with its only statistics, whether or not the dataset is their namesake."""
+        """The option that chooses the checkpoint's only robot. A policy acts with those statistics,
+        whether or not the dataset has that robot's name."""
         option, only = self.robot_option, self.only_robot
         return {option: only} if option and only and not getattr(self.options, option) else {}
 
@@ -87,7 +88,7 @@ class PolicyModel(Model):
 
     @property
     def num_steps(self) -> int | None:
-        """Those that it is run with."""
+        """The steps that the policy is run with: `model.num_steps`, or else the checkpoint's."""
         asked: int | None = getattr(self.options, "num_steps", None)
         if asked and not self.usual_steps:
             raise CalibError(
@@ -107,7 +108,7 @@ class PolicyModel(Model):
 
     @abstractmethod
     def processor(self, robot: str | None = None) -> Processor:
-        """With the checkpoint's own statistics. `robot` outranks what the options choose."""
+        """A processor with the checkpoint's own statistics. `robot` outranks the options."""
 
     def deployed_processor(self, robot: str | None = None) -> Processor:
         """The processor to act with: it runs without the cameras that the user named as absent."""
@@ -126,7 +127,7 @@ class PolicyModel(Model):
         return in_real_units(normalized, sample)
 
     def network(self, use: Use = "act") -> "Network":
-        """Without weights."""
+        """The network for this use, with no weights loaded yet."""
         from huggingface_hub.errors import StrictDataclassError
 
         from calib.nn.building import without_weights
@@ -156,8 +157,8 @@ class PolicyModel(Model):
         fast: bool = True,
         unpack: bool = False,
     ) -> Policy:
-        """With `fast=False` its network gives gradients. `unpack` expands a compact policy's
-        matrices once, which takes the original's memory and gives its speed."""
+        """Load the weights. With `fast=False` the network gives gradients. `unpack` expands a
+        compact policy's matrices once, which takes the original's memory and gives its speed."""
         processor = processor or self.deployed_processor()
         processor.require_complete()  # Before any download.
 

@@ -10,7 +10,7 @@ from calib.files.arrays import Array
 
 
 def any_cameras(dataset: Dataset, most: int | None = None) -> dict[str, str]:
-    """For a model that takes any number of cameras, under any name."""
+    """The dataset's cameras, for a model that takes any number of them under any name."""
     cameras = dataset.rig.in_order()[:most]
     if not cameras:
         raise CalibError(f"{dataset.name} has no camera. Use a copy of it that has images.")
@@ -25,7 +25,7 @@ def named_cameras(
     optional: bool = False,
     hint: str = "",
 ) -> dict[str, str]:
-    """For a model whose cameras have names. `optional` is for one with a rule for absent ones."""
+    """The dataset's camera for each of `keys`. Set `optional` if the model may lack some."""
     any_cameras(dataset)
     found = _assigned(dataset, keys, renames or {})
     absent = [key for key in keys if key not in found]

@@ -52,14 +52,14 @@ class Policy:
     def act_on(
         self, observations: Sequence[Observation], noises: Sequence[Array | None] | None = None
     ) -> list[Array]:
-        """The same for a batch. Up to rounding, each answer depends on its observation alone."""
+        """`act` for a batch. Up to rounding, each answer depends on its own observation alone."""
         pairs = zip(
             observations, [None] * len(observations) if noises is None else noises, strict=True
         )
         return self.answer([self.processor.inputs(one, self._noise(noise)) for one, noise in pairs])
 
     def answer(self, batch: Sequence[Inputs]) -> list[Array]:
-        """The same for observations that the processor has already turned into inputs."""
+        """`act_on` for observations that the processor has already turned into inputs."""
         kind = self.processor.answer
         with self.engine.acting():
             found = [self.engine.array(one[kind]) for one in answers(self.engine, batch, [kind])]

@@ -120,7 +120,7 @@ class RobotFeed(PolicyFeed):
             self._orders[signal] = columns[signal][order].tolist()
 
     def _fitted(self, robot: Robot, signal: Signal, source: StatisticsSource, most: int) -> Robot:
-        """The robot with the statistics and the width that this dataset's signal gets."""
+        """The robot, with the statistics and the width that this dataset's signal is to have."""
         normalizer = robot.normalizers[signal]
         lacking = None
         if not normalizer.is_complete:
@@ -167,7 +167,7 @@ class RobotFeed(PolicyFeed):
 
 
 def _with_renamed_signals(dataset: Dataset, robot: Robot) -> Dataset:
-    """Read through any column of its own that the checkpoint renames to a state or action."""
+    """The dataset, reading its state or action from a column that the checkpoint renames to it."""
     for signal in SIGNALS:
         trained_on = (old for old, key in robot.renames.items() if key in robot.keys[signal])
         for old in trained_on if getattr(dataset.options, signal) is None else ():

@@ -1,26 +1,26 @@
-"""Gives a network its weights: all at once, or each block when it is called."""
+"""Checks a checkpoint's tensors against a network, and loads them whole or a block at a time."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from calib.base.errors import CalibError
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import warn
 from calib.base.runtime import Runtime
 from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.compact import PackedArray
-from calib.files.quantized import already_quantized, require_float
+from calib.files.quantized import already_quantized, require_float, require_no_scales
 from calib.nn.blocks import decode
 from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network
 from calib.nn.packed import PackedLinear, PackedTable
 from calib.nn.tensors import to_torch
-from calib.policy.accounting import account_for_tensors
 
 Read = Callable[[str], Tensor]
-"""A tensor by its name, in any type and on any device."""
+"""Gives a tensor by its name, in any type and on any device."""
 Stored = Callable[[str], StoredArray]
 
 
@@ -37,7 +37,7 @@ class TableInFile(nn.Module):
 
 
 def read_tensor(stored: StoredArray) -> Tensor:
-    """In its own type; a packed matrix decoded, in float32."""
+    """A tensor in its stored type. A packed matrix is decoded to float32."""
     if isinstance(stored, PackedArray):
         return decode(to_torch(stored.blocks()), stored.kind, stored.shape[1]).contiguous()
     return to_torch(stored.read())
@@ -50,11 +50,11 @@ def check_weights(network: Network) -> None:
     for name, parameter in network.named_parameters():
         require_float(tensors.checkpoint.label, name, stored := tensors.stored(name))
         _require_shape(name, stored.shape, parameter)
-    account_for_tensors(network)
+    _account_for_tensors(network)
 
 
 def leave_table_in_file(network: Network, stored: StoredArray | None = None) -> None:
-    """A packed table is small, and is held as it is."""
+    """Replace the token table with one that is not loaded. A packed one is small, and is held."""
     stored = stored or network.tensors.stored(network.tensors.table)
     table: nn.Module = TableInFile(stored)
     if isinstance(stored, PackedArray):
@@ -63,8 +63,8 @@ def leave_table_in_file(network: Network, stored: StoredArray | None = None) -> 
 
 
 def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool = False) -> Network:
-    """`fast` swaps in layers that give no gradients, and keeps packed matrices packed unless
-    they are to be unpacked."""
+    """Load all the weights. `fast` swaps in layers that give no gradients, and keeps packed
+    matrices packed unless `unpack` is set."""
     stored = network.tensors.stored
     network.device, network.dtype = runtime.device, runtime.torch_dtype
     if fast and isinstance(stored(network.tensors.table), PackedArray):
@@ -73,19 +73,20 @@ def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool 
         if not unpack:
             _use_packed_linears(network, block)
         _fill(network, block, lambda name: read_tensor(stored(name)))
-        use_fast_linears(network, block)  # At once, so that little is held twice.
+        use_fast_linears(network, block)  # Block by block, so that little is held twice.
     return stream(network, runtime, (), lambda name: read_tensor(stored(name)))
 
 
 def streamed(network: Network, runtime: Runtime, stored: Stored | None = None) -> Network:
-    """With one block in memory at a time. `stored` gives other tensors than the checkpoint's."""
+    """Load one block at a time. `stored` can give other tensors than the checkpoint's."""
     find = stored or network.tensors.stored
     leave_table_in_file(network, find(network.tensors.table))
     return stream(network, runtime, network.blocks, lambda name: read_tensor(find(name)))
 
 
 def release(network: Network) -> None:
-    """A streamed network refers to itself, so its weights would wait for the garbage collector."""
+    """Free the weights now. A streamed network refers to itself, so they would otherwise wait for
+    the garbage collector."""
     network.to("meta")
 
 
@@ -163,3 +164,52 @@ def _require_shape(name: str, shape: tuple[int, ...], expected: Tensor) -> None:
             f"The tensor {name} has shape {list(shape)}, and the configuration implies "
             f"{list(expected.shape)}. Check model.checkpoint and model.base."
         )
+
+
+def _account_for_tensors(network: Network) -> None:
+    """Refuse a tensor that would change a module which the network runs, if it were read.
+
+    Such are a bias, a scale, a layer beyond the configuration's, and LoRA without its matrix.
+    Call it once the parameters were looked up. A network that is built for sets judges only its
+    own modules, since the others do not change its embeddings.
+    """
+    tensors, checkpoint = network.tensors, network.tensors.checkpoint
+    if checkpoint.compact:  # Its tensors were accounted for when it was made.
+        if tensors.table == tensors.lm_head and tensors.embed_tokens in checkpoint.compact.unread:
+            warn(
+                f"An earlier calib gave {checkpoint.label} its lm_head as the token table. If the "
+                "fine-tune trained its language model, that is the wrong table. Quantize it again."
+            )
+        return
+    own = {name for name, _ in (*network.named_parameters(), *network.named_buffers())}
+    paths = network.paths.values()
+    held = set(checkpoint.weight_map).union(*map(checkpoint.names_under, paths))
+    held -= {*own, *checkpoint.consulted, tensors.embed_tokens, tensors.lm_head}
+    unknown = sorted(name for name in held if not tensors.is_unread(name))
+    require_no_scales(checkpoint.label, unknown)
+
+    layers = {name.rpartition(".")[0] for name in own}
+    beside = {n for n in unknown if n.rpartition(".")[0] in layers or ".lora_" in n}
+    if tensors.unread is None:  # A plugin that lists nothing may leave out layers on purpose.
+        stacks = ((n, m) for n, m in network.named_modules() if isinstance(m, nn.ModuleList))
+        refused, doubtful = beside, _under(unknown, (f"{n}.{len(stack)}" for n, stack in stacks))
+    else:
+        is_whole = network.use in ("act", "calibrate")
+        refused, doubtful = beside | _under(unknown, paths), set(unknown if is_whole else ())
+    if refused:
+        raise CalibError(
+            f"{checkpoint.label} holds {shortlist(sorted(refused), 3)}, for which the model that "
+            "its configuration describes has no place. Use the configuration and the weights of "
+            f"one training run. If they are only left over, add 'model.ignore=[{min(refused)},…]'."
+        )
+    if doubtful:
+        warn(
+            f"{checkpoint.label} holds {shortlist(sorted(doubtful), 3)}, which this model does not "
+            "read. If it was trained with changed code that does, its actions here are not the "
+            f"trained ones. Otherwise add 'model.ignore=[{min(doubtful)},…]'."
+        )
+
+
+def _under(names: Iterable[str], paths: Iterable[str]) -> set[str]:
+    starts = tuple(f"{path}." for path in paths)
+    return {name for name in names if name.startswith(starts)}

@@ -32,8 +32,8 @@ class LeRobotFiles:
         own_steps: Sequence[str] = (),
         refused: Sequence[str] = (),
     ) -> None:
-        """`own_steps` are those that the model's processor stands for. `refused` are options that
-        change what the model sees in ways that are not implemented."""
+        """`own_steps` are the processor steps that the family implements itself. `refused` are the
+        options that change what the model sees in ways that are not implemented."""
         self.checkpoint, self.config = checkpoint, config
         if checkpoint.has(_PIPELINES[1]) and not checkpoint.has(_PIPELINES[0]):
             raise CalibError(
@@ -71,7 +71,7 @@ class LeRobotFiles:
 
     @property
     def filmed(self) -> list[str]:
-        """Training saves the statistics of every camera of its dataset, renamed or not."""
+        """The cameras of the training data, which are those that have saved statistics."""
         keys = (*self.cameras, *self.renames)
         return [key for key in keys if self.statistics("normalizer_processor", key)]
 
@@ -97,7 +97,7 @@ class LeRobotFiles:
 
     @property
     def relative_step(self) -> Mapping[str, Any] | None:
-        """LeRobot writes one from 0.5.1 on, enabled or not."""
+        """The step that makes actions relative. LeRobot writes it from 0.5.1 on, enabled or not."""
         return next((self.step(name) for name in _RELATIVE_STEPS if name in self._steps), None)
 
     def has_step(self, name: str) -> bool:
@@ -108,7 +108,7 @@ class LeRobotFiles:
         return dict(self._steps.get(name, {}).get("config") or {})
 
     def statistics(self, step: str, key: str) -> dict[str, Array]:
-        """Those that a step keeps of a feature."""
+        """The statistics that a processor step keeps of a feature."""
         if file := self._steps.get(step, {}).get("state_file"):
             stored, prefixes = index_safetensors(self.checkpoint.path(file)), [key]
         else:  # LeRobot 0.3 kept them among the weights.
@@ -156,7 +156,8 @@ class LeRobotFiles:
         return {key: math.prod(value["shape"]) for key, value in features if value["type"] == kind}
 
     def _relative(self, width: int) -> list[bool]:
-        """The step is what runs, and the configuration only what it was first made from."""
+        """Which action columns are relative. LeRobot runs the step, so that outranks
+        config.json."""
         config, flag = self.config, bool(self.config.get("use_relative_actions"))
         step = self.relative_step
         if step is None:

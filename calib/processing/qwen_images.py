@@ -18,7 +18,7 @@ CHAT_TEMPLATE = (
     "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-"""For a checkpoint that brings none."""
+"""The template for a checkpoint that brings none."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ImageSettings:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
-        """From a preprocessor's configuration, in which `size` may be stale."""
+        """Read a preprocessor's configuration. Its `size` may be stale, so that comes second."""
         return cls(
             config["patch_size"],
             config["merge_size"],
@@ -45,7 +45,7 @@ class ImageSettings:
         )
 
     def grid(self, height: int, width: int, frames: int = 1) -> tuple[int, int, int]:
-        """Patches in time, height and width, after resizing."""
+        """How many patches a resized image or video has in time, height and width."""
         unit, sides = self.patch * self.merge, (height, width)
         units = [round(side / unit) for side in sides]
         if math.prod(units) * unit**2 > self.max_pixels:
@@ -112,7 +112,8 @@ class ImageSettings:
         return np.reshape((cut / np.float32(255) - mean) / std, (len(cut), -1))
 
     def _cells(self, height: int, width: int) -> Array:
-        """In the tower's order, where the patches that are merged into one token are adjacent."""
+        """The `cells` of one picture, in the tower's order: patches that merge into a token are
+        adjacent."""
         merge = self.merge
         places = np.indices((height, width)).reshape(2, height // merge, merge, -1, merge)
         ordered = places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)

@@ -54,7 +54,7 @@ def resize(picture: Array, size: Size, filter: Filter) -> Array:
 
 
 def _filtered(values: Array, count: int, filter: Filter) -> Array:
-    """Along the first axis, in the fixed-point arithmetic that torch uses for uint8."""
+    """Resize the first axis, in the fixed-point arithmetic that torch uses for uint8."""
     if len(values) == count:
         return values
     sources, weights, bits = _taps(len(values), count, filter)

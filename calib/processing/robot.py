@@ -1,4 +1,4 @@
-"""The robot that a flow-matching policy was trained for, and what the processors of such share."""
+"""The robot that a flow-matching policy was trained for, and the base of those processors."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +12,7 @@ from calib.contracts.episodes import Signal
 from calib.contracts.processor import Processor
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
-from calib.processing.normalization import Normalizer
-from calib.processing.ranges import misfit
+from calib.processing.normalization import Normalizer, misfit
 
 SIGNALS: tuple[Signal, ...] = ("state", "action")
 
@@ -25,13 +24,13 @@ class Robot:
     """The width of each key of a signal, in the order that they are joined in."""
     normalizers: Mapping[Signal, Normalizer]
     unnormalizer: Normalizer | None = None
-    """For the actions that come out, where the checkpoint states that apart."""
+    """The normalizer for the actions that come out, if the checkpoint states one of its own."""
     renames: Mapping[str, str] = field(default_factory=dict)
-    """From the training data's keys to the model's."""
+    """The model's key for each renamed key of the training data."""
     relative: Sequence[bool] = ()
     """For each action column, whether it is measured from the state's."""
     image_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """Of the cameras, where the checkpoint states them."""
+    """Each camera's image shape, where the checkpoint states it."""
     filmed: Collection[str] = ()
     """The cameras that the checkpoint has statistics of, which are those of its training data."""
     names: Mapping[Signal, Sequence[str]] = field(default_factory=dict)
@@ -117,7 +116,8 @@ class RobotProcessor(Processor):
         return None
 
     def scaled(self, state: Array | None) -> Sample:
-        """`state`, normalised, and the `action_units` of an answer to it."""
+        """The normalised `state`, and the `action_units` that turn an answer to it into real
+        units."""
         assert state is not None
         sample: Sample = {"state": self.normalized_state(state).astype(np.float32)}
         if self._output.is_complete:
@@ -133,7 +133,8 @@ class RobotProcessor(Processor):
         return self.robot.normalizers["action"](self.as_learnt(actions, state)).astype(np.float32)
 
     def as_learnt(self, actions: Array, state: Array) -> Array:
-        """Actions in the form that their statistics describe, from one state or from one each."""
+        """Actions in the form that their statistics describe, such as relative to the state.
+        `state` is one for all the actions, or one for each."""
         return np.asarray(actions.astype(np.float32) - self.origin(state))
 
     def origin(self, state: Array) -> Array:
@@ -144,7 +145,7 @@ class RobotProcessor(Processor):
         return origin
 
     def truncated(self, ids: Array, most: int, settings: Mapping[str, Any]) -> Array:
-        """As the tokenizer with these settings cuts a prompt."""
+        """Cut a prompt as the tokenizer with these settings does."""
         if len(ids) > most:
             self.warn(
                 f"A prompt is longer than this model's {most} tokens, and is truncated as it is "
@@ -158,5 +159,5 @@ class RobotProcessor(Processor):
 
 
 def padded(values: Array, width: int) -> Array:
-    """Zeros appended to the last axis."""
+    """Append zeros to the last axis, up to this width."""
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, width - values.shape[-1])])

@@ -20,7 +20,7 @@ def to_matrix(values: Array, kind: Rotation) -> Array:
 
 
 def to_angles(m: Array) -> Array:
-    """Each in (-π, π]. At gimbal lock the yaw is 0."""
+    """Roll, pitch and yaw, each in (-π, π]. At gimbal lock the yaw is 0."""
     cosine = np.hypot(m[0, 0], m[1, 0])
     if cosine >= _GIMBAL_LOCK:
         roll, yaw = np.arctan2(m[2, 1], m[2, 2]), np.arctan2(m[1, 0], m[0, 0])
@@ -31,7 +31,7 @@ def to_angles(m: Array) -> Array:
 
 
 def canonical_quaternion(xyzw: Array) -> Array:
-    """Of length 1, with w not negative."""
+    """The same rotation as a quaternion of length 1 whose w is not negative."""
     unit = xyzw / np.linalg.norm(xyzw)
     return np.asarray(-unit if unit[3] < 0 else unit)
 
@@ -50,7 +50,7 @@ def pose_in_frame(poses: Array, frame: Array) -> Array:
 
 
 def pose_from_frame(poses: Array, frame: Array) -> Array:
-    """The way back."""
+    """The inverse of `pose_in_frame`."""
     turn = _from_rows(frame)
     return _pose(turn @ poses[..., :3, None] + frame[..., :3, None], turn @ _from_rows(poses))
 

@@ -58,7 +58,7 @@ class Vocabulary:
 
 
 def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
-    """Only newer checkpoints bring their tokenizer."""
+    """The checkpoint's own tokenizer, which only newer checkpoints bring."""
     folders = (f for f in ("tokenizer/", "") if checkpoint.has(f"{f}tokenizer.json"))
     return next((Vocabulary(checkpoint, folder) for folder in folders), None)
 

@@ -125,7 +125,7 @@ def _suites(frames: "pa.Table") -> list[dict[str, Any]]:
 
 
 def _raw_input_facts(place: Place, provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that only pi0.5's folder has."""
+    """The keys of `metadata.json` that only pi0.5's folder has."""
     pixels, state, actions = (
         np.load(_file(place, key), mmap_mode="r") for key in ("pixel_values", "state", "gt_actions")
     )

@@ -73,7 +73,7 @@ class Bin(Format):
             with place.file(_SHAPES).open("rb") as file, np.load(file) as archive:
                 shapes = {key: archive[key] for key in storage["ragged"]}
         readers = (
-            {"inputs_embeds": openvla_calib.Frames(place.file(".bin")).__getitem__}
+            {"inputs_embeds": openvla_calib.FrameFile(place.file(".bin")).__getitem__}
             if storage["embeddings"]
             else {}
         )
@@ -95,7 +95,7 @@ class Bin(Format):
         ]
         if len(found) != 1 or not (found[0] == path or _has_magic(found[0])):
             return None
-        index = openvla_calib.Frames(found[0])
+        index = openvla_calib.FrameFile(found[0])
         place = Place(found[0].parent, found[0].stem, len(index.rows))
         arrays = [key for key in _ORIGINAL_FILES if _column(place, key).is_file()]
         files = [found[0], *(_column(place, key) for key in arrays)]

@@ -15,11 +15,11 @@ from calib.base.errors import CalibError, DamagedDataError
 from calib.files.arrays import Array, StoredArray, widened
 
 HEADER_BYTES = 128  # Reserved, since the shape is known only at the end.
-_BUFFER_BYTES = 2**21  # Each small write would take the interpreter from the thread that prepares.
+_BUFFER_BYTES = 2**21  # Many small writes would take the GIL from the decoding thread.
 
 
 def append_column(path: Path, arrays: Sequence[Array]) -> list[Path]:
-    """Returns the files that grew. NumPy has no bfloat16, so that is stored as float32."""
+    """Append the arrays, and return the files that grew. bfloat16 is stored as float32."""
     arrays = [a.astype(a.dtype.newbyteorder("<"), copy=False) for a in map(widened, arrays)]
     with path.open("ab", buffering=_BUFFER_BYTES) as file:
         file.write(bytes(max(0, HEADER_BYTES - file.tell())))

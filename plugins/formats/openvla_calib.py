@@ -39,8 +39,8 @@ def write_index(path: Path, rows: Sequence[int], width: int) -> None:
         file.write(np.array(rows, "<u4").tobytes() + offsets.astype("<u8").tobytes())
 
 
-class Frames:
-    """The file's index, checked against its size before anything is allocated."""
+class FrameFile:
+    """Reads frames by number. The index is checked against the file's size before it is loaded."""
 
     def __init__(self, path: Path) -> None:
         self.path, size = path, path.stat().st_size

@@ -12,7 +12,9 @@ from calib.base import registry
 from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Segment
-from calib.plugins.models.rynnvalue.processor import Verdict, time_targets
+from calib.plugins.models.rynnvalue.network import ValueHead
+from calib.plugins.models.rynnvalue.processor import RELATIVE_VALUE, Verdict, time_targets
+from calib.policy.weights import fill, read_tensor
 from calib.processing.resizing import letterbox
 from calib.quantize.language.export import export_gguf
 from tests.conformance.reference import (
@@ -194,7 +196,7 @@ def test_eo1_min_max(tmp_path):
 def test_eo1_video(format_name, tmp_path):
     case, folder = load_case("eo1", "video")
     golden, model = np.load(folder / "golden.npz"), eo1({"repo_id": "demo/two_arm"})
-    prepared = model.processor().video_rows(
+    prepared = model.processor().video_sample(
         case["question"], case["sizes"][:1], len(case["sizes"]), case["fps"]
     )
     sample, prediction = stored(model, prepared, case, format_name, tmp_path)
@@ -229,11 +231,11 @@ def test_rynnvalue(name, format_name, tmp_path):
     assert_close(prediction.hidden, golden["last_hidden_state"], HIDDEN)
     assert_close(prediction.values, golden["pred_value"].mean(axis=0), PREDICTIONS)
     if len(case["sizes"]) > 1:
-        assert_close(
-            model.language_model().network.time_steps(prediction.hidden, sample),
-            golden["pred_relative"],
-            PREDICTIONS,
-        )
+        head = ValueHead(model.tensors, "relative_value_head", model.config, "relative_value")
+        fill(head, lambda name: read_tensor(model.tensors.stored(f"relative_value_head.{name}")))
+        slots = prediction.hidden[sample["input_ids"] == model.vocabulary.id_of(RELATIVE_VALUE)]
+        seconds = head.float()(slots.reshape(len(case["sizes"]) - 1, -1))
+        assert_close(seconds, golden["pred_relative"], PREDICTIONS)
 
 
 @pytest.mark.parametrize("name", ["episode", "episode_no_meta"])

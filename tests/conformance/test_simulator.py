@@ -44,7 +44,7 @@ def test_the_trained_policy_succeeds_as_often_as_in_lerobot(trained_policy):
 
 
 def test_it_seldom_succeeds_with_a_blank_image(trained_policy, monkeypatch):
-    compute, known = network.smol_image_rows, {}
+    compute, known = network.embed_smol_images, {}
 
     def once_for_each_image(self, pixels):
         """The tower is most of the cost, and would see the same picture 750 times."""
@@ -57,6 +57,6 @@ def test_it_seldom_succeeds_with_a_blank_image(trained_policy, monkeypatch):
     # The policy must see none of the pictures, so any that differ will do, and these cost nothing.
     pictures = (np.full((128, 128, 3), level, np.uint8) for level in cycle(range(256)))
     monkeypatch.setattr(Renderer, "paint", lambda *_: next(pictures))
-    monkeypatch.setattr(network, "smol_image_rows", once_for_each_image)
+    monkeypatch.setattr(network, "embed_smol_images", once_for_each_image)
     assert successes(trained_policy, "simulator.blank_images=true") < 10
     assert len(known) == 1

@@ -61,13 +61,13 @@ def test_a_sets_samples_take_lanes_and_keep_their_own_pictures_and_task(tiny, mo
     batch = [policy.processor.inputs(observation) for observation in seen]
     embed = open_model({"plugin": "auto", "checkpoint": str(checkpoint)}).embedder(Runtime())
     network, sizes = type(policy.network), []
-    image_rows = network.image_rows
+    embed_images = network.embed_images
 
     def watched(self, pictures, tasks):
         sizes.append((self.use, len(pictures)))
-        return image_rows(self, pictures, tasks)
+        return embed_images(self, pictures, tasks)
 
-    monkeypatch.setattr(network, "image_rows", watched)
+    monkeypatch.setattr(network, "embed_images", watched)
     torch.set_num_threads(2)
     with torch.inference_mode():
         for ours, plain in zip(embed(batch), embeddings(policy, batch), strict=True):

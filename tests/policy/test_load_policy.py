@@ -13,7 +13,7 @@ from calib.contracts.conventions import CONVENTIONS
 from calib.plugins.models.openvla.conversions import CONVERSIONS
 from tests.support import policies
 from tests.support.observations import noise_for, observe
-from tests.support.running import edit_json
+from tests.support.running import ROOT, edit_json, succeed
 
 A, B = np.random.default_rng(0).integers(0, 256, (2, 40, 48, 3), np.uint8)
 STATE = np.linspace(-1, 1, 8)
@@ -213,3 +213,17 @@ def test_a_state_in_other_units_is_announced_once(tiny, caplog):
     for _ in range(2):
         policy.act({"image": A, "wrist_image": B}, np.degrees(STATE), "go")
     assert caplog.text.count("The state lies far outside") == 1
+
+
+def test_a_policy_needs_no_library_but_numpy_and_nothing_of_datasets():
+    script = """
+import sys
+before = set(sys.modules)
+import calib.policy.policy
+libraries = {name.partition(".")[0] for name in sys.modules.keys() - before}
+assert {name for name in libraries - sys.stdlib_module_names if name[0] != "_"} <= {
+    "calib", "lazy_loader", "numpy"
+}, libraries
+assert "calib.contracts.dataset" not in sys.modules
+"""
+    succeed("-c", script, cwd=ROOT, fresh=True)

@@ -1,10 +1,11 @@
-"""EO-1: one Qwen2.5-VL decoder that reads images, a state row and noisy action rows.
+"""EO-1: one Qwen2.5-VL decoder that reads images, a state token and noisy action tokens.
 
 Its two kinds of checkpoint, native and LeRobot's, are read into one set of names.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
@@ -26,7 +27,6 @@ from calib.policy.robot_feed import RobotFeed
 from calib.policy.statistics import StatisticsSource
 from calib.processing.lerobot import LeRobotFiles
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
-from calib.processing.robot import Robot
 from calib.processing.text import Vocabulary, read_chat_template
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class EO1(PolicyModel):
         self.images = self.videos = ImageSettings.read(texts.json("preprocessor_config.json"))
         if texts.has(_VIDEO_SETTINGS):
             self.videos = ImageSettings.read(texts.json(_VIDEO_SETTINGS))
-        self.has_recipe = False
+        self.has_message_recipe = False
         """Whether LeRobot rendered its training messages by a recipe."""
         if self.is_native:
             settings = self.checkpoint.json("processor_config.json").get("robot_config") or {}
@@ -83,7 +83,9 @@ class EO1(PolicyModel):
         else:
             files = LeRobotFiles(self.checkpoint, config, own_steps=_OWN_STEPS)
             self._only_robot = files.robot()
-            self.has_recipe = bool(files.step("render_training_messages_processor").get("recipe"))
+            self.has_message_recipe = bool(
+                files.step("render_training_messages_processor").get("recipe")
+            )
             settings, self.chunk, state_width = {}, config["chunk_size"], config["max_state_dim"]
             limits = {f"{end}_pixels": config.get(f"image_{end}_pixels") for end in ("min", "max")}
             self.images = replace(self.images, **{k: v for k, v in limits.items() if v})
@@ -119,8 +121,10 @@ class EO1(PolicyModel):
 
     def processor(self, robot: str | None = None) -> EO1Processor:
         if not self.is_native:
-            return self._processor(self._only_robot)
-        return self._processor(self._robots.robot(self._robots.choose(robot or self.options.robot)))
+            return EO1Processor(self, self._only_robot)
+        return EO1Processor(
+            self, self._robots.robot(self._robots.choose(robot or self.options.robot))
+        )
 
     def feed(self, dataset: Dataset) -> RobotFeed:
         options, name = self.options, None
@@ -131,7 +135,7 @@ class EO1(PolicyModel):
         else:
             robot = self._robots.unknown_robot(list(any_cameras(dataset)))
         require_width(dataset, "action", dataset.example().action, None)
-        feed = EO1Feed(dataset, robot, self._processor, options.statistics)
+        feed = EO1Feed(dataset, robot, partial(EO1Processor, self), options.statistics)
         feed.layout |= {"layout": options.layout, "robot": options.robot}
         feed.choices |= {"robot": name} if name else {}
         return feed
@@ -145,11 +149,9 @@ class EO1(PolicyModel):
 
         return EO1Network(self, use)
 
-    def _processor(self, robot: Robot) -> EO1Processor:
-        return EO1Processor(robot, self)
-
     def _path(self, probe: str, *candidates: str) -> str:
-        """transformers renamed these modules, and checkpoints exist from both sides of that."""
+        """The candidate path that has the tensor `probe`. transformers renamed these modules, and
+        there are checkpoints from before and after that."""
         names = (f"{self.root}vlm_backbone.{candidate}.{probe}" for candidate in candidates)
         return self.checkpoint.first_of(*names).removesuffix(f".{probe}")
 

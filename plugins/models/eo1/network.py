@@ -1,4 +1,4 @@
-"""EO-1's weights at work: the sequence's embeddings, and the denoising loop through its decoder."""
+"""EO-1's network, whose one decoder reads the prompt and then denoises the action tokens."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ from calib.nn.building import settings_of
 from calib.nn.decoder import Decoder, causal_after, kv_cache
 from calib.nn.flow import FlowNetwork, TimeEmbedding, at_step, padded
 from calib.nn.network import SIGNAL_ROWS, last_rows
-from calib.nn.qwen_vision import Tower
+from calib.nn.qwen_vision import QwenTower
 from calib.nn.tensors import Tensors, places_of, take
 
 if TYPE_CHECKING:
@@ -23,10 +23,6 @@ if TYPE_CHECKING:
 
 
 class EO1Network(FlowNetwork):
-    tower: Tower
-    state_proj: nn.Linear
-    action_out_proj: nn.Sequential
-
     def __init__(self, model: "EO1", use: Use) -> None:
         super().__init__(model.tensors, use)
         self._widths, root, config = model.padded_widths, model.root, model.config
@@ -34,7 +30,7 @@ class EO1Network(FlowNetwork):
         if use != "replay":
             vision = Qwen2_5_VLVisionConfig(**settings_of(model.vision_config))
             stock = qwen.Qwen2_5_VisionTransformerPretrainedModel(vision)
-            self.mount("tower", model.visual, Tower(stock))
+            self.mount("tower", model.visual, QwenTower(stock))
             self.mount_projections(root, "state_proj")
         self.mount_projections(root, "action_in_proj", "action_time_mlp_in", "action_time_mlp_out")
         if use != "embed":
@@ -63,7 +59,7 @@ class EO1Network(FlowNetwork):
                 share = time[:, None, None]
                 noisy = share * noisy + (1 - share) * padded(inputs["actions"], self._widths[1])
             others[Segment.STATE] = self.state_proj(padded(inputs["state"], self._widths[0]))
-            others[Segment.ACTION] = self.action_rows(noisy, self.time(time))
+            others[Segment.ACTION] = self.embed_actions(noisy, self.time(time))
         return {"inputs_embeds": self.assemble(inputs, others)}
 
     def prefill(self, inputs: Tensors) -> Tensors:
@@ -83,8 +79,8 @@ class EO1Network(FlowNetwork):
         }
 
     def step(self, context: Tensors) -> Tensors:
-        rows = self.action_rows(context["actions"], at_step(context, "time"))
-        return {"velocity": self.action_out_proj(self.language(rows, context)["hidden"].float())}
+        x = self.embed_actions(context["actions"], at_step(context, "time"))
+        return {"velocity": self.action_out_proj(self.language(x, context)["hidden"].float())}
 
     def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
         end = len(sample["segments"])

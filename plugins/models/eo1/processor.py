@@ -33,7 +33,7 @@ Grids = Sequence[Sequence[int]]
 
 
 class EO1Processor(RobotProcessor):
-    def __init__(self, robot: Robot, model: "EO1") -> None:
+    def __init__(self, model: "EO1", robot: Robot) -> None:
         super().__init__(robot, model.chunk, model.padded_widths)
         self.model = model
 
@@ -49,11 +49,11 @@ class EO1Processor(RobotProcessor):
         )
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
-        """At inference the sequence ends with the action rows: nothing after them is computed."""
+        """At inference the sequence ends with the action tokens: nothing after them is computed."""
         model, training = self.model, self.model.options.layout == "training"
         grids = [model.images.grid(*size) for size in sizes]
         images = [{"type": "image"}] * len(sizes)
-        if training and model.has_recipe:
+        if training and model.has_message_recipe:
             # LeRobot gives a frame without language annotations its task twice, and no system turn.
             chat = self._chat(None, [*images, _text(_STATE + task)], [_text(f"{task}<|vla|>")])
         else:

@@ -19,7 +19,7 @@ class Robots:
         self.names: list[str] = list(settings.get("features") or ())
 
     def choose(self, asked: str | None, dataset: Dataset | None = None) -> str:
-        """The one asked for, the only one, or the only one that is named after the dataset."""
+        """The robot that was asked for, the only one, or the only one named after the dataset."""
         known = self.names
         if not known:
             raise CalibError(
@@ -61,7 +61,7 @@ class Robots:
         return Robot(settings["select_video_keys"][name], keys, normalizers, names=names)
 
     def unknown_robot(self, cameras: Sequence[str]) -> Robot:
-        """With no statistics, so that a dataset gives its own, and its widths."""
+        """A robot without statistics, which therefore takes those and its widths from a dataset."""
         normalizers = {
             s: Normalizer(self._mode, {}, always_add_eps=True, signal=s) for s in SIGNALS
         }

@@ -38,12 +38,13 @@ class GrootOptions(ModelOptions):
     base: str | None = None
     base_model: str | None = None
     sizes: Sizes | None = None
-    """A LeRobot checkpoint's, once read: a set or a compact policy then needs no `base_model`."""
+    """A LeRobot checkpoint's sizes, once read. A set or a compact policy then needs no
+    `base_model`."""
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """What no GR00T checkpoint holds."""
+    """The backbone's small files, which no GR00T checkpoint holds."""
 
     checkpoint: Checkpoint
     config: dict[str, Any]
@@ -231,7 +232,8 @@ class Groot(PolicyModel):
         return self.processor().actions(normalized, sample)
 
     def _tag(self, asked: str) -> str:
-        """NVIDIA's commands spell them in capitals."""
+        """The checkpoint's own spelling of an embodiment. NVIDIA's commands write it in
+        capitals."""
         by_name = {tag.lower(): tag for tag in self.robots}
         if tag := by_name.get(asked.lower()) or by_name.get(_OTHER_NAMES.get(asked.lower(), "")):
             return tag

@@ -31,7 +31,7 @@ _IMAGES = "observation.images."
 class Embodiment:
     tag: str
     row: int
-    """Of the weights that exist once for each embodiment."""
+    """Its row in the weights that exist once for each embodiment."""
     cameras: Sequence[str]
     frame_offsets: Sequence[int]
     """The steps whose pictures it sees, counted from the present one."""
@@ -45,7 +45,7 @@ class Embodiment:
     language_key: str | None = None
     """Which of a dataset's annotations NVIDIA's loader takes for the instruction."""
     files: LeRobotFiles | None = None
-    """Those of a LeRobot checkpoint, which say more about the training data."""
+    """A LeRobot checkpoint's files, which say more about the training data."""
 
     @property
     def robot(self) -> Robot:
@@ -122,7 +122,7 @@ class NativeEmbodiments:
 
 
 class LeRobotEmbodiments:
-    """There is one, which the processor's steps describe."""
+    """The one robot of a LeRobot checkpoint, which its processor's steps describe."""
 
     def __init__(self, checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
         self._label = label = checkpoint.label
@@ -141,7 +141,8 @@ class LeRobotEmbodiments:
                 f"relative groups ({_DECODE})."
             )
         self.decodes = has(_DECODE)
-        """Whether it decodes as its base does, which LeRobot saves if that has this embodiment."""
+        """Whether it has a decoding step. LeRobot saves one if the base model has this
+        embodiment."""
         self.config = settings.LeRobotConfig.read(config, f"config.json of {label}")
         self._pack = settings.PackStep.read(*self._step(_PACK))
         self.encoding = settings.EncodeStep.read(*self._step(_ENCODE))

@@ -29,7 +29,8 @@ class GrootFeed(RobotFeed):
     raw_size = (224, 224)
 
     def __init__(self, dataset: Dataset, processor: GrootProcessor, is_native: bool) -> None:
-        """LeRobot takes a dataset's columns as they come, and so does its kind of checkpoint."""
+        """Only a native checkpoint reads `meta/modality.json`. LeRobot takes columns as they
+        come."""
         self.processor, self._named = processor, DatasetModalities()
         if is_native and dataset.source.has(_MODALITIES):
             stated = read_json(dataset.source.path(_MODALITIES))
@@ -95,7 +96,8 @@ class GrootFeed(RobotFeed):
 
     @cached_property
     def _gripper_floor(self) -> int | None:
-        """-1 for LIBERO's own gripper, and 0 for one that is 1 when open, as in NVIDIA's copies."""
+        """The low end of the stored gripper. It is -1 in LIBERO's own data, and 0 in NVIDIA's
+        copies, where 1 means open."""
         if self._gripper is None:
             return None
         order, convention = self._orders["action"], self.dataset.convention

@@ -15,8 +15,7 @@ from calib.plugins.models.groot.settings import (
     StateAndAction,
     Statistics,
 )
-from calib.processing.normalization import Normalizer, Scaler
-from calib.processing.ranges import sound_statistics
+from calib.processing.normalization import Normalizer, Scaler, sound_statistics
 
 _FIX = "Restore the checkpoint's statistics."
 _POSE_WIDTH = 9
@@ -36,11 +35,11 @@ class Group(Scaler):
     clips_out: bool = False
     """Whether the network's answer is clipped to [-1, 1] before it is turned into real units."""
     is_angle: bool = False
-    """Whether it is given as sines and then cosines."""
+    """Whether the network gets its sines and then its cosines."""
     origin: slice | None = None
-    """The state's columns that it is measured from."""
+    """The state's columns that a relative action is measured from."""
     is_pose: bool = False
-    """Whether that is done in the frame of the state's pose, and not by subtracting."""
+    """Whether it is measured in the frame of the state's pose, and not by subtracting."""
 
     @property
     def width(self) -> int:
@@ -78,6 +77,8 @@ class Group(Scaler):
 
 @dataclass(frozen=True, kw_only=True)
 class Groups(Normalizer):
+    """A signal's groups side by side."""
+
     groups: Sequence[Group]
 
     @classmethod

@@ -11,7 +11,7 @@ from calib.plugins.models.groot.settings import Blocks
 _TIME_WAVES = 128
 
 
-class Attention(nn.Module):
+class HeadAttention(nn.Module):
     def __init__(self, sizes: Blocks, seen_width: int | None = None) -> None:
         """With `seen_width` it attends to features, whose keys and values no step changes."""
         super().__init__()
@@ -33,8 +33,8 @@ class Attention(nn.Module):
     def keys_values(self, seen: Tensor) -> tuple[Tensor, Tensor]:
         return self._heads(self.to_k(seen)), self._heads(self.to_v(seen))
 
-    def _heads(self, rows: Tensor) -> Tensor:
-        return torch.unflatten(rows, 2, (self.heads, -1)).transpose(1, 2)
+    def _heads(self, x: Tensor) -> Tensor:
+        return torch.unflatten(x, 2, (self.heads, -1)).transpose(1, 2)
 
 
 class FeedForward(nn.Module):
@@ -54,7 +54,7 @@ class FeatureBlock(nn.Module):
     def __init__(self, sizes: Blocks) -> None:
         super().__init__()
         width = width_of(sizes)
-        self.norm1, self.attn1 = nn.LayerNorm(width), Attention(sizes)
+        self.norm1, self.attn1 = nn.LayerNorm(width), HeadAttention(sizes)
         self.norm3, self.ff = nn.LayerNorm(width), FeedForward(width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class FlowBlock(nn.Module):
         width = width_of(sizes)
         self.norm1 = nn.Sequential()
         self.norm1.add_module("linear", nn.Linear(width, 2 * width))
-        self.attn1, self.ff = Attention(sizes, feature_width), FeedForward(width)
+        self.attn1, self.ff = HeadAttention(sizes, feature_width), FeedForward(width)
 
     def forward(
         self, x: Tensor, modulation: Tensor, keys: Tensor | None, values: Tensor | None
@@ -123,8 +123,8 @@ class ActionEncoder(nn.Module):
         self.W1, self.W2, self.W3 = (EmbodiedLinear(n, width) for n in (inputs, 2 * width, width))
 
     def forward(self, noisy: Tensor, time: Tensor) -> Tensor:
-        rows = self.W1(noisy)
-        both = torch.cat([rows, time.expand_as(rows)], dim=-1)
+        x = self.W1(noisy)
+        both = torch.cat([x, time.expand_as(x)], dim=-1)
         return torch.as_tensor(self.W3(functional.silu(self.W2(both))))
 
 

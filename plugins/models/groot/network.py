@@ -1,4 +1,4 @@
-"""GR00T's weights at work: Qwen3-VL's first layers, and the flow from noise to actions."""
+"""GR00T's network: Qwen3-VL's first layers, and the flow from noise to actions."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from calib.base.errors import CalibError
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
-from calib.nn.flow import at_step, padded, waves
-from calib.nn.network import SIGNAL_ROWS, Network, TokenTable, last_rows
+from calib.nn.flow import FlowNetwork, at_step, padded, waves
+from calib.nn.network import TokenTable
 from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_embed
 from calib.nn.tensors import Tensors, places_of, take
 from calib.plugins.models.groot import head
@@ -19,25 +19,14 @@ if TYPE_CHECKING:
     from calib.plugins.models.groot import Groot
 
 
-class GrootNetwork(Network):
-    feature_norm: nn.LayerNorm
-    feature_blocks: nn.ModuleList
-    state_encoder: head.EmbodiedMLP
-    action_encoder: head.ActionEncoder
-    step_table: TokenTable
-    time_encoder: head.TimeEncoder
-    flow_blocks: nn.ModuleList
-    proj_out_1: nn.Linear
-    proj_out_2: nn.Linear
-    action_decoder: head.EmbodiedMLP
-
+class GrootNetwork(FlowNetwork):
     def __init__(self, model: "Groot", use: Use) -> None:
         super().__init__(model.tensors, use)
         self._sizes, config = model.sizes, model.backbone.config
         text = config["text_config"]
         if text["hidden_size"] != model.width:
             raise CalibError(
-                f"{model.checkpoint.label} reads rows of {model.width} values, and "
+                f"{model.checkpoint.label} reads tokens of width {model.width}, and "
                 f"{model.base.label} gives {text['hidden_size']}. Check model.base."
             )
         if use != "replay":
@@ -57,10 +46,10 @@ class GrootNetwork(Network):
         hidden, times = self.read(inputs)["hidden"], inputs["times"]
         context = {"hidden": hidden} if self.use == "replay" else {}
         for number, features in self._features_by_block(inputs, hidden).items():
-            keys, values = self.flow_blocks[number].attn1.keys_values(features)  # type: ignore[union-attr, operator]
+            keys, values = self.flow_blocks[number].attn1.keys_values(features)
             context |= {f"keys.{number}": keys, f"values.{number}": values}
         time = self.time_encoder(head.TimeEncoder.features(times))
-        modulations = [block.norm1(time.to(self.dtype)) for block in self.flow_blocks]  # type: ignore[operator]
+        modulations = [block.norm1(time.to(self.dtype)) for block in self.flow_blocks]
         state = padded(inputs["state"][:, None], self._sizes.max_state_dim)
         half = head.width_of(self._sizes.diffusion_model_cfg) // 2
         return context | {
@@ -71,20 +60,16 @@ class GrootNetwork(Network):
         }
 
     def step(self, context: Tensors) -> Tensors:
-        rows = self.action_encoder(context["actions"], at_step(context, "time"))
+        x = self.action_encoder(context["actions"], at_step(context, "time"))
         if self._sizes.add_pos_embed:
-            rows = rows + self.step_table.weight[: rows.shape[1]]
-        x = torch.cat([context["state"], rows], dim=1).to(self.dtype)
+            x = x + self.step_table.weight[: x.shape[1]]
+        x = torch.cat([context["state"], x], dim=1).to(self.dtype)
         modulations = at_step(context, "modulations")[0]
         for n, block in enumerate(self.flow_blocks):
             x = block(x, modulations[n], context.get(f"keys.{n}"), context.get(f"values.{n}"))
         shift, scale = at_step(context, "final_modulation").chunk(2, dim=1)
         final = head.plain_norm(x[:, 1:].float(), eps=1e-6) * (1 + scale) + shift
         return {"velocity": self.action_decoder(self.proj_out_2(final))}
-
-    def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
-        end = len(sample["segments"])
-        return range(end), last_rows(SIGNAL_ROWS, end)
 
     def _features_by_block(self, inputs: Tensors, hidden: Tensor) -> dict[int, Tensor]:
         """Every other block of the flow reads features: by turns the text's and the images'."""
@@ -126,7 +111,7 @@ class GrootNetwork(Network):
         mount_exact("action_decoder", head.EmbodiedMLP(hidden, hidden, sizes.max_action_dim))
 
     def _mount_stack(self, alias: str, owner: str, blocks: Sequence[nn.Module]) -> None:
-        """Too few blocks would load without complaint."""
+        """Refuse a configuration that names too few blocks, which would otherwise load and run."""
         path, checkpoint = f"{owner}.transformer_blocks", self.tensors.checkpoint
         if checkpoint.names_under(f"{path}.{len(blocks)}"):
             raise CalibError(

@@ -24,9 +24,9 @@ class Framing:
     filter: Literal["area", "bilinear", "bicubic"]
     pads: bool
     first: Size | int
-    """A size, or the length of the shorter side. So is `last`."""
+    """The size of the first resizing, or the length of its shorter side. `last` is the second's."""
     kept: Size | float
-    """A size, or a share of each side."""
+    """The size of the crop, or its share of each side."""
     last: Size | int
 
     @classmethod
@@ -51,7 +51,7 @@ class Framing:
         return cls("bicubic", pads, (side, side), (max(1, round(side * share)),) * 2, target)
 
     def sizes(self, frame: Size) -> tuple[Size, Size, Size]:
-        """After each of the three steps."""
+        """A frame's size after the first resizing, after the crop, and at the end."""
         if self.pads:
             limits.require_within(max(frame) ** 2, limits.IMAGE_PIXELS, "A padded image's pixels")
         first = _fitted((max(frame),) * 2 if self.pads else frame, self.first)
@@ -101,7 +101,7 @@ def resize_by_area(picture: Array, size: Size) -> Array:
 
 
 def _averaged(values: Array, count: int) -> Array:
-    """Along the first axis, a pixel at a time, since the order of the sums decides the rounding."""
+    """Shrink the first axis a pixel at a time, since the order of the sums decides the rounding."""
     values, means = np.ascontiguousarray(values), np.zeros((count, *values.shape[1:]), np.float32)
     for sources, weights in zip(*_overlaps(len(values), count), strict=True):
         means += values[sources] * weights[:, None, None]

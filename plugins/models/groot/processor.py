@@ -47,7 +47,7 @@ class GrootProcessor(RobotProcessor):
         self._model.backbone.vocabulary.id_of(IMAGE)
 
     def in_order(self, frames: Mapping[str, Array]) -> list[tuple[str, Array]]:
-        """Time first, then camera."""
+        """The frames are ordered by time first, and then by camera."""
         offsets = self.embodiment.frame_offsets
         steps = ", ".join(map(str, offsets))
         for camera, given in frames.items():

@@ -14,7 +14,7 @@ _Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
 _Side = Annotated[int, Field(ge=1, le=2**12)]
 _Offset = Annotated[int, Field(ge=-limits.CHUNK, le=limits.CHUNK)]
 Statistics = dict[str, dict[str, dict[str, Any]]]
-"""Of one embodiment: by `state`, `action` or `relative_action`, then by group, then by name."""
+"""One embodiment's statistics: by `state`, `action` or `relative_action`, by group, and by name."""
 
 
 class Stated(BaseModel):

@@ -57,7 +57,7 @@ _OFT_MODULES = {
     "noisy_action_projector": "noisy_action_projector",
     FILM: "vision_backbone",
 }
-"""The start of each one's file name, by the prefix of its tensors."""
+"""The start of each module's file name, by the prefix of its tensors."""
 _HEAD_UNUSED = (
     "has an OFT action head, so it was not trained to decode action tokens. Use model=openvla_oft, "
     "and leave out model.layout."
@@ -103,7 +103,7 @@ class OpenVLA(PolicyModel):
         self.uses_proprio = self._choose_proprio()
         self.uses_film = self._is_variant("FiLM", FILM)
         self.schedule: Schedule | None = None
-        """For a diffusion head."""
+        """The sampling schedule, if the head is a diffusion head."""
         if options.head == "tokens" and self.has_head and self.is_oft:
             raise CalibError(
                 f"{checkpoint.label} has an action head, so it was not trained on action tokens. "
@@ -278,7 +278,7 @@ class OpenVLA(PolicyModel):
         if given != (takes := self._projected_width):
             raise CalibError(
                 f"The state has {given} values, and the checkpoint's proprio_projector takes "
-                f"{takes}. Name the right keys with dataset.state=[KEY,…], or leave the row out "
+                f"{takes}. Name the right keys with dataset.state=[KEY,…], or leave it out "
                 "with model.proprio=false."
             )
 
@@ -300,7 +300,8 @@ class OpenVLA(PolicyModel):
         return is_for_libero and not self.is_oft and not self._modules
 
     def _is_variant(self, name: str, module: str) -> bool:
-        """The files decide. An option can only insist, as the other way would be wrong."""
+        """Whether the checkpoint has this module. An option can only insist on what the files
+        say."""
         option, label = name.lower(), self.checkpoint.label
         asked, is_present = getattr(self.options, option), module in self._modules
         file = f"{_OFT_MODULES[module]}--*_checkpoint.pt"
@@ -318,7 +319,7 @@ class OpenVLA(PolicyModel):
         return is_present
 
     def _require_matching_head(self) -> None:
-        """A set's rows depend on the kind of head, though they are made without it."""
+        """A set's embeddings depend on the kind of head, although they are made without it."""
         checkpoint = self.checkpoint
         file = checkpoint.attached.get("action_head")
         if file and not checkpoint.source.is_on_disk(file):

@@ -26,7 +26,7 @@ def _droid(action: Array, state: Array | None) -> Array:
 
 
 def _bridge(action: Array, state: Array | None) -> Array:
-    """The motion that was reached, and a gripper that is half open takes its next value."""
+    """The action is the motion that was reached. A half-open gripper takes its next value."""
     assert state is not None
     gripper = action[:, 6].copy()
     for row in reversed(range(len(gripper))):
@@ -54,12 +54,13 @@ def _fractal(action: Array, state: Array | None) -> Array:
 @dataclass(frozen=True)
 class Conversion:
     convert: Callable[[Array, Array | None], Array]
-    """From float32 actions and states, with a row for each of theirs."""
+    """Converts an episode's float32 actions, given its states. The number of steps stays."""
     dropped_first: int = 0
     dropped_last: int = 0
     needs_state: bool = False
     has_joint_actions: bool = False
-    """These are all scaled, by their extremes. Others are by quantiles, except the gripper."""
+    """Joint actions are all scaled, by their extremes. Others go by quantiles, but for the
+    gripper."""
 
     def kept(self, length: int) -> slice:
         return slice(self.dropped_first, max(0, length - self.dropped_last))
@@ -79,7 +80,8 @@ CONVERSIONS = {
 
 
 def gripper_command(openness: Array, convention: Convention) -> Array:
-    """The way back. DROID takes a position; other robots are told to open or close in full."""
+    """Turn an openness back into a robot's command. DROID takes a position, and other robots are
+    told to open or close in full."""
     gripper = convention.gripper
     if gripper is None:
         return openness

@@ -22,7 +22,7 @@ class Schedule(Loop):
 
     @classmethod
     def of(cls, training_steps: int | None, steps: int | None) -> Self:
-        """No file records either number."""
+        """No file records either number, so both default to those of OFT's script."""
         total = training_steps or _TRAINING_STEPS
         steps = steps or total
         if steps > total:
@@ -36,12 +36,14 @@ class Schedule(Loop):
         return cls(times, np.cumprod(1 - betas).tolist())
 
     def time_for(self, noise: Array) -> int:
-        """One of the times of sampling. It is drawn from the noise, so that a sample decides it."""
+        """Draw one of the sampling times. The noise seeds the draw, so a sample decides its
+        time."""
         return int(np.random.default_rng(noise.view(np.uint32).ravel()).choice(self.times))
 
     def advance(self, context: Mapping[str, Any], output: Mapping[str, Any], step: int) -> Any:
         """The actions at the next time, given the noise that the head sees in them."""
-        now, then = [*(self.signal[int(time)] for time in self.times), 1.0][step : step + 2]
+        now, later = self.signal[int(self.times[step])], self.times[step + 1 :]
+        then = self.signal[int(later[0])] if later else 1.0
         noisy, noise = context["actions"], output["noise"]
         clean = ((noisy - math.sqrt(1 - now) * noise) / math.sqrt(now)).clip(-1, 1)
         return {"actions": math.sqrt(then) * clean + math.sqrt(1 - then) * noise}

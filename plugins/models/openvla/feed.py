@@ -29,7 +29,7 @@ from calib.policy.statistics import choose_statistics, dataset_statistics
 if TYPE_CHECKING:
     from calib.plugins.models.openvla import OpenVLA
 
-_NO_PROPRIO = ", or leave the row out with model.proprio=false"
+_NO_PROPRIO = ", or leave the state out with model.proprio=false"
 
 
 class OpenVLAFeed(PolicyFeed):
@@ -115,7 +115,7 @@ class OpenVLAFeed(PolicyFeed):
         return {**state, "action": converted["action"]}
 
     def _trained_chunk(self) -> int:
-        """A head's is the one that it acts with, when no dataset is at hand."""
+        """The chunk that the action head acts with, so that a set matches the deployed policy."""
         model = self._model
         key = self.choices.get("unnorm_key", model.only_robot) if model.has_head else None
         return chunk_of(key, model.statistics[key]) if key else DEFAULT_CHUNK

@@ -3,7 +3,8 @@
 from calib.contracts.tensor_index import TensorIndex
 
 FILM = "film"
-"""The prefix of that file's tensors. Under their own names lie the shards' unused towers."""
+"""The prefix that calib gives that file's tensors, since the shards' unused towers have their
+names."""
 _LARGEST_ALPHA = 16
 
 

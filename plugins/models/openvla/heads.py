@@ -25,7 +25,8 @@ class Projector(nn.Module):
 
 
 class Regressor(nn.Module):
-    """OFT's head: the states of a step's action rows, side by side, to its action or its noise."""
+    """OFT's head, which turns the joined hidden states of one action's tokens into that action.
+    With diffusion it gives the action's noise."""
 
     def __init__(self, tensors: TensorIndex, path: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""OpenVLA's weights at work: two towers, a Llama, and actions from OFT's head or from tokens."""
+"""OpenVLA's network: two towers, a Llama, and actions from OFT's head or from tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,14 +32,7 @@ class OpenVLANetwork(Network):
     """Reads all of a chunk's actions in one pass, as OFT does. Plain OpenVLA is calibrated that
     way too, with the recorded actions as its action tokens."""
 
-    pixel_mean: Tensor
-    pixel_std: Tensor
     bin_centres: Tensor
-    dino: Tower
-    siglip: Tower
-    projector: Projector
-    proprio_projector: Projector
-    regressor: Regressor
 
     def __init__(self, model: "OpenVLA", use: Use) -> None:
         super().__init__(model.tensors, use)
@@ -54,11 +47,11 @@ class OpenVLANetwork(Network):
                 path = f"{towers}.{name}"
                 self.mount(alias, path, Tower(tensors, path, alias == "dino", model.uses_film))
             self.mount("projector", "projector", Projector(tensors, "projector", layers=3))
-        if use != "replay" and model.uses_proprio:
-            path = "proprio_projector"
-            self.mount(path, path, Projector(tensors, path, layers=2))
-        if model.schedule:
-            path = "noisy_action_projector"
+        projectors = {
+            "proprio_projector": use != "replay" and model.uses_proprio,
+            "noisy_action_projector": model.schedule,
+        }
+        for path in filter(projectors.get, projectors):
             self.mount(path, path, Projector(tensors, path, layers=2))
         if use != "embed":
             config = llama_config(model.config["text_config"])
@@ -75,19 +68,21 @@ class OpenVLANetwork(Network):
         if self._model.uses_film:
             # FiLM is told the mean of a sample's text embeddings, with BOS and EOS among them.
             is_text = self.is_token(inputs["segments"])[..., None]
-            total = self.token_rows(inputs).float().where(is_text, 0).sum(1)
+            total = self.text_embeddings(inputs).float().where(is_text, 0).sum(1)
             task = (total / is_text.sum(1)).to(self.dtype)
             seen.append(task.repeat_interleave(inputs["pictures"].shape[1], dim=0))
         # For other uses the blocks may be streamed or watched, which takes one caller at a time.
-        images = in_lanes(self.image_rows, *seen) if self.use == "embed" else self.image_rows(*seen)
+        images = (
+            in_lanes(self.embed_images, *seen) if self.use == "embed" else self.embed_images(*seen)
+        )
         others = {Segment.IMAGE: images}
         if "proprio_projector" in self.paths and "proprio" in inputs:
             self._model.require_state_width(inputs["proprio"].shape[1])
             others[Segment.STATE] = self.proprio_projector(inputs["proprio"].to(self.dtype))
         return {"inputs_embeds": self.assemble(inputs, others)}
 
-    def image_rows(self, pictures: Tensor, *tasks: Tensor) -> Tensor:
-        """uint8 [images, 224, 224, 3] to [images, 256, width]."""
+    def embed_images(self, pictures: Tensor, *tasks: Tensor) -> Tensor:
+        """Embed uint8 [images, 224, 224, 3] as [images, 256, width]."""
         pixels, towers = pictures.permute(0, 3, 1, 2) / 255, (self.dino, self.siglip)
         features = [
             tower(((pixels - self.pixel_mean[n]) / self.pixel_std[n]).to(self.dtype), *tasks)
@@ -100,7 +95,7 @@ class OpenVLANetwork(Network):
         is_text = segments == Segment.TEXT
         return is_text if self._model.is_oft else is_text | (segments == Segment.ACTION)
 
-    def token_rows(self, inputs: Tensors) -> Tensor:
+    def text_embeddings(self, inputs: Tensors) -> Tensor:
         has_id = (inputs["segments"] == Segment.TEXT) | (inputs["segments"] == Segment.ACTION)
         return spread(self.look_up(inputs["input_ids"]), has_id)
 
@@ -164,9 +159,6 @@ class DiffusionNetwork(OpenVLANetwork):
     embedded actions stands for all the steps, and gives that noise as its `actions`.
     """
 
-    noisy_action_projector: Projector
-    mixtures: Tensor
-
     def __init__(self, model: "OpenVLA", use: Use) -> None:
         super().__init__(model, use)
         assert model.schedule is not None
@@ -184,7 +176,7 @@ class DiffusionNetwork(OpenVLANetwork):
             of_actions, of_noise = self.mixtures[times].unbind(1)
             noisy = of_actions * inputs["actions"] + of_noise * noisy
         embedded = {**inputs, **super().embed(inputs)}
-        return {"inputs_embeds": self._with_actions(embedded, noisy, self._time_rows(times))}
+        return {"inputs_embeds": self._with_actions(embedded, noisy, self._embed_times(times))}
 
     def prefill(self, inputs: Tensors) -> Tensors:
         if "noise" not in inputs:
@@ -196,26 +188,26 @@ class DiffusionNetwork(OpenVLANetwork):
             **self.language_context(inputs),
             "inputs_embeds": inputs["inputs_embeds"],
             "segments": inputs["segments"],
-            "time": self._time_rows(inputs["times"]),
+            "time": self._embed_times(inputs["times"]),
         }
 
     def step(self, context: Tensors) -> Tensors:
         if self.use == "calibrate":
             return super().step(context)
-        rows = self._with_actions(context, context["actions"], at_step(context, "time"))
-        states = _action_states(self.language(rows, context)["hidden"], chunk_shape(context))
+        x = self._with_actions(context, context["actions"], at_step(context, "time"))
+        states = _action_states(self.language(x, context)["hidden"], chunk_shape(context))
         return {"noise": self.regressor(states.flatten(2)).float()}
 
-    def _time_rows(self, times: Tensor) -> Tensor:
+    def _embed_times(self, times: Tensor) -> Tensor:
         half = self._model.width // 2
         return torch.cat(waves(times, half, half - 1), dim=1).to(self.dtype)
 
     def _with_actions(self, embedded: Tensors, noisy: Tensor, time: Tensor) -> Tensor:
-        """The same embeddings, but for the tokens of the actions and the time."""
+        """The embeddings, with those of the action tokens and of the time token replaced."""
         actions = self.noisy_action_projector(noisy.flatten(1)[..., None].to(self.dtype))
         is_action, is_time = (embedded["segments"] == k for k in (Segment.ACTION, Segment.TIME))
-        rows = spread(actions, is_action).where(is_action[..., None], embedded["inputs_embeds"])
-        return time[:, None].where(is_time[..., None], rows)
+        x = spread(actions, is_action).where(is_action[..., None], embedded["inputs_embeds"])
+        return time[:, None].where(is_time[..., None], x)
 
 
 def _padded(sample: Sample, length: int) -> Sample:

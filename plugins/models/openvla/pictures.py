@@ -16,7 +16,7 @@ _F = np.float32
 
 
 def through_jpeg(frame: Array) -> Array:
-    """As OFT's deployment treats a frame that it resizes, since its training data was JPEG."""
+    """Compress a frame that needs resizing, as OFT's deployment does to match its training data."""
     if frame.shape[:2] == (SIDE, SIDE):
         return frame
     file = io.BytesIO()
@@ -25,7 +25,7 @@ def through_jpeg(frame: Array) -> Array:
 
 
 def resize(frame: Array) -> Array:
-    """uint8 [H, W, 3] to [224, 224, 3], ignoring the aspect ratio."""
+    """Resize uint8 [H, W, 3] to [224, 224, 3], ignoring the aspect ratio."""
     rows = _resample(frame.astype(_F))
     both = _resample(np.ascontiguousarray(rows.transpose(1, 0, 2))).transpose(1, 0, 2)
     return np.ascontiguousarray(np.rint(both).clip(0, 255), np.uint8)
@@ -47,7 +47,8 @@ def center_crop(picture: Array) -> Array:
 
 
 def _resample(values: Array) -> Array:
-    """Along the first axis, tap by tap: a matrix product would round as its library pleases."""
+    """Resize the first axis tap by tap, since a matrix product would round as its library
+    pleases."""
     result = np.zeros((SIDE, *values.shape[1:]), _F)
     tap = np.empty_like(result)
     for sources, weights in zip(*_taps(len(values)), strict=True):

@@ -14,7 +14,7 @@ from calib.files.arrays import Array
 from calib.plugins.models.openvla import pictures
 from calib.plugins.models.openvla.conversions import gripper_command
 from calib.plugins.models.openvla.scaling import OpenVLANormalizer, encode
-from calib.processing.ranges import misfit
+from calib.processing.normalization import misfit
 from calib.processing.text import Vocabulary
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _EOS = 2
 
 
 def prompt_ids(vocabulary: Vocabulary, instruction: str) -> Array:
-    """It ends with the empty token that the model was trained to answer after."""
+    """The prompt's ids, ending with the empty token that the model was trained to answer after."""
     instruction = instruction.lower().replace("<image>", "")
     text = f"In: What action should the robot take to {instruction}?\nOut: "
     return vocabulary.encode(text, special=True)
@@ -45,7 +45,7 @@ def action_width(statistics: Mapping[str, Any]) -> int:
 
 
 def chunk_of(key: str, statistics: Mapping[str, Any]) -> int:
-    """Upstream's, for the robot that has these statistics."""
+    """The chunk length that upstream uses for the robot that has these statistics."""
     name = "aloha" if _is_of_joints(key, statistics) else key.lower()
     return next((chunk for word, chunk in _CHUNKS.items() if word in name), DEFAULT_CHUNK)
 
@@ -105,12 +105,12 @@ class OpenVLAProcessor(Processor):
             )
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
-        """Action tokens only hold places: OFT makes its own rows, and plain OpenVLA decodes."""
+        """The action tokens only hold places: OFT fills them itself, and plain OpenVLA decodes."""
         proprio = None if self.proprio is None or state is None else self.proprio.as_deployed(state)
         return self.sequence(task, proprio, np.zeros((self.chunk, self.action_width), np.float32))
 
     def sequence(self, task: str, proprio: Array | None, chunk: Array) -> Sample:
-        """From the normalised state and actions."""
+        """The sample for a state and a chunk of actions that are already normalised."""
         targets = np.append(encode(chunk), _EOS)
         prompt = prompt_ids(self._model.vocabulary, task)
         segments = runs(
@@ -139,7 +139,8 @@ class OpenVLAProcessor(Processor):
         return sample | {"input_ids": np.append(sample["input_ids"][: -len(tokens)], tokens)}
 
     def noised(self, sample: Sample, noise: Array) -> Sample:
-        """Its action rows then stand for a step on the way from this noise to its actions."""
+        """The sample, with its action tokens at one step on the way from this noise to its
+        actions."""
         assert self._model.schedule is not None
         time = np.array(self._model.schedule.time_for(noise), np.int64)
         return sample | {"noise": noise, "diffusion_time": time}
@@ -153,7 +154,7 @@ class OpenVLAProcessor(Processor):
         return misfit(values, normalizer.statistics, signal == "state") if normalizer else None
 
     def commands(self, actions: Array, convention: Convention) -> Array:
-        """It was trained on a gripper for which 1 is open, whatever the robot's data said."""
+        """OpenVLA was trained on a gripper for which 1 is open, whatever the robot's data said."""
         if self.action_width == ALOHA_JOINTS:
             return actions
         command = gripper_command(actions[:, -1:], convention)

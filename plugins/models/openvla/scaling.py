@@ -9,8 +9,7 @@ import numpy as np
 
 from calib.base.errors import CalibError
 from calib.files.arrays import Array
-from calib.processing.normalization import Normalizer, Scaler
-from calib.processing.ranges import sound_statistics
+from calib.processing.normalization import Normalizer, Scaler, sound_statistics
 
 VOCABULARY = 32000
 _EDGES = np.linspace(-1, 1, 256)

@@ -13,7 +13,7 @@ _HEADS = 16
 _EPS = 1e-6
 
 
-class Block(nn.Module):
+class ViTBlock(nn.Module):
     def __init__(self, width: int, inner: int, has_scales: bool) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width, _EPS), nn.LayerNorm(width, _EPS)
@@ -21,7 +21,7 @@ class Block(nn.Module):
             {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
         )
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
-        self.ls1, self.ls2 = (Residual(width if has_scales else None) for _ in range(2))
+        self.ls1, self.ls2 = (ScaledSum(width if has_scales else None) for _ in range(2))
 
     def forward(self, x: Tensor, modulate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         q, k, v = (
@@ -35,9 +35,9 @@ class Block(nn.Module):
 
 
 class FilmBlock(nn.Module):
-    """Scales and shifts every row between attention and MLP, by what the task says."""
+    """Scales and shifts every token between attention and MLP, by the task's embedding."""
 
-    def __init__(self, block: Block, task_width: int, width: int) -> None:
+    def __init__(self, block: ViTBlock, task_width: int, width: int) -> None:
         super().__init__()
         self.block = block
         self.scale, self.shift = nn.Linear(task_width, width), nn.Linear(task_width, width)
@@ -45,11 +45,11 @@ class FilmBlock(nn.Module):
     def forward(self, x: Tensor, tasks: Tensor) -> Tensor:
         """`tasks` has a row for each image."""
         scale, shift = self.scale(tasks)[:, None], self.shift(tasks)[:, None]
-        return torch.as_tensor(self.block(x, lambda rows: rows * (1 + scale) + shift))
+        return torch.as_tensor(self.block(x, lambda tokens: tokens * (1 + scale) + shift))
 
 
-class Residual(nn.Module):
-    """Adds an update, which DINOv2 scales first."""
+class ScaledSum(nn.Module):
+    """The residual connection. DINOv2 scales the update before it is added."""
 
     def __init__(self, width: int | None) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class Tower(nn.Module):
         first = f"{path}.blocks.0"
         inner, _ = tensors.shape(f"{first}{'.block' if has_film else ''}.mlp.fc1.weight")
         used = range(tensors.count(f"{path}.blocks") - 1)
-        blocks = [Block(width, inner, is_dino) for _ in used]
+        blocks = [ViTBlock(width, inner, is_dino) for _ in used]
         self.blocks = nn.ModuleList(
             FilmBlock(block, tensors.shape(f"{first}.scale.weight")[1], width)
             if has_film

@@ -37,7 +37,7 @@ _DEFAULTS = {
 _REFUSED = ("use_visual_memory", "use_proprioceptive_memory")
 _TRAINING_CONFIG = "train_config.json"
 _TRAINER_KEYS = {"dataset", "policy", "steps", "use_policy_training_preset"}
-"""A file without these was not written by LeRobot's trainer, and dates nothing."""
+"""A file without these keys was not written by LeRobot's trainer, so it tells no version."""
 _WIDTHS = {"gemma_2b": 2048, "gemma_300m": 1024}
 
 
@@ -59,6 +59,7 @@ class Pi0(PolicyModel):
     options: Pi0Options
     prompt_length = 48
     own_steps: ClassVar[Sequence[str]] = ()
+    lerobot_processor = Pi0Processor
 
     def __init__(self, options: Pi0Options) -> None:
         super().__init__(options)
@@ -94,7 +95,8 @@ class Pi0(PolicyModel):
 
     @cached_property
     def width(self) -> int:
-        """From the weights where they are at hand, since no configuration gives sizes."""
+        """It is read from the weights where they are at hand, since no configuration gives
+        sizes."""
         is_local = self.checkpoint.has_weights and self.checkpoint.source.commit is None
         usual = None if is_local else _WIDTHS.get(self.config["paligemma_variant"])
         return usual or self.tensors.shape(self.tensors.table)[1]
@@ -149,12 +151,9 @@ class Pi0(PolicyModel):
 
     def _processor(self, robot: Robot) -> Pi0Processor:
         if (settings := self.options.openpi) is None:
-            return self._lerobot_processor(robot)
+            return self.lerobot_processor(robot, self)
         kind = AlohaProcessor if settings.adapt_to_pi else OpenpiProcessor
         return kind(robot, self, spells_state=bool(settings.discrete_state_input))
-
-    def _lerobot_processor(self, robot: Robot) -> Pi0Processor:
-        return Pi0Processor(robot, self)
 
     def _read_lerobot(self) -> Robot:
         checkpoint, options = self.checkpoint, self.options

@@ -1,15 +1,15 @@
-"""pi0's weights at work. No file gives its sizes, so they come from the tensors' shapes."""
+"""pi0's network. No file gives its sizes, so they come from the tensors' shapes."""
 
 import math
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GemmaConfig, SiglipVisionConfig, SiglipVisionModel
 
 from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Decoder, kv_cache
-from calib.nn.flow import FlowNetwork, TimeEmbedding, at_step, padded
+from calib.nn.flow import FlowNetwork, TimeEmbedding, padded
 from calib.nn.tensors import Tensors, spread
 from calib.plugins.models.pi0.processor import PATCH
 
@@ -24,15 +24,14 @@ class PaliGemmaNetwork(FlowNetwork):
     """All that pi0 and pi0.5 share. They differ in how the expert gets the time and the state."""
 
     expert_inputs: tuple[str, ...]
-    """The projections that make the expert's rows."""
-    tower: nn.Module
-    projector: nn.Linear
-    expert: Decoder
-    action_out_proj: nn.Linear
+    """The names of the projections that make the expert's input."""
 
     def __init__(self, model: "Pi0", use: Use) -> None:
         super().__init__(model.tensors, use)
-        self._size = model.config["image_resolution"]
+        self._size, self._state_width = (
+            model.config["image_resolution"],
+            model.config["max_state_dim"],
+        )
         if use != "replay":
             self._mount_vision(f"{model.paligemma}model.")
         if use != "embed":
@@ -45,9 +44,9 @@ class PaliGemmaNetwork(FlowNetwork):
         images = self.projector(self.tower(inputs["pixels"].flatten(0, 1)).last_hidden_state)
         return {"inputs_embeds": self.assemble(inputs, {Segment.IMAGE: images})}
 
-    def token_rows(self, inputs: Tensors) -> Tensor:
-        rows = self.look_up(inputs["input_ids"])
-        scaled = rows * rows.new_tensor(math.sqrt(rows.shape[2]))
+    def text_embeddings(self, inputs: Tensors) -> Tensor:
+        x = self.look_up(inputs["input_ids"])
+        scaled = x * x.new_tensor(math.sqrt(x.shape[2]))
         return spread(scaled, self.is_token(inputs["segments"]))
 
     def _mount_vision(self, root: str) -> None:
@@ -95,18 +94,12 @@ class PaliGemmaNetwork(FlowNetwork):
 
 class Pi0Network(PaliGemmaNetwork):
     expert_inputs = ("state_proj", "action_in_proj", "action_time_mlp_in", "action_time_mlp_out")
-    state_proj: nn.Linear
 
     def prefill(self, inputs: Tensors) -> Tensors:
         """The state's token does not see the actions, so it passes the expert once, here."""
         context, expert = self.prefix(inputs), self.expert
-        width = self.tensors.shape(f"{self.paths['state_proj']}.weight")[1]
-        state = self.state_proj(padded(inputs["state"][:, None], width)).to(self.dtype)
+        state = self.state_proj(padded(inputs["state"][:, None], self._state_width)).to(self.dtype)
         positions = self.positions_after(inputs, 1 + inputs["noise"].shape[1])
         read = expert(state, context | expert.rotation(positions[:, :1], self.dtype), cache=True)
         rotation = expert.rotation(positions[:, 1:], self.dtype)
         return context | kv_cache(read) | rotation | {"time": self.time(inputs["times"])}
-
-    def step(self, context: Tensors) -> Tensors:
-        rows = self.action_rows(context["actions"], at_step(context, "time"))
-        return {"velocity": self.action_out_proj(self.expert(rows, context)["hidden"].float())}

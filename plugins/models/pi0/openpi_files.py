@@ -19,8 +19,7 @@ from calib.plugins.models.pi0.openpi_configs import (
     recorded_settings,
 )
 from calib.plugins.models.pi0.processor import PATCH
-from calib.processing.normalization import Normalizer, Scaler
-from calib.processing.ranges import sound_statistics
+from calib.processing.normalization import Normalizer, Scaler, sound_statistics
 from calib.processing.robot import SIGNALS, Robot
 
 _EPS = 1e-6

@@ -35,7 +35,7 @@ class Pi0Processor(RobotProcessor):
         return {"pixels": np.stack(pixels)}
 
     def prompt(self, task: str, state: Array) -> str:
-        """`state` is normalised."""
+        """The prompt's text, from the task and the normalised state."""
         return task if task.endswith("\n") else f"{task}\n"
 
     def text_ids(self, task: str, state: Array) -> Array:

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 class Pi05Network(PaliGemmaNetwork):
     expert_inputs = ("time_mlp_in", "time_mlp_out", "action_in_proj")
-    time_mlp_in: nn.Linear
-    time_mlp_out: nn.Linear
 
     def prefill(self, inputs: Tensors) -> Tensors:
         """Every norm's modulation depends on the time alone, so all are computed here."""

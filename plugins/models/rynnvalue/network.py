@@ -1,4 +1,4 @@
-"""RynnValue's weights at work: embeddings with deepstack features, and the value heads."""
+"""RynnValue's network: a Qwen3-VL, and the heads that turn its value tokens into seconds."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from calib.base.errors import CalibError
-from calib.contracts.sample import Sample, Segment
+from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.nn.network import Network
 from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_embed
@@ -21,13 +21,9 @@ if TYPE_CHECKING:
 
 
 class RynnValueNetwork(Network):
-    tower: nn.Module
-    value_heads: nn.ModuleList
-    relative_value_head: "ValueHead"
-
     def __init__(self, model: "RynnValue", use: Use) -> None:
         super().__init__(model.tensors, use)
-        config = self._config = model.config
+        config = model.config
         self._value_id = model.vocabulary.id_of(VALUE)
         self._repeat: int = config.get("value_token_repeat", 1)
         if use != "replay":
@@ -37,11 +33,6 @@ class RynnValueNetwork(Network):
             paths = (f"value_heads.{index}" for index in range(config.get("num_value_heads", 1)))
             heads = nn.ModuleList(ValueHead(self.tensors, path, config, "value") for path in paths)
             self.mount("value_heads", "value_heads", heads, float32=True)
-        if use == "replay":
-            path = "relative_value_head"
-            self.mount(
-                path, path, ValueHead(self.tensors, path, config, "relative_value"), float32=True
-            )
         self.mount_table()
 
     def embed(self, inputs: Tensors) -> Tensors:
@@ -62,15 +53,9 @@ class RynnValueNetwork(Network):
         places = np.flatnonzero(sample["input_ids"] == self._value_id).tolist()
         return places, places[-self._repeat :]
 
-    def time_steps(self, hidden: Tensor, sample: Sample) -> Tensor:
-        """The predicted seconds between each frame and the one shown before it."""
-        rows = (sample["segments"] == Segment.VALUE) & (sample["input_ids"] != self._value_id)
-        width = hidden.shape[1] * self._config.get("relative_value_token_repeat", 1)
-        return torch.as_tensor(self.relative_value_head(hidden[rows].reshape(-1, width)))
-
 
 class ValueHead(nn.Module):
-    """From a slot's hidden states, joined in order, to seconds."""
+    """Turns the joined hidden states of a frame's value tokens into seconds."""
 
     centres: Tensor
 
@@ -83,7 +68,7 @@ class ValueHead(nn.Module):
         elif head.get("head_type") == "bro":
             count = tensors.shape(f"{path}.proj.final_layer.weight")[0]
             width, inputs = tensors.shape(f"{path}.proj.input_layer.weight")
-            self.proj = Residual(width, inputs, count, head)
+            self.proj = ResidualMLP(width, inputs, count, head)
         else:
             raise CalibError(
                 f"{tensors.checkpoint.label} has no `linear` or `bro` {kind}_head_config, and "
@@ -112,14 +97,16 @@ def _centres(bins: dict[str, Any], count: int) -> Tensor:
     return torch.linspace(low, high, count)
 
 
-class Residual(nn.Module):
+class ResidualMLP(nn.Module):
     """Upstream's `bro` head."""
 
     def __init__(self, width: int, inputs: int, outputs: int, head: dict[str, Any]) -> None:
         super().__init__()
         self.activation = ACT2FN[head.get("activation", "relu")]
         self.input_layer, self.input_norm = nn.Linear(inputs, width), nn.LayerNorm(width)
-        self.blocks = nn.ModuleList(Block(width, self.activation) for _ in range(head["depth"]))
+        self.blocks = nn.ModuleList(
+            ValueBlock(width, self.activation) for _ in range(head["depth"])
+        )
         self.final_layer = nn.Linear(width, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -129,14 +116,11 @@ class Residual(nn.Module):
         return torch.as_tensor(self.final_layer(x))
 
 
-class Block(nn.Module):
+class ValueBlock(nn.Module):
     def __init__(self, width: int, activation: nn.Module) -> None:
         super().__init__()
-        self.fc1, self.ln1, self.activation = (
-            nn.Linear(width, width),
-            nn.LayerNorm(width),
-            activation,
-        )
+        self.activation = activation
+        self.fc1, self.ln1 = nn.Linear(width, width), nn.LayerNorm(width)
         self.fc2, self.ln2 = nn.Linear(width, width), nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:

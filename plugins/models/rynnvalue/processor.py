@@ -110,7 +110,7 @@ class RynnValueProcessor(Processor):
             [in_slot, ids == vocabulary.id_of(_IMAGE)], [Segment.VALUE, Segment.IMAGE]
         )
         sample = images.sequence(ids, segments, grids)
-        if self.isolates:  # A slot's rows see each other, and nothing else sees them.
+        if self.isolates:  # A slot's tokens see each other, and nothing else sees them.
             blocks = np.cumsum(~(in_slot & (ids == np.roll(ids, 1))))
             sample["attention_blocks"] = np.where(in_slot, -blocks, blocks).astype(np.int32)
         if answer:

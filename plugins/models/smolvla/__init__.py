@@ -1,6 +1,7 @@
 """SmolVLA: SmolVLM reads images, task and state, and an action expert reads its keys and values."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from calib.base.errors import CalibError
@@ -15,7 +16,6 @@ from calib.policy.model import PolicyModel
 from calib.policy.robot_feed import RobotFeed
 from calib.policy.statistics import StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
-from calib.processing.robot import Robot
 from calib.processing.text import Vocabulary, own_vocabulary
 
 if TYPE_CHECKING:
@@ -92,16 +92,14 @@ class SmolVLA(PolicyModel):
         )
 
     def processor(self, robot: str | None = None) -> SmolVLAProcessor:
-        return self._processor(self.robot)
+        return SmolVLAProcessor(self, self.robot)
 
     def feed(self, dataset: Dataset) -> RobotFeed:
-        return RobotFeed(dataset, self.robot, self._processor, self.options.statistics)
+        return RobotFeed(
+            dataset, self.robot, partial(SmolVLAProcessor, self), self.options.statistics
+        )
 
     def build(self, use: Use) -> "Network":
         from calib.plugins.models.smolvla.network import SmolVLANetwork
 
         return SmolVLANetwork(self, use)
-
-    def _processor(self, robot: Robot) -> SmolVLAProcessor:
-        cell = self.backbone["vision_config"]["patch_size"] * self.backbone["scale_factor"]
-        return SmolVLAProcessor(robot, self.files, self.vocabulary, cell)

@@ -1,4 +1,4 @@
-"""SmolVLA's weights at work: the prefix's embeddings, its Llama, and the action expert."""
+"""SmolVLA's network: the prefix's embeddings, its Llama, and the action expert."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,8 @@ from calib.base.errors import CalibError
 from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Attention, Decoder, causal_after, llama_config, merged, rotated
-from calib.nn.flow import FlowNetwork, TimeEmbedding, at_step, padded
-from calib.nn.smol_vision import mount_smol_vision, smol_image_rows
+from calib.nn.flow import FlowNetwork, TimeEmbedding, padded
+from calib.nn.smol_vision import embed_smol_images, mount_smol_vision
 from calib.nn.tensors import Tensors, spread
 
 if TYPE_CHECKING:
@@ -23,11 +23,6 @@ _ROTARY_BASE = 10_000.0  # Fixed in SmolVLA's code, whatever its backbone's conf
 
 
 class SmolVLANetwork(FlowNetwork):
-    state_proj: nn.Linear
-    expert: Decoder
-    action_out_proj: nn.Linear
-    marks: Tensor
-
     def __init__(self, model: "SmolVLA", use: Use) -> None:
         super().__init__(model.tensors, use)
         self._config, self._scale = model.config, math.sqrt(model.width)
@@ -42,20 +37,20 @@ class SmolVLANetwork(FlowNetwork):
         self.mount_table()
 
     def embed(self, inputs: Tensors) -> Tensors:
-        images = smol_image_rows(self, inputs["pixels"])
+        images = embed_smol_images(self, inputs["pixels"])
         state = self.state_proj(padded(inputs["state"], self._config["max_state_dim"]))
         others = {Segment.IMAGE: images * images.new_tensor(self._scale), Segment.STATE: state}
         return {"inputs_embeds": self.assemble(inputs, others)}
 
-    def token_rows(self, inputs: Tensors) -> Tensor:
+    def text_embeddings(self, inputs: Tensors) -> Tensor:
         """The task's tokens come last, and are scaled. The marks around the images are not."""
         is_text, task = self.is_token(inputs["segments"]), self.look_up(inputs["input_ids"])
         place = is_text.cumsum(1) - 1
         is_task = is_text & (place >= is_text.sum(1, keepdim=True) - task.shape[1])
-        rows = spread(task * self._scale, is_task)
+        x = spread(task * self._scale, is_task)
         if not len(self.marks):
-            return rows
-        return rows.where(is_task[..., None], self.look_up(self.marks)[place % len(_MARKS)])
+            return x
+        return x.where(is_task[..., None], self.look_up(self.marks)[place % len(_MARKS)])
 
     def prefill(self, inputs: Tensors) -> Tensors:
         context, chunk = self.prefix(inputs), inputs["noise"].shape[1]
@@ -70,10 +65,6 @@ class SmolVLANetwork(FlowNetwork):
             "mask": causal_after(torch.ones_like(inputs["inputs_embeds"][..., 0]).bool(), chunk),
             "time": self.time(inputs["times"]),
         }
-
-    def step(self, context: Tensors) -> Tensors:
-        rows = self.action_rows(context["actions"], at_step(context, "time"))
-        return {"velocity": self.action_out_proj(self.expert(rows, context)["hidden"].float())}
 
     def _mount_decoders(self, text: dict[str, Any]) -> None:
         policy, asked = self._config, self._config["num_vlm_layers"]
@@ -105,7 +96,7 @@ class SmolVLANetwork(FlowNetwork):
 
 
 class CrossAttention(Attention):
-    """Sees only the prefix, through projections of the language model's keys and values."""
+    """Attends only to the prefix, through projections of the language model's keys and values."""
 
     called_apart = ("k_proj", "v_proj")
 

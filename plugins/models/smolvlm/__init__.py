@@ -1,6 +1,5 @@
 """SmolVLM with one tile per camera: not a policy, but real weights that run anywhere."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from calib.contracts.dataset import Dataset
@@ -49,7 +48,7 @@ class SmolVLM(PolicyModel):
         )
 
     def processor(self, robot: str | None = None) -> SmolVLMProcessor:
-        processor = self._processor(_SLOTS)
+        processor = SmolVLMProcessor(self, _SLOTS)
         processor.spare_cameras = processor.cameras
         return processor
 
@@ -57,7 +56,7 @@ class SmolVLM(PolicyModel):
         feed = PolicyFeed(dataset, any_cameras(dataset))
         # Its observations must suit the loaded policy, which knows no dataset's names.
         slots = [*_SLOTS, *list(feed.cameras)[len(_SLOTS) :]][: len(feed.cameras)]
-        feed.processor = self._processor(slots)
+        feed.processor = SmolVLMProcessor(self, slots)
         feed.processor.aliases = dict(zip(feed.cameras, slots, strict=True))
         return feed
 
@@ -69,7 +68,3 @@ class SmolVLM(PolicyModel):
         from calib.plugins.models.smolvlm.network import SmolVLMNetwork
 
         return SmolVLMNetwork(self, use)
-
-    def _processor(self, cameras: Sequence[str]) -> SmolVLMProcessor:
-        cell = self.config["vision_config"]["patch_size"] * self.config["scale_factor"]
-        return SmolVLMProcessor(cameras, self.vocabulary, self.template, self.images, cell)

@@ -1,4 +1,4 @@
-"""SmolVLM's weights at work: its embeddings, and its Llama."""
+"""SmolVLM's network: its vision tower and its Llama."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Decoder, llama_config
 from calib.nn.decoding import first_token, next_token
 from calib.nn.network import SIGNAL_ROWS, Network, last_rows
-from calib.nn.smol_vision import mount_smol_vision, smol_image_rows
+from calib.nn.smol_vision import embed_smol_images, mount_smol_vision
 from calib.nn.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class SmolVLMNetwork(Network):
     def embed(self, inputs: Tensors) -> Tensors:
         pixels = inputs["pictures"] / 255
         pixels = (pixels - pixels.new_tensor(self._mean)) / pixels.new_tensor(self._std)
-        images = smol_image_rows(self, pixels.permute(0, 1, 4, 2, 3).contiguous())
+        images = embed_smol_images(self, pixels.permute(0, 1, 4, 2, 3).contiguous())
         return {"inputs_embeds": self.assemble(inputs, {Segment.IMAGE: images})}
 
     def prefill(self, inputs: Tensors) -> Tensors:

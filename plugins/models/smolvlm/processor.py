@@ -1,7 +1,7 @@
 """SmolVLM's chat prompt and its tiles. Its answer is the logits of the next token."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -9,7 +9,10 @@ from PIL import Image
 from calib.contracts.processor import Processor, Size
 from calib.contracts.sample import Sample, Segment, token_rows
 from calib.files.arrays import Array
-from calib.processing.text import Vocabulary, render_chat
+from calib.processing.text import render_chat
+
+if TYPE_CHECKING:
+    from calib.plugins.models.smolvlm import SmolVLM
 
 QUESTION = "What action should the robot take to {task}?"
 _IMAGE = "<image>"
@@ -20,24 +23,17 @@ class SmolVLMProcessor(Processor):
     answer = "logits"
     needs_every_camera = needs_sizes = False
 
-    def __init__(
-        self,
-        cameras: Sequence[str],
-        vocabulary: Vocabulary,
-        template: str,
-        images: Mapping[str, Any],
-        cell: int,
-    ) -> None:
-        """`cell` is the side, in pixels, of what one image row stands for."""
-        self.cameras, self._vocabulary, self._template = cameras, vocabulary, template
-        self._images, self._side = images, images["max_image_size"]["longest_edge"]
+    def __init__(self, model: "SmolVLM", cameras: Sequence[str]) -> None:
+        self._model, self.cameras = model, cameras
+        self._side = model.images["max_image_size"]["longest_edge"]
+        cell = model.config["vision_config"]["patch_size"] * model.config["scale_factor"]
         self._image_tokens = (self._side // cell) ** 2
 
     def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
-        vocabulary = self._vocabulary
+        vocabulary = self._model.vocabulary
         question = {"type": "text", "text": QUESTION.format(task=task)}
         turn = {"role": "user", "content": [*[{"type": "image"}] * len(sizes), question]}
-        text = render_chat(self._template, [turn], answer=True).replace(_IMAGE, _TILE)
+        text = render_chat(self._model.template, [turn], answer=True).replace(_IMAGE, _TILE)
         ids = vocabulary.repeated(
             vocabulary.encode(text), _IMAGE, [self._image_tokens] * len(sizes)
         )
@@ -46,7 +42,7 @@ class SmolVLMProcessor(Processor):
 
     def picture(self, frame: Array) -> Array:
         """The processor resizes twice even when it makes no tiles, and that shows in the pixels."""
-        settings, image = self._images, Image.fromarray(frame)
+        settings, image = self._model.images, Image.fromarray(frame)
         longest, ratio = settings["size"]["longest_edge"], image.width / image.height
         other = int(longest / ratio) if ratio >= 1 else int(longest * ratio)
         other = max(1, other + other % 2)
