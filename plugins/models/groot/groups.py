@@ -46,10 +46,6 @@ class Group(Scaler):
         return int(self.extremes.shape[1])
 
     @property
-    def clips_in(self) -> bool:
-        return self.clips
-
-    @property
     def steps(self) -> int:
         return len(self.start)
 

@@ -213,7 +213,7 @@ def _described(group: Any, columns: slice) -> dict[str, Any]:
         "columns": [columns.start, columns.stop],
         "scale": scale,
         "offset": offset,
-        "clips_in": group.clips_in,
+        "clips_in": group.clips,
         "clips_out": group.clips_out,
         "is_angle": group.is_angle,
         "relative_to": group.origin and [group.origin.start, group.origin.stop],
