@@ -222,7 +222,7 @@ def test_a_flipped_bit_in_a_header_is_refused_or_harmless(suffix, length, tmp_pa
 
 def test_a_set_that_is_up_to_date_gives_its_warnings_again(collect, monkeypatch):
     job, logged = ("targets_only=true", "sampler.episodes=1"), []
-    monkeypatch.setattr(Findings, "doubts", lambda self: ["A camera is constant."])
+    monkeypatch.setattr(Findings, "final_warnings", lambda self: ["A camera is constant."])
     monkeypatch.setattr(log, "warning", logged.append)
     assert collect(*job).provenance["warnings"] == collect(*job).provenance["warnings"]
     assert logged.count("A camera is constant.") == 2
