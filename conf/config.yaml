@@ -34,7 +34,7 @@ wandb:
 hydra:
   callbacks:
     results:
-      _target_: calib.cli.comparison.ComparedSweep
+      _target_: calib.cli.build.ComparedSweep
   help:
     template: |-
       calib builds calibration sets for robot policies, and quantizes, evaluates and serves those policies.

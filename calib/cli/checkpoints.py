@@ -1,7 +1,7 @@
 """A compact policy in W&B is taken wherever a checkpoint is."""
 
 from calib.base.errors import CalibError
-from calib.tracking.options import WANDB_SCHEME
+from calib.tracking.runs import WANDB_SCHEME
 
 
 def local_checkpoint(location: str) -> str:
@@ -9,8 +9,7 @@ def local_checkpoint(location: str) -> str:
     if not location.startswith(WANDB_SCHEME):
         return location
 
-    from calib.tracking.artifacts import local_path
-    from calib.tracking.stored import is_policy
+    from calib.tracking.artifacts import is_policy, local_path
 
     if not is_policy(index := local_path(location)):
         raise CalibError(f"{location} is a set, not a compact policy. Give it as set=.")

@@ -10,9 +10,17 @@ from calib.base.options import check_name
 from calib.base.paths import user_path
 from calib.base.terminal import format_size, printable
 from calib.sets.calibration_set import CalibrationSet
-from calib.tracking.artifacts import load_set, local_path, pull, push
-from calib.tracking.options import TrackingOptions
-from calib.tracking.stored import find_index, is_policy, read_stored, require_index, require_whole
+from calib.tracking.artifacts import (
+    find_index,
+    is_policy,
+    load_set,
+    local_path,
+    pull,
+    push,
+    read_stored,
+    require_whole,
+)
+from calib.tracking.runs import TrackingOptions
 
 _SET = "a set's folder, any of its files, or wandb://ENTITY/PROJECT/NAME:ALIAS"
 _SET_OR_POLICY = f"{_SET}; or a compact policy"
@@ -71,15 +79,9 @@ def run_command(arguments: Sequence[str]) -> None:
 
 def _inspect(arguments: argparse.Namespace) -> None:
     """Summarise a set, a dataset or a checkpoint. Compare several sets, or those of a sweep."""
-    from calib.cli.comparison import print_comparison, rows_to_compare
-    from calib.cli.inspection import inspect
+    from calib.cli.inspection import inspect_or_compare
 
-    if rows := rows_to_compare(arguments.locations):
-        print_comparison(rows, arguments.json, arguments.html)
-    elif arguments.html:
-        raise CalibError("--html writes a comparison. Give several sets, or a sweep's folder.")
-    else:
-        inspect(arguments.locations[0], arguments.split, arguments.json)
+    inspect_or_compare(arguments.locations, arguments.split, arguments.json, arguments.html)
 
 
 def _verify(arguments: argparse.Namespace) -> None:
@@ -122,7 +124,7 @@ def _merge(arguments: argparse.Namespace) -> None:
 def _push(arguments: argparse.Namespace) -> None:
     """Upload a set or a compact policy to W&B."""
     options = TrackingOptions(entity=arguments.entity, project=arguments.project)
-    print(f"Uploaded wandb://{push(require_index(local_path(arguments.set)), options)}")
+    print(f"Uploaded wandb://{push(local_path(arguments.set), options)}")
 
 
 def _pull(arguments: argparse.Namespace) -> None:

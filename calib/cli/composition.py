@@ -26,13 +26,15 @@ from calib.base import registry
 from calib.base.errors import CalibError, first_line, install_command, suggest
 from calib.base.terminal import show_log
 from calib.cli.overrides import as_overrides, as_text, exists, values_of
+from calib.tracking.runs import WANDB_SCHEME
 
 PACKAGE = "calib.conf"
 NOT_RECORDED = ("output_dir", "overwrite", "dry_run", "threads", "executor", "wandb", "hydra")
 """Keys that do not say what is made. A set does not record them, so equal sets stay equal."""
 GROUPS = (*registry.ALL_GROUPS, "experiment")
-LOCATIONS = {"model": "model.checkpoint", "dataset": "dataset.path"}
+_LOCATIONS = {"model": "model.checkpoint", "dataset": "dataset.path"}
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+_DEFAULTS = {"model": "smolvlm", "dataset": "demo"}
 
 
 @dataclass(frozen=True)
@@ -72,21 +74,10 @@ def compose_request(
 ) -> Request:
     """The job that a call from Python asks for."""
     show_log()
-    config = compose(config_name, spelled_out(as_overrides(overrides, keys or {}), None))
+    config = compose(
+        config_name, with_readers(config_name, as_overrides(overrides, keys or {}), None)
+    )
     return Request.of(config, config.hydra)
-
-
-def spelled_out(arguments: Sequence[str], folder: Path | None) -> list[str]:
-    """`dataset=FOLDER` means `dataset=auto dataset.path=FOLDER`, unless an option has that name."""
-    spelled = []
-    for argument in arguments:
-        group, _, value = argument.partition("=")
-        values = values_of(value) if group in LOCATIONS else []
-        if values and all(exists(v) and v not in options_of(group, folder) for v in values):
-            spelled += [f"{group}=auto", f"{LOCATIONS[group]}={','.join(map(as_text, values))}"]
-        else:
-            spelled.append(argument)
-    return spelled
 
 
 @contextmanager
@@ -186,10 +177,10 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        if (top := group.partition("/")[0]) in LOCATIONS and group != top:
+        if (top := group.partition("/")[0]) in _LOCATIONS and group != top:
             raise CalibError(
                 f"{top}= takes an option of `calib list`, or a folder that exists. "
-                f"For another location, write {top}=auto {LOCATIONS[top]}=PATH."
+                f"For another location, write {top}=auto {_LOCATIONS[top]}=PATH."
             ) from None
         if group == "hydra/launcher":
             hint = f"Run: {install_command('launchers')}"
@@ -258,3 +249,53 @@ def _keys(node: object, prefix: str) -> Iterator[str]:
         if key != "hydra":
             yield f"{prefix}{key}"
             yield from _keys(value, f"{prefix}{key}.")
+
+
+def with_readers(config_name: str, arguments: Sequence[str], folder: Path | None) -> list[str]:
+    """`dataset=FOLDER`, or `dataset.path=FOLDER` alone, means `dataset=auto`; likewise a model."""
+    spelled = _spelled_out(arguments, folder)
+    given = {key: value for key, _, value in (item.partition("=") for item in spelled)}
+    alone = [g for g, key in _LOCATIONS.items() if g not in given and _paths(given, key)]
+    if config_name != "config" or any(item.startswith(("--config-", "-c")) for item in spelled):
+        return spelled
+    if "model" in alone and all(
+        _suits_default(c, given) for c in _paths(given, "model.checkpoint")
+    ):
+        alone.remove("model")
+    for other in {"model", "dataset", "experiment"} & given.keys() if alone else ():
+        for option in values_of(given[other]):  # An option may choose for the other groups.
+            if option in options_of(other, folder):
+                chosen = compose(config_name, [f"{other}={option}"], folder).hydra.runtime.choices
+                alone = [group for group in alone if chosen[group] == _DEFAULTS[group]]
+    first = next((n for n, item in enumerate(spelled) if "=" in item and item[0] != "-"), 0)
+    return [*spelled[:first], *(f"{group}=auto" for group in alone), *spelled[first:]]
+
+
+def _spelled_out(arguments: Sequence[str], folder: Path | None) -> list[str]:
+    """`dataset=FOLDER` means `dataset=auto dataset.path=FOLDER`, unless an option has that name."""
+    spelled = []
+    for argument in arguments:
+        group, _, value = argument.partition("=")
+        values = values_of(value) if group in _LOCATIONS else []
+        if values and all(exists(v) and v not in options_of(group, folder) for v in values):
+            spelled += [f"{group}=auto", f"{_LOCATIONS[group]}={','.join(map(as_text, values))}"]
+        else:
+            spelled.append(argument)
+    return spelled
+
+
+def _paths(given: dict[str, str], key: str) -> list[str]:
+    return values_of(given.get(key, ""))
+
+
+def _suits_default(location: str, given: dict[str, str]) -> bool:
+    """Whether the default model reads a checkpoint. A faulty one is left for the job to explain."""
+    from calib.files.checkpoint import Checkpoint
+
+    if location.startswith(WANDB_SCHEME):
+        return False
+    try:
+        found = Checkpoint(location, next(iter(_paths(given, "model.revision")), None)).type
+    except CalibError:
+        return True
+    return found is None or found in registry.find("model", _DEFAULTS["model"]).types

@@ -1,16 +1,35 @@
 """What build, quantize, evaluate and serve have in common, in a shell and in Python alike."""
 
+import argparse
+import os
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from omegaconf import DictConfig
+
+from calib.base.errors import CalibError
+from calib.base.paths import user_path
 from calib.base.runtime import using_threads
-from calib.cli.app import run_app
-from calib.cli.composition import Request, compose_request
-from calib.cli.help import Meanings
-from calib.cli.locations import with_readers
-from calib.cli.overrides import as_overrides
-from calib.cli.sweep import Row
+from calib.base.terminal import exiting_on_mistakes, show_log
+from calib.cli.composition import (
+    PACKAGE,
+    PluginConfigs,
+    Request,
+    check_config_dir,
+    compose_request,
+    explained,
+    sweep_name,
+    with_readers,
+)
+from calib.cli.help import Meanings, help_text
+from calib.cli.overrides import protect_text
+from calib.cli.sweep import keep_row
 from calib.job.command import CommandSettings
 from calib.report.report import Report
 from calib.report.terminal import print_report
@@ -18,6 +37,16 @@ from calib.tracking.runs import Tracker, tracked
 
 Settings = TypeVar("Settings", bound=CommandSettings)
 Result = TypeVar("Result")
+_HYDRAS_FLAGS = (
+    "--cfg",
+    "--config-",
+    "--hydra-",
+    "--info",
+    "--package",
+    "--resolve",
+    "--run",
+    "--shell",
+)
 
 
 def _all_settings(settings: CommandSettings, request: Request) -> dict[str, Any]:
@@ -41,14 +70,31 @@ class Command(Generic[Settings, Result]):
     meanings: Meanings | None = None
 
     def main(self, arguments: Sequence[str]) -> None:
-        run_app(self.config_name, self._row, self.read_arguments(arguments), self.meanings)
+        """Run once, or once for each combination of a sweep."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("-m", "--multirun", action="store_true")
+        parser.add_argument("-cd", "--config-dir", type=user_path)
+        parser.add_argument("-h", "--help", action="store_true")
+        flags, rest = parser.parse_known_args(self.read_arguments(arguments))
+        rest = protect_text(rest, flags.multirun)
+        for flag in (item for item in rest if item.startswith("--")):
+            if not flag.startswith(_HYDRAS_FLAGS):
+                raise CalibError(
+                    f"There is no flag {flag}. Settings are written KEY=VALUE; see --help."
+                )
+        if flags.config_dir:
+            check_config_dir(flags.config_dir)
+        rest = with_readers(self.config_name, rest, flags.config_dir)
+        if flags.help:
+            print(help_text(self.config_name, rest, flags.config_dir, self.meanings))
+            return
+        leading = ["--multirun"] if flags.multirun else []  # Hydra takes no flag between overrides.
+        leading += [f"--config-dir={flags.config_dir}"] if flags.config_dir else []
+        with explained(rest):
+            _launch(self.config_name, self._job, [*leading, *rest])
 
     def call(self, overrides: Sequence[str], keys: Mapping[str, Any]) -> Result:
-        return self.run(self.request(overrides, keys))[0]
-
-    def request(self, overrides: Sequence[str], keys: Mapping[str, Any]) -> Request:
-        arguments = with_readers(self.config_name, as_overrides(overrides, keys), None)
-        return compose_request(self.config_name, arguments)
+        return self.run(compose_request(self.config_name, overrides, keys))[0]
 
     def run(self, request: Request) -> tuple[Result, Report]:
         """Mistaken settings and dry runs start no W&B run."""
@@ -77,5 +123,27 @@ class Command(Generic[Settings, Result]):
         print_report(report)
         return result, report
 
-    def _row(self, request: Request) -> Row:
-        return self.run(request)[1].row
+    def _job(self, config: DictConfig) -> None:
+        """No error gets past here, so whatever Hydra raises is about the configuration."""
+        show_log()
+        launch = HydraConfig.get()
+        if sweep_name(launch):
+            keep_row(lambda: self.run(Request.of(config, launch))[1].row, launch)
+            return
+        try:
+            with exiting_on_mistakes():
+                self.run(Request.of(config, launch))
+        except Exception:
+            traceback.print_exc()
+            sys.exit(1)
+
+
+def _launch(config_name: str, job: Callable[[DictConfig], None], arguments: list[str]) -> None:
+    """`hydra.main` is the only public way to a sweep, and takes arguments only from `sys.argv`."""
+    Plugins.instance().register(PluginConfigs)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise errors instead of printing them.
+    outer, sys.argv = sys.argv, ["calib", *arguments]
+    try:
+        hydra.main(f"pkg://{PACKAGE}", config_name, version_base="1.3")(job)()
+    finally:
+        sys.argv = outer

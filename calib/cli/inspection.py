@@ -1,8 +1,9 @@
-"""`calib inspect`: what a set, a dataset or a checkpoint holds."""
+"""`calib inspect`: what a set, a dataset or a checkpoint holds, or how several sets differ."""
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -10,15 +11,30 @@ from typing import Any
 from calib.base.errors import CalibError, shortlist
 from calib.base.paths import user_path
 from calib.base.terminal import format_size, print_table
+from calib.cli.sweep import Row, print_rows, saved_rows
+from calib.contracts.opening import UnknownFormatError, build_dataset, detect_format
 from calib.files.arrays import type_name
 from calib.files.compact import read_manifest
 from calib.report.advice import coverage_by_chance
+from calib.report.comparison import compare, shown, write_comparison
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import NotASetError, open_set
-from calib.tracking.artifacts import local_path
-from calib.tracking.stored import find_index, is_policy, read_stored
+from calib.sets.metadata import FRAMES, metadata_files
+from calib.tracking.artifacts import find_index, is_policy, load_set, local_path, read_stored
 
 _TASKS_SHOWN = 20
+_PAGE_MARK = b"<h2>Each set</h2>"  # Every release's comparison has this heading.
+
+
+def inspect_or_compare(
+    locations: Sequence[str], split: str | None, as_json: bool, page: Path | None
+) -> None:
+    if rows := _rows_to_compare(locations):
+        _print_comparison(rows, as_json, page)
+    elif page:
+        raise CalibError("--html writes a comparison. Give several sets, or a sweep's folder.")
+    else:
+        inspect(locations[0], split, as_json)
 
 
 def inspect(location: str, split: str | None, as_json: bool) -> None:
@@ -47,8 +63,6 @@ def _describe(location: str, split: str | None) -> tuple[dict[str, Any], list[tu
 def _describe_input(
     location: str, split: str | None, not_a_set: CalibError
 ) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    from calib.contracts.opening import UnknownFormatError, detect_format
-
     is_local = user_path(location).exists()
     if not is_local and ("/" not in location or location.startswith(("/", ".", "~"))):
         raise not_a_set
@@ -159,8 +173,6 @@ def _set_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _dataset_summary(location: str, format_name: str, split: str | None) -> dict[str, Any]:
-    from calib.contracts.opening import build_dataset
-
     dataset = build_dataset(
         {"plugin": format_name, "path": location, "split": split, "on_error": "skip"}
     )
@@ -219,3 +231,45 @@ def _dataset_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
         *(("note", note) for note in summary["notes"]),
         *(("warning", warning) for warning in summary["warnings"]),
     ]
+
+
+def _rows_to_compare(locations: Sequence[str]) -> list[Row]:
+    """A row for each of several sets, or of those in a folder or a sweep; otherwise none."""
+    sets: list[str | Path] = []
+    for location in locations:
+        folder = user_path(location)
+        if rows := saved_rows(folder):
+            if len(locations) == 1:
+                return rows
+            sets += [row["result"] for row in rows if row["status"] == "ok"]
+        elif len(own := metadata_files(folder)) == 1:
+            sets.append(location)
+        else:
+            sets += own or _sets_below(folder) or [location]
+    return [] if sets == [locations[0]] else compare([load_set(location) for location in sets])
+
+
+def _sets_below(folder: Path) -> list[Path]:
+    """The sets in a folder's subfolders, unless the folder is a dataset or a checkpoint."""
+    holders = {path.parent for path in folder.glob(f"[!.]*/*{FRAMES}")}
+    if not holders or (folder / "config.json").exists():
+        return []
+    with suppress(CalibError):
+        detect_format(str(folder))
+        return []
+    return [file for holder in sorted(holders) for file in metadata_files(holder)]
+
+
+def _print_comparison(rows: Sequence[Row], as_json: bool, page: Path | None) -> None:
+    if page and page.is_file() and _PAGE_MARK not in page.read_bytes():
+        raise CalibError(f"{page} exists, and is not a comparison. Give --html another name.")
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print_rows([shown(row) for row in rows])
+        told = [(r.get("job", r.get("set")), line) for r in rows for line in r.get("advice") or ()]
+        if told:
+            print()
+            print_table(("", "advice"), told)
+    if page:
+        write_comparison(page, "Comparison", rows)

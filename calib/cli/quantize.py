@@ -98,17 +98,13 @@ def _meanings(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
     return meanings
 
 
-def _as_composed(settings: "QuantizeSettings", request: Request) -> dict[str, Any]:
-    return request.config
-
-
 COMMAND = Command(
     "quantize",
     read_settings,
     _work,
     job_type="quantize",
     run_name="quantize",
-    run_config=_as_composed,
+    run_config=lambda settings, request: request.config,
     meanings=_meanings,
 )
 quantize_policy = COMMAND.call

@@ -21,8 +21,7 @@ from calib.files.documents import read_json
 from calib.files.publishing import written_whole
 from calib.report.report import Report
 from calib.report.terminal import print_report
-from calib.tracking.options import TrackingOptions
-from calib.tracking.runs import tracked
+from calib.tracking.runs import TrackingOptions, tracked
 
 Row = dict[str, Any]
 """What a job reports: JSON values by column, with the place of its output as `result`."""

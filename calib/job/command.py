@@ -7,7 +7,7 @@ from pydantic import Field
 from calib.base import limits
 from calib.base.options import Name, Options
 from calib.base.runtime import DType
-from calib.tracking.options import TrackingOptions
+from calib.tracking.runs import TrackingOptions
 
 
 class CommandSettings(Options):

@@ -13,7 +13,9 @@ from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.terminal import format_size
 from calib.contracts.sampler import Pool
+from calib.files.publishing import written_whole
 from calib.report.advice import JUDGED, advise, coverage_by_chance
+from calib.report.page import render_page
 from calib.report.report import Drawing, Report, Table
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.coverage import Survey, summarise, survey_set
@@ -98,6 +100,13 @@ def comparison_report(title: str, rows: Sequence[Row], folder: Path | None = Non
     report = Report(title, logged={"comparison": table})
     report.add("", Drawing("comparison.html", {"rows": described}))
     return report
+
+
+def write_comparison(page: Path, title: str, rows: Sequence[Row]) -> None:
+    with written_whole(page) as draft:
+        report = comparison_report(title, rows, page.parent)
+        draft.write_text(render_page(report), "utf-8", "replace")
+    log.info("Comparison: %s", page)
 
 
 def _link(row: Row, folder: Path) -> str | None:

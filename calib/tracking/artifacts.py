@@ -1,14 +1,18 @@
-"""Sets and compact policies in W&B: uploaded with no second copy, and verified when downloaded."""
+"""Sets and compact policies as artifacts: files that travel together, listed by one of them.
+
+An upload to W&B makes no second copy of them, and a download is verified.
+"""
 
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from shlex import quote
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError, DamagedDataError
 from calib.base.exhaustion import explaining_a_full_disk
@@ -16,19 +20,91 @@ from calib.base.notices import log
 from calib.base.terminal import format_size
 from calib.contracts.sample import Attention
 from calib.files.cache import cache_folder, recall, remember
+from calib.files.compact import find_manifest, read_manifest, verify_compact
+from calib.files.fingerprints import fingerprint
 from calib.files.publishing import publish, publishing_in, require_free
 from calib.files.space import require_space
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.locate import NotASetError, existing_path, open_set
-from calib.tracking.options import WANDB_SCHEME, TrackingOptions
-from calib.tracking.runs import require_login, start_run
-from calib.tracking.stored import Stored, find_index, is_policy, read_stored, require_whole
+from calib.sets.locate import NotASetError, existing_path, find_metadata, open_set
+from calib.sets.metadata import read_metadata
+from calib.sets.verify import require_intact
+from calib.tracking.runs import WANDB_SCHEME, TrackingOptions, require_login, start_run
 
 if TYPE_CHECKING:
     from wandb import Artifact, Run
 
 UPLOAD_LIMIT = 2 * 10**9
 _SLOWEST_UPLOAD = 10**5  # bytes a second; an upload slower than this counts as hung
+
+
+@dataclass(frozen=True)
+class Stored:
+    kind: str
+    """The type of its W&B artifact."""
+    noun: str
+    name: str
+    id: str
+    index: Path
+    files: list[str]
+    """The names of all its files, relative to the index's folder. The index comes last."""
+    size: int
+    summary: dict[str, Any]
+    """The index without its lists of files, episodes and tensors, which can be very long."""
+
+
+def find_index(path: Path) -> Path | None:
+    """The file that lists the set or the compact policy which a folder or a file stands for."""
+    return find_metadata(path) or find_manifest(path)
+
+
+def is_policy(index: Path | None) -> bool:
+    return index is not None and find_metadata(index) is None
+
+
+def require_whole(index: Path) -> None:
+    if is_policy(index):
+        verify_compact(index.parent)
+    else:
+        require_intact(index)
+
+
+def read_stored(index: Path) -> Stored:
+    return _stored_policy(index) if is_policy(index) else _stored_set(index)
+
+
+def _stored_policy(index: Path) -> Stored:
+    manifest = read_manifest(index)
+    made = {k: v for k, v in manifest.provenance.items() if k not in ("allocation", "exceptions")}
+    return Stored(
+        kind="model",
+        noun="policy",
+        name=made.get("name") or made["family"],
+        id=fingerprint(manifest.model_dump(include={"files", "model"}))[:16],
+        index=index,
+        files=[*manifest.files, index.name],
+        size=manifest.size,
+        summary=manifest.model_dump(include={"format", "version", "model"}) | {"provenance": made},
+    )
+
+
+def _stored_set(index: Path) -> Stored:
+    metadata = read_metadata(index)
+    provenance = metadata.provenance.as_dict(without={"datasets"})
+    datasets = [d.as_dict(without={"episodes", "left_out"}) for d in metadata.provenance.datasets]
+    shortened = {
+        "provenance": provenance | {"datasets": datasets},
+        "set": metadata.set.as_dict(without={"storage"}),
+    }
+    return Stored(
+        kind="calibration-set",
+        noun="set",
+        name=metadata.artifact_name,
+        id=metadata.set.id,
+        index=index,
+        files=[*metadata.files, index.name],
+        size=metadata.size,
+        summary=metadata.as_dict(without={"files", "provenance"}) | shortened,
+    )
 
 
 def load_set(location: str | PathLike[str], attention: Attention | None = None) -> CalibrationSet:
@@ -56,7 +132,7 @@ def attach(run: "Run", index: Path, how: str) -> None:
     if how == "none":
         return
     try:
-        address = _log(run, read_stored(index), how)
+        address = _log_artifact(run, read_stored(index), how)
     except CalibError as error:
         log.warning("%s", error)
     else:
@@ -64,7 +140,7 @@ def attach(run: "Run", index: Path, how: str) -> None:
             print(f"Artifact: {WANDB_SCHEME}{address}")
 
 
-def _log(run: "Run", stored: Stored, how: str) -> str:
+def _log_artifact(run: "Run", stored: Stored, how: str) -> str:
     import wandb
 
     if how == "auto" and stored.size > UPLOAD_LIMIT:
@@ -94,7 +170,10 @@ def _log(run: "Run", stored: Stored, how: str) -> str:
     return f"{run.entity}/{run.project}/{name}:{stored.id}"
 
 
-def push(index: Path, options: TrackingOptions) -> str:
+def push(path: Path, options: TrackingOptions) -> str:
+    if (index := find_index(path)) is None:
+        name = open_set(path).name
+        raise CalibError(f"{name} has no checksums. Run `calib convert` on it first.")
     require_login()
     require_whole(index)
     stored = read_stored(index)
@@ -102,7 +181,7 @@ def push(index: Path, options: TrackingOptions) -> str:
         run = start_run(options, "online", name=f"push {stored.name}", job_type="push")
         address = None
         try:  # `with run` would print a traceback.
-            address = _log(run, stored, "upload")
+            address = _log_artifact(run, stored, "upload")
         finally:
             run.finish(int(address is None))
     return address

@@ -7,13 +7,13 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 from shlex import quote
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
+from calib.base.options import Options
 from calib.base.paths import user_path
 from calib.base.terminal import printable
-from calib.tracking.options import TrackingOptions
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -21,6 +21,24 @@ if TYPE_CHECKING:
 _DEFAULT_PROJECT = "calib"
 _CONNECT_SECONDS = 15
 _FINISH_SECONDS = 60
+WANDB_SCHEME = "wandb://"
+
+
+class TrackingOptions(Options):
+    """The `wandb.*` keys."""
+
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    entity: str | None = None
+    project: str | None = None
+    artifact: Literal["auto", "upload", "reference", "none"] = "auto"
+
+    @property
+    def asked_mode(self) -> str:
+        """The mode that the user chose, by key or by environment; else `auto`."""
+        if self.mode != "auto":
+            return self.mode
+        chosen = os.environ.get("WANDB_MODE") or "auto"
+        return {"dryrun": "offline", "run": "online"}.get(chosen, chosen)
 
 
 def is_logged_in() -> bool:

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import calib
-from calib.cli.locations import with_readers
+from calib.cli.composition import with_readers
 from calib.cli.main import main
 from tests.support import datasets
 from tests.support.running import ROOT

@@ -19,7 +19,7 @@ from calib.base.terminal import format_size
 from calib.cli.composition import compose_request
 from calib.cli.main import main
 from calib.files.compact import MANIFEST, read_manifest
-from calib.quantize.policy.allocation_map import grids
+from calib.quantize.policy.report import grids
 from tests.support import datasets
 
 

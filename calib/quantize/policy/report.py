@@ -1,8 +1,11 @@
 """The report of a compact policy, and that of a dry run."""
 
+import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,6 @@ from calib.base.terminal import format_size
 from calib.evaluate.report import conditions, success_by_task, verdict_of
 from calib.evaluate.results import closed_evaluation
 from calib.files.compact import MANIFEST
-from calib.quantize.policy.allocation_map import darkness, grids
 from calib.quantize.result import Result
 from calib.quantize.sweep_plot import sweep_figures
 from calib.report.report import (
@@ -45,6 +47,11 @@ _OTHER_ERRORS = {
 }
 _GROUPS = ("yardsticks", "error_by_kind", "error_by_part", "memory_bytes", "latency_seconds")
 _TASKS_LISTED = 20
+Item = Mapping[str, Any]
+"""An entry of the report's `allocation`."""
+
+_PALEST_BITS, _DARKEST_BITS = 1.5, 8.5
+_NUMBERED = re.compile(r"(.*)\.(\d+)")
 
 
 def policy_report(result: Result) -> Report:
@@ -266,3 +273,44 @@ def _logged(quality: Quality, by_dimension: list[tuple[str, float]]) -> dict[str
 
 def _listed(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A stack of like blocks, or else the matrices of a part that lie in no stack."""
+
+    part: str
+    stack: str | None
+    blocks: list[str]
+    matrices: dict[str, dict[str, Item]]
+    """The items, by the matrix's name within its block and then by block."""
+    costs: dict[str, float]
+    """Each block's predicted share of the squared error."""
+
+
+def grids(allocation: Sequence[Item]) -> list[Grid]:
+    found: dict[tuple[str, str | None], Grid] = {}
+    for item in allocation:
+        numbered = _NUMBERED.fullmatch(item["block"] or "")
+        stack, block = numbered.groups() if numbered else (None, "")
+        name = item["tensor"].removesuffix(".weight")
+        name = name.removeprefix(f"{item['block']}.") if stack else _end_of(name)
+        empty = Grid(item["part"], stack and _end_of(stack, 3), [], {}, defaultdict(float))
+        grid = found.setdefault((item["part"], stack), empty)
+        if block in grid.matrices.get(name, ()):  # Two towers may end in the same words.
+            name = item["tensor"]
+        if block not in grid.blocks:
+            grid.blocks.append(block)
+        grid.matrices.setdefault(name, {})[block] = item
+        grid.costs[block] += item["cost"] or 0
+    return list(found.values())
+
+
+def darkness(bits: float) -> float:
+    """How dark a cell is, from 0 to 1. All reports share the scale, so two can be compared."""
+    share = math.log(bits / _PALEST_BITS) / math.log(_DARKEST_BITS / _PALEST_BITS)
+    return min(1.0, max(0.0, share))
+
+
+def _end_of(path: str, words: int = 2) -> str:
+    return ".".join(path.split(".")[-words:])
