@@ -13,9 +13,8 @@ from calib.base.terminal import progress
 from calib.contracts.simulator import Simulator
 from calib.evaluate.evaluated_policy import EvaluatedPolicy, ResultCache, check_before_running
 from calib.evaluate.opening import about_the_baseline
-from calib.evaluate.protocol import EpisodeStart, Protocol, list_starts
 from calib.evaluate.results import ClosedEvaluation, Evaluation, FilmedEpisode, Measured, Progress
-from calib.evaluate.rollout import Rollout, play
+from calib.evaluate.rollout import EpisodeStart, Protocol, Rollout, list_starts, play
 from calib.evaluate.success import Outcome, Success, compare_success, count_success
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
@@ -124,22 +123,15 @@ class _Player:
                 example = first.observe()
             cost = evaluated.cost(policy, example, first.noise())
             self._cache = ResultCache(policy, (evaluated.identity, protocol.describe()), example)
-            outcomes = self._played_before(role, starts) if reuse else {}
+            cached = {s: self._cache.get("episodes", astuple(s), Outcome) for s in starts if reuse}
+            if outcomes := {start: outcome for start, outcome in cached.items() if outcome}:
+                log.info(
+                    "%d of the %s's %d episodes were played before (reuse=false plays them again).",
+                    *(len(outcomes), role, len(starts)),
+                )
             self._play_the_rest(policy, role, starts, outcomes, report)
         score = count_success([outcomes[start] for start in starts])
         return Measured(evaluated.describe(), cost, score)
-
-    def _played_before(
-        self, role: str, starts: Sequence[EpisodeStart]
-    ) -> dict[EpisodeStart, Outcome]:
-        kept = ((start, self._cache.get("episodes", astuple(start), Outcome)) for start in starts)
-        outcomes = {start: outcome for start, outcome in kept if outcome}
-        if outcomes:
-            log.info(
-                "%d of the %s's %d episodes were played before (reuse=false plays them again).",
-                *(len(outcomes), role, len(starts)),
-            )
-        return outcomes
 
     def _play_the_rest(
         self,

@@ -50,7 +50,7 @@ class EvaluatedPolicy:
         self.unpack = unpack and model.checkpoint.compact is not None
 
     @cached_property
-    def _network(self) -> Network:
+    def network(self) -> Network:
         """The network without its weights. Building it may download them, so it is built late."""
         return self.model.network()
 
@@ -59,7 +59,7 @@ class EvaluatedPolicy:
         """All that decides the policy's actions, up to rounding."""
         model, plugin = self.model, type(self.model)
         # A fingerprint covers the files read so far, and the network reads the last of them.
-        checkpoints = filter(None, (self._network.tensors.checkpoint, model.base))
+        checkpoints = filter(None, (self.network.tensors.checkpoint, model.base))
         return {
             "model": model.family,
             "plugin": f"{plugin.__module__}:{plugin.__qualname__}",
@@ -75,9 +75,6 @@ class EvaluatedPolicy:
     def describe(self) -> dict[str, Any]:
         source = self.model.checkpoint.source
         return {"checkpoint": source.label, "commit": source.commit, **self.identity}
-
-    def require_room(self) -> None:
-        require_memory(self._network, self.runtime, self.unpack)
 
     @contextmanager
     def loaded(self) -> Iterator[Policy]:
@@ -96,7 +93,7 @@ class EvaluatedPolicy:
 def check_before_running(policies: Sequence[EvaluatedPolicy]) -> None:
     """Check both first, since the policy's turn may come hours after the baseline's."""
     for evaluated in policies:
-        evaluated.require_room()
+        require_memory(evaluated.network, evaluated.runtime, evaluated.unpack)
     if len({fingerprint(evaluated.identity) for evaluated in policies}) < len(policies):
         warn(
             "The policy and its baseline have the same weights, plugin and options, so the policy "

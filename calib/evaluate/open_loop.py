@@ -13,13 +13,18 @@ from calib.contracts.dataset import Dataset
 from calib.contracts.model import Moment
 from calib.contracts.observation import Observation
 from calib.contracts.sampler import Sampler
-from calib.evaluate.deviation import Deviation, PredictedActions, measure_deviation
-from calib.evaluate.deviation_change import compare_deviation
-from calib.evaluate.dimensions import dimension_names, gripper_columns
+from calib.evaluate.deviation import (
+    Deviation,
+    PredictedActions,
+    compare_deviation,
+    dimension_names,
+    gripper_columns,
+    measure_deviation,
+)
 from calib.evaluate.evaluated_policy import EvaluatedPolicy, ResultCache, check_before_running
 from calib.evaluate.opening import about_the_baseline
+from calib.evaluate.provenance import UnseenEpisodes
 from calib.evaluate.results import Evaluation, Measured, OpenEvaluation, Progress
-from calib.evaluate.unseen import UnseenEpisodes
 from calib.files.arrays import Array
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint

@@ -25,10 +25,7 @@ def open_policies(
 ) -> tuple[PolicyModel, PolicyModel | None]:
     """`preset` holds the options that a simulator's upstream gives to the models that have them."""
     model = _open(settings.model, preset)
-    if settings.baseline == "auto":
-        baseline = _original(settings, model, preset) if model.original else None
-    else:
-        baseline = _named_baseline(settings, model, preset) if settings.baseline else None
+    baseline = _open_baseline(settings, model, preset)
     if baseline is None and (settings.baseline_model != "auto" or settings.baseline_options):
         raise CalibError(
             "baseline_model and baseline_options say how to open a baseline, and there is none. "
@@ -58,26 +55,24 @@ def _with_only_robot(model: PolicyModel) -> PolicyModel:
     return type(model)(model.options.model_copy(update=implied)) if implied else model
 
 
-def _original(
+def _open_baseline(
     settings: EvaluateSettings, model: PolicyModel, preset: Mapping[str, Any]
 ) -> PolicyModel | None:
-    made_from = provenance_of(model.checkpoint)["checkpoint"]
-    where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
-    if not _is_original(where, model):
+    is_auto = settings.baseline == "auto"
+    if not settings.baseline or (is_auto and not model.original):
+        return None
+    where = {"checkpoint": settings.baseline}
+    if is_auto:
+        made_from = provenance_of(model.checkpoint)["checkpoint"]
+        where = {"checkpoint": made_from["location"], "revision": made_from["commit"]}
+    if model.original and _is_original(where, model):
+        return _baseline(settings, where, model, _all_options(model), preset)
+    if is_auto:
         log.info(
             "The original, %s, is not at hand or has changed. To compare, add baseline=PATH.",
             model.original,
         )
         return None
-    return _baseline(settings, where, model, _all_options(model), preset)
-
-
-def _named_baseline(
-    settings: EvaluateSettings, model: PolicyModel, preset: Mapping[str, Any]
-) -> PolicyModel:
-    where = {"checkpoint": settings.baseline}
-    if model.original and _is_original(where, model):
-        return _baseline(settings, where, model, _all_options(model), preset)
     shared = _chosen_options(settings.model, model)
     with about_the_baseline(str(settings.baseline), "cannot be opened"):
         is_same_folder = _checkpoint(where).label == model.checkpoint.label

@@ -7,8 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
-from calib.evaluate.deviation import Deviation
-from calib.evaluate.deviation_change import DeviationChange
+from calib.evaluate.deviation import Deviation, DeviationChange
 from calib.evaluate.evaluated_policy import Cost
 from calib.evaluate.success import Outcome, Success, SuccessChange
 

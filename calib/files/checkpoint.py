@@ -11,11 +11,15 @@ from calib.files import adapters, compact
 from calib.files.arrays import BFLOAT16, StoredArray
 from calib.files.descriptions import ADAPTED, another_checkpoint, describe_files, require_same_files
 from calib.files.documents import read_json
-from calib.files.lora import Scale, is_factor, untied, with_lora
 from calib.files.model_folders import open_model_folder
-from calib.files.quantized import require_no_quantizer, require_no_scales
 from calib.files.settings import read_settings
-from calib.files.weight_files import Entry, WeightFiles, lacking
+from calib.files.weight_files import (
+    Entry,
+    WeightFiles,
+    lacking,
+    require_no_quantizer,
+    require_no_scales,
+)
 
 _CONFIG = "config.json"
 
@@ -50,7 +54,7 @@ class Checkpoint:
         """The tensors that were asked for so far."""
         self.attached: dict[str, str] = dict(self.compact.attached) if self.compact else {}
         """Pickled state dicts beside the weights, by the prefix that their tensors' names get."""
-        self.lora_scales: dict[str, Scale] = {}
+        self.lora_scales: dict[str, adapters.Scale] = {}
         """The scale of the LoRA in each attached file that has some to merge."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -247,7 +251,7 @@ class Checkpoint:
     def _of_module(self, module: str) -> dict[str, Entry]:
         saved = self.files.entries_of(self.attached[module])
         if scale := self.lora_scales.get(module):
-            saved = with_lora({}, saved, scale, self.label)
+            saved = adapters.with_lora({}, saved, scale, self.label)
         return {f"{module}.{name}": entry for name, entry in saved.items()}
 
     def _of_model(self) -> dict[str, Entry]:
@@ -257,11 +261,11 @@ class Checkpoint:
             return {n: Entry(file, partial(self._compact_array, n)) for n, file in files.items()}
         if self.adapter and self.adapted:
             saved = self.files.entries_of(self.adapter.weights)
-            base = untied(self.adapted._entries_near(""), self._tied, saved)
-            return with_lora(base, saved, self._scale(self.adapter.config), self.label)
+            base = adapters.untied(self.adapted._entries_near(""), self._tied, saved)
+            return adapters.with_lora(base, saved, self._scale(self.adapter.config), self.label)
         saved = self.files.entries()
-        if any(map(is_factor, saved)):
-            return with_lora({}, saved, self._scale(adapters.CONFIG), self.label)
+        if any(map(adapters.is_factor, saved)):
+            return adapters.with_lora({}, saved, self._scale(adapters.CONFIG), self.label)
         others = set(self.source.walk(depth=1)) - self.files.names
         adapters.require_no_stray_lora(self.source, sorted(filterfalse(self.is_ignored, others)))
         return saved
@@ -275,7 +279,7 @@ class Checkpoint:
             self.path(record.file)  # That verifies its checksum.
         return compact.as_listed(self.files.array(record.file, name), record)
 
-    def _scale(self, config: str) -> Scale:
+    def _scale(self, config: str) -> adapters.Scale:
         if self.source.has(config):
             return adapters.read_lora_settings(self.source.path(config)).scale
         if (alpha := self._lora_alpha) is None:

@@ -1,16 +1,23 @@
-"""The files that hold a model's tensors, chosen as transformers and LeRobot choose them."""
+"""The files that hold a model's tensors, and the refusal of those that another tool quantized."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from zipfile import is_zipfile
 
-from calib.base.errors import CalibError, shortlist
-from calib.files.arrays import StoredArray, index_safetensors
+import numpy as np
+
+from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.files.arrays import BFLOAT16, ComputedArray, ForeignArray, StoredArray, index_safetensors
+from calib.files.compact import PackedArray
 from calib.files.model_folders import INDEX, WEIGHTS
 from calib.files.settings import read_settings
 from calib.files.source import Source
-from calib.files.state_dicts import read_state_dict
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 IN_ORDER = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 """The first of these that a folder has is read. The others are left from earlier saves."""
@@ -23,6 +30,16 @@ _WRAPPERS = re.compile(
     r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 T = TypeVar("T")
+_MARKS = {
+    "bitsandbytes": r"SCB|weight_format|absmax|quant_map|quant_state",
+    "GPTQ or AWQ": r"qweight|qzeros|g_idx",
+    "torchao": r"_weight_(qdata|scale)",
+    "HQQ": r"W_q",
+    "quanto": r"weight\._(data|scale)",
+    "torch": r"_packed_params",
+    "compressed-tensors or an fp8 quantizer": r"weight_(packed|scale|scale_inv)|scale_weight",
+}
+"""The parts of names that each tool gives to its codes and scales."""
 
 
 class Entry(NamedTuple):
@@ -33,6 +50,8 @@ class Entry(NamedTuple):
 
 
 class WeightFiles:
+    """Chooses among the files of a folder as transformers and LeRobot do."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.opened: set[str] = set()
@@ -109,3 +128,59 @@ class WeightFiles:
 
 def lacking(label: str, name: str) -> CalibError:
     return CalibError(f"{label} lacks the tensor {name}. Use a complete checkpoint of this model.")
+
+
+def read_state_dict(path: Path) -> dict[str, StoredArray]:
+    """A state dict as torch saves it. Only tensors are unpickled."""
+    import torch
+
+    is_archive = is_zipfile(path)  # Otherwise it is cut off, or in the format before torch 1.6.
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        return {name: _stored(path, tensor.detach()) for name, tensor in state.items()}
+    except Exception:  # Whatever the cause, torch's advice is to allow arbitrary code.
+        raise DamagedDataError(
+            f"{path} holds more than tensors by their names, such as a trainer's state or a "
+            "quantizer's objects. Save the state_dict() of the float module alone."
+            if is_archive
+            else f"{path} is damaged, or holds more than tensors. Restore it."
+        ) from None
+
+
+def _stored(path: Path, tensor: "Tensor") -> StoredArray:
+    import torch
+
+    if tensor.is_quantized or (tensor.is_floating_point() and tensor.itemsize == 1):
+        kind = str(tensor.dtype).removeprefix("torch.")
+        return ForeignArray(path, 0, np.dtype(np.uint8), tuple(tensor.shape), kind, tensor.numel())
+    is_bfloat16 = tensor.dtype == torch.bfloat16
+    array = tensor.view(torch.int16).numpy().view(BFLOAT16) if is_bfloat16 else tensor.numpy()
+    return ComputedArray(path, 0, array.dtype, array.shape, array.view)
+
+
+def already_quantized(label: str, evidence: str) -> CalibError:
+    return CalibError(
+        f"{label} is quantized already: {evidence}. calib reads only float weights. Use the "
+        "checkpoint that it was made from, or dequantize it with the tool that made it."
+    )
+
+
+def require_no_quantizer(label: str, config: Mapping[str, Any]) -> None:
+    for settings in (config, config.get("text_config") or {}):
+        if key := next(filter(settings.get, ("quantization_config", "compression_config")), None):
+            raise already_quantized(label, f"its config.json has a {key}")
+
+
+def require_no_scales(label: str, names: Iterable[str]) -> None:
+    listed = "\n".join(names)
+    for tool, marks in _MARKS.items():
+        if found := re.search(rf"^.*\.({marks})(\..*)?$", listed, re.MULTILINE):
+            raise already_quantized(label, f"it holds {found[0]}, as saved by {tool}")
+
+
+def require_float(label: str, name: str, stored: StoredArray) -> None:
+    """A compact policy's packed matrices pass, since calib knows their scales."""
+    is_float = stored.dtype.kind == "f" or stored.dtype == BFLOAT16
+    if not is_float and not isinstance(stored, PackedArray):
+        kind = stored.kind if isinstance(stored, ForeignArray) else stored.dtype.name
+        raise already_quantized(label, f"{name} is of type {kind}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.contracts.tensor_index import PARTS
-from calib.files.quantized import require_float
+from calib.files.weight_files import require_float
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model
 

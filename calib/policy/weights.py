@@ -12,7 +12,7 @@ from calib.base.notices import warn
 from calib.base.runtime import Runtime
 from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.compact import PackedArray
-from calib.files.quantized import already_quantized, require_float, require_no_scales
+from calib.files.weight_files import already_quantized, require_float, require_no_scales
 from calib.nn.blocks import decode
 from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from calib.contracts.conventions import CONVENTIONS
-from calib.evaluate.dimensions import dimension_names, gripper_columns
+from calib.evaluate.deviation import dimension_names, gripper_columns
 from calib.files.arrays import Array
 from calib.sets.calibration_set import CalibrationSet
 

@@ -1,18 +1,18 @@
-"""Finds a policy's images, state and prompt among the keys of a request."""
+"""Finds a policy's images, state and prompt in a request, in any form that clients send."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.contracts.cameras import CameraRig, find_camera, short_name
 from calib.contracts.framing import without_bars
-from calib.contracts.observation import Observation
+from calib.contracts.observation import Observation, checked_frames
 from calib.contracts.processor import Processor, absence_advice, missing_cameras
 from calib.files.arrays import Array
 from calib.serve.settings import ServeSettings
-from calib.serve.values import has_key, image_at, is_empty, keys_of, text_at, value_at, vector_at
-from calib.serve.wire import Message
+from calib.serve.wire import Message, Unreadable
 
 _IMAGE_KEYS = {
     "openpi": (
@@ -37,6 +37,7 @@ _STATE_KEYS = {
 }
 _PROMPT_KEYS = {"openpi": "prompt", "openvla": "instruction"}
 _OWN_NAME_PREFIXES = {"openpi": ("observation/", "images/", "image/"), "openvla": ("",)}
+_NOTHING = object()
 
 
 class RequestReader:
@@ -71,8 +72,8 @@ class RequestReader:
         """
         found = {}
         for camera, keys in self._cameras.items():
-            key = next((key for key in keys if has_key(request, key)), None)
-            if key and not is_empty(value_at(request, key)) and not _is_masked(request, key):
+            key = next((key for key in keys if _has_key(request, key)), None)
+            if key and not _is_empty(value_at(request, key)) and not _is_masked(request, key):
                 found[camera] = key
         missing = [camera for camera in self._mapped if camera not in found]
         if missing := missing or missing_cameras(self._processor, found):
@@ -84,7 +85,7 @@ class RequestReader:
     def observation(self, request: Message, keys: Mapping[str, str]) -> Observation:
         """The observation holds only what the policy is to see, since it is also recorded."""
         processor = self._processor
-        sent = {camera: image_at(request, key) for camera, key in keys.items()}
+        sent = {camera: _image_at(request, key) for camera, key in keys.items()}
         if not self._allows_black:
             self._check_for_black(sent, keys)
         images = processor.frames(sent)
@@ -113,7 +114,7 @@ class RequestReader:
     def _state_in(self, request: Message) -> Array:
         for keys in self._state:
             if all(value_at(request, key) is not None for key in keys):
-                return np.concatenate([vector_at(request, key) for key in keys])
+                return np.concatenate([_vector_at(request, key) for key in keys])
         raise CalibError(_lacks("state", map(" + ".join, self._state), "'state=[KEY,…]'", request))
 
     def _prompt_in(self, request: Message) -> str:
@@ -182,11 +183,86 @@ def _possible_keys(
 def _is_masked(request: Message, key: str) -> bool:
     """In openpi's own layout, `image_mask/NAME` is false where `image/NAME` only holds a place."""
     name = f"image_mask/{key.rpartition('/')[2]}"
-    return value_at(request, name) is not None and not vector_at(request, name).all()
+    return value_at(request, name) is not None and not _vector_at(request, name).all()
 
 
 def _lacks(what: str, keys: Iterable[str], option: str, request: Message) -> str:
     return (
-        f"The request has no {what}; its keys are: {shortlist(keys_of(request), 12) or 'none'}. "
+        f"The request has no {what}; its keys are: {shortlist(_keys_of(request), 12) or 'none'}. "
         f"Send it as {' or '.join(keys) or 'another key'}, or start the server with {option}."
     )
+
+
+def _has_key(request: Message, key: str) -> bool:
+    return _look_up(request, key) is not _NOTHING
+
+
+def value_at(request: Message, key: str) -> Any:
+    """The value under a key, or None if the key is not there."""
+    value = _look_up(request, key)
+    if isinstance(value, Unreadable):
+        raise CalibError(f"'{key}' {value.reason}")
+    return None if value is _NOTHING else value
+
+
+def _is_empty(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size == 0
+    return value is None or (isinstance(value, str | bytes | list | dict) and not value)
+
+
+def _image_at(request: Message, key: str) -> Array:
+    """Like openpi's server, this also takes an image with channels first, or of floats to 1."""
+    if not isinstance(image := value_at(request, key), np.ndarray):
+        raise CalibError(f"'{key}' is of type {type(image).__name__}. Send a NumPy array.")
+    pixels: Array = image
+    if pixels.ndim == 3 and pixels.shape[0] == 3 != pixels.shape[2]:
+        pixels = pixels.transpose(1, 2, 0)
+    # Resizing can leave a float a little outside its range, which rounding takes back.
+    if pixels.dtype.kind == "f" and pixels.size and -0.001 < pixels.min() <= pixels.max() < 1.001:
+        pixels = np.rint(pixels * np.float32(255)).astype(np.uint8)
+    return np.ascontiguousarray(checked_frames(pixels, f"'{key}'"))
+
+
+def _vector_at(request: Message, key: str) -> Array:
+    value = value_at(request, key)
+    if isinstance(value, np.ndarray) and value.ndim <= 1:
+        return np.atleast_1d(value)
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(n, float) or (isinstance(n, int) and abs(n) < 2**64) for n in items):
+        raise CalibError(f"'{key}' is not a row of numbers. Send one, with no batch axis.")
+    return np.array(items, np.float64)
+
+
+def text_at(request: Message, key: str) -> str:
+    """The text under a key, which is empty if the key is not there."""
+    value = value_at(request, key)
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise CalibError(f"'{key}' is not UTF-8. Send it as text.") from None
+    if not isinstance(value, str | None):
+        raise CalibError(f"'{key}' is of type {type(value).__name__}. Send text.")
+    return value or ""
+
+
+def _keys_of(request: Message) -> list[str]:
+    """The request's keys for an error message, with nested ones listed and empty ones marked."""
+    listed = []
+    for key, value in request.items():
+        nested = value.items() if isinstance(value, dict) and value else [(None, value)]
+        for inner, held in nested:
+            name = f"{key!s:.60}" if inner is None else f"{key!s:.60}/{inner!s:.60}"
+            listed.append(repr(name) + (" (empty)" if _is_empty(held) else ""))
+    return listed
+
+
+def _look_up(request: Message, key: str) -> object:
+    """A slash is part of a key, or else steps into a nested map."""
+    if key in request:
+        return request[key]
+    node: object = request
+    for part in key.split("/"):
+        node = node.get(part, _NOTHING) if isinstance(node, dict) else _NOTHING
+    return node

@@ -24,15 +24,21 @@ from calib.contracts.processor import Processor
 from calib.files.arrays import Array
 from calib.policy.latency import latencies
 from calib.policy.policy import Policy
-from calib.serve.access import RefusalError
 from calib.serve.recorder import Recorder
-from calib.serve.request_reader import RequestReader
+from calib.serve.request_reader import RequestReader, text_at, value_at
 from calib.serve.settings import ServeSettings
-from calib.serve.values import text_at, value_at
 from calib.serve.wire import Message
 
 _RECENT_TIMINGS = 1000
 _WARM_UP_IMAGE = (224, 224, 3)
+
+
+class RefusalError(CalibError):
+    """A request that is answered with this HTTP status, after which its connection is closed."""
+
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 from calib import CalibError
 from calib.base import registry
 from calib.cli.composition import compose_request
-from calib.evaluate.protocol import list_starts
+from calib.evaluate.rollout import list_starts
 from tests.support.running import succeed
 
 ACTION = np.array([0.5, 0.5, -0.5, 1], np.float32)

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from calib.evaluate.deviation import PredictedActions
-from calib.evaluate.deviation_change import compare_deviation
+from calib.evaluate.deviation import PredictedActions, compare_deviation
 from calib.evaluate.success import Outcome, compare_success, count_success
 
 NAMES = ["x", "y", "z", "roll", "pitch", "yaw", "gripper"]

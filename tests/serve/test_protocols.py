@@ -188,7 +188,7 @@ def test_requests_that_are_sent_ahead_are_answered_in_order_and_the_end_is_annou
 
 
 def test_a_body_is_asked_for_and_a_client_that_stalls_loses_its_place(monkeypatch):
-    monkeypatch.setattr("calib.serve.openvla.SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("calib.serve.protocols.SILENCE_SECONDS", 0.1)
     head = b"POST /act HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
     with serving("openvla", max_clients=1) as connect:
         with socket.create_connection(("127.0.0.1", connect.port), 60) as stalled:

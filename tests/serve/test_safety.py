@@ -9,8 +9,7 @@ import requests
 
 from calib import CalibError
 from calib.cli.main import main
-from calib.serve.access import AccessControl
-from calib.serve.listener import bound_socket
+from calib.serve.listener import AccessControl, bound_socket
 from calib.serve.recorder import Recorder
 from calib.serve.settings import ServeSettings
 from tests.serve.robots import encoded, request, serving

@@ -12,8 +12,7 @@ import calib
 from calib import CalibError
 from calib.base import registry
 from calib.cli.composition import compose_request
-from calib.plugins.simulators.libero.package import find_assets
-from calib.plugins.simulators.libero.world import axis_angle
+from calib.plugins.simulators.libero import axis_angle, find_assets
 from tests.support import policies
 
 ASSETS = os.environ.get("LIBERO_ASSETS")

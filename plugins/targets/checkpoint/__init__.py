@@ -13,13 +13,12 @@ from calib.base.errors import CalibError, shortlist
 from calib.base.terminal import progress
 from calib.contracts.tensor_index import TensorIndex
 from calib.files import adapters
+from calib.files.adapters import is_factor
 from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.checkpoint import Checkpoint
-from calib.files.lora import is_factor
 from calib.files.model_folders import INDEX, WEIGHTS
 from calib.files.space import require_space
-from calib.files.state_dicts import read_state_dict
-from calib.files.weight_files import SUFFIXES
+from calib.files.weight_files import SUFFIXES, read_state_dict
 from calib.plugins.targets.checkpoint.files import (
     expanded_bytes,
     write_safetensors,

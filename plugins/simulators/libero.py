@@ -1,22 +1,35 @@
-"""One copy of a LIBERO task, which plays each episode as upstream's sequential script would."""
+"""LIBERO's five suites for a Panda arm: two cameras and its pose in, a change of pose out."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from calib.base.errors import CalibError, first_line
-from calib.contracts.simulator import Environment
+from calib.base.errors import CalibError, first_line, import_extra
+from calib.base.paths import user_path
+from calib.contracts.conventions import CONVENTIONS
+from calib.contracts.simulator import Environment, Simulator, SimulatorOptions
 from calib.files.arrays import Array
-from calib.plugins.simulators.libero.options import LiberoOptions
-from calib.plugins.simulators.libero.package import ASSETS_ADVICE, use_assets
-from calib.plugins.simulators.rendering import Renderer
+from calib.files.cache import cache_folder
+from calib.files.checksums import fingerprint_contents
+from calib.files.publishing import written_whole
+from calib.files.source import Folder
+from calib.plugins.simulators.rendering import Renderer, backend, import_mujoco
 
+Suite = Literal["libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90"]
+Side = Annotated[int, Field(gt=0, le=2048)]
+_INITIAL_STATES = 50
 CAMERAS = {
     "image": "agentview",
     "wrist_image": "robot0_eye_in_hand",
@@ -24,6 +37,80 @@ CAMERAS = {
 }
 """LIBERO's cameras, by the names that training sets give them."""
 _WAITING = np.array([0, 0, 0, 0, 0, 0, -1.0])
+ASSETS_ADVICE = (
+    "Clone https://github.com/Lifelong-Robot-Learning/LIBERO, and give its folder as "
+    "simulator.assets=FOLDER."
+)
+_CONFIG_VARIABLE = "LIBERO_CONFIG_PATH"
+
+
+class LiberoOptions(SimulatorOptions):
+    """The keys in which the published ways of evaluating in LIBERO differ."""
+
+    locations = frozenset({"assets"})
+
+    suite: Suite = "libero_spatial"
+    assets: str | None = None
+    suite_steps: dict[Suite, PositiveInt] = Field(default_factory=dict)
+    initial_states: bool = True
+    wait_steps: NonNegativeInt = 10
+    scene_seed: Annotated[NonNegativeInt, Field(lt=2**30)] = 0
+    reseed: bool = False
+    image_size: Side = 256
+    resize_to: Side | None = None
+    gripper: Literal["auto", "openx"] = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _steps_of_the_suite(cls, values: dict[str, Any]) -> dict[str, Any]:
+        limits = values.get("suite_steps")
+        if values.get("max_steps") is not None or not isinstance(limits, dict):
+            return values
+        # An unknown suite gets any limit, so that the error names only the suite.
+        limit = limits.get(str(values.get("suite")), max(limits.values(), default=None))
+        return values | {"max_steps": limit}
+
+
+class Libero(Simulator):
+    options: LiberoOptions
+    cameras = tuple(CAMERAS)
+    state_width, action_width = 8, 7
+    packages = ("hf-libero", "robosuite", "mujoco")
+    gripper_advice = "If its gripper runs from 0 to 1 with 1 open, add simulator.gripper=openx."
+
+    def __init__(self, options: LiberoOptions) -> None:
+        super().__init__(options)
+        if options.initial_states and options.first_seed + options.episodes > _INITIAL_STATES:
+            raise CalibError(
+                f"A LIBERO task has {_INITIAL_STATES} initial states, and a seed is the number of "
+                f"one. Keep simulator.first_seed plus simulator.episodes within {_INITIAL_STATES}."
+            )
+        # With gripper=openx the world converts, so no policy may do so as well.
+        self.convention = CONVENTIONS["libero"] if options.gripper == "auto" else None
+        self._package = import_libero()
+        self._listed = self._package.benchmark.task_maps[options.suite]
+        self._assets = find_assets(options.assets)
+        self._tasks: dict[str, Task] = {}
+
+    def tasks(self) -> Mapping[str, str | None]:
+        return {name: task.language for name, task in self._listed.items()}
+
+    def describe(self) -> dict[str, str]:
+        files = [self._assets / name for name in Folder(self._assets).walk()]
+        return {"renderer": backend(), "assets": fingerprint_contents(files)}
+
+    def open(self, task: str) -> Environment:
+        import torch
+
+        if task not in self._tasks:
+            root, listed = Path(self._package.__path__[0]), self._listed[task]
+            definition = root / "bddl_files" / listed.problem_folder / listed.bddl_file
+            states = root / "init_files" / listed.problem_folder / listed.init_states_file
+            # A pickle, but one of the installed package, whose code runs anyway.
+            self._tasks[task] = Task(
+                definition, self._assets, torch.load(states, weights_only=False)
+            )
+        return World(self._tasks[task], self.options)
 
 
 @dataclass
@@ -40,6 +127,8 @@ class Task:
 
 
 class World(Environment):
+    """One copy of a task, which plays each episode as upstream's sequential script would."""
+
     def __init__(self, task: Task, options: LiberoOptions) -> None:
         from libero.libero.envs.env_wrapper import ControlEnv
         from robosuite.utils.observables import Observable, sensor
@@ -140,7 +229,8 @@ class World(Environment):
 
     @contextmanager
     def _building(self) -> Iterator[None]:
-        use_assets(self._task.assets)
+        # The package has no public way to be told where its assets are.
+        vars(import_libero())["_assets_path_cache"] = str(self._task.assets)
         outer = np.random.get_state()
         try:
             yield
@@ -158,3 +248,38 @@ def axis_angle(quaternion: Array) -> Array:
     cosine = float(np.clip(quaternion[3], -1, 1))
     sine = math.sqrt(1 - cosine * cosine)
     return np.asarray(quaternion[:3] * 2 * math.acos(cosine) / sine) if sine else np.zeros(3)
+
+
+@cache
+def import_libero() -> ModuleType:
+    """Import LIBERO without its questions, and without its files in the user's home."""
+    import_mujoco("libero")
+    with ExitStack() as restoring:
+        if _CONFIG_VARIABLE not in os.environ:  # No path in it is used, but it must exist.
+            with written_whole(config := cache_folder() / "libero/config.yaml") as draft:
+                draft.write_text("{}")
+            os.environ[_CONFIG_VARIABLE] = str(config.parent)
+            restoring.callback(os.environ.pop, _CONFIG_VARIABLE)
+        # robosuite asks for a file of private settings, which it does not need.
+        restoring.callback(
+            setattr, logger := logging.getLogger("robosuite_logs"), "disabled", False
+        )
+        logger.disabled = True
+        for module in ("libero.libero.benchmark", "libero.libero.envs"):
+            import_extra(module, "libero", "simulator=libero")
+    return sys.modules["libero.libero"]
+
+
+def find_assets(given: str | None) -> Path:
+    """A folder of assets, a clone that has one, or else what the package downloads."""
+    if given is None:
+        with redirect_stdout(sys.stderr):
+            folder = Path(import_libero().get_assets_path())
+        problem = "LIBERO's assets could not be downloaded."
+    else:
+        folder = user_path(given)
+        problem = f"simulator.assets={given} does not hold LIBERO's assets."
+    for assets in (folder, folder / "assets", folder / "libero/libero/assets"):
+        if all((assets / part).is_dir() for part in ("scenes", "articulated_objects")):
+            return assets
+    raise CalibError(f"{problem} {ASSETS_ADVICE}")
