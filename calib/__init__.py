@@ -59,7 +59,7 @@ def load(
 @explaining_exhaustion()
 def open_dataset(path: str | PathLike[str], split: str | None = None, **options: Any) -> Dataset:
     """Open a dataset of any known format. Keywords are the `dataset.*` keys."""
-    from calib.job.datasets import build_dataset
+    from calib.contracts.opening import build_dataset
 
     return build_dataset({"plugin": "auto", "path": str(path), "split": split, **options})
 

@@ -112,7 +112,8 @@ def bridge(tmp_path, tiny_openvla):
             "observation/image_0": e["observation/image"],
             "observation/state": e["observation/state"][:, :7],
         }
-        | {key: e[key] for key in ("action", "language_instruction")}
+        | {"language_instruction": e["language_instruction"]}
+        | {"action": np.hstack([e["action"][:, :6], e["action"][:, 6:].clip(0, 1)])}
         for e in datasets.episodes(2)
     ]
     path = datasets.rlds(tmp_path / "libero", data, "bridge_orig")

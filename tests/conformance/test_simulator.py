@@ -59,4 +59,4 @@ def test_it_seldom_succeeds_with_a_blank_image(trained_policy, monkeypatch):
     monkeypatch.setattr(Renderer, "paint", lambda *_: next(pictures))
     monkeypatch.setattr(network, "embed_smol_images", once_for_each_image)
     assert successes(trained_policy, "simulator.blank_images=true") < 10
-    assert len(known) == 1
+    assert len(known) == 2  # The blank picture, and the one that tells evaluate's cache the policy.

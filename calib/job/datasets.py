@@ -1,3 +1,0 @@
-from calib.contracts.opening import build_dataset, open_reader
-
-__all__ = ["build_dataset", "open_reader"]
