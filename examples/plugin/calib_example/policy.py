@@ -7,7 +7,6 @@ from calib.plugin import (
     Checkpoint,
     Dataset,
     ModelOptions,
-    Moment,
     Normalizer,
     PolicyFeed,
     PolicyModel,
@@ -18,9 +17,7 @@ from calib.plugin import (
     TensorIndex,
     Use,
     Vocabulary,
-    chunk_from,
     named_cameras,
-    require_width,
     runs,
     token_rows,
 )
@@ -58,6 +55,8 @@ class Patchwork(PolicyModel):
 
 
 class PatchworkProcessor(Processor):
+    needs_sizes = False  # `rows` does not read them, so no frame is decoded to find them.
+
     def __init__(self, config: dict, vocabulary: Vocabulary) -> None:
         self.config, self.vocabulary = config, vocabulary
         self.cameras, self.chunk = config["cameras"], config["chunk"]
@@ -83,18 +82,4 @@ class PatchworkProcessor(Processor):
 class PatchworkFeed(PolicyFeed):
     def __init__(self, dataset: Dataset, processor: PatchworkProcessor) -> None:
         super().__init__(dataset, named_cameras(dataset, processor.cameras))
-        self.processor, example = processor, dataset.example()
-        require_width(dataset, "state", example.state, processor.state_width)
-        require_width(dataset, "action", example.action, processor.action_width)
-
-    def state(self, moment: Moment) -> np.ndarray:
-        return moment.signals.state[moment.row]
-
-    def recorded(self, moment: Moment) -> tuple[np.ndarray, np.ndarray]:
-        return chunk_from(moment.signals.action, moment.row, self.processor.chunk)
-
-    def prepare(self, moment: Moment) -> Sample:
-        sizes = [(0, 0)] * len(self.cameras)  # The rows do not depend on them.
-        sample = self.processor.rows(moment.task, self.state(moment), sizes)
-        actions, is_pad = self.recorded(moment)
-        return sample | {"actions": self.processor.scale_action(actions), "action_is_pad": is_pad}
+        self.processor = processor
