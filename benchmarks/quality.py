@@ -12,10 +12,9 @@ from typing import Literal
 import calib
 from calib.base import registry
 from calib.contracts.sample import Sample
-from calib.quantize.language.compensate import compensate
+from calib.quantize.language.calibration import compensate, write_imatrix
 from calib.quantize.language.export import export_gguf
 from calib.quantize.language.gguf_file import GgufFile, open_gguf
-from calib.quantize.language.imatrix import write_imatrix
 from calib.quantize.language.llama_cpp import LlamaQuantize
 from calib.quantize.language.quality import measure
 

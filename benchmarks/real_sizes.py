@@ -160,7 +160,7 @@ def _one_block_each(network: Network) -> dict[str, str | None]:
         blocks = matrix_blocks(network, [part])
         firsts = [block for block in blocks.values() if block.endswith(".0")]
         chosen = (firsts or list(blocks.values()))[-1]
-        recipe |= {name: "Q4_0" for name, block in blocks.items() if block == chosen}
+        recipe |= {name: "Q4_0" for name in blocks if name.startswith(f"{chosen}.")}
     return recipe
 
 

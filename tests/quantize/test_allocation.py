@@ -13,8 +13,7 @@ from safetensors.torch import save_file
 from calib.files.arrays import index_safetensors
 from calib.nn.blocks import TYPES
 from calib.quantize.ggml import InputStatistics, decode, gram_matrix, round_matrix
-from calib.quantize.policy.allocation import ERRORS, cheapest
-from calib.quantize.policy.costs import share_left, unit_costs
+from calib.quantize.policy.allocation import ERRORS, cheapest, share_left, unit_costs
 from calib.quantize.policy.sensitivity import Sensitivity, _Sketch
 
 KINDS = ["N1", "N2", "N3", "Q4_0", "Q6_K", "Q8_0"]

@@ -15,10 +15,9 @@ from calib.base import registry
 from calib.contracts.sample import attention_allowed, attention_blocks
 from calib.quantize.ggml import decode, round_matrix
 from calib.quantize.gguf_writer import GgufTensor
+from calib.quantize.language.calibration import write_imatrix
 from calib.quantize.language.export import export_gguf
 from calib.quantize.language.gguf_file import open_gguf
-from calib.quantize.language.imatrix import write_imatrix
-from calib.quantize.language.llama_cpp import require_usable_imatrix
 from calib.quantize.language.names import matrix_names
 from calib.quantize.language.quality import measure
 from tests.support import checkpoints, datasets, llama
@@ -80,7 +79,7 @@ def test_the_errors_are_of_what_the_head_reads(sets, monkeypatch):
 
 
 def test_real_smolvlm_agrees_with_llama_imatrix_and_runs_at_q4_0(llama_cpp, tmp_path):
-    from calib.quantize.language.compensate import compensate
+    from calib.quantize.language.calibration import compensate
     from calib.quantize.language.llama_cpp import LlamaQuantize
 
     whole = registry.build(
@@ -253,27 +252,18 @@ def test_another_model_is_not_replaced_and_a_failure_leaves_no_file(make, tmp_pa
     } == {"export"}
 
 
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda sums: None, "has no entry"),
-        (lambda sums: sums.astype(np.float64), "not float32"),
-        (lambda sums: sums * 0, "zeros"),
-        (lambda sums: sums * np.nan, "not finite"),
-        (lambda sums: sums[:, 1:], "wrong length"),
-    ],
-)
-def test_each_matrix_that_llama_quantize_would_mishandle_is_refused(spoil, message, make, tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "spoiled.gguf", "")
-    for tensor in gguf.GGUFReader(make(type=None).files["imatrix"]).tensors:
-        data = spoil(tensor.data) if tensor.name == "blk.1.ffn_up.weight.in_sum2" else tensor.data
-        if data is not None:
-            writer.add_tensor(tensor.name, np.array(data))
-    llama.finish(writer)
-    with pytest.raises(CalibError, match=message):
-        require_usable_imatrix(
-            tmp_path / "spoiled.gguf", open_gguf(make(type="export").files["model"])
-        )
+def test_an_importance_matrix_has_nothing_that_llama_quantize_would_mishandle(sets, tmp_path):
+    """A missing entry, another type, a wrong length or a zero ruins a matrix without an error."""
+    samples = calib.load(sets["holdout"])
+    model = language_model(samples).with_weights(
+        lambda name: torch.zeros(128, 256) if "v_proj" in name else None
+    )
+    write_imatrix(model, samples, "set", tmp_path / "imatrix.gguf")
+    found = {t.name: t.data for t in gguf.GGUFReader(tmp_path / "imatrix.gguf").tensors}
+    for name, gguf_name in matrix_names(2).items():
+        sums, counts = found[f"{gguf_name}.in_sum2"], found[f"{gguf_name}.counts"]
+        assert sums.dtype == counts.dtype == np.float32 and sums.size == model.tensor(name).shape[1]
+        assert np.isfinite(sums).all() and sums.min() > 0 and counts.min() > 0
 
 
 def test_a_bare_bin_needs_its_checkpoint_and_attention(make, sets, tmp_path):

@@ -54,6 +54,22 @@ def test_a_finished_draft_that_was_damaged_is_not_published(collect, monkeypatch
     assert len(collect("output_dir=out", "targets_only=true", "name=set")) == 30
 
 
+def test_a_finished_draft_is_published_and_then_made_again_with_overwrite(collect, monkeypatch):
+    job = ["output_dir=out", "targets_only=true", "overwrite=true"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("calib.sets.writer.publish", Mock(side_effect=KeyboardInterrupt))
+        collect(*job)
+    assert len(collect(*job)) == 30
+
+
+def test_a_rerun_keeps_a_report_that_was_edited(collect):
+    samples = collect("output_dir=out")
+    (report := samples.place.file("_report.html")).write_text("my notes")
+    collect("output_dir=out")
+    assert [path.read_text() for path in samples.path.glob("*.edited-*")] == ["my notes"]
+    assert "<html" in report.read_text()
+
+
 def test_inspect(collect):
     samples = collect()
     assert "pick up the bowl" in run("inspect", samples.path).stdout

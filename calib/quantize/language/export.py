@@ -1,20 +1,23 @@
-"""Writes a Llama language model as a GGUF file for llama.cpp."""
+"""Writes a Llama language model and its vocabulary as a GGUF file for llama.cpp."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import mode
+from typing import Any
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType, TokenType
 
 from calib.base.errors import CalibError
 from calib.files.arrays import Array
+from calib.files.documents import read_json
 from calib.nn.blocks import KEPT, TYPES
 from calib.policy.language_model import LanguageModel
 from calib.quantize.gguf_writer import GgufTensor, write_gguf
 from calib.quantize.language.names import TABLE, gguf_names, matrix_names, reorder
-from calib.quantize.language.vocabulary import add_vocabulary
 
 
 def require_exportable(model: LanguageModel) -> None:
@@ -85,4 +88,48 @@ def _describe(writer: GGUFWriter, model: LanguageModel, vocabulary: int, kind: s
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(vocabulary)
-    add_vocabulary(writer, model.tokenizer_file, vocabulary)
+    _add_vocabulary(writer, model.tokenizer_file, vocabulary)
+
+
+def _add_vocabulary(writer: GGUFWriter, path: Path, size: int) -> None:
+    """Add a `tokenizer.json` of byte-level BPE, or of SentencePiece with byte fallback. `size` is
+    the token table's, which may have rows to spare."""
+    tokenizer = read_json(path)
+    model, added = tokenizer["model"], {token["id"]: token for token in tokenizer["added_tokens"]}
+    texts = {number: text for text, number in model["vocab"].items()}
+    texts |= {number: token["content"] for number, token in added.items()}
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    is_sentencepiece = bool(model.get("byte_fallback"))
+
+    def kind(number: int) -> TokenType:
+        if number not in texts:
+            return TokenType.UNUSED
+        if is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", texts[number]):
+            return TokenType.BYTE
+        if number in added:
+            return TokenType.CONTROL if added[number]["special"] else TokenType.USER_DEFINED
+        return TokenType.NORMAL
+
+    tokens = [texts.get(number, f"[PAD{number}]") for number in range(size)]
+    writer.add_tokenizer_model("llama" if is_sentencepiece else "gpt2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([kind(number) for number in range(size)])
+    if is_sentencepiece:
+        # llama.cpp merges the pair with the highest score first, so a score is minus a rank.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+    else:
+        splits_digits = "Digits" in json.dumps(tokenizer["pre_tokenizer"])
+        writer.add_tokenizer_pre("smollm" if splits_digits else "gpt-2")
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_add_bos_token(is_sentencepiece)
+    _add_special_tokens(writer, path.with_name("tokenizer_config.json"), tokens)
+
+
+def _add_special_tokens(writer: GGUFWriter, path: Path, tokens: list[str]) -> None:
+    settings: dict[str, Any] = read_json(path) if path.is_file() else {}
+    for role in ("bos", "eos", "unk", "pad"):
+        token = settings.get(f"{role}_token")
+        text = token["content"] if isinstance(token, dict) else token
+        if text in tokens:
+            getattr(writer, f"add_{role}_token_id")(tokens.index(text))

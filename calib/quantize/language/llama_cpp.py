@@ -7,9 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
-import numpy as np
-
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.base.paths import user_path
 from calib.files.fingerprints import checksum, fingerprint
@@ -53,8 +50,6 @@ class LlamaQuantize:
 
     def quantize(self, source: GgufFile, imatrix: Path | None, preset: str, path: Path) -> None:
         """The program's log goes beside the file."""
-        if imatrix:
-            require_usable_imatrix(imatrix, source)
         path.unlink(missing_ok=True)
         # The importance matrix goes by its bare name, since the program copies that into the file.
         options = ["--imatrix", imatrix.name] if imatrix else []
@@ -84,25 +79,6 @@ class LlamaQuantize:
             check=False,
             restore_signals=False,  # A limit on file sizes then fails a write, as a full disk does.
         )
-
-
-def require_usable_imatrix(path: Path, model: GgufFile) -> None:
-    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
-    for name, entry in model.tensors.items():
-        if not name.startswith("blk.") or len(entry.shape) != 2:
-            continue
-        sums, counts = tensors.get(f"{name}.in_sum2"), tensors.get(f"{name}.counts")
-        if sums is None or counts is None:
-            problem = "has no entry"
-        elif sums.dtype != np.float32 or counts.dtype != np.float32:
-            problem = "is not float32"
-        elif sums.size != entry.shape[1]:
-            problem = "has the wrong length"
-        elif not (np.isfinite(sums).all() and sums.min() > 0 and counts.min() > 0):
-            problem = "has zeros or values that are not finite"
-        else:
-            continue
-        raise CalibError(f"The importance matrix {path} {problem} for {name}. Delete it and retry.")
 
 
 def fallbacks(stock: GgufFile) -> list[dict[str, str]]:

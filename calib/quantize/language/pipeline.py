@@ -15,10 +15,9 @@ from calib.files.outputs import Outputs, holding_outputs
 from calib.files.publishing import require_free
 from calib.nn.blocks import KEPT
 from calib.nn.layouts import LAYOUTS
-from calib.quantize.language.compensate import compensate
+from calib.quantize.language.calibration import compensate, write_imatrix
 from calib.quantize.language.export import export_gguf
 from calib.quantize.language.gguf_file import GgufFile, open_gguf
-from calib.quantize.language.imatrix import write_imatrix
 from calib.quantize.language.llama_cpp import fallbacks
 from calib.quantize.language.plan import LanguagePlan
 from calib.quantize.language.quality import summarize

@@ -1,13 +1,19 @@
-"""A type for each tensor, so that a budget is met at the least cost in the action."""
+"""Chooses a type for each tensor, so that a budget is met at the least cost in the action."""
 
 import heapq
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from calib.base.errors import CalibError
 from calib.nn.blocks import TYPES
+from calib.policy.weights import read_tensor
+from calib.quantize.ggml import ROW_DAMPING, WIDEST, InputStatistics, gram_matrix, row_sizes
 from calib.quantize.policy.recipe import Matrices, Recipe
+from calib.quantize.policy.sensitivity import Sensitivity, some_columns
 
 # The types to choose from, and each one's relative squared error |Q - W|² / |W|². The figures are
 # those of GPTQ, under which the coarsest types lose more than their step sizes imply.
@@ -18,6 +24,7 @@ ERRORS: Mapping[str | None, float] = {
 }  # fmt: skip
 # The token table never gets N1, since it must also tell apart words that no frame contained.
 _TABLE_TYPES = set(ERRORS) - {"N1", "BF16", None}
+_TABLE_ROWS = 4096  # The token table's mean square is taken from about this many rows.
 
 
 @dataclass(frozen=True)
@@ -126,3 +133,43 @@ def _sizes_of(matrices: Matrices, name: str) -> dict[str | None, int]:
 def _why(matrices: Matrices) -> str:
     is_limited = matrices.refusal(matrices.table, TYPES["N2"])
     return ", with the types that the target can run." if is_limited else "."
+
+
+def unit_costs(
+    matrices: Matrices, sensitivity: Sensitivity, method: str, damping: float
+) -> dict[str, float]:
+    """For each tensor, the action's squared error if it were given noise as large as its weights.
+
+    That is Σ |g|² |x|² over the tokens, for input x and output gradient g, times the weights' mean
+    square and the share that GPTQ leaves. A type's cost is this times its relative squared error.
+    """
+    costs = {}
+    for name in (*matrices.names, matrices.table):
+        effects, energies = sensitivity.token_effects(name), sensitivity.token_energies(name)
+        cost = float(torch.cat(effects).double() @ torch.cat(energies).double())
+        weight = read_tensor(matrices.tensors.stored(name))
+        if name == matrices.table:
+            cost *= float(weight[:: 1 + len(weight) // _TABLE_ROWS].float().square().mean())
+        elif cost:
+            gradients = sensitivity.gradients(name)
+            sized = gradients * row_sizes(weight.float())
+            cost *= float(sized.square().sum() / gradients.square().sum())
+            if method in ("action", "compensated") and weight.shape[1] <= WIDEST:
+                cost *= share_left(sensitivity.inputs(name), damping)
+                cost *= share_left(some_columns(sized), ROW_DAMPING) if method == "action" else 1
+        costs[name] = cost
+    return costs
+
+
+def share_left(samples: Tensor, damping: float) -> float:
+    """The share of rounding's output error that GPTQ leaves on inputs that it has not seen.
+
+    The Hessian L Lᵀ comes from the first three quarters of the samples. For the last quarter X, the
+    share is |diag(L) L⁻¹ Xᵀ|² / |X|².
+    """
+    known, new = samples.tensor_split([3 * len(samples) // 4])
+    if not (known.any() and new.any()):
+        return 1.0
+    order, lower = InputStatistics(gram_matrix(known), damping).factor()
+    met = torch.linalg.solve_triangular(lower, new[:, order].T, upper=False)
+    return min(1.0, float((met * lower.diagonal()[:, None]).square().sum() / new.square().sum()))

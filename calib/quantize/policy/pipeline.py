@@ -21,13 +21,11 @@ from calib.files.publishing import keep_edited, require_free
 from calib.policy.memory import running
 from calib.policy.recognition import open_model
 from calib.policy.weights import read_tensor, release, streamed
-from calib.quantize.policy.allocation import allocate
+from calib.quantize.policy.allocation import allocate, unit_costs
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.costs import unit_costs
 from calib.quantize.policy.plan import POLICY, PolicyPlan
 from calib.quantize.policy.quality import measure_costs, measure_errors
-from calib.quantize.policy.recipe import Recipe
-from calib.quantize.policy.recipe_file import recipe_text
+from calib.quantize.policy.recipe import Recipe, recipe_text
 from calib.quantize.policy.reporting import how_to_run, write_reports, write_target
 from calib.quantize.policy.rounding import Rounding, scratch_bytes
 from calib.quantize.policy.sensitivity import Sensitivity, measure_sensitivity, sensitivity_bytes

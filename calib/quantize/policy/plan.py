@@ -25,8 +25,7 @@ from calib.quantize.ggml import encoder_file
 from calib.quantize.policy.allocation import Budget, budget_of_bits, budget_of_size
 from calib.quantize.policy.compact import bytes_besides_weights, small_files, unread_bytes
 from calib.quantize.policy.inputs import open_sources, processors
-from calib.quantize.policy.recipe import Matrices, Recipe
-from calib.quantize.policy.recipe_file import as_asked, parts_named, read_recipe
+from calib.quantize.policy.recipe import Matrices, Recipe, as_asked, parts_named, read_recipe
 from calib.quantize.settings import QuantizeSettings
 from calib.quantize.target import Target
 from calib.sets.calibration_set import CalibrationSet
