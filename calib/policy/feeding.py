@@ -11,7 +11,7 @@ from calib.contracts.model import Feed, Model, PolicyOptions
 from calib.contracts.processor import absence_advice, missing_cameras
 from calib.policy.feed import PolicyFeed
 
-_BASE_MODELS_SLOT = re.compile(r"camera\d+|(base|left_wrist|right_wrist)_0_rgb")
+_BASE_MODELS_SLOT = re.compile(r"camera\d+|image[3-9]|(base|left_wrist|right_wrist)_0_rgb")
 
 
 def open_feed(model: Model, dataset: Dataset, *, for_acting: bool) -> Feed:

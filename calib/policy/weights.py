@@ -188,7 +188,7 @@ def _account_for_tensors(network: Network) -> None:
     unknown = sorted(name for name in held if not tensors.is_unread(name))
     require_no_scales(checkpoint.label, unknown)
 
-    layers = {name.rpartition(".")[0] for name in own}
+    layers = {name.rpartition(".")[0] for name in own if "." in name}
     beside = {n for n in unknown if n.rpartition(".")[0] in layers or ".lora_" in n}
     if tensors.unread is None:  # A plugin that lists nothing may leave out layers on purpose.
         stacks = ((n, m) for n, m in network.named_modules() if isinstance(m, nn.ModuleList))
