@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from calib.plugins.datasets.demo.scene import demonstration
+from calib.plugins.datasets.demo import demonstration
 from calib.plugins.datasets.rlds.writer import Steps, write_rlds
 from tests.support import checkpoints
 

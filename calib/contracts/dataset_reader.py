@@ -16,7 +16,6 @@ from calib.base.options import Options, Plugin
 from calib.base.terminal import progress
 from calib.contracts import checks
 from calib.contracts.conventions import CONVENTIONS
-from calib.contracts.damage import causes, naming_damage
 from calib.contracts.episodes import Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Watch, recall, remember
@@ -255,7 +254,7 @@ class DatasetReader(Plugin, ABC):
 
         `whole` is for files that every episode depends on, whose damage cannot be skipped.
         """
-        return naming_damage(self.source.label, origin, whole=whole)
+        return checks.naming_damage(self.source.label, origin, whole=whole)
 
     @contextmanager
     def tolerating(self, damaged: list[str]) -> Iterator[None]:
@@ -266,5 +265,5 @@ class DatasetReader(Plugin, ABC):
             if self.options.on_error == "fail":
                 raise
             # An OSError may be temporary, so an index that met one is not cached.
-            self._may_cache &= not any(isinstance(cause, OSError) for cause in causes(error))
+            self._may_cache &= not any(isinstance(cause, OSError) for cause in checks.causes(error))
             damaged.append(error.args[0].removeprefix(f"{self.source.label}: "))

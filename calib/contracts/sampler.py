@@ -72,7 +72,7 @@ class Sampler(Plugin, ABC):
         number or its side of a split.
         """
         filters = self.options
-        if not isinstance(filters, EpisodeFilter) or not filters.given():
+        if not filters.given():
             return self.plan(pools, seed)
         passing = filters.passing([pool.episodes for pool in pools])
         narrowed = {}

@@ -10,7 +10,7 @@ from calib.base.errors import CalibError
 from calib.base.spacing import evenly_spaced
 from calib.contracts.format import Place
 from calib.files.fingerprints import fingerprint
-from calib.job.findings import tokens_by_kind
+from calib.job.producer import tokens_by_kind
 from calib.report.advice import advise
 from calib.report.page import render_page
 from calib.report.set_report import SAMPLES_PICTURED, set_report, thumbnails_in

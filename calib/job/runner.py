@@ -1,29 +1,43 @@
-"""Runs a job: it plans, makes the samples slice by slice, and publishes the set."""
+"""Runs a job: it makes the samples slice by slice, and publishes them with their provenance."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 from calib.base.notices import log, recording, warn
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
+from calib.base.version import __version__
 from calib.contracts.format import Place
 from calib.contracts.sample import COMPUTED
 from calib.files.publishing import output_folder
 from calib.job.figures import log_progress
-from calib.job.findings import Findings
 from calib.job.job import Job
-from calib.job.provenance import describe_job, library_versions
+from calib.job.planning import UsableEpisodes
+from calib.job.producer import Findings
 from calib.job.settings import Settings
+from calib.report.advice import advise
 from calib.report.page import render_page
 from calib.report.report import Report
 from calib.report.set_report import set_report
 from calib.sets.calibration_set import CalibrationSet
-from calib.sets.coverage import survey_set
+from calib.sets.coverage import SIGNALS, Survey, summarise, survey_set
 from calib.sets.frames import frame_row, frames_table
 from calib.sets.locate import open_set
-from calib.sets.metadata import REPORT, set_id
+from calib.sets.metadata import (
+    REPORT,
+    CheckpointRecord,
+    DatasetRecord,
+    ModelRecord,
+    Origin,
+    Provenance,
+    set_id,
+)
 from calib.sets.verify import find_damage
 from calib.sets.writer import SLICE, SetWriter
 from calib.tracking.runs import Tracker
@@ -31,6 +45,7 @@ from calib.tracking.runs import Tracker
 # Without pictures, committing a slice of the usual size would take longer than making it.
 _TARGETS_SLICE = 256
 _SECONDS_BETWEEN_REPORTS = 5
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pillow", "simplejpeg", "av")
 
 
 @dataclass(frozen=True)
@@ -81,7 +96,7 @@ def _writer(job: Job, runtime: Runtime) -> SetWriter:
         job.content,
         digest,
         overwrite=settings.overwrite,
-        conditions=[library_versions(), job.stamp],
+        conditions=[_library_versions(), job.stamp],
     )
 
 
@@ -156,9 +171,92 @@ def _finish(
     if job.content != "targets":  # A survey would take longer than making the targets did.
         pools = [usable.pool() for usable in job.plan.usable]
         surveys = survey_set(rows, datasets, pools, job.sampler)
-    origin = describe_job(job, runtime, findings.batch_size, warnings, surveys)
+    origin = _describe_job(job, runtime, findings.batch_size, warnings, surveys)
     if surveys:
         kinds, pictured = findings.counted("tokens"), findings.thumbnails
         report = set_report(job.settings.name, origin, frames, kinds, pictured, datasets, surveys)
     writer.finish(frames, origin, {REPORT: render_page(report).encode()} if report else {})
     return report
+
+
+@cache
+def _library_versions() -> dict[str, str | None]:
+    def installed(name: str) -> str | None:
+        try:
+            return version(name)
+        except PackageNotFoundError:
+            return None
+
+    return {"calib": __version__} | {name: installed(name) for name in _LIBRARIES}
+
+
+def _describe_job(
+    job: Job, runtime: Runtime, batch_size: int, warnings: Sequence[str], surveys: Sequence[Survey]
+) -> Origin:
+    """What the set records of how it was made, which depends on neither the time nor the folder.
+
+    Without `surveys`, it records no coverage and no advice.
+    """
+    model, options = job.model, job.model.options.model_dump(mode="json")
+    device = runtime.device.split(":")[0]
+    computed = {"device": device, "dtype": runtime.dtype, "batch_size": batch_size}
+    used = {(item.part, item.pick.episode) for item in job.plan}
+    tasks = [(dataset, task) for dataset, task, *_ in job.plan.tasks()]
+    checkpoint, base = (
+        CheckpointRecord(**files.describe()) if files else None
+        for files in (model.checkpoint, model.base)
+    )
+    provenance = Provenance(
+        command=job.settings.command,
+        config=job.settings.recorded,
+        recipe=job.content_hash(runtime),
+        rows=job.samples_hash,
+        runtime=computed if job.content in COMPUTED else None,
+        model=ModelRecord(
+            plugin=job.model_plugin,
+            options=options,
+            layout=job.feeds[0].layout,
+            checkpoint=checkpoint,
+            base=base,
+        ),
+        datasets=[
+            _describe_dataset(
+                usable, job.settings.parts[part].dataset, sorted(e for p, e in used if p == part)
+            )
+            for part, usable in enumerate(job.plan.usable)
+        ],
+        coverage=summarise(surveys, tasks) if surveys else None,
+        warnings=list(warnings),
+        advice=advise(job.content, len(job.plan), surveys, job.settings.sampler) if surveys else [],
+        versions=_library_versions(),
+    )
+    datasets = "+".join(feed.dataset.name for feed in job.feeds)
+    return Origin(model.width, datasets, options.get("checkpoint") or job.model_plugin, provenance)
+
+
+def _describe_dataset(
+    usable: UsableEpisodes, reader: dict[str, Any], used: Sequence[int]
+) -> DatasetRecord:
+    dataset = usable.feed.dataset
+    return DatasetRecord(
+        name=dataset.name,
+        location=dataset.source.label,
+        commit=dataset.source.commit,
+        split=dataset.split,
+        reader=reader | dataset.options.model_dump(mode="json", exclude_defaults=True),
+        fingerprint=dataset.index.fingerprint,
+        total_episodes=len(dataset.episodes),
+        convention=dataset.convention.name if dataset.convention else None,
+        orientation=dataset.orientation,
+        bgr=dataset.bgr_cameras,
+        cameras=usable.feed.cameras,
+        names={signal: dataset.names(signal) for signal in SIGNALS},
+        choices=usable.feed.choices,
+        notes=dataset.index.notes,
+        left_out={
+            "missing": dataset.index.missing,
+            "damaged": dataset.index.damaged + usable.damage,
+            "episodes_that": {why: found for why, found in usable.left_out.items() if found},
+        },
+        episodes={str(episode): usable.records[episode] for episode in used},
+    )

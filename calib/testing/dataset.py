@@ -53,15 +53,21 @@ def check_dataset(plugin: type[Dataset] | str, **options: Any) -> None:
         require_same(_contents(fresh, chosen[::-1]), contents, "a second reader")
     with subject.promises("a dataset can be pickled, for executor=ray"):
         require_same(_contents(pickle.loads(pickle.dumps(dataset)), chosen), contents, "its copy")
-    with subject.promises("a split that does not exist is refused, as by `self.choose_split`"):
-        _check_split(subject)
+    # If the split were ignored, a holdout made with dataset.split would be the training data.
+    with (
+        subject.promises("a split that does not exist is refused, as by `self.choose_split`"),
+        suppress(CalibError),
+    ):
+        require(not subject.build(split="absent").episodes, "dataset.split=absent has episodes")
     if isinstance(dataset.source, Folder) and dataset.options.path:
         with subject.promises("`files` lists every file that is read, so that edits are noticed"):
             _check_files(subject, dataset, dataset.source, chosen, contents)
     if dataset.options.path and subject.plugin.recognises is not Dataset.recognises:
         with subject.promises("`recognises` accepts its own format, and no other"):
             require(dataset.recognises(dataset.source), f"it refuses {dataset.source.label}")
-            _check_refusal(dataset)
+            with TemporaryDirectory() as folder:
+                (Path(folder) / "README.md").write_text("No dataset.")
+                require(not dataset.recognises(Folder(Path(folder))), "it accepts a lone README.md")
 
 
 def _check_signals(dataset: Dataset, number: int) -> None:
@@ -109,18 +115,6 @@ def _check_files(
                 link.unlink()
         require(len(copy.episodes) == len(dataset.episodes), "those alone hold other episodes")
         require_same(_contents(copy, chosen), whole, "a folder with those alone")
-
-
-def _check_split(subject: PluginUnderTest) -> None:
-    """If the split were ignored, a holdout made with dataset.split would be the training data."""
-    with suppress(CalibError):
-        require(not subject.build(split="absent").episodes, "dataset.split=absent has episodes")
-
-
-def _check_refusal(dataset: Dataset) -> None:
-    with TemporaryDirectory() as folder:
-        (Path(folder) / "README.md").write_text("No dataset.")
-        require(not dataset.recognises(Folder(Path(folder))), "it accepts a lone README.md")
 
 
 def _steps(episode: Episode) -> Sequence[int]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from calib.base.errors import CalibError, DamagedDataError, suggest
-from calib.contracts.damage import parsing
+from calib.contracts.checks import parsing
 from calib.files.arrays import Array
 
 

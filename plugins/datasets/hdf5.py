@@ -14,7 +14,7 @@ import numpy as np
 
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError, shortlist
-from calib.contracts.damage import parsing
+from calib.contracts.checks import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent

@@ -9,8 +9,8 @@ import numpy as np
 
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError, shortlist
+from calib.contracts.checks import parsing
 from calib.contracts.conventions import CONVENTIONS
-from calib.contracts.damage import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signals
 from calib.files.arrays import Array
 from calib.files.recording import (

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from calib.base.errors import CalibError, DamagedDataError
-from calib.contracts.damage import parsing
+from calib.contracts.checks import parsing
 from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signal, Signals
 from calib.files.arrays import Array
 from calib.files.cache import Recent

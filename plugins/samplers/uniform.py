@@ -9,8 +9,7 @@ from calib.base.notices import warn
 from calib.base.options import ALL, Count
 from calib.base.spacing import evenly_spaced
 from calib.contracts.sampler import Pick, Pool, Sampler
-from calib.plugins.samplers.episodes import SplitOptions, candidates, shares, shortage
-from calib.plugins.samplers.frames import instructed
+from calib.plugins.samplers.episodes import SplitOptions, candidates, instructed, shares, shortage
 
 _DEFAULT_FRAMES = 160
 

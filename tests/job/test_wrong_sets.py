@@ -15,10 +15,9 @@ from calib.base import limits
 from calib.base.notices import log, warn
 from calib.contracts.sample import token_rows
 from calib.files.drafts import Draft
-from calib.job.findings import Findings
 from calib.job.job import Job
 from calib.job.planning import Plan
-from calib.job.producer import Producer
+from calib.job.producer import Findings, Producer
 from calib.sets.verify import find_damage
 from calib.sets.writer import SetWriter
 from tests.support import datasets

@@ -14,8 +14,7 @@ from calib.contracts.episodes import Index
 from calib.files.arrays import Array
 from calib.files.documents import read_json, read_json_lines
 from calib.plugins.datasets.lerobot.data_files import DataFiles
-from calib.plugins.datasets.lerobot.info import INFO, Info
-from calib.plugins.datasets.lerobot.metadata import MetaFolder
+from calib.plugins.datasets.lerobot.metadata import INFO, Info, MetaFolder
 from calib.plugins.datasets.lerobot.tables import column, scalars
 from calib.plugins.datasets.video import Video
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from calib.base.errors import DamagedDataError, first_line
-from calib.contracts.damage import parsing
+from calib.contracts.checks import parsing
 from calib.files.arrays import Array
 
 UNFINISHED = "A recording that was stopped before finalize(), or a partial copy, leaves it so."

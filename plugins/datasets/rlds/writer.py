@@ -9,7 +9,7 @@ import numpy as np
 import simplejpeg
 
 from calib.files.arrays import Array
-from calib.plugins.datasets.rlds.folders import FEATURES, INFO
+from calib.plugins.datasets.rlds.metadata import FEATURES, INFO
 from calib.plugins.datasets.rlds.records import frame
 
 Steps = Mapping[str, Array | Sequence[str]]
