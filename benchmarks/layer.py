@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from benchmarks.fixtures import WIDTH
 from benchmarks.processes import watch
-from calib.plugins.formats.openvla_calib import append_frames, write_index
+from calib.plugins.formats.bin import append_frames, write_index
 from tests.support import checkpoints
 
 _INNER, _FRAMES, _ROWS = 11008, 8, 600

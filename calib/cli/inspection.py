@@ -78,8 +78,7 @@ def _describe_input(
 
 
 def _checkpoint_summary(location: str, not_a_dataset: CalibError) -> dict[str, Any]:
-    from calib.policy.description import describe_checkpoint
-    from calib.policy.recognition import NotACheckpointError, UnknownModelError
+    from calib.policy.recognition import NotACheckpointError, UnknownModelError, describe_checkpoint
 
     try:
         return describe_checkpoint(location)
@@ -108,7 +107,7 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _compact_summary(index: Path) -> dict[str, Any]:
-    from calib.policy.description import describe_checkpoint
+    from calib.policy.recognition import describe_checkpoint
 
     stored, tensors = read_stored(index), read_manifest(index).tensors.values()
     types = Counter(record.type for record in tensors if record.type)

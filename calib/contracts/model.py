@@ -151,16 +151,13 @@ class Model(Plugin, ABC):
     checkpoint: Checkpoint | None = None
     base: Checkpoint | None = None
     """A second checkpoint that supplies the backbone's configuration or tokenizer."""
+    width: int = 0
+    """The language model's hidden size, or 0 if there is no language model."""
 
     @classmethod
     def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
         """Build the model. Override this to choose defaults that depend on the data."""
         return cls(options)
-
-    @property
-    def width(self) -> int:
-        """The language model's hidden size, or 0 if there is no language model."""
-        return 0
 
     @abstractmethod
     def feed(self, dataset: Dataset) -> Feed: ...

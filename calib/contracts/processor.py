@@ -13,9 +13,14 @@ from calib.base.notices import warn
 from calib.contracts.cameras import find_camera, short_name
 from calib.contracts.conventions import Convention
 from calib.contracts.episodes import Signal
-from calib.contracts.framing import Size as Size
-from calib.contracts.framing import framing_doubt
-from calib.contracts.observation import Observation, checked_frames, checked_task, checked_values
+from calib.contracts.observation import (
+    Observation,
+    checked_frames,
+    checked_task,
+    checked_values,
+    framing_doubt,
+)
+from calib.contracts.observation import Size as Size
 from calib.contracts.sample import Inputs, Sample, in_real_units, sequence_length, stacked_pictures
 from calib.files.arrays import Array
 

@@ -29,8 +29,7 @@ from calib.files.arrays import Array
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
 from calib.job.planning import Plan
-from calib.policy.feed import PolicyFeed
-from calib.policy.feeding import open_feed
+from calib.policy.feed import PolicyFeed, open_feed
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 

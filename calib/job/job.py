@@ -24,9 +24,9 @@ from calib.job.executor import Executor
 from calib.job.planning import Plan, UsableEpisodes
 from calib.job.producer import Producer
 from calib.job.settings import Settings
-from calib.policy.column_order import disagreement
-from calib.policy.feeding import open_feed
+from calib.policy.feed import open_feed
 from calib.policy.model import PolicyModel
+from calib.policy.needs import disagreement
 from calib.policy.recognition import resolve_model
 from calib.policy.robot_feed import RobotFeed
 from calib.processing.robot import SIGNALS

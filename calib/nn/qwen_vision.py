@@ -100,22 +100,21 @@ class QwenTower(nn.Module):
         return torch.stack(corners).sum(0)
 
 
-def mount_qwen3_tower(network: Network, path: str, config: Mapping[str, Any]) -> None:
-    from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
+class Qwen3Network(Network):
+    def mount_tower(self, path: str, config: Mapping[str, Any]) -> None:
+        from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-    stock = Qwen3VLVisionModel(Qwen3VLVisionConfig(**settings_of(config)))
-    network.mount("tower", path, QwenTower(stock))
+        stock = Qwen3VLVisionModel(Qwen3VLVisionConfig(**settings_of(config)))
+        self.mount("tower", path, QwenTower(stock))
 
+    def mount_language(self, config: Mapping[str, Any]) -> None:
+        from transformers import Qwen3VLTextConfig
 
-def mount_qwen3_language(network: Network, config: Mapping[str, Any]) -> None:
-    from transformers import Qwen3VLTextConfig
+        decoder = Decoder("qwen3", Qwen3VLTextConfig(**settings_of(config)))
+        self.mount("language", self.tensors.language, decoder)
 
-    decoder = Decoder("qwen3", Qwen3VLTextConfig(**settings_of(config)))
-    network.mount("language", network.tensors.language, decoder)
-
-
-def qwen3_embed(network: Network, inputs: Tensors) -> Tensors:
-    """The embeddings, and the `deepstack` that the first layers add to the image tokens."""
-    levels = network.tower(inputs)
-    embedded = network.assemble(inputs, {Segment.IMAGE: levels[:, 0]})
-    return {"inputs_embeds": embedded, "deepstack": levels[:, 1:]}
+    def embed(self, inputs: Tensors) -> Tensors:
+        """The embeddings, and the `deepstack` that the first layers add to the image tokens."""
+        levels = self.tower(inputs)
+        embedded = self.assemble(inputs, {Segment.IMAGE: levels[:, 0]})
+        return {"inputs_embeds": embedded, "deepstack": levels[:, 1:]}

@@ -1,23 +1,27 @@
-"""How a dataset feeds a policy: as observations, with the actions that were recorded."""
+"""How a dataset feeds a policy, with the checks that every family and command shares."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from calib.base.errors import CalibError
-from calib.base.notices import warn
+from calib.base.errors import CalibError, shortlist
+from calib.base.notices import log, warn
+from calib.contracts.cameras import short_name
+from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signal, Signals
-from calib.contracts.model import Feed, Moment
+from calib.contracts.model import Feed, Model, Moment, PolicyOptions
 from calib.contracts.observation import Observation
-from calib.contracts.processor import Processor, Size
+from calib.contracts.processor import Processor, Size, absence_advice, missing_cameras
 from calib.contracts.sample import Inputs, Sample
 from calib.contracts.sampler import Pick
 from calib.files.arrays import Array
 from calib.policy.needs import require_width
 
 _QUANTILES = 21  # An episode is summarised by this many quantiles of each column, from 0 to 1.
+_BASE_MODELS_SLOT = re.compile(r"camera\d+|image[3-9]|(base|left_wrist|right_wrist)_0_rgb")
 
 
 class PolicyFeed(Feed):
@@ -121,3 +125,53 @@ def chunk_from(actions: Array, row: int, count: int) -> tuple[Array, Array]:
     """The next `count` actions, with the last one repeated past the end, and which are repeats."""
     rows = row + np.arange(count)
     return actions[np.minimum(rows, len(actions) - 1)].astype(np.float32), rows >= len(actions)
+
+
+def open_feed(model: Model, dataset: Dataset, *, for_acting: bool) -> Feed:
+    """Set `for_acting` if the policy will answer the observations, and not only embed them."""
+    feed = model.feed(dataset)
+    absent = model.options.absent_cameras if isinstance(model.options, PolicyOptions) else None
+    if isinstance(feed, PolicyFeed):
+        _settle_cameras(feed, absent, for_acting)
+    elif absent:
+        raise CalibError("This model is not a policy, so leave out model.absent_cameras.")
+    if doubt := feed.dataset.colour_doubt(feed.cameras.values()):
+        warn(f"{feed.dataset.name}: {doubt}")
+    return feed
+
+
+def _settle_cameras(feed: PolicyFeed, absent: Sequence[str] | None, for_acting: bool) -> None:
+    """Drop the cameras that are named as absent, and refuse a dataset that lacks another.
+
+    A base model lists more cameras than most robots have, and fine-tuning masks the rest. So a
+    set of embeddings needs only the cameras that the files show the policy to be trained with.
+    """
+    processor, dataset = feed.processor, feed.dataset
+    unused = [camera for camera in dataset.index.cameras if camera not in feed.cameras.values()]
+    processor.leave_out(absent)
+    names = {key: processor.aliases.get(key, key) for key in feed.cameras}
+    names = {key: name for key, name in names.items() if name not in processor.absent_cameras}
+    feed.cameras = {key: feed.cameras[key] for key in names}
+    missing = missing_cameras(processor, names.values()) if processor.cameras else []
+    needed = [c for c in missing if for_acting or not names or c in feed.trained_cameras]
+    if needed:
+        raise CalibError(
+            f"The policy needs the camera {', '.join(needed)}, and {dataset.name} has none for it. "
+            f"Choose among {shortlist(dataset.index.cameras, 10)} with "
+            "'dataset.cameras=[FIRST,SECOND]', in the policy's order."
+            + absence_advice(processor, needed)
+        )
+    if missing and unused and dataset.options.cameras is None and not feed.trained_cameras:
+        every = [*feed.cameras.values(), *unused][: len(processor.present_cameras)]
+        warn(
+            f"The model has room for more cameras, and {dataset.name} has {shortlist(unused)}. If "
+            "the policy uses them, list all in its order: "
+            f"'dataset.cameras=[{','.join(map(short_name, every))}]'."
+        )
+    elif named := [c for c in missing if not _BASE_MODELS_SLOT.fullmatch(short_name(c))]:
+        warn(
+            f"{dataset.name} has no camera for {', '.join(named)}, so the set lacks tokens that "
+            "the policy probably sees when it acts." + absence_advice(processor, named)
+        )
+    elif missing:
+        log.info("%s has no camera for %s, which stays empty.", dataset.name, ", ".join(missing))

@@ -36,6 +36,12 @@ class PolicyModel(Model):
     """The option that chooses among its `robots`."""
     checkpoint: Checkpoint
     vocabulary: Vocabulary
+    variant: str | None = None
+    """What sets this checkpoint apart within its family, in words."""
+    robots: Sequence[str] = ()
+    """The names of its statistics, if it has them for each robot or training set."""
+    usual_steps: int | None = None
+    """How many steps of a flow or of diffusion the checkpoint takes, if it takes any."""
 
     @classmethod
     def defaults_for(cls, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,20 +54,10 @@ class PolicyModel(Model):
         return type(self).__name__.lower()
 
     @property
-    def variant(self) -> str | None:
-        """What sets this checkpoint apart within its family, in words."""
-        return None
-
-    @property
     def original(self) -> str | None:
         """For a compact policy, where the checkpoint lay that it was made from."""
         compact = self.checkpoint.compact
         return None if compact is None else str(compact.provenance["checkpoint"]["location"])
-
-    @property
-    def robots(self) -> Sequence[str]:
-        """The names of its statistics, if it has them for each robot or training set."""
-        return ()
 
     @property
     def only_robot(self) -> str | None:
@@ -80,11 +76,6 @@ class PolicyModel(Model):
         config = self.checkpoint.json("config.json") if self.checkpoint.has("config.json") else {}
         stated = config.get("n_action_steps")
         return stated if isinstance(stated, int) and stated > 0 else None
-
-    @property
-    def usual_steps(self) -> int | None:
-        """How many steps of a flow or of diffusion the checkpoint takes, if it takes any."""
-        return None
 
     @property
     def num_steps(self) -> int | None:

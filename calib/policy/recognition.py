@@ -1,6 +1,8 @@
-"""Tells the model from a checkpoint's files."""
+"""Tells the model from a checkpoint's files, and describes the checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from calib.base import registry
@@ -8,10 +10,12 @@ from calib.base.errors import CalibError
 from calib.base.notices import warn
 from calib.base.paths import user_path
 from calib.contracts.model import PolicyOptions
+from calib.contracts.tensor_index import PARTS
 from calib.files import openpi
 from calib.files.checkpoint import Checkpoint
 from calib.files.compact import MANIFEST, Manifest, read_manifest
 from calib.files.model_folders import usual_folder
+from calib.files.weight_files import require_float
 from calib.policy.model import PolicyModel
 
 _LEFT_OPEN = (None, "auto")
@@ -24,6 +28,8 @@ _WITHOUT_LANGUAGE_MODEL = {
     "tdmpc": "TD-MPC",
     "vqbet": "VQ-BeT",
 }
+_SHOWN = ("answer", "cameras", "state_width", "action_width", "chunk", "statistics")
+_KEYS = ("checkpoint", "family", "variant", *_SHOWN, "robots", "bytes_by_part")
 
 
 class NotACheckpointError(CalibError):
@@ -154,3 +160,50 @@ def _why_unread(checkpoint: Checkpoint, families: Sequence[str]) -> str:
         f"is a '{kind}' checkpoint, which no model reads. That family is not supported; calib has "
         f"{', '.join(families)}. A plugin can add another (docs/plugins.md)."
     )
+
+
+def describe_checkpoint(location: str, **options: Any) -> dict[str, Any]:
+    """What `calib inspect` shows. Of several `robots`, the first is described. `problems` lists
+    what would stop `load_policy`."""
+    model = open_model({"plugin": "auto", "checkpoint": location, **options})
+    about: dict[str, Any] = {"checkpoint": model.checkpoint.label, "family": model.family}
+    about["variant"] = model.variant
+    problems: list[str] = []
+    with _noting(problems):
+        processor = model.processor(next(iter(model.robots), None))
+        about |= {key: getattr(processor, key) for key in _SHOWN} | {"robots": list(model.robots)}
+    with _noting(problems):
+        model.processor().require_complete()
+    with _noting(problems):
+        about["bytes_by_part"] = _sizes(model)
+    return dict.fromkeys(_KEYS) | about | {"problems": list(dict.fromkeys(problems))}
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except CalibError as error:
+        problems.append(str(error))
+
+
+def _sizes(model: PolicyModel) -> dict[str, int] | None:
+    """The bytes of each part, or None if finding them would take a download. What acting never
+    reads is counted as `unread`."""
+    checkpoint = model.checkpoint
+    if not checkpoint.has_weights_on_disk():
+        return None
+    tensors, sizes = model.tensors, Counter[str]()
+    tensors.stored(tensors.table)  # That refuses a checkpoint which is quantized already.
+
+    def part(name: str) -> str:
+        return "unread" if tensors.is_unread(name) else tensors.part(name)
+
+    for name in checkpoint.weight_map:
+        sizes[part(name)] += (stored := checkpoint.tensor(name)).nbytes
+        if tensors.unread is not None and name.endswith(".weight") and part(name) != "unread":
+            require_float(checkpoint.label, name, stored)
+    for module, file in checkpoint.attached.items():
+        if checkpoint.has(file):
+            sizes[part(f"{module}.")] += checkpoint.source.path(file).stat().st_size
+    return {name: sizes[name] for name in (*PARTS, "table", "unread")}

@@ -16,9 +16,8 @@ from calib.contracts.processor import Size
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.files.code import fingerprint_code
-from calib.policy.column_order import orders_by_name
 from calib.policy.feed import PolicyFeed, chunk_from
-from calib.policy.needs import named_cameras, require_width
+from calib.policy.needs import named_cameras, orders_by_name, require_width
 from calib.policy.statistics import StatisticsSource, choose_statistics, dataset_statistics
 from calib.processing.normalization import Normalizer
 from calib.processing.robot import SIGNALS, Robot, RobotProcessor

@@ -7,8 +7,7 @@ import numpy as np
 
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.contracts.cameras import CameraRig, find_camera, short_name
-from calib.contracts.framing import without_bars
-from calib.contracts.observation import Observation, checked_frames
+from calib.contracts.observation import Observation, checked_frames, without_bars
 from calib.contracts.processor import Processor, absence_advice, missing_cameras
 from calib.files.arrays import Array
 from calib.serve.settings import ServeSettings

@@ -5,7 +5,7 @@ from typing import Any
 
 from calib.base.errors import shortlist
 from calib.files.fingerprints import fingerprint
-from calib.policy.column_order import disagreement
+from calib.policy.needs import disagreement
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.metadata import DatasetRecord
 

@@ -12,8 +12,8 @@ from calib.base import registry
 from calib.base.runtime import Runtime
 from calib.contracts.model import Inputs
 from calib.contracts.sample import Segment
+from calib.plugins.models.rynnvalue import RELATIVE_VALUE, Verdict, time_targets
 from calib.plugins.models.rynnvalue.network import ValueHead
-from calib.plugins.models.rynnvalue.processor import RELATIVE_VALUE, Verdict, time_targets
 from calib.policy.weights import fill, read_tensor
 from calib.processing.resizing import letterbox
 from calib.quantize.language.export import export_gguf

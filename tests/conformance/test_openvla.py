@@ -13,10 +13,10 @@ from calib.contracts.sample import Segment, attention_allowed
 from calib.contracts.sampler import Pick
 from calib.files.arrays import widened
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.formats.openvla_calib import append_frames, write_index
+from calib.plugins.formats.bin import append_frames, write_index
 from calib.plugins.models.openvla import pictures
+from calib.plugins.models.openvla.layers import Tower
 from calib.plugins.models.openvla.processor import prompt_ids
-from calib.plugins.models.openvla.tower import Tower
 from calib.policy.weights import load
 from calib.processing.text import Vocabulary
 from calib.quantize.language.export import export_gguf

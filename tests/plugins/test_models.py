@@ -14,7 +14,7 @@ import calib
 from calib import CalibError
 from calib.base import registry
 from calib.nn.kernels import attention, gelu_of, times_transposed, use_fast_linears
-from calib.plugins.models.smolvlm.processor import QUESTION
+from calib.plugins.models.smolvlm import QUESTION
 from calib.processing.rotations import to_matrix
 from tests.support import checkpoints, datasets
 

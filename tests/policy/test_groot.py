@@ -14,7 +14,7 @@ from calib.base.runtime import Runtime
 from calib.contracts.conventions import CONVENTIONS
 from calib.contracts.observation import Observation
 from calib.plugins.models.groot.pictures import resize_by_area
-from calib.policy.description import describe_checkpoint
+from calib.policy.recognition import describe_checkpoint
 from tests.support import datasets, groot, policies
 from tests.support.groot import ABSOLUTE, RELATIVE, describe, robot
 from tests.support.observations import noise_for, observe

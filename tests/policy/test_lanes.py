@@ -10,7 +10,7 @@ import torch
 
 import calib
 from calib.base.runtime import Runtime
-from calib.nn.lanes import in_lanes
+from calib.nn.kernels import in_lanes
 from calib.policy.recognition import open_model
 from tests.support.observations import embeddings, observe
 

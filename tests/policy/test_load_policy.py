@@ -10,7 +10,7 @@ import calib
 from calib import CalibError
 from calib.cli.main import main
 from calib.contracts.conventions import CONVENTIONS
-from calib.plugins.models.openvla.conversions import CONVERSIONS
+from calib.plugins.models.openvla.actions import CONVERSIONS
 from tests.support import policies
 from tests.support.observations import noise_for, observe
 from tests.support.running import ROOT, edit_json, succeed

@@ -106,7 +106,7 @@ def test_bfloat16_gives_nearly_the_same_answer(family, tiny):
 def test_plain_openvla_decodes_each_token_from_its_own_earlier_ones(tiny):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from calib.plugins.models.openvla.scaling import BIN_CENTRES
+    from calib.plugins.models.openvla.actions import BIN_CENTRES
 
     model = model_at(tiny("openvla_autoregressive"))
     policy = model.policy(Runtime(), fast=False)

@@ -8,7 +8,7 @@ import calib
 from calib import CalibError
 from calib.cli.original import translate_flags
 from calib.contracts.sample import Segment
-from calib.policy.description import describe_checkpoint
+from calib.policy.recognition import describe_checkpoint
 from calib.policy.weights import read_tensor
 from calib.testing import check_model
 from tests.support import checkpoints

@@ -11,8 +11,7 @@ from PIL import Image
 
 import calib
 from calib import CalibError
-from calib.policy.description import describe_checkpoint
-from calib.policy.recognition import open_model
+from calib.policy.recognition import describe_checkpoint, open_model
 from tests.support import policies
 from tests.support.running import edit_json
 

@@ -14,9 +14,9 @@ from calib.base.notices import recording
 from calib.base.runtime import Runtime
 from calib.files import compact
 from calib.files.checkpoint import Checkpoint
+from calib.plugins.models.openvla.actions import OpenVLANormalizer
 from calib.plugins.models.openvla.processor import OpenVLAProcessor
-from calib.plugins.models.openvla.scaling import OpenVLANormalizer
-from calib.policy.description import describe_checkpoint
+from calib.policy.recognition import describe_checkpoint
 from tests.support.acting import actions_of, assert_acts_as
 from tests.support.adapters import WEIGHTS, save_adapter, tensors_of, with_tensors, without_weights
 from tests.support.observations import noise_for, observe

@@ -6,7 +6,7 @@ Its two kinds of checkpoint, native and LeRobot's, are read into one set of name
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -16,10 +16,11 @@ from calib.base.notices import warn
 from calib.contracts.dataset import Dataset
 from calib.contracts.engine import Loop
 from calib.contracts.model import ModelOptions, Moment
-from calib.contracts.sample import Sample
+from calib.contracts.processor import Size
+from calib.contracts.sample import NO_LABEL, Inputs, Sample, Segment
 from calib.contracts.sampler import Pick
 from calib.contracts.tensor_index import TensorIndex, Use, ties_embeddings
-from calib.plugins.models.eo1.processor import ADDED_BY_LEROBOT, EO1Processor
+from calib.files.arrays import Array
 from calib.plugins.models.eo1.robots import Robots
 from calib.policy.model import PolicyModel
 from calib.policy.needs import any_cameras, require_width
@@ -27,15 +28,113 @@ from calib.policy.robot_feed import RobotFeed
 from calib.policy.statistics import StatisticsSource
 from calib.processing.lerobot import LeRobotFiles
 from calib.processing.qwen_images import CHAT_TEMPLATE, ImageSettings
-from calib.processing.text import Vocabulary, read_chat_template
+from calib.processing.robot import Robot, RobotProcessor
+from calib.processing.text import Vocabulary, read_chat_template, render_chat
 
 if TYPE_CHECKING:
     from calib.nn.network import Network
 
+ADDED_BY_LEROBOT = [
+    *(f"<|{kind}_{place}|>" for kind in ("action", "state") for place in ("start", "pad", "end")),
+    "<|vla|>",
+]
+_PLAIN_SYSTEM = "You are a helpful assistant."
+_PHYSICAL_SYSTEM = "You are a helpful physical assistant."
+_STATE = "<|state_start|><|state_pad|><|state_end|>"
+_ACTIONS = "<|action_start|><|action_pad|><|action_end|><|im_end|>\n"
+_KINDS = {
+    "<|image_pad|>": Segment.IMAGE,
+    "<|video_pad|>": Segment.IMAGE,
+    "<|state_pad|>": Segment.STATE,
+    "<|action_pad|>": Segment.ACTION,
+}
+_USUAL_WINDOW = 112
+Grids = Sequence[Sequence[int]]
 _ACTIVATIONS = ("linear", "relu", "gelu", "silu", "tanh")
 _OWN_STEPS = ("eo1_conversation_template_processor", "eo1_qwen_processor")
 _VIDEO_SETTINGS = "video_preprocessor_config.json"
 _DEFAULT_VIDEO_FPS = 2.0
+
+
+class EO1Processor(RobotProcessor):
+    def __init__(self, model: "EO1", robot: Robot) -> None:
+        super().__init__(robot, model.chunk, model.padded_widths)
+        self.model = model
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        """Upstream resizes with Pillow, but for videos and in the native code's inference."""
+        model, window = self.model, self.model.vision_config.get("window_size", _USUAL_WINDOW)
+        if (grids := inputs.sample.get("video_grid_thw")) is not None:
+            return model.videos.patches(inputs.pictures, grids, "bicubic", window)
+        with_pillow = model.options.layout == "training" or not model.is_native
+        grids = inputs.sample["image_grid_thw"]
+        return model.images.patches(
+            inputs.pictures, grids, "pillow" if with_pillow else "bicubic", window
+        )
+
+    def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
+        """At inference the sequence ends with the action tokens: nothing after them is computed."""
+        model, training = self.model, self.model.options.layout == "training"
+        grids = [model.images.grid(*size) for size in sizes]
+        images = [{"type": "image"}] * len(sizes)
+        if training and model.has_message_recipe:
+            # LeRobot gives a frame without language annotations its task twice, and no system turn.
+            chat = self._chat(None, [*images, _text(_STATE + task)], [_text(f"{task}<|vla|>")])
+        else:
+            system = _PHYSICAL_SYSTEM if training or not model.is_native else None
+            chat = self._chat(system, [*images, _text(f"{_STATE}{task}<|vla|>")])
+        ids, segments = self._encode(chat + _ACTIONS, images=grids, chunks=1)
+        actions = np.flatnonzero(segments == Segment.ACTION)
+        end = len(ids) if training else actions[-1] + 1
+        sample = model.images.sequence(ids[:end], segments[:end], grids)
+        if training and model.is_native:
+            is_text_of_answer = (np.arange(len(ids)) >= actions[0] - 1) & (segments == Segment.TEXT)
+            sample["labels"] = np.where(is_text_of_answer, ids, NO_LABEL)
+        return sample | self.scaled(state)
+
+    def video_sample(self, text: str, sizes: Sequence[Size], frames: int, fps: float) -> Sample:
+        videos = self.model.videos
+        grids = [videos.grid(*size, frames) for size in sizes]
+        chat = self._chat(None, [*[{"type": "video"}] * len(sizes), _text(text)])
+        ids, segments = self._encode(chat, videos=grids)
+        # Upstream truncates the seconds per patch, which today's transformers does not. The small
+        # margin keeps a float32 clock from turning 1 into 0.
+        seconds = int(videos.frames_per_patch / fps + 1e-4)
+        step = seconds * self.model.vision_config["tokens_per_second"]
+        sample = videos.sequence(ids, segments, grids, step)
+        sample["video_grid_thw"] = sample.pop("image_grid_thw")
+        return sample
+
+    def _chat(self, system: str | None, *contents: list[dict[str, str]]) -> str:
+        """With no system text, the checkpoint's template supplies its own."""
+        template = self.model.template
+        system = system or (None if "system" in template else _PLAIN_SYSTEM)
+        turns: list[dict[str, Any]] = (
+            [{"role": "system", "content": [_text(system)]}] if system else []
+        )
+        turns += [{"role": "user", "content": content} for content in contents]
+        return render_chat(template, turns, answer=True)
+
+    def _encode(
+        self, text: str, images: Grids = (), videos: Grids = (), chunks: int = 0
+    ) -> tuple[Array, Array]:
+        """The ids, with each placeholder repeated, and their segments."""
+        model, vocabulary = self.model, self.model.vocabulary
+        counts = (
+            [model.images.tokens(grid) for grid in images],
+            [model.videos.tokens(grid) for grid in videos],
+            [1] * chunks,
+            [self.chunk] * chunks,
+        )
+        ids = vocabulary.encode(text)
+        for token, repeats in zip(_KINDS, counts, strict=True):
+            ids = vocabulary.repeated(ids, token, repeats)
+        found = [ids == vocabulary.id_of(token) for token in _KINDS]
+        return ids, np.select(found, list(_KINDS.values()), Segment.TEXT)
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 class EO1Options(ModelOptions):
@@ -50,6 +149,7 @@ class EO1(PolicyModel):
     types = ("eo1",)
     robot_option = "robot"
     options: EO1Options
+    usual_steps: int
 
     def __init__(self, options: EO1Options) -> None:
         super().__init__(options)
@@ -91,22 +191,12 @@ class EO1(PolicyModel):
             self.images = replace(self.images, **{k: v for k, v in limits.items() if v})
         self._robots = Robots(settings, self.checkpoint.label)
         self.padded_widths = state_width, config["max_action_dim"]
-
-    @property
-    def width(self) -> int:
-        return int(self.text_config["hidden_size"])
-
-    @property
-    def robots(self) -> Sequence[str]:
-        return self._robots.names
+        self.width, self.robots = self.text_config["hidden_size"], self._robots.names
+        self.usual_steps = config["num_denoise_steps"]
 
     @property
     def visual(self) -> str:
         return self._path("merger.ln_q.weight", "visual", "model.visual")
-
-    @property
-    def usual_steps(self) -> int:
-        return int(self.config["num_denoise_steps"])
 
     @property
     def tensors(self) -> TensorIndex:

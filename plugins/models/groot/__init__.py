@@ -90,6 +90,8 @@ class Groot(PolicyModel):
             if self.is_native
             else LeRobotEmbodiments(checkpoint, self.config)
         )
+        compact = checkpoint.compact
+        self.robots = [compact.model["embodiment"]] if compact else self.embodiments.tags
         settled: dict[str, Any] = {"sizes": None}
         if options.embodiment or len(self.robots) == 1:
             settled["embodiment"] = self._tag(options.embodiment or self.robots[0])
@@ -159,13 +161,8 @@ class Groot(PolicyModel):
         return self.backbone.vocabulary
 
     @property
-    def width(self) -> int:
+    def width(self) -> int:  # type: ignore[override]
         return self.sizes.backbone_embedding_dim
-
-    @property
-    def robots(self) -> Sequence[str]:
-        compact = self.checkpoint.compact
-        return [compact.model["embodiment"]] if compact else self.embodiments.tags
 
     @property
     def actions_per_chunk(self) -> int | None:
@@ -182,7 +179,7 @@ class Groot(PolicyModel):
         return f"{self.root}backbone.model.model.visual"
 
     @property
-    def usual_steps(self) -> int:
+    def usual_steps(self) -> int:  # type: ignore[override]
         return self.sizes.num_inference_timesteps
 
     @property

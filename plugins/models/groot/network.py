@@ -5,21 +5,25 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from calib.base.errors import CalibError
 from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
+from calib.nn.decoder import merged
 from calib.nn.flow import FlowNetwork, at_step, padded, waves
 from calib.nn.network import TokenTable
-from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_embed
+from calib.nn.qwen_vision import Qwen3Network
 from calib.nn.tensors import Tensors, places_of, take
-from calib.plugins.models.groot import head
+from calib.plugins.models.groot.settings import Blocks
 
 if TYPE_CHECKING:
     from calib.plugins.models.groot import Groot
 
+_TIME_WAVES = 128
 
-class GrootNetwork(FlowNetwork):
+
+class GrootNetwork(Qwen3Network, FlowNetwork):
     def __init__(self, model: "Groot", use: Use) -> None:
         super().__init__(model.tensors, use)
         self._sizes, config = model.sizes, model.backbone.config
@@ -30,16 +34,13 @@ class GrootNetwork(FlowNetwork):
                 f"{model.base.label} gives {text['hidden_size']}. Check model.base."
             )
         if use != "replay":
-            mount_qwen3_tower(self, model.visual, config["vision_config"])
+            self.mount_tower(model.visual, config["vision_config"])
         if use != "embed":
             layers = min(self._sizes.select_layer, text["num_hidden_layers"])
-            mount_qwen3_language(self, text | {"num_hidden_layers": layers})
+            self.mount_language(text | {"num_hidden_layers": layers})
             self.language.norm = nn.Identity()  # The head reads the last layer's own output.
             self._mount_head(f"{model.root}action_head")
         self.mount_table()
-
-    def embed(self, inputs: Tensors) -> Tensors:
-        return qwen3_embed(self, inputs)
 
     def prefill(self, inputs: Tensors) -> Tensors:
         """The keys and values that the flow's blocks read, and all that depends on time alone."""
@@ -48,10 +49,10 @@ class GrootNetwork(FlowNetwork):
         for number, features in self._features_by_block(inputs, hidden).items():
             keys, values = self.flow_blocks[number].attn1.keys_values(features)
             context |= {f"keys.{number}": keys, f"values.{number}": values}
-        time = self.time_encoder(head.TimeEncoder.features(times))
+        time = self.time_encoder(TimeEncoder.features(times))
         modulations = [block.norm1(time.to(self.dtype)) for block in self.flow_blocks]
         state = padded(inputs["state"][:, None], self._sizes.max_state_dim)
-        half = head.width_of(self._sizes.diffusion_model_cfg) // 2
+        half = width_of(self._sizes.diffusion_model_cfg) // 2
         return context | {
             "state": self.state_encoder(state),
             "time": torch.cat(waves(times, half, half), dim=1),
@@ -68,7 +69,7 @@ class GrootNetwork(FlowNetwork):
         for n, block in enumerate(self.flow_blocks):
             x = block(x, modulations[n], context.get(f"keys.{n}"), context.get(f"values.{n}"))
         shift, scale = at_step(context, "final_modulation").chunk(2, dim=1)
-        final = head.plain_norm(x[:, 1:].float(), eps=1e-6) * (1 + scale) + shift
+        final = plain_norm(x[:, 1:].float(), eps=1e-6) * (1 + scale) + shift
         return {"velocity": self.action_decoder(self.proj_out_2(final))}
 
     def _features_by_block(self, inputs: Tensors, hidden: Tensor) -> dict[int, Tensor]:
@@ -91,24 +92,24 @@ class GrootNetwork(FlowNetwork):
 
         sizes, hidden = self._sizes, self._sizes.hidden_size
         features, flow = sizes.vl_self_attention_cfg, sizes.diffusion_model_cfg
-        width, seen = head.width_of(flow), sizes.backbone_embedding_dim
+        width, seen = width_of(flow), sizes.backbone_embedding_dim
         if sizes.use_vlln:
             self.mount("feature_norm", f"{root}.vlln", nn.LayerNorm(seen))
-        once = [head.FeatureBlock(features) for _ in range(features.num_layers)] if features else []
+        once = [FeatureBlock(features) for _ in range(features.num_layers)] if features else []
         self._mount_stack("feature_blocks", f"{root}.vl_self_attention", once)
-        mount_exact("state_encoder", head.EmbodiedMLP(sizes.max_state_dim, hidden, width))
-        mount_exact("action_encoder", head.ActionEncoder(sizes.max_action_dim, width))
+        mount_exact("state_encoder", EmbodiedMLP(sizes.max_state_dim, hidden, width))
+        mount_exact("action_encoder", ActionEncoder(sizes.max_action_dim, width))
         if sizes.add_pos_embed:
             stored = self.tensors.shape(f"{root}.position_embedding.weight")[0]
             table = TokenTable(max(stored, sizes.action_horizon), width)
             mount_exact("step_table", table, "position_embedding")
         path = "model.timestep_encoder.timestep_embedder"
-        mount_exact("time_encoder", head.TimeEncoder(width), path)
-        blocks = [head.FlowBlock(flow, None if n % 2 else seen) for n in range(flow.num_layers)]
+        mount_exact("time_encoder", TimeEncoder(width), path)
+        blocks = [FlowBlock(flow, None if n % 2 else seen) for n in range(flow.num_layers)]
         self._mount_stack("flow_blocks", f"{root}.model", blocks)
         mount_exact("proj_out_1", nn.Linear(width, 2 * width), "model.proj_out_1")
         mount_exact("proj_out_2", nn.Linear(width, hidden), "model.proj_out_2")
-        mount_exact("action_decoder", head.EmbodiedMLP(hidden, hidden, sizes.max_action_dim))
+        mount_exact("action_decoder", EmbodiedMLP(hidden, hidden, sizes.max_action_dim))
 
     def _mount_stack(self, alias: str, owner: str, blocks: Sequence[nn.Module]) -> None:
         """Refuse a configuration that names too few blocks, which would otherwise load and run."""
@@ -119,3 +120,128 @@ class GrootNetwork(FlowNetwork):
                 "configuration names. Restore its config.json, or check model.base_model."
             )
         self.mount(alias, path, nn.ModuleList(blocks))
+
+
+class HeadAttention(nn.Module):
+    def __init__(self, sizes: Blocks, seen_width: int | None = None) -> None:
+        """With `seen_width` it attends to features, whose keys and values no step changes."""
+        super().__init__()
+        self.called_apart = ("to_k", "to_v") if seen_width else ()
+        self.heads, width = sizes.num_attention_heads, width_of(sizes)
+        self.to_q = nn.Linear(width, width)
+        self.to_k, self.to_v = (nn.Linear(seen_width or width, width) for _ in "kv")
+        self.to_out = nn.Sequential(nn.Linear(width, width))
+
+    def forward(
+        self, x: Tensor, keys: Tensor | None = None, values: Tensor | None = None
+    ) -> Tensor:
+        queries = self._heads(self.to_q(x))
+        if keys is None or values is None:
+            keys, values = self.keys_values(x)
+        seen = functional.scaled_dot_product_attention(queries, keys, values)
+        return torch.as_tensor(self.to_out(merged(seen)))
+
+    def keys_values(self, seen: Tensor) -> tuple[Tensor, Tensor]:
+        return self._heads(self.to_k(seen)), self._heads(self.to_v(seen))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return torch.unflatten(x, 2, (self.heads, -1)).transpose(1, 2)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        widen = nn.Sequential()
+        widen.add_module("proj", nn.Linear(width, 4 * width))
+        self.net = nn.Sequential(widen, nn.GELU("tanh"), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.as_tensor(self.net(x))
+
+
+class FeatureBlock(nn.Module):
+    """Lets the language model's tokens see each other, once for all steps."""
+
+    def __init__(self, sizes: Blocks) -> None:
+        super().__init__()
+        width = width_of(sizes)
+        self.norm1, self.attn1 = nn.LayerNorm(width), HeadAttention(sizes)
+        self.norm3, self.ff = nn.LayerNorm(width), FeedForward(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn1(self.norm1(x))
+        return torch.as_tensor(x + self.ff(self.norm3(x)))
+
+
+class FlowBlock(nn.Module):
+    """Its tokens see either each other, or some of the features. `norm1` turns the time into the
+    scale and the shift that modulate them."""
+
+    called_apart = ("norm1",)
+
+    def __init__(self, sizes: Blocks, feature_width: int | None) -> None:
+        super().__init__()
+        width = width_of(sizes)
+        self.norm1 = nn.Sequential()
+        self.norm1.add_module("linear", nn.Linear(width, 2 * width))
+        self.attn1, self.ff = HeadAttention(sizes, feature_width), FeedForward(width)
+
+    def forward(
+        self, x: Tensor, modulation: Tensor, keys: Tensor | None, values: Tensor | None
+    ) -> Tensor:
+        scale, shift = modulation.chunk(2)
+        x = x + self.attn1(plain_norm(x) * (1 + scale) + shift, keys, values)
+        return torch.as_tensor(x + self.ff(plain_norm(x)))
+
+
+class TimeEncoder(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear_1, self.linear_2 = nn.Linear(2 * _TIME_WAVES, width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.silu(self.linear_2(functional.silu(self.linear_1(x))))
+
+    @staticmethod
+    def features(times: Tensor) -> Tensor:
+        return torch.cat(waves(times, _TIME_WAVES, _TIME_WAVES - 1)[::-1], dim=1)
+
+
+class EmbodiedLinear(nn.Module):
+    """One embodiment's layer, in the layout that upstream has for all of theirs."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.W = nn.Parameter(torch.empty(1, inputs, outputs))
+        self.b = nn.Parameter(torch.empty(1, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.W[0] + self.b[0]
+
+
+class EmbodiedMLP(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.layer1, self.layer2 = EmbodiedLinear(inputs, hidden), EmbodiedLinear(hidden, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.as_tensor(self.layer2(self.layer1(x).relu()))
+
+
+class ActionEncoder(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.W1, self.W2, self.W3 = (EmbodiedLinear(n, width) for n in (inputs, 2 * width, width))
+
+    def forward(self, noisy: Tensor, time: Tensor) -> Tensor:
+        x = self.W1(noisy)
+        both = torch.cat([x, time.expand_as(x)], dim=-1)
+        return torch.as_tensor(self.W3(functional.silu(self.W2(both))))
+
+
+def width_of(sizes: Blocks) -> int:
+    return sizes.num_attention_heads * sizes.attention_head_dim
+
+
+def plain_norm(x: Tensor, eps: float = 1e-5) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:], eps=eps)

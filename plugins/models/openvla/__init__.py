@@ -22,15 +22,20 @@ from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use, count_layers
 from calib.files.checkpoint import Checkpoint
 from calib.files.weight_files import SUFFIXES
-from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR, Schedule
 from calib.plugins.models.openvla.feed import OpenVLAFeed
-from calib.plugins.models.openvla.film import FILM, FilmTensors, film_scale
 from calib.plugins.models.openvla.processor import (
     ALOHA_JOINTS,
     OpenVLAProcessor,
     action_width,
     chunk_shape,
     has_state_statistics,
+)
+from calib.plugins.models.openvla.variants import (
+    FILM,
+    NOISE_PREDICTOR,
+    FilmTensors,
+    Schedule,
+    film_scale,
 )
 from calib.policy.model import PolicyModel
 from calib.policy.statistics import StatisticsSource
@@ -115,7 +120,11 @@ class OpenVLA(PolicyModel):
             self.schedule = Schedule.of(options.diffusion_training_steps, steps)
             # A compact policy records the weaker key, so that either can override it later.
             settled |= {"num_steps": None, "diffusion_steps": steps}
+            self.usual_steps = len(self.schedule.times)
+        kinds = {"FiLM": self.uses_film, "diffusion": self.schedule}
+        self.variant = " and ".join(kind for kind, is_used in kinds.items() if is_used) or None
         self.uses_jpeg = bool(self.variant) if options.jpeg == "auto" else options.jpeg
+        self.width = self.config["text_config"].get("hidden_size", 4096)
         self.vocabulary = Vocabulary(checkpoint)
         # The `means` and `stds` beside these differ in the third digit, and are not what runs.
         towers = checkpoint.json("preprocessor_config.json")["tvf_normalize_params"]
@@ -124,6 +133,7 @@ class OpenVLA(PolicyModel):
         )
         self.is_fine_tune = checkpoint.has(_STATISTICS)
         self.statistics = _statistics(checkpoint)
+        self.robots = list(self.statistics)
         if options.center_crop == "auto":
             settled["center_crop"] = self._was_trained_on_crops
         self.options = options.model_copy(update=settled)
@@ -162,23 +172,6 @@ class OpenVLA(PolicyModel):
     @property
     def family(self) -> str:
         return f"openvla_{self.options.layout}"
-
-    @property
-    def variant(self) -> str | None:
-        kinds = {"FiLM": self.uses_film, "diffusion": self.schedule}
-        return " and ".join(kind for kind, is_used in kinds.items() if is_used) or None
-
-    @property
-    def width(self) -> int:
-        return int(self.config["text_config"].get("hidden_size", 4096))
-
-    @property
-    def robots(self) -> Sequence[str]:
-        return list(self.statistics)
-
-    @property
-    def usual_steps(self) -> int | None:
-        return len(self.schedule.times) if self.schedule else None
 
     @property
     def tensors(self) -> TensorIndex:

@@ -13,7 +13,7 @@ from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.files.cache import Recent
 from calib.files.code import fingerprint_code
-from calib.plugins.models.openvla.conversions import CONVERSIONS
+from calib.plugins.models.openvla.actions import CONVERSIONS, OpenVLANormalizer
 from calib.plugins.models.openvla.processor import (
     CAMERAS,
     DEFAULT_CHUNK,
@@ -21,7 +21,6 @@ from calib.plugins.models.openvla.processor import (
     chunk_of,
     has_state_statistics,
 )
-from calib.plugins.models.openvla.scaling import OpenVLANormalizer
 from calib.policy.feed import PolicyFeed, chunk_from
 from calib.policy.needs import named_cameras, require_width
 from calib.policy.statistics import choose_statistics, dataset_statistics

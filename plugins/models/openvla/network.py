@@ -12,17 +12,14 @@ from calib.base.errors import CalibError
 from calib.contracts.sample import Inputs, Sample, Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Decoder, kv_cache, llama_config
-from calib.nn.decoding import first_token, next_token
 from calib.nn.flow import at_step, waves
-from calib.nn.lanes import in_lanes
-from calib.nn.network import SIGNAL_ROWS, Network, last_rows
+from calib.nn.kernels import in_lanes
+from calib.nn.network import SIGNAL_ROWS, Network, first_token, last_rows, next_token
 from calib.nn.tensors import Tensors, spread
-from calib.plugins.models.openvla.diffusion import NOISE_PREDICTOR
-from calib.plugins.models.openvla.film import FILM
-from calib.plugins.models.openvla.heads import Projector, Regressor
+from calib.plugins.models.openvla.actions import BIN_CENTRES, VOCABULARY
+from calib.plugins.models.openvla.layers import Projector, Regressor, Tower
 from calib.plugins.models.openvla.processor import chunk_shape
-from calib.plugins.models.openvla.scaling import BIN_CENTRES, VOCABULARY
-from calib.plugins.models.openvla.tower import Tower
+from calib.plugins.models.openvla.variants import FILM, NOISE_PREDICTOR
 
 if TYPE_CHECKING:
     from calib.plugins.models.openvla import OpenVLA

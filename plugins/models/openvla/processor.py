@@ -12,8 +12,7 @@ from calib.contracts.processor import Processor, Size
 from calib.contracts.sample import Sample, Segment, runs, token_rows
 from calib.files.arrays import Array
 from calib.plugins.models.openvla import pictures
-from calib.plugins.models.openvla.conversions import gripper_command
-from calib.plugins.models.openvla.scaling import OpenVLANormalizer, encode
+from calib.plugins.models.openvla.actions import OpenVLANormalizer, encode, gripper_command
 from calib.processing.normalization import misfit
 from calib.processing.text import Vocabulary
 

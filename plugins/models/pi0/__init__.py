@@ -13,10 +13,8 @@ from calib.contracts.model import ModelOptions
 from calib.contracts.tensor_index import TensorIndex, Use
 from calib.files import openpi
 from calib.files.documents import read_json
-from calib.plugins.models.pi0.openpi_configs import OpenpiSettings
-from calib.plugins.models.pi0.openpi_files import OpenpiFiles
-from calib.plugins.models.pi0.openpi_processor import AlohaProcessor, OpenpiProcessor
-from calib.plugins.models.pi0.processor import Pi0Processor
+from calib.plugins.models.pi0.openpi_files import OpenpiFiles, OpenpiSettings
+from calib.plugins.models.pi0.processor import AlohaProcessor, OpenpiProcessor, Pi0Processor
 from calib.policy.model import PolicyModel
 from calib.policy.robot_feed import RobotFeed
 from calib.policy.statistics import StatisticsSource
@@ -68,6 +66,8 @@ class Pi0(PolicyModel):
         self._robot: Robot | CalibError = (
             self._read_openpi() if self.is_openpi else self._read_lerobot()
         )
+        self.variant = "openpi" if self.is_openpi else None
+        self.usual_steps = self.config["num_inference_steps"]
 
     @property
     def robot(self) -> Robot:
@@ -75,10 +75,6 @@ class Pi0(PolicyModel):
         if isinstance(self._robot, CalibError):
             raise self._robot
         return self._robot
-
-    @property
-    def variant(self) -> str | None:
-        return "openpi" if self.is_openpi else None
 
     @property
     def is_of_lerobot_0_4(self) -> bool:
@@ -94,16 +90,12 @@ class Pi0(PolicyModel):
         return f"{self.root}paligemma_with_expert.paligemma."
 
     @cached_property
-    def width(self) -> int:
+    def width(self) -> int:  # type: ignore[override]
         """It is read from the weights where they are at hand, since no configuration gives
         sizes."""
         is_local = self.checkpoint.has_weights and self.checkpoint.source.commit is None
         usual = None if is_local else _WIDTHS.get(self.config["paligemma_variant"])
         return usual or self.tensors.shape(self.tensors.table)[1]
-
-    @property
-    def usual_steps(self) -> int:
-        return int(self.config["num_inference_steps"])
 
     @property
     def tensors(self) -> TensorIndex:

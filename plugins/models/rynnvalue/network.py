@@ -11,32 +11,28 @@ from transformers.activations import ACT2FN
 from calib.base.errors import CalibError
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.nn.network import Network
-from calib.nn.qwen_vision import mount_qwen3_language, mount_qwen3_tower, qwen3_embed
+from calib.nn.qwen_vision import Qwen3Network
 from calib.nn.tensors import Tensors, places_of, take
-from calib.plugins.models.rynnvalue.processor import VALUE
+from calib.plugins.models.rynnvalue import VALUE
 
 if TYPE_CHECKING:
     from calib.plugins.models.rynnvalue import RynnValue
 
 
-class RynnValueNetwork(Network):
+class RynnValueNetwork(Qwen3Network):
     def __init__(self, model: "RynnValue", use: Use) -> None:
         super().__init__(model.tensors, use)
         config = model.config
         self._value_id = model.vocabulary.id_of(VALUE)
         self._repeat: int = config.get("value_token_repeat", 1)
         if use != "replay":
-            mount_qwen3_tower(self, "model.visual", config["vision_config"])
+            self.mount_tower("model.visual", config["vision_config"])
         if use != "embed":
-            mount_qwen3_language(self, config["text_config"])
+            self.mount_language(config["text_config"])
             paths = (f"value_heads.{index}" for index in range(config.get("num_value_heads", 1)))
             heads = nn.ModuleList(ValueHead(self.tensors, path, config, "value") for path in paths)
             self.mount("value_heads", "value_heads", heads, float32=True)
         self.mount_table()
-
-    def embed(self, inputs: Tensors) -> Tensors:
-        return qwen3_embed(self, inputs)
 
     def prefill(self, inputs: Tensors) -> Tensors:
         """`slots` has a row for each frame: the states of its value tokens, side by side."""

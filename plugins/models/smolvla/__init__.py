@@ -4,18 +4,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from calib.base.errors import CalibError
 from calib.base.notices import log
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
 from calib.contracts.model import PolicyOptions
+from calib.contracts.processor import Size
+from calib.contracts.sample import Inputs, Sample, Segment, runs, token_rows
 from calib.contracts.tensor_index import TensorIndex, Use, ties_embeddings
+from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
-from calib.plugins.models.smolvla.processor import SmolVLAProcessor
 from calib.policy.model import PolicyModel
 from calib.policy.robot_feed import RobotFeed
 from calib.policy.statistics import StatisticsSource
 from calib.processing.lerobot import DEFAULTS, LeRobotFiles
+from calib.processing.resizing import letterbox
+from calib.processing.robot import Robot, RobotProcessor
 from calib.processing.text import Vocabulary, own_vocabulary
 
 if TYPE_CHECKING:
@@ -31,6 +37,39 @@ _DEFAULTS = {
     "num_steps": 10,
     **DEFAULTS,
 }
+
+
+class SmolVLAProcessor(RobotProcessor):
+    needs_every_camera = needs_sizes = False
+
+    def __init__(self, model: "SmolVLA", robot: Robot) -> None:
+        files, self._model = model.files, model
+        super().__init__(robot, files.config["chunk_size"], files.padded_widths)
+        cell = model.backbone["vision_config"]["patch_size"] * model.backbone["scale_factor"]
+        width, height = files.config["resize_imgs_with_padding"]
+        self._size, self._image_tokens = (height, width), (width // cell) * (height // cell)
+
+    def pixels(self, inputs: Inputs) -> Sample:
+        pixels = [letterbox(picture, self._size, centred=False) for picture in inputs.pictures]
+        return {"pixels": np.stack(pixels)}
+
+    def rows(self, task: str, state: Array | None, sizes: Sequence[Size]) -> Sample:
+        """All tokens see each other, except that no other token sees the state."""
+        files, vocabulary = self._model.files, self._model.vocabulary
+        ids = vocabulary.encode(task if task.endswith("\n") else f"{task}\n", special=True)
+        ids = self.truncated(ids, files.prompt_length, vocabulary.settings)
+        marks = int(files.config.get("add_image_special_tokens", False))
+        image = [
+            (Segment.TEXT, 2 * marks),
+            (Segment.IMAGE, self._image_tokens),
+            (Segment.TEXT, marks),
+        ]
+        # An empty camera's image tokens are masked out, but the marks around them are not.
+        empty = min(files.config.get("empty_cameras", 0), files.camera_slots - len(sizes))
+        text = (Segment.TEXT, 3 * marks * empty + len(ids))
+        segments = runs(*image * len(sizes), text, (Segment.STATE, 1))
+        blocks = {"attention_blocks": (1 + (segments == Segment.STATE)).astype(np.int32)}
+        return token_rows(ids, segments, "bidirectional") | blocks | self.scaled(state)
 
 
 class SmolVLAOptions(PolicyOptions):
@@ -60,6 +99,8 @@ class SmolVLA(PolicyModel):
         self.base = self.checkpoint.base(options.base, self.config["vlm_model_name"])
         self.backbone = self.base.config("smolvla's model.base", "smolvlm", "idefics3")
         self.vocabulary = own_vocabulary(self.checkpoint) or Vocabulary(self.base)
+        self.width = self.backbone["text_config"]["hidden_size"]
+        self.usual_steps = self.config["num_steps"]
 
     @classmethod
     def for_datasets(cls, options: Options, datasets: Sequence[Dataset]) -> Self:
@@ -69,14 +110,6 @@ class SmolVLA(PolicyModel):
             options = options.model_copy(update={"checkpoint": _FOR_LIBERO if is_libero else _BASE})
             log.info("Using the checkpoint %s.", options.checkpoint)
         return cls(options)
-
-    @property
-    def width(self) -> int:
-        return int(self.backbone["text_config"]["hidden_size"])
-
-    @property
-    def usual_steps(self) -> int:
-        return int(self.config["num_steps"])
 
     @property
     def tensors(self) -> TensorIndex:

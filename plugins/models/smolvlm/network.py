@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Decoder, llama_config
-from calib.nn.decoding import first_token, next_token
-from calib.nn.network import SIGNAL_ROWS, Network, last_rows
+from calib.nn.network import SIGNAL_ROWS, Network, first_token, last_rows, next_token
 from calib.nn.smol_vision import embed_smol_images, mount_smol_vision
 from calib.nn.tensors import Tensors
 

@@ -1,4 +1,7 @@
-"""The noise schedule of OFT's diffusion head: squared cosine, sampled by DDIM."""
+"""OFT's variants: the noise schedule of its diffusion head, and FiLM's towers.
+
+OFT saves those towers in a file of their own, with their LoRA not yet merged.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,10 +12,15 @@ import numpy as np
 
 from calib.base.errors import CalibError
 from calib.contracts.engine import Loop
+from calib.contracts.tensor_index import TensorIndex
 from calib.files.arrays import Array
 
 NOISE_PREDICTOR = "action_head.noise_predictor.mlp_resnet"
 _TRAINING_STEPS = 50
+FILM = "film"
+"""The prefix that calib gives that file's tensors, since the shards' unused towers have their
+names."""
+_LARGEST_ALPHA = 16
 
 
 @dataclass(frozen=True)
@@ -47,3 +55,21 @@ class Schedule(Loop):
         noisy, noise = context["actions"], output["noise"]
         clean = ((noisy - math.sqrt(1 - now) * noise) / math.sqrt(now)).clip(-1, 1)
         return {"actions": math.sqrt(then) * clean + math.sqrt(1 - then) * noise}
+
+
+def film_scale(layer: str, rank: int) -> float:
+    """OFT reads no setting for these towers, and derives LoRA's alpha from its rank."""
+    return min(rank, _LARGEST_ALPHA) / rank
+
+
+class FilmTensors(TensorIndex):
+    """OFT loads that file only with its LoRA in it, so a merged matrix is saved as the base's."""
+
+    def saved_as(self, name: str) -> tuple[str, ...]:
+        checkpoint, (layer, _, kind) = self.checkpoint, name.rpartition(".")
+        if name.startswith(f"{FILM}.") and not checkpoint.compact:
+            saved = checkpoint.files.arrays(checkpoint.attached[FILM])
+            if (wrapped := f"{layer}.base_layer.{kind}").removeprefix(f"{FILM}.") in saved:
+                update = [f"{layer}.lora_B.default.weight"] if kind == "weight" else []
+                return wrapped, *update
+        return super().saved_as(name)
