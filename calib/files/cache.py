@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import platformdirs
-from cachetools import LRUCache
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
@@ -96,6 +95,8 @@ class Recent(Generic[T]):
     """
 
     def __init__(self, size: int, weigh: Callable[[T], int] | None = None) -> None:
+        from cachetools import LRUCache  # Another quantizer's environment reads sets without it.
+
         self._size, self._weigh = size, weigh
         self._values = LRUCache[Hashable, T](size, weigh and (lambda v: min(weigh(v), size)))
 

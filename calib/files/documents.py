@@ -1,4 +1,4 @@
-"""Text and JSON files in UTF-8, with or without a byte-order mark, and with any line ends."""
+"""Text files in UTF-8 and JSON files, with or without a byte-order mark and with any line ends."""
 
 import json
 from pathlib import Path
@@ -11,15 +11,14 @@ _MOST_BAD_LINES = 100  # A file with more than these is of another kind, and not
 
 
 def read_text(path: Path) -> str:
-    limits.require_within(path.stat().st_size, limits.DOCUMENT_BYTES, f"The size of {path}")
     try:
-        return path.read_text("utf-8-sig")
+        return _within_limit(path).read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DamagedDataError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return parse_object(read_text(path), str(path))
+    return parse_object(_within_limit(path).read_bytes(), str(path))
 
 
 def read_json_lines(path: Path, damaged: list[str] | None = None) -> list[dict[str, Any]]:
@@ -47,3 +46,8 @@ def parse_object(text: str | bytes, where: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise DamagedDataError(f"{where} should hold a JSON object.")
     return document
+
+
+def _within_limit(path: Path) -> Path:
+    limits.require_within(path.stat().st_size, limits.DOCUMENT_BYTES, f"The size of {path}")
+    return path

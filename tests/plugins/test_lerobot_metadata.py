@@ -157,6 +157,12 @@ def test_lists_as_editors_and_spreadsheets_save_them(encoding, end, root):
     assert tasks_of(root) == TASKS and warnings_of(root) == ""
 
 
+def test_settings_as_powershell_saves_them(root):
+    path = root / "meta/info.json"
+    path.write_text(path.read_text("utf-8"), "utf-16")
+    assert tasks_of(root) == TASKS and warnings_of(root) == ""
+
+
 @pytest.mark.parametrize(
     "written",
     [json.dumps, lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows)],

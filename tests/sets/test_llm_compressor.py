@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM
 import calib
 from calib.base import registry
 from tests.support import checkpoints
-from tests.support.running import ROOT, environment
+from tests.support.running import ROOT, environment, succeed
 
 PYTHON = os.environ.get("LLM_COMPRESSOR_PYTHON")
 # Compares the first attention output during calibration with a plain bidirectional pass.
@@ -53,3 +53,14 @@ def test_the_example_quantizes_and_the_bidirectional_mask_reaches_the_layers(col
     )
     assert "model.layers.1.mlp.down_proj.weight_packed" in load_file("out/model.safetensors")
     subprocess.run([PYTHON, "-c", WATCHER, calib.load(samples.path).path], env=env, check=True)
+
+
+def test_reading_a_set_needs_only_what_the_docs_install_beside_it():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["cachetools", "lazy_loader", "psutil", "hydra", "wandb", "av"]))
+import calib
+for name in ("bin", "safetensors"):
+    assert calib.load({str(ROOT / "tests/released/1.0.0")!r} + "/" + name)[0]["inputs_embeds"].any()
+"""
+    succeed("-c", script, fresh=True)
