@@ -83,7 +83,7 @@ def main(*keys: str) -> None:
     packed = (others * _LAYER_WEIGHTS + _TOWER_WEIGHTS) * 20 / 32  # Q4_0, laid out for its kernel
     for owner, name, title, added in [
         (pipeline, "measure_sensitivity", "Gradients", kept_rows + sketches),
-        (Rounding, "round_on", "Rounding", 0),
+        (Rounding, "run", "Rounding", 0),
         (pipeline, "measure_errors", "The report", packed),
     ]:
         setattr(owner, name, measured(title, getattr(owner, name), added))

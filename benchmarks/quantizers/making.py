@@ -19,14 +19,13 @@ from calib.cli.composition import compose_request
 from calib.cli.quantize import read_settings
 from calib.nn.blocks import TYPES
 from calib.policy.weights import read_tensor, streamed
-from calib.quantize.batches import Frames
 from calib.quantize.ggml import library
+from calib.quantize.inputs import Frames
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.plan import PolicyPlan
 from calib.quantize.policy.recipe import Recipe, by_block
-from calib.quantize.policy.rounding import Rounding
-from calib.quantize.stacks import find_stacks
-from calib.quantize.streams import Stream
+from calib.quantize.policy.rounding import add_nearest
+from calib.quantize.streams import Stream, find_stacks
 
 
 def by_ggml(plan: PolicyPlan, name: str, importance: Tensor | None) -> Tensor:
@@ -68,7 +67,7 @@ def make_peer(folder: Path, tool: str, job: list[str], keys: list[str]) -> dict[
     assert isinstance(plan.asked, Recipe)
     types, frames, matrices = plan.asked.types, plan.calibration, plan.matrices
     writer = CompactWriter(plan.policy, plan.model.tensors, types)
-    Rounding(plan.model, types, writer, "cpu").round_table()
+    add_nearest([matrices.table], writer, "cpu")
     bits = stored_bits = matrices.bits_per_weight(types)
     with TemporaryDirectory() as scratch:
         if tool == "autoround":

@@ -1,10 +1,13 @@
 """Gives finished files their final names, so that no reader sees half of a result.
 
 Every command takes the same steps. It locks the place with `holding`, checks under that lock that
-the names are free, works in a `Draft`, and publishes the draft's files once they are complete.
+the names are free and the disk has room, works in a `Draft`, and publishes the draft's files once
+they are complete.
 """
 
+import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +18,7 @@ from calib.base.errors import CalibError, shortlist
 from calib.base.exhaustion import explaining_a_full_disk
 from calib.base.notices import log
 from calib.base.paths import user_path
+from calib.base.terminal import format_size
 from calib.files.fingerprints import checksum
 
 
@@ -94,3 +98,18 @@ def written_whole(path: Path) -> Iterator[Path]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def require_space(needs: Iterable[tuple[Path, float]], what: str, fix: str) -> None:
+    """`needs` gives bytes per folder. Folders on one disk share its room, and need not exist."""
+    by_disk: dict[int, list[tuple[Path, float]]] = defaultdict(list)
+    for folder, size in needs:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        by_disk[existing.stat().st_dev].append((existing, size))
+    for sharing in by_disk.values():
+        folder, needed = sharing[0][0], sum(size for _, size in sharing)
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise CalibError(
+                f"{what} needs about {format_size(needed)}, and {folder} has "
+                f"{format_size(free)} free. {fix}"
+            )

@@ -58,10 +58,6 @@ class PackedLinear(torch.nn.Module):
             del weight  # The next piece then takes the same memory, which is in the cache.
         return torch.cat(pieces, 1).view(*x.shape[:-1], self.out_features)
 
-    def expanded(self) -> torch.Tensor:
-        """The whole matrix, in float32."""
-        return self._expand(self.blocks)
-
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {self.block_type}"
 

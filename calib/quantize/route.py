@@ -9,7 +9,7 @@ from calib.base.notices import log
 from calib.files.documents import read_json
 from calib.files.drafts import Draft
 from calib.files.outputs import Outputs
-from calib.files.space import require_space
+from calib.files.publishing import require_space
 
 Figures = dict[str, Any]
 

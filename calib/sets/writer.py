@@ -18,9 +18,15 @@ from calib.contracts.format import Format, Place
 from calib.contracts.sample import Content, Sample
 from calib.files.drafts import Draft
 from calib.files.fingerprints import fingerprint
-from calib.files.publishing import holding, keep_edited, publish, publishing_in, require_free
+from calib.files.publishing import (
+    holding,
+    keep_edited,
+    publish,
+    publishing_in,
+    require_free,
+    require_space,
+)
 from calib.files.sealed import FileRecord, write_sealed
-from calib.files.space import require_space
 from calib.sets.metadata import (
     FRAMES,
     REPORT,

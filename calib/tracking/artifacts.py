@@ -22,8 +22,7 @@ from calib.contracts.sample import Attention
 from calib.files.cache import cache_folder, recall, remember
 from calib.files.compact import find_manifest, read_manifest, verify_compact
 from calib.files.fingerprints import fingerprint
-from calib.files.publishing import publish, publishing_in, require_free
-from calib.files.space import require_space
+from calib.files.publishing import publish, publishing_in, require_free, require_space
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.locate import NotASetError, existing_path, find_metadata, open_set
 from calib.sets.metadata import read_metadata

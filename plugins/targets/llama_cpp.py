@@ -8,7 +8,7 @@ from calib.nn.blocks import BlockType, block_type
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
 from calib.quantize.language.export import export_gguf, require_exportable
-from calib.quantize.language.names import HEAD, gguf_names
+from calib.quantize.language.gguf_file import HEAD, gguf_names
 from calib.quantize.target import Target
 
 _FILE = "language.gguf"

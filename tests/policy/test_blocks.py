@@ -13,13 +13,12 @@ from calib.files.compact import MANIFEST, read_manifest
 from calib.nn.blocks import TYPES
 from calib.policy.recognition import open_model
 from calib.policy.weights import load, streamed
-from calib.quantize.batches import Frames
+from calib.quantize.inputs import Frames
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.recipe import Matrices, matrix_blocks
 from calib.quantize.policy.rounding import scratch_bytes
 from calib.quantize.policy.sensitivity import _projection, measure_sensitivity
-from calib.quantize.stacks import find_stacks
-from calib.quantize.streams import Stream
+from calib.quantize.streams import Stream, find_stacks
 from calib.quantize.target import Target
 from tests.support.observations import outputs as outputs_of
 from tests.support.running import python

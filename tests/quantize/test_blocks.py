@@ -82,7 +82,7 @@ def test_a_packed_layer_multiplies_by_exactly_the_decoded_weights(type, fast, mo
     torch.manual_seed(0)
     packed, bias = round_matrix(torch.randn(150, 70), type), torch.randn(150)
     layer, weight = PackedLinear(packed, type, 70, bias, fast), by_gguf(packed, type)[:, :70]
-    assert torch.equal(layer.expanded(), weight)
+    assert torch.equal(PackedLinear(packed, type, 70, None, fast)(torch.eye(70)).T, weight)
     assert torch.equal(layer(torch.eye(70)), weight.T + bias)
     assert layer.blocks.nbytes <= 1.2 * packed.nbytes
     x = torch.randn(2, 5, 70)
@@ -96,7 +96,7 @@ def test_a_packed_layer_multiplies_by_exactly_the_decoded_weights(type, fast, mo
 
 def test_scales_too_large_for_the_kernel_take_the_plain_route():
     packed = round_matrix(torch.linspace(-1, 1, 64).view(2, 32) * 2e5, "Q4_0")
-    assert torch.equal(PackedLinear(packed, "Q4_0", 32).expanded(), by_gguf(packed, "Q4_0"))
+    assert torch.equal(PackedLinear(packed, "Q4_0", 32)(torch.eye(32)).T, by_gguf(packed, "Q4_0"))
 
 
 def test_a_packed_table_looks_rows_up():

@@ -17,8 +17,7 @@ from calib.quantize.ggml import decode, round_matrix
 from calib.quantize.gguf_writer import GgufTensor
 from calib.quantize.language.calibration import write_imatrix
 from calib.quantize.language.export import export_gguf
-from calib.quantize.language.gguf_file import open_gguf
-from calib.quantize.language.names import matrix_names
+from calib.quantize.language.gguf_file import matrix_names, open_gguf
 from calib.quantize.language.quality import measure
 from tests.support import checkpoints, datasets, llama
 from tests.support.running import ROOT, offline_runs, run

@@ -8,17 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calib import CalibError
-from calib.nn.blocks import GGML_TYPES
+from calib.nn.blocks import GGML_TYPES, TYPES
 from calib.nn.layouts import LAYOUTS, read_levels, read_scales
-from calib.quantize.ggml import (
-    TYPES,
-    InputStatistics,
-    choose_codes_again,
-    decode,
-    gram_matrix,
-    library,
-    round_matrix,
-)
+from calib.quantize.ggml import InputStatistics, decode, gram_matrix, library, round_matrix
+from calib.quantize.ggml.rounding import choose_codes_again
 
 
 @pytest.fixture

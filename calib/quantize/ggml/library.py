@@ -12,8 +12,7 @@ import torch
 
 from calib.base.errors import CalibError, first_line, install_command
 from calib.base.paths import user_path
-from calib.nn.blocks import TYPES
-from calib.nn.codebooks import DECODERS
+from calib.nn.blocks import DECODERS, TYPES
 
 VARIABLE = "CALIB_LIBGGML"
 

@@ -10,9 +10,8 @@ from calib.base.errors import CalibError
 from calib.nn.blocks import GGML_TYPES, KEPT, TYPES, block_type, decode
 from calib.nn.layouts import LAYOUTS, read_half, read_scales, write_half, write_levels
 from calib.quantize.ggml import gptq, library
-from calib.quantize.ggml.hessian import InputStatistics
-from calib.quantize.ggml.levels import reciprocal, snap
-from calib.quantize.ggml.scales import fit_scales
+from calib.quantize.ggml.gptq import InputStatistics
+from calib.quantize.ggml.scales import fit_scales, reciprocal, snap
 
 _HAS_REFERENCE = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
 _AT_ONCE = 2**22  # weights, so that a token table needs no more memory than a layer's matrix

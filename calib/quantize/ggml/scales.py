@@ -4,14 +4,14 @@ Groups lie along the first axis, [weights in a group, groups in a block, blocks]
 a group adds whole vectors. Scales and offsets travel together: [2, groups in a block, blocks].
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import islice, product
 
 import torch
 
 from calib.nn.blocks import TYPES
 from calib.nn.layouts import LAYOUTS, BlockLayout, write_half, write_multipliers
-from calib.quantize.ggml.levels import reciprocal, snap
 
 _AT_ONCE = 2**17  # weights: few enough to stay in the CPU's cache through all the trials
 # Each trial scale puts a group's extreme value this many steps beyond the last level.
@@ -147,3 +147,27 @@ def _least(trials: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
     for error, result in pairs:
         best, least = torch.where(error < least, result, best), torch.fmin(error, least)
     return best
+
+
+def snap(positions: torch.Tensor, levels: Sequence[int]) -> torch.Tensor:
+    """Replace each position by its nearest level, in place."""
+    positions.clamp_(levels[0], levels[-1])
+    if isinstance(levels, range):
+        return positions.round_()
+    halves = positions.sub_(levels[0]).mul_(2).int().flatten()
+    nearest = _by_halves(levels, positions.device).index_select(0, halves)
+    return positions.copy_(nearest.view(positions.shape))
+
+
+def reciprocal(values: torch.Tensor) -> torch.Tensor:
+    """1 / values, with 0 in place of infinity: under a scale of 0, any code serves."""
+    return values.reciprocal().nan_to_num_(posinf=0, neginf=0)
+
+
+@cache
+def _by_halves(levels: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """The nearest level for each interval of width ½. Levels are integers, so the midpoint between
+    two is a multiple of ½. Looking it up is ten times as fast as a search."""
+    values = torch.tensor(levels, dtype=torch.float32, device=device)
+    middles = torch.arange(levels[0] + 0.25, levels[-1] + 0.5, 0.5, device=device)
+    return values[(middles[:, None] - values).abs().argmin(1)]

@@ -22,13 +22,12 @@ from calib.nn.layouts import LAYOUTS
 from calib.nn.tensors import Tensors
 from calib.policy.language_model import LanguageModel
 from calib.policy.weights import release
-from calib.quantize.batches import Embeddings
-from calib.quantize.ggml import InputStatistics, choose_codes_again, gram_matrix, naming
+from calib.quantize.ggml.gptq import InputStatistics, gram_matrix
+from calib.quantize.ggml.rounding import choose_codes_again, naming
 from calib.quantize.gguf_writer import GgufTensor, write_gguf
-from calib.quantize.language.gguf_file import GgufFile
-from calib.quantize.language.names import SHARING_AN_INPUT, gguf_names, weight_name
-from calib.quantize.stacks import Stack
-from calib.quantize.streams import Stream
+from calib.quantize.inputs import Embeddings
+from calib.quantize.language.gguf_file import SHARING_AN_INPUT, GgufFile, gguf_names, weight_name
+from calib.quantize.streams import Stack, Stream
 
 _FLOOR = 1e-12
 """A share of the largest sum. llama-quantize destroys a block whose importance is all zero."""

@@ -17,7 +17,7 @@ from calib.files.documents import read_json
 from calib.nn.blocks import KEPT, TYPES
 from calib.policy.language_model import LanguageModel
 from calib.quantize.gguf_writer import GgufTensor, write_gguf
-from calib.quantize.language.names import TABLE, gguf_names, matrix_names, reorder
+from calib.quantize.language.gguf_file import TABLE, gguf_names, matrix_names, reorder
 
 
 def require_exportable(model: LanguageModel) -> None:

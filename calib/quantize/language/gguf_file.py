@@ -1,4 +1,4 @@
-"""A GGUF file's tensors: where they lie, and what values they stand for."""
+"""A GGUF file's tensors: their names, where they lie, and what values they stand for."""
 
 import math
 import struct
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gguf
 import numpy as np
@@ -18,10 +18,50 @@ from calib.base.paths import user_path
 from calib.files.arrays import Array, StoredArray
 from calib.nn.blocks import KEPT
 from calib.policy.language_model import LanguageModel
-from calib.quantize.language.names import HEAD, TABLE, gguf_names, matrix_names, reorder
 
+T = TypeVar("T", torch.Tensor, Array)
+
+TABLE, HEAD = "embed_tokens.weight", "lm_head.weight"
+SHARING_AN_INPUT = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
+_MATRICES = tuple(module for group in SHARING_AN_INPUT for module in group)
+_NORMS = ("input_layernorm", "post_attention_layernorm")
 _ROUNDING = 4e-3
 """Matrices this near are equal: it is above bfloat16's error, and below a fine-tune's change."""
+
+
+def weight_name(layer: int, module: str) -> str:
+    return f"layers.{layer}.{module}.weight"
+
+
+@cache
+def gguf_names(layers: int) -> dict[str, str]:
+    """GGUF's name for each tensor of a Llama. Qwen and Gemma name their matrices alike."""
+    known = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    inner = (weight_name(layer, module) for layer in range(layers) for module in _MATRICES + _NORMS)
+    return {
+        name: str(known.get_name(name if name == HEAD else f"model.{name}", (".weight",)))
+        for name in (TABLE, *inner, "norm.weight", HEAD)
+    }
+
+
+def matrix_names(layers: int) -> dict[str, str]:
+    """GGUF's name for each matrix of the layers."""
+    names = (weight_name(layer, module) for layer in range(layers) for module in _MATRICES)
+    return {name: gguf_names(layers)[name] for name in names}
+
+
+def reorder(rows: T, gguf_name: str, head_size: int, *, to_gguf: bool) -> T:
+    """Convert the row order of a query or key matrix. llama.cpp's rotary embedding pairs a head's
+    rows 2i and 2i + 1, where transformers pairs row i with row i + head_size / 2."""
+    if not gguf_name.endswith((".attn_q.weight", ".attn_k.weight")):
+        return rows
+    pairs = (2, head_size // 2) if to_gguf else (head_size // 2, 2)
+    return rows.reshape(-1, *pairs, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from calib.contracts.language_model import Prediction
 from calib.contracts.sample import Sample
 from calib.files.fingerprints import checksum
 from calib.policy.language_model import LanguageModel
-from calib.quantize.language.gguf_file import GgufFile
-from calib.quantize.language.names import matrix_names
+from calib.quantize.language.gguf_file import GgufFile, matrix_names
 from calib.quantize.language.plan import LanguagePlan
 from calib.quantize.measures import MeanErrors, action_columns
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from calib.base.errors import CalibError
 from calib.nn.blocks import TYPES
 from calib.policy.weights import read_tensor
-from calib.quantize.ggml import ROW_DAMPING, WIDEST, InputStatistics, gram_matrix, row_sizes
+from calib.quantize.ggml.gptq import ROW_DAMPING, WIDEST, InputStatistics, gram_matrix, row_sizes
 from calib.quantize.policy.recipe import Matrices, Recipe
 from calib.quantize.policy.sensitivity import Sensitivity, some_columns
 

@@ -29,7 +29,7 @@ class CompactWriter:
         draft: Draft | None = None,
     ) -> None:
         """If `folder` lies in a `draft`, each file is committed, and those it has are taken up."""
-        self.folder, self._original, self._types, self._draft = folder, original, types, draft
+        self.folder, self._original, self.types, self._draft = folder, original, types, draft
         self._files = [draft.folder / name for name in draft.sizes] if draft else []
         self._arrays = {k: v for file in self._files for k, v in index_safetensors(file).items()}
         folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ class CompactWriter:
 
     def _record(self, name: str) -> compact.TensorRecord:
         file, shape = self._arrays[name].path.name, self._original.shape(name)
-        return compact.TensorRecord(file=file, shape=shape, type=self._types.get(name))
+        return compact.TensorRecord(file=file, shape=shape, type=self.types.get(name))
 
     def _in_files(self, names: Iterable[str]) -> Iterator[list[str]]:
         group: list[str] = []

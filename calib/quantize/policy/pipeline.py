@@ -26,14 +26,13 @@ from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.plan import POLICY, PolicyPlan
 from calib.quantize.policy.quality import measure_costs, measure_errors
 from calib.quantize.policy.recipe import Recipe, recipe_text
-from calib.quantize.policy.reporting import how_to_run, write_reports, write_target
-from calib.quantize.policy.rounding import Rounding, scratch_bytes
+from calib.quantize.policy.reporting import how_to_run, ways_to_play, write_reports, write_target
+from calib.quantize.policy.rounding import Rounding, add_nearest, round_to_nearest, scratch_bytes
 from calib.quantize.policy.sensitivity import Sensitivity, measure_sensitivity, sensitivity_bytes
-from calib.quantize.policy.success import ways_to_play
 from calib.quantize.result import Result
 from calib.quantize.route import Figures, Route, require_room
 from calib.quantize.settings import QuantizeSettings
-from calib.quantize.stacks import Stack, find_stacks
+from calib.quantize.streams import Stack, find_stacks
 
 
 def quantize(settings: QuantizeSettings, command: str, in_sweep: bool, report: Progress) -> Result:
@@ -206,17 +205,20 @@ class _PolicyRoute(Route):
         return stacks
 
     def _round(self, writer: CompactWriter, method: str) -> None:
-        plan = self._plan
-        rounding = Rounding(plan.model, self._recipe.types, writer, plan.runtime.device)
-        rounding.round_table()
+        plan, device = self._plan, self._plan.runtime.device
+        # The token table is rounded without data, since any instruction must still work.
+        add_nearest([plan.matrices.table], writer, device)
         if method == "plain":
-            rounding.round_to_nearest()
+            round_to_nearest(plan.model, writer, device)
             return
         sensitivity = self._sensitivity if method == "action" else None
         damping = None if method == "imatrix" else plan.settings.damping
         scratch = writer.folder.with_name("activations")
         try:
-            rounding.round_on(plan.calibration, self._stacks, damping, sensitivity, scratch)
+            rounding = Rounding(
+                plan.model, writer, plan.calibration, damping, sensitivity, scratch, device
+            )
+            rounding.run(self._stacks)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

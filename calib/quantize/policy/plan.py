@@ -20,8 +20,8 @@ from calib.files.publishing import output_folder
 from calib.nn.blocks import block_type
 from calib.policy.recognition import open_model
 from calib.policy.weights import check_weights
-from calib.quantize.batches import Frames
-from calib.quantize.ggml import encoder_file
+from calib.quantize.ggml.library import encoder_file
+from calib.quantize.inputs import Frames
 from calib.quantize.policy.allocation import Budget, budget_of_bits, budget_of_size
 from calib.quantize.policy.compact import bytes_besides_weights, small_files, unread_bytes
 from calib.quantize.policy.inputs import open_sources, processors

@@ -20,9 +20,9 @@ from calib.policy.latency import latencies
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.policy.weights import Stored, release, streamed
-from calib.quantize.batches import Frames
+from calib.quantize.inputs import Frames
 from calib.quantize.measures import MeanErrors, action_columns, relative_error
-from calib.quantize.stacks import find_stacks, remembering, replacing
+from calib.quantize.streams import find_stacks, remembering, replacing
 
 _WORST_SHOWN = 6
 _TIMED_CALLS = 7

@@ -1,7 +1,6 @@
 """Rounds a policy block by block, each fed by the rounded blocks before it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,63 +10,69 @@ from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.tensor_index import PARTS
 from calib.files.arrays import StoredArray
+from calib.nn.blocks import decode
 from calib.nn.kernels import times_transposed
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
-from calib.policy.weights import read_tensor, release, streamed
-from calib.quantize.batches import Frames
-from calib.quantize.ggml import WIDEST, InputStatistics, decode, gram_matrix, naming, round_matrix
+from calib.policy.weights import Stored, read_tensor, release, streamed
+from calib.quantize.ggml.gptq import WIDEST, InputStatistics, gram_matrix
+from calib.quantize.ggml.rounding import naming, round_matrix
+from calib.quantize.inputs import Frames
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.recipe import Matrices, Types, by_block, matrix_blocks
+from calib.quantize.policy.recipe import Matrices, by_block, matrix_blocks
 from calib.quantize.policy.sensitivity import Sensitivity
-from calib.quantize.stacks import Stack
-from calib.quantize.streams import Stream
+from calib.quantize.streams import Stack, Stream
 
 # Added to each token's weight, whose mean is 1, since one projection tells its effect only roughly.
 _LEAST_WEIGHT = 0.1
 _TOKENS_TOGETHER = 2048
 
 
-@dataclass
+def round_to_nearest(model: PolicyModel, writer: CompactWriter, device: str) -> None:
+    blocks = _waiting(model.network("calibrate"), writer)
+    with progress("Rounding to the nearest", len(blocks), "block") as bar:
+        for names in blocks.values():
+            add_nearest(names, writer, device)
+            bar.update()
+
+
+def add_nearest(names: Sequence[str], writer: CompactWriter, device: str) -> None:
+    """Round these tensors without data, unless they have no type or are written already."""
+    packed = {}
+    for name in (name for name in names if name in writer.types and name not in writer):
+        with naming(name):
+            weight = read_tensor(writer.stored(name)).to(device)
+            packed[name] = round_matrix(weight, writer.types[name])
+    if packed:
+        writer.add(packed)
+
+
 class Rounding:
-    model: PolicyModel
-    types: Types
-    writer: CompactWriter
-    device: str
+    """Rounds by GPTQ, or by importance alone if `damping` is None. With a `sensitivity`, the
+    original runs alongside, and each matrix aims at the original's actions."""
 
-    def round_table(self) -> None:
-        """The token table is rounded without data, since any instruction must still work."""
-        name = self.model.tensors.table
-        if name in self.types and name not in self.writer:
-            self.writer.add({name: self._nearest(name)})
-
-    def round_to_nearest(self) -> None:
-        blocks = self._waiting(self.model.network("calibrate"))
-        with progress("Rounding to the nearest", len(blocks), "block") as bar:
-            for names in blocks.values():
-                self.writer.add({name: self._nearest(name) for name in names})
-                bar.update()
-
-    @torch.no_grad()
-    def round_on(
+    def __init__(
         self,
+        model: PolicyModel,
+        writer: CompactWriter,
         frames: Frames,
-        stacks: Sequence[Stack],
         damping: float | None,
         sensitivity: Sensitivity | None,
         scratch: Path,
+        device: str,
     ) -> None:
-        """Round by GPTQ, or by importance alone if `damping` is None. With a `sensitivity`, the
-        original runs alongside, and each matrix aims at the original's actions."""
-        runtime = Runtime(self.device)
-        network = streamed(self.model.network("calibrate"), runtime, self.writer.stored)
-        rounded, original = Stream(network, frames, scratch / "rounded"), None
-        if sensitivity:
-            whole = streamed(self.model.network("calibrate"), runtime)
-            original = Stream(whole, frames, scratch / "original")
-        blocks = _BlockRounding(self.types, rounded, original, damping, sensitivity)
-        waiting = self._waiting(network)
-        total = len(by_block(matrix_blocks(network, PARTS), self.types))
+        self.model, self.writer, self.types = model, writer, writer.types
+        self.damping, self.sensitivity, self._runtime = damping, sensitivity, Runtime(device)
+        self.rounded = Stream(self._network(writer.stored), frames, scratch / "rounded")
+        self.original = (
+            Stream(self._network(), frames, scratch / "original") if sensitivity else None
+        )
+
+    @torch.no_grad()
+    def run(self, stacks: Sequence[Stack]) -> None:
+        rounded, original = self.rounded, self.original
+        waiting = _waiting(rounded.network, self.writer)
+        total = len(by_block(matrix_blocks(rounded.network, PARTS), self.types))
         with progress("Rounding", total, "block", total - len(waiting)) as bar:
             for stack in stacks:
                 if not waiting:
@@ -75,12 +80,10 @@ class Rounding:
                 is_worth_saving = len(stack.blocks) > 1 and not stack.in_a_loop
                 if waiting.keys().isdisjoint(stack.blocks) and not is_worth_saving:
                     continue
-                self._enter(rounded, stack)
-                if original:
-                    original.enter(stack)
+                self._enter(stack)
                 for block in stack.blocks:
                     if names := waiting.pop(block, None):
-                        self.writer.add(dict(blocks.round(block, names)))
+                        self.writer.add(dict(self._round(block, names)))
                         bar.update()
                     elif original and waiting:
                         original.advance(block)
@@ -89,52 +92,26 @@ class Rounding:
         for stream in filter(None, (rounded, original)):
             release(stream.network)
 
-    def _enter(self, rounded: Stream, stack: Stack) -> None:
+    def _network(self, stored: Stored | None = None) -> Network:
+        return streamed(self.model.network("calibrate"), self._runtime, stored)
+
+    def _enter(self, stack: Stack) -> None:
         """A loop feeds a stack its own outputs. They always come from the unrounded stack, so that
         a resumed run, which has rounded part of it, gives the same bytes."""
-        if not stack.in_a_loop:
-            rounded.enter(stack)
-            return
 
         def stored(name: str) -> StoredArray:
-            is_own = rounded.network.block_of(name) in stack.blocks
+            is_own = self.rounded.network.block_of(name) in stack.blocks
             return (self.model.tensors if is_own else self.writer).stored(name)
 
-        before = streamed(self.model.network("calibrate"), Runtime(self.device), stored)
-        rounded.enter(stack, before)
-        release(before)
+        if stack.in_a_loop:
+            self.rounded.enter(stack, before := self._network(stored))
+            release(before)
+        else:
+            self.rounded.enter(stack)
+        if self.original:
+            self.original.enter(stack)
 
-    def _waiting(self, network: Network) -> dict[str, list[str]]:
-        """The matrices that are still to be rounded, by their block."""
-        names = {name for name in self.types if name not in self.writer}
-        return by_block(matrix_blocks(network, PARTS), names)
-
-    def _nearest(self, name: str) -> Tensor:
-        weight = read_tensor(self.model.tensors.stored(name)).to(self.device)
-        with naming(name):
-            return round_matrix(weight, self.types[name])
-
-
-def scratch_bytes(stacks: Sequence[Stack], matrices: Matrices, frames: Frames, streams: int) -> int:
-    """About the most that the streams keep on disk. Each has the embeddings, and the activations
-    and KV cache of every stack so far. The original's also keeps inputs of one block's matrices."""
-    wanted, tensors = set(matrices.blocks.values()), matrices.tensors
-    last = max((n for n, stack in enumerate(stacks) if wanted & set(stack.blocks)), default=-1)
-    in_stacks = len(frames) * sum(stack.nbytes for stack in stacks[: last + 1])
-    inner = [tensors.shape(name)[1] for name in matrices.names if tensors.part(name) == "language"]
-    per_token = streams * matrices.model.width + (streams - 1) * max(inner, default=0)
-    return streams * in_stacks + 4 * per_token * sum(frames.tokens)
-
-
-@dataclass
-class _BlockRounding:
-    types: Types
-    rounded: Stream
-    original: Stream | None
-    damping: float | None
-    sensitivity: Sensitivity | None
-
-    def round(self, block: str, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+    def _round(self, block: str, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Round a block's matrices in the order of their use, so that each sees the errors of those
         before it. This also moves the original's stream past the block."""
         groups = self.rounded.sharing_an_input(block, names)
@@ -205,3 +182,19 @@ def _joined(batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, 
             waiting = []
         waiting.append(pair)
     yield tuple(map(torch.cat, zip(*waiting, strict=True)))
+
+
+def _waiting(network: Network, writer: CompactWriter) -> dict[str, list[str]]:
+    """The matrices that are still to be rounded, by their block."""
+    return by_block(matrix_blocks(network, PARTS), {n for n in writer.types if n not in writer})
+
+
+def scratch_bytes(stacks: Sequence[Stack], matrices: Matrices, frames: Frames, streams: int) -> int:
+    """About the most that the streams keep on disk. Each has the embeddings, and the activations
+    and KV cache of every stack so far. The original's also keeps inputs of one block's matrices."""
+    wanted, tensors = set(matrices.blocks.values()), matrices.tensors
+    last = max((n for n, stack in enumerate(stacks) if wanted & set(stack.blocks)), default=-1)
+    in_stacks = len(frames) * sum(stack.nbytes for stack in stacks[: last + 1])
+    inner = [tensors.shape(name)[1] for name in matrices.names if tensors.part(name) == "language"]
+    per_token = streams * matrices.model.width + (streams - 1) * max(inner, default=0)
+    return streams * in_stacks + 4 * per_token * sum(frames.tokens)

@@ -32,7 +32,7 @@ from calib.nn.network import Network
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
 from calib.policy.weights import release, streamed
-from calib.quantize.batches import Frames
+from calib.quantize.inputs import Frames
 
 _SUMS, _MOST_SUMS_A_FRAME = 4096, 32
 _COLUMNS = 1024

@@ -1,32 +1,32 @@
 """The original's folder with the compact policy's values in it, for upstream's own scripts."""
 
 import json
+import math
 import shutil
+import struct
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.terminal import progress
 from calib.contracts.tensor_index import TensorIndex
 from calib.files import adapters
 from calib.files.adapters import is_factor
-from calib.files.arrays import ComputedArray, StoredArray
+from calib.files.arrays import BFLOAT16, ComputedArray, StoredArray
 from calib.files.checkpoint import Checkpoint
+from calib.files.compact import PackedArray
 from calib.files.model_folders import INDEX, WEIGHTS
-from calib.files.space import require_space
+from calib.files.publishing import require_space
 from calib.files.weight_files import SUFFIXES, read_state_dict
-from calib.plugins.targets.checkpoint.files import (
-    expanded_bytes,
-    write_safetensors,
-    write_state_dict,
-)
-from calib.plugins.targets.weights import Weights
+from calib.plugins.targets.weights import Weights, decoded_rows
 from calib.policy.model import PolicyModel
-from calib.policy.weights import check_weights
+from calib.policy.weights import check_weights, read_tensor
 from calib.quantize.target import Target
 
 _CONFIG, _ABOUT = "config.json", "quantization.json"
@@ -36,6 +36,8 @@ _OFT_FLAGS = {
     "diffusion": " --use_diffusion True --use_l1_regression False",
 }
 """OFT takes its variant from flags. Without the one for FiLM, it runs the shards' stale towers."""
+Tensors = Mapping[str, StoredArray]
+_ALIGNMENT = 8
 
 
 class UpstreamCheckpoint(Target):
@@ -63,12 +65,12 @@ class UpstreamCheckpoint(Target):
             file: {key: written(*saved) for key, saved in held.items()}
             for file, held in _layout(checkpoint).items()
         }
-        size = sum(expanded_bytes(one) for tensors in files.values() for one in tensors.values())
+        size = sum(_expanded_bytes(one) for tensors in files.values() for one in tensors.values())
         require_space([(folder, size)], "target=checkpoint", "Choose another output_dir.")
         with progress("Expanding", sum(map(len, files.values())), "tensor") as bar:
             for file, tensors in files.items():
                 is_module = file in checkpoint.attached.values()
-                write = write_state_dict if is_module else write_safetensors
+                write = _write_state_dict if is_module else _write_safetensors
                 write(_place(folder, file), tensors, bar.update)
         # Copied, never linked: OFT writes into the folder that it loads.
         for name in _other_files(checkpoint, compact.checkpoint):
@@ -151,7 +153,7 @@ def _other_files(original: Checkpoint, compact: Checkpoint) -> list[str]:
 
 
 def _write_index(path: Path, shards: dict[str, dict[str, StoredArray]]) -> None:
-    size = sum(expanded_bytes(one) for tensors in shards.values() for one in tensors.values())
+    size = sum(_expanded_bytes(one) for tensors in shards.values() for one in tensors.values())
     places = {name: file for file, tensors in shards.items() for name in tensors}
     index = {"metadata": {"total_size": size}, "weight_map": places}
     path.write_text(json.dumps(index, indent=2), "ascii")
@@ -182,3 +184,56 @@ def _command(model: PolicyModel) -> str:
         flags = "".join(own for kind, own in _OFT_FLAGS.items() if kind in (model.variant or ""))
         return f"{script} --pretrained_checkpoint {{folder}} --task_suite_name SUITE{flags}"
     return "Give {folder} to upstream's code, in place of the original."
+
+
+def _expanded_bytes(stored: StoredArray) -> int:
+    return math.prod(stored.shape) * _dtype(stored).itemsize
+
+
+def _write_safetensors(path: Path, tensors: Tensors, advance: Callable[[], object]) -> None:
+    """Write a tensor at a time. The safetensors library would need them all in memory."""
+    # LeRobot's pi0 reads in the file's order and lets `lm_head` overwrite an `embed_tokens` that
+    # came earlier. So names give the order, but for the few tensors that would misalign others.
+    names = sorted(tensors, key=lambda name: (_misalignment(tensors[name]), name))
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        stored, start = tensors[name], end
+        end += _expanded_bytes(stored)
+        kind = _type_name(_dtype(stored))
+        header[name] = {"dtype": kind, "shape": stored.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for stored in map(tensors.__getitem__, names):
+            if isinstance(stored, PackedArray):
+                file.writelines(rows.numpy().data for rows in decoded_rows(stored))
+            else:
+                file.write(stored.read().reshape(-1).view(np.uint8).data)
+            advance()
+
+
+def _write_state_dict(path: Path, tensors: Tensors, advance: Callable[[], object]) -> None:
+    """One module's tensors are in memory together, since they are pickled together."""
+    state = {}
+    for name, stored in tensors.items():
+        state[name] = read_tensor(stored)
+        advance()
+    with path.open("wb") as file:  # Given a name, torch hides a full disk behind its own error.
+        torch.save(state, file)
+
+
+def _misalignment(stored: StoredArray) -> int:
+    """A sort key that puts tensors of odd sizes last, the narrowest types at the very end."""
+    return _ALIGNMENT + 1 - _dtype(stored).itemsize if _expanded_bytes(stored) % _ALIGNMENT else 0
+
+
+def _dtype(stored: StoredArray) -> np.dtype[Any]:
+    """Packed matrices become float32, since a 16-bit type would round scale × code again."""
+    return np.dtype("<f4") if isinstance(stored, PackedArray) else stored.dtype
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    irregular = {BFLOAT16: "BF16", np.dtype(bool): "BOOL"}
+    return irregular.get(dtype, f"{dtype.kind.upper()}{8 * dtype.itemsize}")

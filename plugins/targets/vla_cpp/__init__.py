@@ -12,7 +12,7 @@ from calib.base.errors import CalibError
 from calib.base.options import Options
 from calib.files.arrays import BFLOAT16, StoredArray
 from calib.files.compact import PackedArray
-from calib.files.space import require_space
+from calib.files.publishing import require_space
 from calib.nn.blocks import KEPT, BlockType, block_type
 from calib.plugins.targets.vla_cpp.architecture import TABLE, Architecture, refuse
 from calib.plugins.targets.vla_cpp.flow import Pi0, Pi05, SmolVLA
