@@ -144,12 +144,13 @@ def test_a_full_device_names_keys_that_help(job, monkeypatch):
     enter = Stream.enter
 
     def entering(stream, *arguments):
-        if len(stream._batches.spans[0]) > 2:
+        if max(map(len, stream._batches.spans)) > 2:
             raise RuntimeError("MPS backend out of memory (MPS allocated: 8.00 GiB)")
         enter(stream, *arguments)
 
     monkeypatch.setattr(Stream, "enter", entering)
     keys = [*job, "method=imatrix", "parts=[connector]", "dtype=float32"]
+    keys += ["sampler.tasks=[*bowl*]", "holdout_frames=0"]  # Only equal shapes run together.
     with pytest.raises(CalibError, match="use batch_size=2 or dtype=bfloat16 or device=cpu"):
         calib.quantize_policy(*keys)
     assert calib.quantize_policy(*keys, "batch_size=2").policy.is_dir()

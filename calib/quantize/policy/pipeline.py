@@ -47,7 +47,7 @@ def quantize(settings: QuantizeSettings, command: str, in_sweep: bool, report: P
             return Result(plan.name, {POLICY: plan.policy}, plan.described(recipe) | known)
         with holding_outputs(plan.folder, plan.hash, settings.overwrite) as outputs:
             route = _PolicyRoute(plan, outputs, command, warnings)
-            with running(runtime, batch=len(plan.calibration.spans[0])):
+            with running(runtime, batch=max(map(len, plan.calibration.spans))):
                 result = route.result()
             write_reports(plan, route, result, playing, report)
             return result
@@ -117,7 +117,7 @@ class _PolicyRoute(Route):
         compact = {"plugin": "auto", "checkpoint": str(path)}
         own = plan.frames(compact, held_out=holdout is not None)
         figures: Figures = {"relative_action_error": None}
-        with running(runtime, batch=len(own.spans[0])):
+        with running(runtime, batch=len(own.full_spans[0])):
             saved = open_model(compact).policy(runtime, own.processors[0])
             if holdout is not None:
                 with self.outputs.drafting("plain") as draft:
