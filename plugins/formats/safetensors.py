@@ -5,6 +5,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,6 @@ from safetensors import SafetensorError, TensorSpec, serialize_file
 from calib.contracts.format import Format, Place, Reader
 from calib.contracts.sample import Sample
 from calib.files.arrays import StoredArray, index_safetensors, type_name
-from calib.files.cache import Recent
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -46,11 +46,11 @@ class Safetensors(Format):
         return {"starts": sorted(int(path.stem.rpartition("-")[2]) for path in shards)}
 
     def reader(self, place: Place, storage: Any) -> Reader:
-        starts, recent = storage["starts"], Recent[_Shard](64)
+        starts, by_sample = storage["starts"], lru_cache(64)(_by_sample)
 
         def read(index: int) -> Sample:
             start = starts[bisect_right(starts, index) - 1]
-            shard = recent.get(start, lambda: _by_sample(_shard(place, start)))
+            shard = by_sample(_shard(place, start))
             return {key: stored.map() for key, stored in shard[index].items()}
 
         return read
