@@ -17,7 +17,7 @@ _BATCHES_BETWEEN_PAUSES = 5
 _WATCHED = """
 import atexit, pathlib, re, sys
 from calib.cli.main import main
-from calib.job.production import Producer  # The name that every release has.
+from calib.job.producer import Producer
 embed = Producer._embed_batch
 def watched(self, batch):
     result = embed(self, batch)

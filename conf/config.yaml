@@ -15,7 +15,7 @@ name: null # the files' stem; null is <model>_<dataset>_<sampler>, and any sampl
 output_dir: null # where the set goes; null is outputs/<name>-<hash of what determines the bytes>
 seed: 42 # for sampling and for any noise
 content: embeddings # embeddings, or observations: a policy's raw pictures, state and actions
-targets_only: false # true gives the same rows without embeddings, and needs no weights
+targets_only: false # true gives the same samples without embeddings, and needs no weights
 dry_run: false # true prints the plan and its size on disk, and makes nothing
 overwrite: false # true replaces a different set of this name, or makes the same one again
 device: auto # such as cpu or cuda:1; auto is CUDA or Apple's MPS if it works, else the CPU

@@ -136,7 +136,7 @@ class Decoder(nn.Module):
         found = {}
         for number, layer in enumerate(self.layers):
             x = layer(x, context, cache)
-            if isinstance(x, tuple):
+            if isinstance(x, tuple):  # A layer that the quantizer skips gives no cache.
                 x, found[f"keys.{number}"], found[f"values.{number}"] = x
         return found | {"hidden": self.norm(x)}
 

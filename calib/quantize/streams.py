@@ -30,7 +30,8 @@ from calib.nn.tensors import Tensors
 from calib.quantize.inputs import Batches
 
 Forward = Callable[..., Any]
-"""A block takes its tokens first. It gives them back, alone or at the head of a tuple."""
+"""A block takes its tokens first. It gives them back, alone or at the head of a tuple. A stand-in
+that skips a block may give the tokens alone, so the block's caller must accept both forms."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 class Bar(NamedTuple):
     share: float
-    """Its length, from 0 to 1."""
+    """The length of the bar, from 0 to 1."""
     interval: tuple[float, float] | None = None
     role: str = "policy"
 
