@@ -124,6 +124,12 @@ class Network(nn.Module, ABC):
     def look_up(self, ids: Tensor) -> Tensor:
         return self.table(ids).to(self.dtype)  # type: ignore[no-any-return]
 
+    def embed_state(self, layer: nn.Module, state: Tensor) -> Tensor:
+        """A product of so few rows takes another kernel for each batch size. For a set, each sample
+        therefore goes alone, so that its bytes do not depend on its batch."""
+        parts = state.split(1) if self.use == "embed" else [state]
+        return torch.cat([layer(part) for part in parts])
+
     def assemble(self, inputs: Tensors, others: Mapping[Segment, Tensor]) -> Tensor:
         """Build the language model's input. Text comes from the token table, and the tokens of each
         other kind take its [batch, ..., width] embeddings in order. Any other token is zero."""

@@ -35,7 +35,8 @@ class LeRobotFiles:
         """`own_steps` are the processor steps that the family implements itself. `refused` are the
         options that change what the model sees in ways that are not implemented."""
         self.checkpoint, self.config = checkpoint, config
-        if checkpoint.has(_PIPELINES[1]) and not checkpoint.has(_PIPELINES[0]):
+        is_lost = checkpoint.has(_PIPELINES[1]) and not checkpoint.has(_PIPELINES[0])
+        if is_lost and not checkpoint.names_under("normalize_inputs"):  # LeRobot 0.3's statistics
             raise CalibError(
                 f"{checkpoint.label} has {_PIPELINES[1]} and no {_PIPELINES[0]}, which says how "
                 "its inputs are scaled. Restore that file from the training run."

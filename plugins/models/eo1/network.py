@@ -58,7 +58,8 @@ class EO1Network(FlowNetwork):
             if "actions" in inputs:
                 share = time[:, None, None]
                 noisy = share * noisy + (1 - share) * padded(inputs["actions"], self._widths[1])
-            others[Segment.STATE] = self.state_proj(padded(inputs["state"], self._widths[0]))
+            state = padded(inputs["state"], self._widths[0])
+            others[Segment.STATE] = self.embed_state(self.state_proj, state)
             others[Segment.ACTION] = self.embed_actions(noisy, self.time(time))
         return {"inputs_embeds": self.assemble(inputs, others)}
 

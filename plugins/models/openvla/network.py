@@ -75,7 +75,8 @@ class OpenVLANetwork(Network):
         others = {Segment.IMAGE: images}
         if "proprio_projector" in self.paths and "proprio" in inputs:
             self._model.require_state_width(inputs["proprio"].shape[1])
-            others[Segment.STATE] = self.proprio_projector(inputs["proprio"].to(self.dtype))
+            state = inputs["proprio"].to(self.dtype)
+            others[Segment.STATE] = self.embed_state(self.proprio_projector, state)
         return {"inputs_embeds": self.assemble(inputs, others)}
 
     def embed_images(self, pictures: Tensor, *tasks: Tensor) -> Tensor:

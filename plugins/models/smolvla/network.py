@@ -38,7 +38,8 @@ class SmolVLANetwork(FlowNetwork):
 
     def embed(self, inputs: Tensors) -> Tensors:
         images = embed_smol_images(self, inputs["pixels"])
-        state = self.state_proj(padded(inputs["state"], self._config["max_state_dim"]))
+        state = padded(inputs["state"], self._config["max_state_dim"])
+        state = self.embed_state(self.state_proj, state)
         others = {Segment.IMAGE: images * images.new_tensor(self._scale), Segment.STATE: state}
         return {"inputs_embeds": self.assemble(inputs, others)}
 
