@@ -49,8 +49,9 @@ def bound_socket(settings: ServeSettings, api_key: str | None) -> Iterator[socke
 
 
 @contextmanager
-def listening(service: Service, bound: socket.socket, api_key: str | None) -> Iterator[None]:
-    """On leaving, the requests that have arrived are answered before any connection is closed."""
+def listening(service: Service, bound: socket.socket, api_key: str | None) -> Iterator[Thread]:
+    """Gives the thread that serves. On leaving, the requests that have arrived are answered
+    before any connection is closed."""
     with _explaining_the_address(service.settings):
         bound.listen()
     # Once a block this large has been freed, glibc keeps smaller ones for reuse. Otherwise each
@@ -60,7 +61,7 @@ def listening(service: Service, bound: socket.socket, api_key: str | None) -> It
     thread = Thread(target=asyncio.run, args=[_serve(service, bound, api_key, stop)], daemon=True)
     thread.start()
     try:
-        yield
+        yield thread
     finally:
         log.info("Stopping, once the requests in hand are answered.")
         stop.set_result(None)

@@ -35,16 +35,17 @@ def serve(
     with (
         bound_socket(settings, api_key) as bound,
         prepared(settings) as service,
-        listening(service, bound, api_key),
+        listening(service, bound, api_key) as serving,
         suppress(KeyboardInterrupt),
     ):
         host, port, *_ = bound.getsockname()
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         url = f"ws://{address}" if settings.protocol == "openpi" else f"http://{address}/act"
         print(f"Listening at {url}{', with a key' if api_key else ''}. Ctrl-C stops.", flush=True)
-        while True:
+        while serving.is_alive():
             time.sleep(_REPORT_SECONDS)
             report(service.figures())
+        raise CalibError("The server has stopped with the error above. Start it again.")
     return service.figures()
 
 

@@ -78,10 +78,10 @@ def test_a_server_answers_on_the_threads_and_with_the_steps(compact, threads_use
 
     @contextmanager
     def answering_once(service, bound, key, listening=server.listening):
-        with listening(service, bound, key):
+        with listening(service, bound, key) as serving:
             with closing(Robot("openpi", bound.getsockname()[1])) as robot:
                 answers.append(robot.infer(request("openpi", state=[0.5] * 4)))
-            yield
+            yield serving
 
     def interrupt(seconds):
         raise KeyboardInterrupt

@@ -31,9 +31,9 @@ def _drive(port):
 
 @contextmanager
 def _listening(service, bound, key, listening=server.listening):
-    with listening(service, bound, key):
+    with listening(service, bound, key) as serving:
         Thread(target=_drive, args=[bound.getsockname()[1]], daemon=False).start()
-        yield
+        yield serving
 
 
 def _recorded():
