@@ -3,6 +3,7 @@ defaults: [_self_, shared/weights@_here_]
 plugin: rynnvalue
 checkpoint: Alibaba-DAMO-Academy/RynnValue-4B # a folder, or a Hugging Face id
 revision: null # a branch, tag or commit on the hub; null is the latest
+num_steps: null # refused, since this family has no flow
 layout: inference # inference, or training, which adds the answer and the targets
 attention: auto # isolated value slots, or causal; auto is as config.json says, else isolated
 history: 8 # frames, when a pick has one step

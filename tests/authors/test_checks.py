@@ -126,8 +126,20 @@ FAULTS = [
     ("model", "np.float32(255)", "np.float32('nan')", "finite NumPy arrays"),
     ("model", "np.float32(255)", "np.float32(len(batch))", "on its batch"),
     ("model", "return 3", "return 4", "(16, 3), not (16, 4)"),
-    ("policy", "rows(moment.task,", "rows(moment.task.upper(),", "embeddings that a set holds"),
-    ("policy", "self.processor.chunk)", "1)", "`recorded` gave (1, 3)"),
+    (
+        "policy",
+        "self.processor = processor\n",
+        "self.processor = processor\n\n    def prepare(self, moment):\n"
+        "        return self.processor.rows(moment.task.upper(), self.state(moment), [(0, 0)])\n",
+        "embeddings that a set holds",
+    ),
+    (
+        "policy",
+        "self.processor = processor\n",
+        "self.processor = processor\n\n    def recorded(self, moment):\n"
+        "        return [part[:1] for part in super().recorded(moment)]\n",
+        "`recorded` gave (1, 3)",
+    ),
     ("network", "[:, -1])", "[:, -1] * len(self.use))", "replaying"),
     (
         "network",

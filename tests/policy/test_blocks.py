@@ -71,7 +71,7 @@ def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(
     model, frames = calibration(family)
     network = load(model.network("calibrate"), Runtime(), fast=False)
     names = list(matrix_blocks(network, ["vision", "connector", "language", "head"]))
-    found = measure_sensitivity(model, frames, names, Runtime(), 3, tmp_path)
+    found = measure_sensitivity(model, frames, names, Runtime(), 3, tmp_path / "gradients")
     outputs = {name: [] for name in names}
     for name, seen in outputs.items():
         layer = network.get_submodule(name.removesuffix(".weight"))
