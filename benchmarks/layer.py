@@ -29,10 +29,9 @@ def quantize_one_layer(scratch: Path) -> str:
         tensors[name] = torch.ones(WIDTH)
     for path in folder.glob("model*"):
         path.unlink()
-    save_file(
-        {f"language_model.model.{k}.weight": v for k, v in tensors.items()},
-        folder / "model.safetensors",
-    )
+    named = {f"language_model.model.{name}.weight": value for name, value in tensors.items()}
+    named["language_model.lm_head.weight"] = tensors["embed_tokens"].clone()
+    save_file(named, folder / "model.safetensors")
     config = {"model_type": "openvla", "text_config": {"num_hidden_layers": 1}}
     (folder / "config.json").write_text(json.dumps(config))
     frames = np.random.default_rng(0).normal(size=(_FRAMES, _ROWS, WIDTH))
