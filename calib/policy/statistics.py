@@ -34,7 +34,7 @@ def choose_statistics(
     missing = f"The checkpoint has no {lacking}"
     if asked == "checkpoint":
         raise CalibError(f"{missing}. Use the dataset's with model.statistics=dataset. {advice}")
-    warn(f"{missing}, so those of {dataset.name} are used, as fine-tuning would. {advice}")
+    warn(f"{missing}, so they are computed from the dataset, as fine-tuning would. {advice}")
     return "dataset"
 
 
