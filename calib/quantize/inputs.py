@@ -64,8 +64,15 @@ class Batches(ABC):
 
     @cached_property
     def spans(self) -> list[Sequence[int]]:
-        """Each batch's indices. A batch's shapes are equal, so no Hessian sees any padding."""
-        return [span for group in self._groups for span in self._split(group)]
+        """Each batch's indices. A batch's shapes are equal, so no Hessian sees any padding.
+
+        The set's last quarter stays last, because a budget's costs are tried out on it. Sorted by
+        shape alone, that quarter would hold instructions that the rest lacks.
+        """
+        cut = 3 * len(self) // 4
+        early = [[index for index in group if index < cut] for group in self._groups]
+        late = [[index for index in group if index >= cut] for group in self._groups]
+        return [span for group in (*early, *late) for span in self._split(group)]
 
     @property
     def full_spans(self) -> list[Sequence[int]]:

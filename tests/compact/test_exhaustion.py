@@ -150,7 +150,8 @@ def test_a_full_device_names_keys_that_help(job, monkeypatch):
 
     monkeypatch.setattr(Stream, "enter", entering)
     keys = [*job, "method=imatrix", "parts=[connector]", "dtype=float32"]
-    keys += ["sampler.tasks=[*bowl*]", "holdout_frames=0"]  # Only equal shapes run together.
+    # Only equal shapes run together, and the last quarter of the frames runs apart: 4 and 2.
+    keys += ["sampler.tasks=[*bowl*]", "sampler.frames=6", "holdout_frames=0"]
     with pytest.raises(CalibError, match="use batch_size=2 or dtype=bfloat16 or device=cpu"):
         calib.quantize_policy(*keys)
     assert calib.quantize_policy(*keys, "batch_size=2").policy.is_dir()

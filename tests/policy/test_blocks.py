@@ -13,7 +13,7 @@ from calib.files.compact import MANIFEST, read_manifest
 from calib.nn.blocks import TYPES
 from calib.policy.recognition import open_model
 from calib.policy.weights import load, streamed
-from calib.quantize.inputs import Frames
+from calib.quantize.inputs import Embeddings, Frames
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.recipe import Matrices, matrix_blocks
 from calib.quantize.policy.rounding import scratch_bytes
@@ -36,6 +36,14 @@ def calibration(tiny, libero):
         return model, frames
 
     return make
+
+
+def test_batches_have_equal_shapes_and_end_with_the_sets_last_quarter():
+    lengths = [3, 5, 4, 3] * 4
+    batches = Embeddings([{"inputs_embeds": np.zeros((length, 2))} for length in lengths])
+    assert all(len({lengths[index] for index in span}) == 1 for span in batches.spans)
+    order = [index for span in batches.spans for index in span]
+    assert sorted(order[:12]) == list(range(12)) and sorted(order[12:]) == [12, 13, 14, 15]
 
 
 @torch.no_grad()
@@ -99,10 +107,11 @@ def test_the_estimate_of_scratch_space_counts_the_kv_cache(calibration, tmp_path
         for block in stack.blocks:
             stream.advance(block)
     sizes = {path.name: path.stat().st_size for path in (tmp_path / "stream").iterdir()}
-    cache = sum(size for name, size in sizes.items() if "text_model" in name and ".rest." in name)
+    saved = map(torch.load, (tmp_path / "stream").glob("*text_model*.rest.*"))
+    cache = sum(tensor.untyped_storage().nbytes() for rest in saved for tensor in rest)
     (language,) = (stack for stack in stacks if "text_model" in stack.blocks[0])
     hidden = 4 * model.width * frames.tokens[0]
-    assert len(frames) * (language.nbytes - hidden) == pytest.approx(cache, rel=0.2)
+    assert (language.nbytes - hidden) * sum(frames.tokens) == cache * frames.tokens[0]
     estimate = scratch_bytes(stacks, Matrices(model, model.network(), PARTS, {}), frames, 1)
     assert 0.5 * sum(sizes.values()) < estimate < sum(sizes.values())
 
