@@ -14,7 +14,7 @@ recipe: null # in place of type: a file that maps tensors to types, such as a re
 method: auto # action, compensated, imatrix, plain; auto is action, or compensated with embeddings
 parts: null # of vision, connector, language, head; null is the first three, and a large head
 table: null # the token table's type; null is Q8_0, or what suits size=
-target: none # vla_cpp, checkpoint, llama_cpp, or a list of them
+target: none # onnx, vla_cpp, checkpoint, llama_cpp, or a list of them
 damping: 0.02 # of the mean input energy; more trusts the set less
 
 set: null # a ready set of observations in place of a dataset; or one of embeddings, for a GGUF file

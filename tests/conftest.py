@@ -40,6 +40,7 @@ def pytest_configure(config):
         HOME=str(home),
         CALIB_CACHE=str(home / "cache"),
         HF_HUB_DISABLE_TELEMETRY="1",
+        ORT_DISABLE_TELEMETRY="1",
         SVT_LOG="0",
         THP_MEM_ALLOC_ENABLE="1",
         WANDB_MODE="disabled",

@@ -14,7 +14,7 @@ from calib.base.terminal import format_size, print_table
 from calib.cli.sweep import Row, print_rows, saved_rows
 from calib.contracts.opening import UnknownFormatError, build_dataset, detect_format
 from calib.files.arrays import type_name
-from calib.files.compact import read_manifest
+from calib.files.compact import ONNX_FORMAT, read_manifest
 from calib.report.advice import coverage_by_chance
 from calib.report.comparison import compare, shown, write_comparison
 from calib.sets.calibration_set import CalibrationSet
@@ -109,16 +109,16 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, Any]]:
 def _compact_summary(index: Path) -> dict[str, Any]:
     from calib.policy.recognition import describe_checkpoint
 
-    stored, tensors = read_stored(index), read_manifest(index).tensors.values()
-    types = Counter(record.type for record in tensors if record.type)
+    stored, manifest = read_stored(index), read_manifest(index)
+    types = Counter(manifest.types.values())
     compact = {"id": stored.id, "bytes": stored.size, "types": dict(types.most_common())}
     return describe_checkpoint(str(index.parent)) | {"compact": stored.summary | compact}
 
 
 def _compact_rows(compact: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    made = compact["provenance"]
+    made, kind = compact["provenance"], "ONNX" if compact["format"] == ONNX_FORMAT else "compact"
     return [
-        ("compact", f"version {compact['version']}, {format_size(compact['bytes'])} on disk"),
+        (kind, f"version {compact['version']}, {format_size(compact['bytes'])} on disk"),
         ("  original", f"{made['checkpoint']['location']}, {format_size(made['original_bytes'])}"),
         ("  types", ", ".join(f"{count} {kind}" for kind, count in compact["types"].items())),
         ("  bits per weight", f"{made['bits_per_weight']:.2f} in {', '.join(made['parts'])}"),

@@ -4,7 +4,6 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
-from calib.base.runtime import resolve_runtime
 from calib.cli.checkpoints import local_checkpoint
 from calib.policy.recognition import open_model
 
@@ -33,8 +32,8 @@ def load_policy(
     given = {"checkpoint": checkpoint, **model_options}
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in given.items()}
     given["checkpoint"] = local_checkpoint(str(given["checkpoint"]))
-    runtime = resolve_runtime(str(device), dtype, "auto", threads)
-    return open_model(_preset(model) | given).policy(runtime, unpack=unpack)
+    opened = open_model(_preset(model) | given)
+    return opened.policy(opened.runtime(str(device), dtype, "auto", threads), unpack=unpack)
 
 
 def _preset(name: str) -> dict[str, Any]:

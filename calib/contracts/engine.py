@@ -52,6 +52,8 @@ class Engine(ABC, Generic[T]):
 
     label: str
     """Where the weights came from, for messages."""
+    most_together: int | None = None
+    """How many samples a batch may have, if there is a limit."""
 
     @property
     @abstractmethod
@@ -112,15 +114,18 @@ def answers(
         result = run(engine, loop or engine.loop(group[0].sample), engine.batched(group))
         return {name: result[name] for name in names if name in result}
 
-    return in_groups(batch, answer)
+    return in_groups(batch, answer, engine.most_together)
 
 
 def in_groups(
-    batch: Sequence[Inputs], compute: Callable[[list[Inputs]], Mapping[str, Any]]
+    batch: Sequence[Inputs],
+    compute: Callable[[list[Inputs]], Mapping[str, Any]],
+    most: int | None = None,
 ) -> list[dict[str, Any]]:
     """Call `compute` on each group of equal shapes, and give each sample its part of the result."""
     found = {}
-    for numbers in alike(batch):
+    most = most or len(batch)
+    for numbers in (own[n : n + most] for own in alike(batch) for n in range(0, len(own), most)):
         result = compute([batch[number] for number in numbers])
         for place, number in enumerate(numbers):
             found[number] = {name: tensor[place] for name, tensor in result.items()}

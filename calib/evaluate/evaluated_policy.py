@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -46,8 +46,10 @@ class EvaluatedPolicy:
                 f"{model.checkpoint.label} answers with {processor.answer}, and only actions can "
                 "be evaluated. Give the checkpoint of a policy that moves a robot."
             )
+        if model.checkpoint.is_onnx:  # Its baseline may still run on a GPU, or in bfloat16.
+            runtime = replace(runtime, device="cpu", dtype="float32")
         self.model, self.runtime, self.processor = model, runtime, processor
-        self.unpack = unpack and model.checkpoint.compact is not None
+        self.unpack = unpack and bool(model.checkpoint.compact) and not model.checkpoint.is_onnx
 
     @cached_property
     def network(self) -> Network:
@@ -92,7 +94,7 @@ class EvaluatedPolicy:
 
 def check_before_running(policies: Sequence[EvaluatedPolicy]) -> None:
     """Check both first, since the policy's turn may come hours after the baseline's."""
-    for evaluated in policies:
+    for evaluated in (one for one in policies if not one.model.checkpoint.is_onnx):
         require_memory(evaluated.network, evaluated.runtime, evaluated.unpack)
     if len({fingerprint(evaluated.identity) for evaluated in policies}) < len(policies):
         warn(

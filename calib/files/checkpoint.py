@@ -67,6 +67,10 @@ class Checkpoint:
         return config.get("model_type") or config.get("type")
 
     @property
+    def is_onnx(self) -> bool:
+        return bool(self.compact and self.compact.onnx)
+
+    @property
     def has_weights(self) -> bool:
         return bool(self.compact or self.files.first or self.adapter)
 
@@ -218,7 +222,9 @@ class Checkpoint:
     def weight_files(self) -> set[str]:
         """The names of the files that decide its tensors, without those of an adapter's base."""
         if self.compact:
-            return {record.file for record in self.compact.tensors.values()}
+            onnx = self.compact.onnx
+            graphs = {onnx.weights, *onnx.graphs.values()} if onnx else set()
+            return {record.file for record in self.compact.tensors.values()} | graphs
         names = set(self.adapter or {*self.files.names, adapters.CONFIG})
         return set(filter(self.source.has, names | set(self.attached.values())))
 

@@ -25,6 +25,7 @@ MANIFEST = "compact.json"
 BASE = "base/"
 """The subfolder for the files that came from the backbone's checkpoint."""
 VERSION = 1
+ONNX_FORMAT = "calib_onnx_policy"
 _FIX = "Restore the policy, or quantize it again."
 _Name = Annotated[str, Field(pattern=r"^([^./\\:\x00-\x1f][^/\\:\x00-\x1f]*/?)+$", max_length=255)]
 
@@ -40,6 +41,13 @@ class TensorRecord(_Record):
     """The ggml type of a packed matrix. Any other tensor is as the original stored it."""
 
 
+class OnnxFiles(_Record):
+    graphs: dict[str, _Name]
+    """The file of each stage."""
+    weights: _Name
+    types: dict[str, str]
+
+
 class Manifest(_Record):
     format: str = "calib_compact_policy"
     version: int = VERSION
@@ -52,11 +60,19 @@ class Manifest(_Record):
     unread: dict[str, tuple[NonNegativeInt, ...]]
     """The shapes of the original's tensors that are left out."""
     files: dict[_Name, FileRecord]
+    onnx: OnnxFiles | None = None
+    """For an ONNX policy. The tensors that went into its graphs are among `unread`."""
 
     @property
     def size(self) -> int:
         """The bytes of all the files that it lists."""
         return sum(file.size for file in self.files.values())
+
+    @property
+    def types(self) -> dict[str, str]:
+        """The type of each matrix that was rounded."""
+        packed = {name: record.type for name, record in self.tensors.items() if record.type}
+        return self.onnx.types if self.onnx else packed
 
     def require_intact(self, paths: Mapping[str, Path]) -> None:
         found = (self.files[name].damage(path) for name, path in paths.items())
@@ -96,8 +112,8 @@ class UnreadArray(StoredArray):
 
     def check(self) -> NoReturn:
         raise CalibError(
-            f"{self.path} is a compact policy, which holds only the weights that acting reads, "
-            "and this needs others. Use its original, with the options that it was made with."
+            f"{self.path} is a quantized policy, which holds only what it needs to act, and this "
+            "needs other weights. Use its original, with the options that it was made with."
         )
 
 
@@ -121,7 +137,9 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    write_sealed(path, manifest.model_dump(mode="json"))
+    write_sealed(
+        path, manifest.model_dump(mode="json", exclude=None if manifest.onnx else {"onnx"})
+    )
 
 
 def verify_compact(folder: Path) -> Manifest:

@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from calib.base.errors import CalibError
-from calib.base.runtime import Runtime
+from calib.base.runtime import DType, Runtime, resolve_runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.engine import Flow, Loop
 from calib.contracts.model import Embedder, Model
@@ -140,6 +140,21 @@ class PolicyModel(Model):
         network.loop = partial(self.loop, use)
         return network
 
+    def runtime(
+        self,
+        device: str,
+        dtype: DType | Literal["auto"],
+        batch_size: int | Literal["auto"],
+        threads: int | None,
+    ) -> Runtime:
+        """Where this policy will run. For an ONNX policy, that is settled without torch."""
+        if not self.checkpoint.is_onnx:
+            return resolve_runtime(device, dtype, batch_size, threads)
+
+        from calib.policy.onnx_engine import onnx_runtime
+
+        return onnx_runtime(device, dtype, threads)
+
     def policy(
         self,
         runtime: Runtime,
@@ -152,6 +167,12 @@ class PolicyModel(Model):
         compact policy's matrices once, which takes the original's memory and gives its speed."""
         processor = processor or self.deployed_processor()
         processor.require_complete()  # Before any download.
+        if self.checkpoint.is_onnx:
+            from calib.policy.onnx_engine import OnnxEngine
+
+            _ = self.num_steps
+            engine = OnnxEngine(self.checkpoint, partial(self.loop, "act"), runtime.threads)
+            return Policy(processor, engine)
 
         from calib.nn.engine import TorchEngine
         from calib.policy.memory import loading

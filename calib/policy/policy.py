@@ -1,7 +1,7 @@
 """A whole policy, from pixels to actions: a processor and an engine. It imports no torch."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -34,7 +34,12 @@ class Policy:
     @property
     def network(self) -> "Network":
         """The `torch.nn.Module` that its engine runs."""
-        return self.engine.network  # type: ignore[attr-defined, no-any-return]
+        if (network := getattr(self.engine, "network", None)) is None:
+            raise CalibError(
+                f"{self.engine.label} runs in ONNX Runtime, so it has no torch network. Load the "
+                "compact policy beside it."
+            )
+        return cast("Network", network)
 
     def act(
         self,

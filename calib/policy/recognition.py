@@ -188,10 +188,10 @@ def _noting(problems: list[str]) -> Iterator[None]:
 
 
 def _sizes(model: PolicyModel) -> dict[str, int] | None:
-    """The bytes of each part, or None if finding them would take a download. What acting never
-    reads is counted as `unread`."""
+    """The bytes of each part, or None if they are in ONNX graphs or finding them would take a
+    download. What acting never reads is counted as `unread`."""
     checkpoint = model.checkpoint
-    if not checkpoint.has_weights_on_disk():
+    if checkpoint.is_onnx or not checkpoint.has_weights_on_disk():
         return None
     tensors, sizes = model.tensors, Counter[str]()
     tensors.stored(tensors.table)  # That refuses a checkpoint which is quantized already.

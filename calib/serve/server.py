@@ -8,7 +8,6 @@ from typing import Any
 
 from calib.base.errors import CalibError
 from calib.base.paths import user_path
-from calib.base.runtime import resolve_runtime
 from calib.base.terminal import print_table
 from calib.contracts.grippers import (
     has_open_x_gripper,
@@ -63,7 +62,7 @@ def prepared(settings: ServeSettings) -> Iterator[Service]:
             about = model.checkpoint.label, "openx" if has_open_x_gripper(processor) else None
             recorder = Recorder(user_path(settings.record), settings.idle_seconds, *about)
             stack.callback(recorder.close)
-        runtime = resolve_runtime(settings.device, settings.dtype, 1, settings.threads)
+        runtime = model.runtime(settings.device, settings.dtype, 1, settings.threads)
         stand_in = model.policy(runtime, unpack=settings.unpack)
         policy = Policy(processor, stand_in.engine)
 

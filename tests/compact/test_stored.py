@@ -57,7 +57,8 @@ def test_it_is_not_taken_for_a_set(made):
 
 def test_list_shows_simulators_and_targets(capsys):
     text = " ".join(printed(capsys, "list").split())
-    assert "simulator=metaworld" in text and "target plugins checkpoint, llama_cpp, vla_cpp" in text
+    assert "simulator=metaworld" in text
+    assert "target plugins checkpoint, llama_cpp, onnx, vla_cpp" in text
 
 
 def test_a_run_holds_the_figures_the_page_and_the_policy(job):

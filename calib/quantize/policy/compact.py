@@ -42,7 +42,7 @@ class CompactWriter:
         name = self._original.stored_name(name)
         if name not in self._arrays:
             return self._original.stored(name)
-        return compact.as_listed(self._arrays[name], self._record(name))
+        return compact.as_listed(self._arrays[name], self.record(name))
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         """Write one more file. A tensor that has a type is given as its packed blocks."""
@@ -74,13 +74,13 @@ class CompactWriter:
             model=dict(options),
             provenance=dict(provenance),
             attached=checkpoint.attached,
-            tensors={name: self._record(name) for name in sorted(self._arrays)},
+            tensors={name: self.record(name) for name in sorted(self._arrays)},
             unread={n: checkpoint.tensor(n).shape for n in _unread(original, self._arrays)},
             files={name: FileRecord.of(self.folder / name) for name in listed},
         )
         compact.write_manifest(self.folder / compact.MANIFEST, manifest)
 
-    def _record(self, name: str) -> compact.TensorRecord:
+    def record(self, name: str) -> compact.TensorRecord:
         file, shape = self._arrays[name].path.name, self._original.shape(name)
         return compact.TensorRecord(file=file, shape=shape, type=self.types.get(name))
 

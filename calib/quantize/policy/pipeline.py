@@ -39,7 +39,7 @@ def quantize(settings: QuantizeSettings, command: str, in_sweep: bool, report: P
     settings.check_for_policy(in_sweep)
     runtime = resolve_runtime(settings.device, settings.dtype, "auto", settings.threads)
     playing = ways_to_play(settings) if settings.simulator else []
-    with recording() as warnings, exact_float32():
+    with recording() as warnings:
         plan = PolicyPlan(settings, runtime, in_sweep, [command, warnings])
         if settings.dry_run:
             recipe = plan.asked if isinstance(plan.asked, Recipe) else None
@@ -65,8 +65,10 @@ class _PolicyRoute(Route):
         if not self.is_made:
             self._require_room()
             _require_finite_weights(plan)
-        recipe = self._recipe
-        measured = self.made_and_measured(fingerprint(plan.hash, recipe.types, torch.__version__))
+        with exact_float32():  # The targets are outside it, since torch.export fails inside.
+            recipe = self._recipe
+            key = fingerprint(plan.hash, recipe.types, torch.__version__)
+            measured = self.made_and_measured(key)
         quality: Figures = measured | plan.described(recipe) | how_to_run(plan.policy)
         quality |= {"allocation": plan.matrices.listed(recipe), "deployment": []}
         quality |= {"command": self._command, "warnings": self._warnings}
@@ -184,9 +186,8 @@ class _PolicyRoute(Route):
             costs = unit_costs(plan.matrices, self._sensitivity, plan.method, plan.settings.damping)
             return allocate(plan.matrices, plan.asked, costs)
         manifest = read_manifest(self.path / MANIFEST)
-        types = {name: record.type for name, record in manifest.tensors.items() if record.type}
         costs = {item["tensor"]: item["cost"] for item in self.earlier.get("allocation", ())}
-        return Recipe(types, manifest.provenance["exceptions"], costs)
+        return Recipe(manifest.types, manifest.provenance["exceptions"], costs)
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:

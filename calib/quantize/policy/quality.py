@@ -52,8 +52,7 @@ def measure_errors(
         return stored
 
     assert compact.checkpoint.compact is not None
-    packed = (name for name, record in compact.checkpoint.compact.tensors.items() if record.type)
-    parts = list(dict.fromkeys(map(tensors.part, packed)))
+    parts = list(dict.fromkeys(map(tensors.part, compact.checkpoint.compact.types)))
     has_noise = frames.processors[0].noise_shape is not None
     runs = 2 + len(parts) + has_noise + (plain is not None)
     with progress("Measuring", runs * len(frames), "frame") as bar:

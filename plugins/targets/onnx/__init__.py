@@ -1,0 +1,105 @@
+"""An ONNX policy: the network's own stages as graphs, which calib runs without torch."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
+from calib.base.terminal import progress
+from calib.files.compact import MANIFEST, ONNX_FORMAT, OnnxFiles, write_manifest
+from calib.files.sealed import FileRecord
+from calib.nn.blocks import BlockType
+from calib.nn.engine import TorchEngine
+from calib.nn.tensors import to_torch
+from calib.plugins.targets.onnx.examples import made_up_inputs
+from calib.policy.model import PolicyModel
+from calib.policy.policy import Policy
+from calib.policy.recognition import open_model
+from calib.policy.weights import release, streamed
+from calib.quantize.policy.compact import CompactWriter
+from calib.quantize.target import Target
+
+_WEIGHTS = "weights.onnx_data"
+_TOLERANCE = 1e-3  # relative. Two engines add in different orders, which gives about 1e-6.
+_CHECKED_STEPS = 4  # A long diffusion magnifies that difference at every step.
+
+
+class Onnx(Target):
+    def can_run(
+        self, model: PolicyModel, name: str, shape: tuple[int, ...], kind: BlockType
+    ) -> bool:
+        return kind.name in ("Q4_0", "Q8_0", "F32")
+
+    def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
+        import onnx_ir
+
+        from calib.plugins.targets.onnx.layers import WeightsFile, fill_in_layers
+        from calib.plugins.targets.onnx.tracing import trace
+
+        # Some checkpoints keep their statistics among the weights, and the processor reads those.
+        statistics = sorted(compact.checkpoint.consulted)
+        weights, graphs = WeightsFile(folder / _WEIGHTS), {}
+        with progress("Exporting", 3, "stage") as bar:
+            for stage, graph in trace(compact):
+                fill_in_layers(graph, stage, compact.network(), weights)
+                graphs[stage] = f"{stage}.onnx"
+                onnx_ir.save(graph, folder / graphs[stage])
+                bar.update()
+        _describe(compact, folder, graphs, statistics)
+        _require_same_answer(compact, folder)
+        return [
+            "calib serve model.checkpoint={folder}",
+            "It also goes to load_policy and calib evaluate, and acts without torch.",
+        ]
+
+
+def _describe(
+    compact: PolicyModel, folder: Path, graphs: dict[str, str], statistics: list[str]
+) -> None:
+    """Add the processor's files, and a manifest like the compact policy's. It gives only the shapes
+    of the tensors that went into the graphs."""
+    checkpoint, manifest = compact.checkpoint, compact.checkpoint.compact
+    assert manifest is not None
+    for name in manifest.files.keys() - checkpoint.weight_files():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint.path(name), folder / name)
+    writer = CompactWriter(folder, compact.tensors, {})
+    if statistics:
+        writer.add({name: to_torch(checkpoint.tensor(name).read()) for name in statistics})
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    shapes = {name: one.shape for name, one in manifest.tensors.items() if name not in writer}
+    changes = {
+        "format": ONNX_FORMAT,
+        "onnx": OnnxFiles(graphs=graphs, weights=_WEIGHTS, types=manifest.types),
+        "tensors": {name: writer.record(name) for name in statistics},
+        "unread": manifest.unread | shapes,
+        "files": {path.relative_to(folder).as_posix(): FileRecord.of(path) for path in files},
+    }
+    write_manifest(folder / MANIFEST, manifest.model_copy(update=changes))
+
+
+@torch.no_grad()
+def _require_same_answer(compact: PolicyModel, folder: Path) -> None:
+    """Tracing follows one path through the code, so a stage that branches on its data exports
+    without complaint. This observation has other sizes than those that were traced."""
+    steps = {"num_steps": min(compact.num_steps, _CHECKED_STEPS)} if compact.num_steps else {}
+    compact, exported = (
+        open_model({"plugin": "auto", "checkpoint": str(path)} | steps)
+        for path in (compact.checkpoint.path(MANIFEST).parent, folder)
+    )
+    processor = compact.deployed_processor()
+    inputs = made_up_inputs(processor, (120, 160), "move the block to the left", frames=2)
+    network = streamed(compact.network(), Runtime())
+    (expected,) = Policy(processor, TorchEngine(network)).answer([inputs])
+    release(network)
+    (found,) = exported.policy(Runtime(), processor).answer([inputs])
+    error = np.linalg.norm(found - expected)
+    if not error <= _TOLERANCE * np.linalg.norm(expected):  # That refuses NaN too.
+        raise CalibError(
+            f"The ONNX graphs' answer is {error / np.linalg.norm(expected):.1%} from the "
+            "network's, so they were not kept. If the model is a plugin, docs/plugins.md says what "
+            "a stage may do."
+        )

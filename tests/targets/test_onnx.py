@@ -1,0 +1,159 @@
+"""`target=onnx`: the graphs give the compact policy's actions, wherever a checkpoint goes."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import calib
+from calib.cli.main import main
+from calib.contracts.observation import Observation
+from calib.nn.flow import FlowNetwork
+from tests.serve.robots import image, request, robot_of
+from tests.support import policies
+from tests.support.observations import noise_for, observe
+from tests.support.running import run, succeed
+from tests.support.targets import write
+from tests.tracking.test_wandb import server
+
+__all__ = ["server"]
+
+
+@pytest.fixture(scope="module")
+def made(libero, tmp_path_factory):
+    """A SmolVLA at Q4_0, through the command."""
+    root = tmp_path_factory.mktemp("onnx")
+    return calib.quantize_policy(
+        *(f"model.checkpoint={policies.smolvla(root / 'original')}", "dataset=libero_spatial"),
+        *(f"dataset.path={libero}", "sampler.frames=4", "holdout_frames=4", "method=plain"),
+        *("target=onnx", f"output_dir={root / 'out'}"),
+    )
+
+
+def assert_same_actions(compact, exported, **options):
+    ours, theirs = (calib.load_policy(path, **options) for path in (exported, compact))
+    seen = [observe(ours, seed, "push the cup " * (1 + seed)) for seed in range(2)]
+    small = {camera: image[..., :30, :20, :] for camera, image in seen[0].images.items()}
+    seen += [seen[0], Observation(small, seen[0].state, "go")]
+    noises = [noise_for(ours, seed) for seed in range(len(seen))]
+    for found, expected in zip(ours.act_on(seen, noises), theirs.act_on(seen, noises), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+def operators(folder):
+    graphs = (onnx.load(path, load_external_data=False).graph for path in folder.glob("*.onnx"))
+    return {(node.domain, node.op_type) for graph in graphs for node in graph.node}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_steps": 1}, {"num_steps": 5}, {"absent_cameras": ["wrist_image"]}]
+)
+def test_one_export_serves_any_observation_steps_and_cameras(options, made):
+    assert_same_actions(made.policy, made.files["onnx"], **options)
+
+
+def test_rounded_matrices_stay_packed_and_no_path_is_stored(made):
+    folder = made.files["onnx"]
+    assert ("com.microsoft", "MatMulNBits") in operators(folder)
+    assert not any(b".py" in path.read_bytes() for path in folder.glob("*.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("pi05", "F32"), ("groot", "F32"), ("eo1", "Q8_0"), ("openvla_autoregressive", "Q8_0")],
+)
+def test_each_kind_of_loop_and_tower(name, kind, tiny, tmp_path):
+    written = write("onnx", tiny(name), tmp_path, kind, table=kind)
+    assert_same_actions(tmp_path / "policy", written.folder)
+    assert ({domain for domain, _ in operators(written.folder)} == {""}) == (kind == "F32")
+
+
+def test_a_diffusion_that_magnifies_rounding_errors_is_still_exported(tiny, tmp_path):
+    written = write("onnx", tiny("openvla_oft_diffusion"), tmp_path)
+    assert_same_actions(tmp_path / "policy", written.folder, num_steps=5)
+
+
+def test_acting_imports_no_torch_and_sends_no_telemetry(made):
+    script = f"""
+import os, sys, numpy as np, calib
+del os.environ["ORT_DISABLE_TELEMETRY"]
+class Watch:
+    def find_spec(self, name, *_):
+        assert name != "onnxruntime" or os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+sys.meta_path.insert(0, Watch())
+policy = calib.load_policy({str(made.files["onnx"])!r}, threads=1)
+images = dict.fromkeys(policy.cameras, np.ones((40, 48, 3), np.uint8))
+assert policy.act(images, np.zeros(8), "go").shape == (4, 7)
+assert "onnxruntime" in sys.modules and not {{"torch", "transformers"}} & set(sys.modules)
+"""
+    succeed("-c", script, fresh=True)
+
+
+def test_the_commands_take_the_folder(made, libero, capsys):
+    folder = str(made.files["onnx"])
+    main(["verify", folder])
+    main(["inspect", folder])
+    shown = capsys.readouterr().out
+    assert "OK" in shown and "ONNX" in shown and "Q4_0" in shown
+    keys = ["dataset=libero_spatial", f"dataset.path={libero}", "sampler.frames=4"]
+    evaluation = calib.evaluate_policy(
+        f"model.checkpoint={folder}", f"baseline={made.policy}", *keys
+    )
+    expected = evaluation.baseline.score.action_error
+    assert evaluation.policy.score.action_error == pytest.approx(expected, abs=1e-4)
+
+
+def test_it_is_served_as_the_compact_policy_is(made):
+    asked, found = request("openpi", state=[0.1] * 8) | {"observation/wrist_image": image(100)}, []
+    for folder in (made.files["onnx"], made.policy):
+        with robot_of(folder, seed=3) as robot:
+            found.append(robot.infer(asked))
+    np.testing.assert_allclose(*found, rtol=0, atol=1e-4)
+
+
+def test_it_goes_to_wandb_and_comes_back_whole(made, server):
+    address = run("push", made.files["onnx"], env=server.env).stdout.split()[-1]
+    run("pull", address, "pulled", env=server.env)
+    assert Path("pulled/step.onnx").is_file()
+    assert_same_actions(made.policy, "pulled")
+
+
+@pytest.mark.parametrize("name", ["step.onnx", "weights.onnx_data"])
+def test_a_damaged_file_is_refused(name, made, tmp_path):
+    folder = shutil.copytree(made.files["onnx"], tmp_path / "copy")
+    data = bytearray((folder / name).read_bytes())
+    data[len(data) // 2] ^= 1
+    (folder / name).write_bytes(data)
+    with pytest.raises(calib.CalibError, match=f"{name} does not match its checksum"):
+        calib.load_policy(folder)
+
+
+def test_what_needs_torch_is_refused(made, libero):
+    folder = made.files["onnx"]
+    for options, message in [
+        ({"device": "cuda"}, "only on the CPU"),
+        ({"dtype": "bfloat16"}, "dtype"),
+    ]:
+        with pytest.raises(calib.CalibError, match=message):
+            calib.load_policy(folder, **options)
+    with pytest.raises(calib.CalibError, match="no torch network"):
+        _ = calib.load_policy(folder).network
+    with pytest.raises(calib.CalibError, match="Use its original"):
+        calib.collect(
+            f"model.checkpoint={folder}", "dataset=libero_spatial", f"dataset.path={libero}"
+        )
+
+
+def test_graphs_that_differ_from_the_network_are_refused(tiny, tmp_path, monkeypatch):
+    step = FlowNetwork.step
+
+    def otherwise_when_traced(network, context):
+        velocity = step(network, context)["velocity"]
+        return {"velocity": velocity * (1.1 if torch.compiler.is_exporting() else 1)}
+
+    monkeypatch.setattr(FlowNetwork, "step", otherwise_when_traced)
+    with pytest.raises(calib.CalibError, match="from the network's"):
+        write("onnx", tiny("pi0"), tmp_path)
