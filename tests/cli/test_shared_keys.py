@@ -60,7 +60,8 @@ class Counting(SmolVLA):
         return lambda batch: warn(f"{torch.get_num_threads()} threads") or embed(batch)
 
 
-def test_rays_workers_compute_on_the_threads(player, monkeypatch):
+def test_rays_workers_compute_on_the_threads(player, monkeypatch, pytestconfig):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))  # A worker imports this module.
     entries = [*registry._entries(), EntryPoint("counting", f"{__name__}:Counting", "calib.models")]
     monkeypatch.setattr(registry, "_entries", lambda: entries)
     job = [

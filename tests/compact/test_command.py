@@ -100,7 +100,7 @@ def test_another_policy_is_replaced_only_on_request_and_takes_its_report_along(j
         ("type=Q4_2", "There is no type Q4_2"),
         ("type=null", "needs a type"),
         ("parts=eyes", "parts=.* is not valid"),
-        ("target=onnx", "no target plugin 'onnx'"),
+        ("target=tflite", "no target plugin 'tflite'"),
         ("gguf=model.gguf", "for a set of embeddings"),
         ("model.statistics=dataset", "checkpoint's own statistics"),
         ("holdout=nowhere holdout_frames=0", "nowhere does not exist"),
