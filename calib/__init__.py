@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from calib.contracts.conventions import CONVENTIONS
     from calib.contracts.dataset import Dataset
+    from calib.contracts.guidance import Overlap
     from calib.contracts.observation import Observation
     from calib.evaluate.results import Evaluation
     from calib.policy.policy import Policy
@@ -27,6 +28,7 @@ __all__ = [
     "CONVENTIONS",
     "CalibError",
     "Observation",
+    "Overlap",
     "collect",
     "evaluate_policy",
     "load",
@@ -37,8 +39,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """These two need NumPy, so they too are imported only when they are asked for."""
-    if name not in ("CONVENTIONS", "Observation"):
+    """These need NumPy, so they too are imported only when they are asked for."""
+    if name not in ("CONVENTIONS", "Observation", "Overlap"):
         raise AttributeError(f"module 'calib' has no attribute {name!r}")
     return getattr(import_module("calib.plugin"), name)
 

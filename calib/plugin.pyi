@@ -6,6 +6,7 @@ from .contracts.conventions import CONVENTIONS, Convention
 from .contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signal, Signals
 from .contracts.engine import Flow, Loop
 from .contracts.format import Format, Place, Reader
+from .contracts.guidance import Overlap
 from .contracts.model import Embedder, Feed, Model, ModelOptions, Moment
 from .contracts.observation import Observation
 from .contracts.processor import Processor, Size
@@ -69,6 +70,7 @@ __all__ = [
     "Normalizer",
     "Observation",
     "Options",
+    "Overlap",
     "PackedArray",
     "PackedLinear",
     "Pick",

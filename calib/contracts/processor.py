@@ -168,6 +168,13 @@ class Processor(ABC):
             return normalized.astype(np.float32)
         return in_real_units(normalized, sample).astype(np.float32)
 
+    def as_answer(self, actions: Array, state: Array) -> Array:
+        """The inverse of `actions`, for a whole chunk and the raw state."""
+        raise CalibError(
+            f"{type(self).__name__} does not implement as_answer, so its policy cannot go on from "
+            "a previous chunk. Leave out the overlap."
+        )
+
     def with_actions(self, sample: Sample, actions: Array) -> Sample:
         """The sample with these actions in it, for a policy whose language model reads actions."""
         return sample
@@ -220,10 +227,12 @@ def missing_cameras(processor: Processor, found: Collection[str]) -> list[str]:
     return [c for c in processor.present_cameras if c not in found and c not in spare]
 
 
-def absence_advice(processor: Processor, missing: Collection[str]) -> str:
+def absence_advice(
+    processor: Processor, missing: Collection[str], key: str = "model.absent_cameras"
+) -> str:
     """A sentence on how to run without these cameras, if there is a way, to end a message with."""
     absent = [c for c in processor.cameras if c in missing or c in processor.absent_cameras]
     if processor.needs_every_camera or len(absent) == len(processor.cameras):
         return processor.camera_advice
     names = ",".join(map(short_name, absent))
-    return f" If the policy is meant to run without it, say so: 'model.absent_cameras=[{names}]'."
+    return f" If the policy is meant to run without it, say so: '{key}=[{names}]'."

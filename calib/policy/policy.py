@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from calib.base.errors import CalibError
-from calib.contracts.engine import Engine, answers
+from calib.contracts.engine import Engine, Loop, answers
+from calib.contracts.guidance import Overlap, guided
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
 from calib.contracts.sample import Inputs
@@ -47,12 +48,16 @@ class Policy:
         state: Array | None = None,
         task: str = "",
         noise: Array | None = None,
+        overlap: Overlap | None = None,
     ) -> Array:
         """float32 [chunk, action width], in the units of the training data.
 
-        Without `noise`, a policy that needs some draws it from a generator of its own.
+        Without `noise`, a policy that needs some draws it from a generator of its own. With
+        `overlap`, the chunk goes on from the previous one.
         """
-        return self.act_on([Observation(images, state, task)], [noise])[0]
+        inputs = self.processor.inputs(Observation(images, state, task), self._noise(noise))
+        loop = guided(self.engine, self.processor, inputs, state, overlap) if overlap else None
+        return self.answer([inputs], loop)[0]
 
     def act_on(
         self, observations: Sequence[Observation], noises: Sequence[Array | None] | None = None
@@ -63,11 +68,12 @@ class Policy:
         )
         return self.answer([self.processor.inputs(one, self._noise(noise)) for one, noise in pairs])
 
-    def answer(self, batch: Sequence[Inputs]) -> list[Array]:
+    def answer(self, batch: Sequence[Inputs], loop: Loop | None = None) -> list[Array]:
         """`act_on` for observations that the processor has already turned into inputs."""
         kind = self.processor.answer
         with self.engine.acting():
-            found = [self.engine.array(one[kind]) for one in answers(self.engine, batch, [kind])]
+            answered = answers(self.engine, batch, [kind], loop)
+            found = [self.engine.array(one[kind]) for one in answered]
         chunks = [
             self.processor.actions(normalized.reshape(len(normalized), -1), inputs.sample)
             for normalized, inputs in zip(found, batch, strict=True)

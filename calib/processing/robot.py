@@ -129,8 +129,11 @@ class RobotProcessor(Processor):
         return self.robot.normalizers["state"](state)
 
     def normalized(self, actions: Array, state: Array) -> Array:
-        """The inverse of `actions`: real actions as the network would answer them."""
+        """Real actions as the network was trained to answer them."""
         return self.robot.normalizers["action"](self.as_learnt(actions, state)).astype(np.float32)
+
+    def as_answer(self, actions: Array, state: Array) -> Array:
+        return self._output(self.as_learnt(actions, state))
 
     def as_learnt(self, actions: Array, state: Array) -> Array:
         """Actions in the form that their statistics describe, such as relative to the state.
