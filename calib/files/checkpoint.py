@@ -88,6 +88,8 @@ class Checkpoint:
         return self.source.has(name) or bool(self._base_supplying(name))
 
     def path(self, name: str) -> Path:
+        if name == _CONFIG and self.is_onnx and self.has(compact.MODEL_CONFIG):
+            name = compact.MODEL_CONFIG
         if base := self._base_supplying(name):
             path = base.path(name)
         elif not self.source.has(name) and not self.files.first and self.adapter:

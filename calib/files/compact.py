@@ -24,6 +24,8 @@ from calib.files.sealed import (
 MANIFEST = "compact.json"
 BASE = "base/"
 """The subfolder for the files that came from the backbone's checkpoint."""
+MODEL_CONFIG = "model_config.json"
+"""The model's own config.json, in an ONNX policy whose config.json is for LeRobot."""
 VERSION = 1
 ONNX_FORMAT = "calib_onnx_policy"
 _FIX = "Restore the policy, or quantize it again."

@@ -1,5 +1,6 @@
 """`target=onnx`: the graphs give the compact policy's actions, wherever a checkpoint goes."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -104,6 +105,14 @@ def test_the_commands_take_the_folder(made, libero, capsys):
     )
     expected = evaluation.baseline.score.action_error
     assert evaluation.policy.score.action_error == pytest.approx(expected, abs=1e-4)
+
+
+def test_lerobot_finds_its_plugin_and_the_report_gives_the_commands(made):
+    folder = made.files["onnx"]
+    assert json.loads((folder / "config.json").read_text())["type"] == "calib"
+    notes = "\n".join(made.quality["deployment"])
+    assert f"lerobot-rollout --policy.path={folder} " in notes
+    assert f"pip install ./packages/robot\ncalib serve model.checkpoint={folder}" in notes
 
 
 def test_it_is_served_as_the_compact_policy_is(made):

@@ -15,6 +15,7 @@ from calib.nn.blocks import BlockType
 from calib.nn.engine import TorchEngine
 from calib.nn.tensors import to_torch
 from calib.plugins.targets.onnx.examples import made_up_inputs
+from calib.plugins.targets.onnx.lerobot import lerobot_commands, open_to_lerobot
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.policy.recognition import open_model
@@ -51,8 +52,10 @@ class Onnx(Target):
         _describe(compact, folder, graphs, statistics)
         _require_same_answer(compact, folder)
         return [
+            *lerobot_commands(compact),
+            "For a robot without torch, install from calib's repository, and serve its client.",
+            "pip install ./packages/robot",
             "calib serve model.checkpoint={folder}",
-            "It also goes to load_policy and calib evaluate, and acts without torch.",
         ]
 
 
@@ -66,6 +69,7 @@ def _describe(
     for name in manifest.files.keys() - checkpoint.weight_files():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkpoint.path(name), folder / name)
+    open_to_lerobot(compact, folder)
     writer = CompactWriter(folder, compact.tensors, {})
     if statistics:
         writer.add({name: to_torch(checkpoint.tensor(name).read()) for name in statistics})
