@@ -13,12 +13,16 @@ from calib.base.exhaustion import explaining_exhaustion
 from calib.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
     from os import PathLike
+
+    from transformers import PreTrainedModel
 
     from calib.contracts.conventions import CONVENTIONS
     from calib.contracts.dataset import Dataset
     from calib.contracts.guidance import Overlap
     from calib.contracts.observation import Observation
+    from calib.contracts.sample import Segment
     from calib.evaluate.results import Evaluation
     from calib.policy.policy import Policy
     from calib.quantize.result import Result
@@ -29,9 +33,12 @@ __all__ = [
     "CalibError",
     "Observation",
     "Overlap",
+    "Segment",
+    "activations",
     "collect",
     "evaluate_policy",
     "load",
+    "load_language_model",
     "load_policy",
     "open_dataset",
     "quantize_policy",
@@ -40,7 +47,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """These need NumPy, so they too are imported only when they are asked for."""
-    if name not in ("CONVENTIONS", "Observation", "Overlap"):
+    if name not in ("CONVENTIONS", "Observation", "Overlap", "Segment"):
         raise AttributeError(f"module 'calib' has no attribute {name!r}")
     return getattr(import_module("calib.plugin"), name)
 
@@ -99,6 +106,46 @@ def load_policy(
 
 
 @explaining_exhaustion()
+def load_language_model(
+    checkpoint: str | PathLike[str],
+    *,
+    model: str = "auto",
+    device: str = "cpu",
+    dtype: str = "float32",
+    **model_options: Any,
+) -> PreTrainedModel:
+    """A policy's language model as one of transformers' own, which takes `samples.dataloader()`.
+
+    The keywords are those of `load_policy`.
+    """
+    from calib.cli import policy
+
+    how: dict[str, Any] = {"model": model, "device": device, "dtype": dtype}
+    return policy.load_language_model(checkpoint, **how, **model_options)
+
+
+@explaining_exhaustion()
+def activations(
+    policy: Policy | str | PathLike[str],
+    samples: Sequence[Any],
+    layers: str | Sequence[str] = "*",
+    *,
+    segments: bool = False,
+    batch_size: int | None = None,
+    **keys: Any,
+) -> Iterator[Any]:
+    """Run a policy on a set, and yield `name, x` for each call of a linear layer that `layers`
+    matches. `x` is that call's input, as [tokens, width]. `segments` adds each token's `Segment`.
+
+    Given a checkpoint in place of a policy, it holds only one block's weights at a time. It then
+    takes the keywords of `load_policy`.
+    """
+    from calib.cli.policy import activations as run
+
+    return run(policy, samples, layers, segments, batch_size, keys)
+
+
+@explaining_exhaustion()
 def quantize_policy(*overrides: str, **keys: Any) -> Result:
     """Make a compact policy as `calib quantize OVERRIDES` does. Keywords are as in `collect`."""
     from calib.cli.quantize import quantize_policy as run
@@ -107,8 +154,13 @@ def quantize_policy(*overrides: str, **keys: Any) -> Result:
 
 
 @explaining_exhaustion()
-def evaluate_policy(*overrides: str, **keys: Any) -> Evaluation[Any, Any]:
-    """Measure a policy as `calib evaluate OVERRIDES` does. Keywords are as in `collect`."""
+def evaluate_policy(
+    *overrides: str, policy: Policy | None = None, **keys: Any
+) -> Evaluation[Any, Any]:
+    """Measure a policy as `calib evaluate OVERRIDES` does. Keywords are as in `collect`.
+
+    A loaded `policy` is played as it is, with its hooks and its changed weights.
+    """
     from calib.cli.evaluate import evaluate_policy as run
 
-    return run(overrides, keys)
+    return run(overrides, keys, policy)

@@ -1,33 +1,37 @@
-"""Quantizes a Llama to 4 bits with llm-compressor's GPTQ, calibrated on a set.
+"""Quantizes a policy's language model to 4 bits with llm-compressor's GPTQ, calibrated on a set.
 
-llm-compressor needs an older transformers than calib, so it has an environment of its own.
-Reading a set needs little: see "Other quantizers" in docs/sets.md.
+llm-compressor needs an older transformers than calib, so it has an environment of its own: see
+"Other people's quantizers" in docs/research.md.
 
-    python examples/llm_compressor.py SET LLAMA_FOLDER OUTPUT_FOLDER
+    python examples/llm_compressor.py CHECKPOINT SET OUTPUT_FOLDER
 """
 
 import sys
-from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 import calib
 
 
-def quantize(set_path: str, model: PreTrainedModel, tokenizer_folder: str) -> None:
+def quantize(model: PreTrainedModel, set_path: str) -> None:
     oneshot(
         model=model,
-        # Required, although nothing is tokenized.
-        processor=AutoTokenizer.from_pretrained(tokenizer_folder),
+        # It requires a tokenizer, although a set of embeddings has nothing to tokenize.
+        processor=PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE())),
         dataset=calib.load(set_path).dataloader(dtype=model.dtype),
         recipe=GPTQModifier(targets="Linear", scheme="W4A16", ignore=["lm_head"]),
     )
 
 
 if __name__ == "__main__":
-    set_path, llama, output = sys.argv[1:]
-    model = AutoModelForCausalLM.from_pretrained(llama)
-    quantize(set_path, model, llama)
-    model.save_pretrained(Path(output), save_compressed=True)
+    checkpoint, set_path, output = sys.argv[1:]
+    with TemporaryDirectory() as folder:  # llm-compressor reads the files of a model's folder.
+        model = calib.load_language_model(checkpoint)
+        model.save_pretrained(folder)
+        model = type(model).from_pretrained(folder)
+        quantize(model, set_path)
+        model.save_pretrained(output, save_compressed=True)

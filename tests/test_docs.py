@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import calib
 from calib.cli.main import main
 from tests.support import policies
 from tests.support.hub import serving
@@ -70,3 +71,22 @@ assert "torch" not in sys.modules
 assert all(getattr(plugin, name) is not None for name in plugin.__all__) and plugin.Network
 """
     succeed("-c", script, fresh=True)
+
+
+def test_the_research_pages_code(tmp_path, monkeypatch, capsys):
+    """The toy is stood in for by random weights, and Meta-World's episodes are cut short."""
+    policies.smolvla(tmp_path / "outputs/toy", ("top",), 4, 4)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    short = ("simulator.episodes=1", "simulator.max_steps=4")
+    evaluate = calib.evaluate_policy
+    monkeypatch.setattr(
+        calib, "evaluate_policy", lambda **keys: evaluate(*short * ("simulator" in keys), **keys)
+    )
+    page = (ROOT / "docs/research.md").read_text("utf-8")
+    first, *others = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec(first, names := {})
+    assert len(first.splitlines()) < 40 and "Success: 0%, against 0%." in capsys.readouterr().out
+    assert names["error"].comparison.relative_action_error > 0.01 and len(names["ranges"]) == 3
+    for code in others:
+        exec(code, names)
+    assert (tmp_path / "changed/model.safetensors").is_file()

@@ -1,6 +1,8 @@
 """`calib evaluate KEY=VALUE…` and `calib.evaluate_policy`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
@@ -9,11 +11,14 @@ from calib.cli.composition import Request
 from calib.cli.frame import Command
 from calib.cli.request import with_plugins
 from calib.evaluate.settings import EvaluateSettings
+from calib.policy.policy import Policy
 from calib.report.report import Report
 from calib.tracking.runs import Tracker
 
 if TYPE_CHECKING:
     from calib.evaluate.results import Evaluation
+
+_FIXED_BY_LOADING = ("model", "device", "dtype", "threads", "unpack")
 
 
 def _read_settings(request: Request) -> EvaluateSettings:
@@ -30,21 +35,50 @@ def _read_settings(request: Request) -> EvaluateSettings:
     return EvaluateSettings.parse(config)
 
 
+def _settings_for(policy: Policy, request: Request) -> EvaluateSettings:
+    """The baseline computes as the loaded policy does, so that nothing else sets them apart."""
+    origin = policy.loaded_from()
+    typed = (override.lstrip("+").partition("=")[0] for override in request.overrides)
+    if fixed := [key for key in typed if key.partition(".")[0] in _FIXED_BY_LOADING]:
+        raise CalibError(
+            f"The policy is loaded already, so {fixed[0]} has no effect. Give it to load_policy."
+        )
+    runtime = origin.runtime
+    how = {"device": runtime.device, "dtype": runtime.dtype, "threads": runtime.threads}
+    return _read_settings(request).model_copy(
+        update={"model": origin.model, "unpack": origin.unpack, **how}
+    )
+
+
 def _work(
-    settings: EvaluateSettings, request: Request, tracker: Tracker
+    settings: EvaluateSettings, request: Request, tracker: Tracker, policy: Policy | None = None
 ) -> tuple["Evaluation[Any, Any]", Report]:
     from calib.evaluate.pipeline import evaluate
     from calib.evaluate.report import evaluation_report
 
-    command, in_sweep = request.command("evaluate"), bool(request.sweep)
-    evaluation = evaluate(settings, command=command, in_sweep=in_sweep, report=tracker.log)
+    command = "" if policy else request.command("evaluate")  # No command repeats a change.
+    evaluation = evaluate(
+        settings, policy=policy, command=command, in_sweep=bool(request.sweep), report=tracker.log
+    )
     return evaluation, evaluation_report(evaluation)
 
 
 COMMAND = Command("evaluate", _read_settings, _work, job_type="evaluate", run_name="evaluation")
 
 
-def evaluate_policy(overrides: Sequence[str], keys: Mapping[str, Any]) -> "Evaluation[Any, Any]":
+def evaluate_policy(
+    overrides: Sequence[str], keys: Mapping[str, Any], policy: Policy | None = None
+) -> "Evaluation[Any, Any]":
+    if isinstance(keys.get("model"), Policy):
+        raise CalibError("model= takes a name or keys. Give a loaded policy as policy=.")
     # No file lists the keys of baseline_options, so Hydra must be told to add them.
     keys = {f"++{key}" if key == "baseline_options" else key: value for key, value in keys.items()}
-    return COMMAND.call(overrides, keys)
+    if policy is None:
+        return COMMAND.call(overrides, keys)
+    if not isinstance(policy, Policy):
+        raise CalibError(
+            "policy= takes what calib.load_policy gives. "
+            "Give a checkpoint as model={'checkpoint': PATH}."
+        )
+    read, work = partial(_settings_for, policy), partial(_work, policy=policy)
+    return replace(COMMAND, read_settings=read, work=work).call(overrides, keys)

@@ -1,26 +1,86 @@
-"""`calib.load_policy`: the `model` group's options, from Python."""
+"""`calib.load_policy` and its kin: the `model` group's options, from Python."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
 from calib.base.errors import CalibError
+from calib.base.runtime import Runtime
 from calib.cli.checkpoints import local_checkpoint
+from calib.policy.model import PolicyModel
+from calib.policy.policy import Origin, Policy
 from calib.policy.recognition import open_model
 
 if TYPE_CHECKING:
-    from calib.policy.policy import Policy
+    from transformers import PreTrainedModel
+
+Location = str | PathLike[str]
 
 
-def load_policy(
-    checkpoint: str | PathLike[str],
+def load_policy(checkpoint: Location, *, unpack: bool = False, **keys: Any) -> Policy:
+    config, model, runtime = _open(checkpoint, **keys)
+    policy = model.policy(runtime, unpack=unpack)
+    policy.origin = Origin(config, runtime, unpack, model.network)
+    return policy
+
+
+def load_language_model(checkpoint: Location, **keys: Any) -> "PreTrainedModel":
+    from calib.policy.stock_model import stock_language_model
+
+    _, model, runtime = _open(checkpoint, **keys)
+    return stock_language_model(model, runtime)
+
+
+def activations(
+    policy: Policy | Location,
+    samples: Sequence[Any],
+    layers: str | Sequence[str],
+    segments: bool,
+    batch_size: int | None,
+    keys: Mapping[str, Any],
+) -> Iterator[Any]:
+    from calib.sets.activations import activations
+
+    if not isinstance(policy, Policy):
+        policy = _streamed(policy, keys)
+    elif keys:
+        raise CalibError(
+            f"The policy is loaded already, so {min(keys)}= has no effect. Give it to load_policy."
+        )
+    return activations(policy, samples, layers, segments, batch_size)
+
+
+def _streamed(checkpoint: Location, keys: Mapping[str, Any]) -> Policy:
+    """A policy that holds one block's weights at a time. It is never handed out, because a change
+    to its weights would be lost."""
+    from calib.nn.engine import TorchEngine
+    from calib.policy.weights import check_weights, streamed
+
+    config, model, runtime = _open(checkpoint, **keys)
+    _require_tensors(model)
+    check_weights(network := model.network())
+    policy = Policy(model.deployed_processor(), TorchEngine(streamed(network, runtime)))
+    policy.origin = Origin(config, runtime, True, model.network)
+    return policy
+
+
+def _require_tensors(model: PolicyModel) -> None:
+    if model.checkpoint.is_onnx:
+        raise CalibError(
+            f"{model.checkpoint.label} runs in ONNX Runtime, so it has no torch network. Give the "
+            "compact policy beside it."
+        )
+
+
+def _open(
+    checkpoint: Location,
     *,
     model: str = "auto",
     device: str = "auto",
     dtype: Any = "float32",
-    unpack: bool = False,
     threads: int | None = None,
     **model_options: Any,
-) -> "Policy":
+) -> tuple[dict[str, Any], PolicyModel, Runtime]:
     dtype = str(dtype).removeprefix("torch.")
     if dtype not in ("auto", "bfloat16", "float32"):
         raise CalibError(f"dtype={dtype} is not valid. Use float32, bfloat16 or auto.")
@@ -32,8 +92,10 @@ def load_policy(
     given = {"checkpoint": checkpoint, **model_options}
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in given.items()}
     given["checkpoint"] = local_checkpoint(str(given["checkpoint"]))
-    opened = open_model(_preset(model) | given)
-    return opened.policy(opened.runtime(str(device), dtype, "auto", threads), unpack=unpack)
+    opened = open_model(config := _preset(model) | given)
+    if opened.checkpoint.source.commit is None:  # The program may change its working directory.
+        config["checkpoint"] = opened.checkpoint.label
+    return config, opened, opened.runtime(str(device), dtype, "auto", threads)
 
 
 def _preset(name: str) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Observation:
     state: Array | None = None
     """The raw values, in the units of the training data."""
     task: str = ""
+    noise: Array | None = None
+    """The noise that a set stored with it. `act_on` uses it unless it is given another."""
 
 
 def checked_frames(image: Any, camera: str) -> Array:

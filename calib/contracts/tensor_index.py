@@ -86,6 +86,10 @@ class TensorIndex:
         must be zero for upstream to compute with that matrix alone."""
         return (self.stored_name(name),)
 
+    def as_saved(self, name: str, values: StoredArray) -> StoredArray:
+        """The inverse of `stored`: what the checkpoint holds if the network reads these values."""
+        return values
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self.stored(name).shape
 

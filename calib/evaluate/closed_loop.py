@@ -11,7 +11,12 @@ from calib.base.notices import log
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.simulator import Simulator
-from calib.evaluate.evaluated_policy import EvaluatedPolicy, ResultCache, check_before_running
+from calib.evaluate.evaluated_policy import (
+    EvaluatedPolicy,
+    LoadedPolicy,
+    Results,
+    check_before_running,
+)
 from calib.evaluate.opening import about_the_baseline
 from calib.evaluate.results import ClosedEvaluation, Evaluation, FilmedEpisode, Measured, Progress
 from calib.evaluate.rollout import EpisodeStart, Protocol, Rollout, list_starts, play
@@ -33,12 +38,21 @@ class ClosedLoop:
         runtime: Runtime,
         seed: int = 0,
         unpack: bool = False,
+        loaded: Policy | None = None,
     ) -> None:
+        """`loaded` is played in place of the policy that `model` would load."""
+
+        def player(model: PolicyModel, loaded: Policy | None = None) -> _Player:
+            if loaded:
+                return _Player(simulator, LoadedPolicy(loaded, model, runtime, unpack), seed)
+            processor = model.deployed_processor()
+            return _Player(simulator, EvaluatedPolicy(model, processor, runtime, unpack), seed)
+
         self._starts = list_starts(simulator)
-        self._players = [_Player(simulator, model, runtime, seed, unpack)]
+        self._players = [player(model, loaded)]
         if baseline:
             with about_the_baseline(baseline.checkpoint.label):
-                self._players.append(_Player(simulator, baseline, runtime, seed, unpack))
+                self._players.append(player(baseline))
         self.policies = [player.evaluated for player in self._players]
         ours, theirs = self._players[0].protocol, self._players[-1].protocol
         if ours.actions_per_chunk != theirs.actions_per_chunk:
@@ -102,13 +116,11 @@ class ClosedLoop:
 class _Player:
     """Plays one policy's episodes, or finds them in the cache."""
 
-    _cache: ResultCache
+    _cache: Results
 
-    def __init__(
-        self, simulator: Simulator, model: PolicyModel, runtime: Runtime, seed: int, unpack: bool
-    ) -> None:
-        self.evaluated = EvaluatedPolicy(model, model.deployed_processor(), runtime, unpack)
-        self.protocol = Protocol(simulator, self.evaluated.processor, seed, model.actions_per_chunk)
+    def __init__(self, simulator: Simulator, evaluated: EvaluatedPolicy, seed: int) -> None:
+        self.evaluated, stated = evaluated, evaluated.model.actions_per_chunk
+        self.protocol = Protocol(simulator, evaluated.processor, seed, stated)
 
     def film(self, start: EpisodeStart) -> str | None:
         return self._cache.get("films", astuple(start), str)
@@ -122,7 +134,7 @@ class _Player:
                 first = Rollout(protocol, starts[0], environment)
                 example = first.observe()
             cost = evaluated.cost(policy, example, first.noise())
-            self._cache = ResultCache(policy, (evaluated.identity, protocol.describe()), example)
+            self._cache = evaluated.cache(policy, protocol.describe(), example)
             cached = {s: self._cache.get("episodes", astuple(s), Outcome) for s in starts if reuse}
             if outcomes := {start: outcome for start, outcome in cached.items() if outcome}:
                 log.info(

@@ -1,5 +1,6 @@
 """A policy under test: what exactly it is, what it costs to run, and its cached results."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from calib.files.arrays import Array
 from calib.files.cache import cached, recall, store
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import fingerprint
+from calib.nn.changes import has_global_hooks
 from calib.nn.network import Network
 from calib.policy.latency import latencies
 from calib.policy.memory import require_memory, running
@@ -83,6 +85,9 @@ class EvaluatedPolicy:
         with running(self.runtime, self.unpack, self.runtime.batch_size):
             yield self.model.policy(self.runtime, self.processor, unpack=self.unpack)
 
+    def cache(self, policy: Policy, conditions: object, example: Observation) -> "Results":
+        return ResultCache(policy, (self.identity, conditions), example)
+
     def cost(self, policy: Policy, observation: Observation, noise: Array | None) -> Cost:
         device = torch.device(self.runtime.device)
         if on_gpu := device.type == "cuda":
@@ -92,9 +97,38 @@ class EvaluatedPolicy:
         return Cost(1000 * seconds, policy.nbytes, peak)
 
 
+class LoadedPolicy(EvaluatedPolicy):
+    """A policy that the user holds. No hash can tell what was done to it, so nothing that it
+    answers is reused, and no two of its evaluations count as the same."""
+
+    def __init__(
+        self, policy: Policy, model: PolicyModel, runtime: Runtime, unpack: bool = False
+    ) -> None:
+        super().__init__(model, policy.processor, runtime, unpack)
+        self._policy = policy
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return super().identity | {"in_memory": uuid.uuid4().hex}
+
+    @contextmanager
+    def loaded(self) -> Iterator[Policy]:
+        with running(self.runtime, self.unpack, self.runtime.batch_size):
+            yield self._policy
+
+    def cache(self, policy: Policy, conditions: object, example: Observation) -> "Results":
+        return Results()
+
+
 def check_before_running(policies: Sequence[EvaluatedPolicy]) -> None:
     """Check both first, since the policy's turn may come hours after the baseline's."""
-    for evaluated in (one for one in policies if not one.model.checkpoint.is_onnx):
+    if len(policies) > 1 and isinstance(policies[0], LoadedPolicy) and has_global_hooks():
+        raise CalibError(
+            "A hook is registered for every module of this process, so it would change the "
+            "baseline too. Register it on the modules of policy.network."
+        )
+    waiting = (one for one in policies if not isinstance(one, LoadedPolicy))
+    for evaluated in (one for one in waiting if not one.model.checkpoint.is_onnx):
         require_memory(evaluated.network, evaluated.runtime, evaluated.unpack)
     if len({fingerprint(evaluated.identity) for evaluated in policies}) < len(policies):
         warn(
@@ -104,7 +138,20 @@ def check_before_running(policies: Sequence[EvaluatedPolicy]) -> None:
         )
 
 
-class ResultCache:
+class Results:
+    """A policy's finished work, kept for this run alone."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, Any] = {}
+
+    def get(self, kind: str, key: object, shape: type[T]) -> T | None:
+        return self._held.get(fingerprint(kind, key))
+
+    def put(self, kind: str, key: object, value: object) -> None:
+        self._held[fingerprint(kind, key)] = value
+
+
+class ResultCache(Results):
     """A policy's finished work, kept in the cache under everything that decided it.
 
     `conditions` is all that is known to decide the policy's answers, and `example` is any

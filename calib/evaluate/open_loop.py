@@ -21,7 +21,12 @@ from calib.evaluate.deviation import (
     gripper_columns,
     measure_deviation,
 )
-from calib.evaluate.evaluated_policy import EvaluatedPolicy, ResultCache, check_before_running
+from calib.evaluate.evaluated_policy import (
+    EvaluatedPolicy,
+    LoadedPolicy,
+    Results,
+    check_before_running,
+)
 from calib.evaluate.opening import about_the_baseline
 from calib.evaluate.provenance import UnseenEpisodes
 from calib.evaluate.results import Evaluation, Measured, OpenEvaluation, Progress
@@ -51,7 +56,9 @@ class OpenLoop:
         grippers: Sequence[int] | None = None,
         unpack: bool = False,
         include_calibration: bool = False,
+        loaded: Policy | None = None,
     ) -> None:
+        """`loaded` answers in place of the policy that `model` would load."""
         if dataset.example().action is None:
             raise CalibError(
                 f"{dataset.name} has no recorded actions to compare with. Name them with "
@@ -60,13 +67,16 @@ class OpenLoop:
         self._feeds: list[PolicyFeed] = []
         self.policies: list[EvaluatedPolicy] = []
 
-        def add(model: PolicyModel) -> None:
+        def add(model: PolicyModel, loaded: Policy | None = None) -> None:
             feed = open_feed(model, dataset, for_acting=True)
             assert isinstance(feed, PolicyFeed)
             self._feeds.append(feed)
-            self.policies.append(EvaluatedPolicy(model, feed.processor, runtime, unpack))
+            if loaded:
+                self.policies.append(LoadedPolicy(loaded, model, runtime, unpack))
+            else:
+                self.policies.append(EvaluatedPolicy(model, feed.processor, runtime, unpack))
 
-        add(model)
+        add(model, loaded)
         if baseline:
             with about_the_baseline(baseline.checkpoint.label):
                 add(baseline)
@@ -132,9 +142,7 @@ class OpenLoop:
             example, noise = _input(feed, plan.moment(plan[0]))
             cost = evaluated.cost(policy, example, noise)
             # An answer's own key has the observation, so the dataset's files need no part here.
-            cache = ResultCache(
-                policy, (evaluated.identity, feed.dataset.name, feed.choices), example
-            )
+            cache = evaluated.cache(policy, (feed.dataset.name, feed.choices), example)
             for first in range(0, len(plan), size):
                 moments = [plan.moment(item) for item in plan[first : first + size]]
                 predicted += _answers(policy, [_input(feed, m) for m in moments], cache, reuse)
@@ -159,9 +167,7 @@ def _input(feed: PolicyFeed, moment: Moment) -> _Input:
     return feed.observation(moment), feed.noise(moment)
 
 
-def _answers(
-    policy: Policy, inputs: Sequence[_Input], cache: ResultCache, reuse: bool
-) -> list[Array]:
+def _answers(policy: Policy, inputs: Sequence[_Input], cache: Results, reuse: bool) -> list[Array]:
     keys = [_key(*one) for one in inputs]
     chunks = [cache.get("chunks", key, list[list[float]]) if reuse else None for key in keys]
     if new := [index for index, chunk in enumerate(chunks) if chunk is None]:

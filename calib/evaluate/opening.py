@@ -21,11 +21,21 @@ _OF_ONE_FOLDER = ("adapter_base", "lora_alpha", "ignore")
 
 
 def open_policies(
-    settings: EvaluateSettings, preset: Mapping[str, Any]
+    settings: EvaluateSettings, preset: Mapping[str, Any], *, is_loaded: bool = False
 ) -> tuple[PolicyModel, PolicyModel | None]:
-    """`preset` holds the options that a simulator's upstream gives to the models that have them."""
+    """`preset` holds the options that a simulator's upstream gives to the models that have them.
+
+    If the policy `is_loaded` already, its baseline is by default its own checkpoint, untouched.
+    """
     model = _open(settings.model, preset)
-    baseline = _open_baseline(settings, model, preset)
+    if is_loaded:
+        _require_as_loaded(model, open_model(settings.model))
+    if is_loaded and settings.baseline == "auto" and not model.original:
+        options = model.options.model_dump()
+        where = {"checkpoint": options["checkpoint"], "revision": options.get("revision")}
+        baseline: PolicyModel | None = _baseline(settings, where, model, options, preset)
+    else:
+        baseline = _open_baseline(settings, model, preset)
     if baseline is None and (settings.baseline_model != "auto" or settings.baseline_options):
         raise CalibError(
             "baseline_model and baseline_options say how to open a baseline, and there is none. "
@@ -48,6 +58,16 @@ def _open(config: Mapping[str, Any], preset: Mapping[str, Any]) -> PolicyModel:
         and f"model.{key}" not in made_with
     }
     return open_model({**config, **unset}) if unset else model
+
+
+def _require_as_loaded(wanted: PolicyModel, loaded: PolicyModel) -> None:
+    """Otherwise the baseline would get an option of the simulator's that the policy lacks."""
+    for key, value in wanted.options:
+        if (own := getattr(loaded.options, key)) != value:
+            raise CalibError(
+                f"This simulator runs a policy with {key}={value!r}, and this one was loaded with "
+                f"{own!r}. Give load_policy the {key}= that you mean."
+            )
 
 
 def _with_only_robot(model: PolicyModel) -> PolicyModel:

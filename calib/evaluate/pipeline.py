@@ -26,6 +26,7 @@ from calib.files.drafts import Draft
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.publishing import holding, keep_edited, output_folder, publish, require_free
 from calib.files.sealed import is_sealed, write_sealed
+from calib.policy.policy import Policy
 from calib.report.page import render_page
 
 _CPU_BATCH = 5
@@ -35,12 +36,14 @@ _PAGE = "page_xxh3_128"
 def evaluate(
     settings: EvaluateSettings,
     *,
+    policy: Policy | None = None,
     command: str = "",
     in_sweep: bool = False,
     report: Progress = lambda figures: None,
 ) -> Evaluation[Any, Any]:
+    """`policy` is played in place of the one that `settings.model` would load."""
     with recording() as warnings:
-        loop, place = choose_loop(settings)
+        loop, place = choose_loop(settings, policy)
         identity = fingerprint([p.identity for p in loop.policies], loop.protocol)
         name = settings.name or default_name(loop.policies[0].model.checkpoint, place)
         key = fingerprint(identity, settings.margin)
@@ -84,7 +87,9 @@ def evaluation_runtime(settings: EvaluateSettings) -> Runtime:
     return runtime
 
 
-def choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str]:
+def choose_loop(
+    settings: EvaluateSettings, policy: Policy | None = None
+) -> tuple[ClosedLoop | OpenLoop, str]:
     """The loop that was asked for, and the name of its simulator or dataset."""
     if settings.simulator and settings.dataset:
         raise CalibError(
@@ -100,15 +105,19 @@ def choose_loop(settings: EvaluateSettings) -> tuple[ClosedLoop | OpenLoop, str]
     if settings.simulator:
         plugin, options = registry.parse("simulator", settings.simulator)
         assert isinstance(options, SimulatorOptions)
-        policies = open_policies(settings, options.model_options or {})
-        loop = ClosedLoop(plugin(options), *policies, runtime, seed, unpack)
+        policies = open_policies(settings, options.model_options or {}, is_loaded=bool(policy))
+        loop = ClosedLoop(plugin(options), *policies, runtime, seed, unpack, policy)
         return loop, settings.simulator["plugin"]
     assert settings.dataset
-    policies = open_policies(settings, {})
+    policies = open_policies(settings, {}, is_loaded=bool(policy))
     dataset, sampler = build_dataset(settings.dataset), registry.build("sampler", settings.sampler)
     include = settings.include_calibration or settings.sampler.get("part") == "calibration"
+    model, baseline = policies
+    grippers = settings.grippers
     return (
-        OpenLoop(dataset, sampler, *policies, runtime, seed, settings.grippers, unpack, include),
+        OpenLoop(
+            dataset, sampler, model, baseline, runtime, seed, grippers, unpack, include, policy
+        ),
         dataset.name,
     )
 

@@ -158,7 +158,8 @@ def _add_costs(report: Report, evaluation: Evaluation[Any, Any]) -> None:
         sizes = [format_size(size) for size in (cost.weight_bytes, cost.device_peak_bytes) if size]
         runtime = f"{policy['dtype']} on {policy['device']}"
         runtime += ", unpacked" if policy["unpacked"] else ""
-        rows.append([role, policy["checkpoint"], runtime, f"{cost.latency_ms:,.1f} ms", *sizes])
+        where = policy["checkpoint"] + (", as held in Python" if "in_memory" in policy else "")
+        rows.append([role, where, runtime, f"{cost.latency_ms:,.1f} ms", *sizes])
     report.add(
         "Latency and memory",
         Table(header, rows, text_columns=3),
@@ -179,6 +180,8 @@ def _add_method(report: Report, evaluation: Evaluation[Any, Any]) -> None:
         )
         plugin = f"{policy['model']} ({policy['plugin']})"
         lines.append(f"The {role} was opened as {plugin}{f', with {own}' if own else ''}.")
+        if "in_memory" in policy:
+            lines.append("It was played as it stood in Python, with any changes made to it there.")
     report.add("How it was measured", *lines, printed=True)
     record = opened | {"protocol": evaluation.protocol}
     text = yaml.safe_dump(record, sort_keys=False, allow_unicode=True, default_flow_style=None)

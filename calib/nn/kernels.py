@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calib.base.runtime import has_bfloat16
+from calib.nn.changes import is_hooked
 
 _TYPICAL_TOKENS = 512
 _WORTH_PACKING = 192
@@ -45,15 +46,13 @@ def times_transposed(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 class FastLinear(torch.nn.Module):
-    """A linear layer for inference, with its weight laid out once for the CPU's kernels."""
+    """A linear layer for inference, with its weight laid out once for the CPU's kernels.
+
+    Nothing else can read or change such a weight, so users get `use_ordinary_weights` first.
+    """
 
     weight: torch.Tensor
-
-    def __init__(self, plain: torch.nn.Linear) -> None:
-        super().__init__()
-        packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _TYPICAL_TOKENS)
-        self.register_buffer("weight", packed, persistent=False)
-        self.bias = plain.bias
+    bias: torch.Tensor | None
 
     def forward(self, x: torch.Tensor, gelu: bool = False) -> torch.Tensor:
         if x.requires_grad:  # The operator has no backward, and would drop gradients silently.
@@ -62,18 +61,36 @@ class FastLinear(torch.nn.Module):
 
 
 def use_fast_linears(root: torch.nn.Module, under: str = "") -> None:
-    """Replace the loaded linear layers at and below a path with faster ones, where that pays."""
-    for name, layer in list(root.get_submodule(under).named_modules(prefix=under)):
+    """Make the loaded linear layers at and below a path faster, where that pays. A layer with a
+    hook stays as it is, since the hook may read its weight."""
+    for layer in root.get_submodule(under).modules():
         if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= _WORTH_PACKING:
-            if has_onednn(layer.weight.device.type, layer.weight.dtype):
-                root.set_submodule(name, FastLinear(layer))
-            elif layer.weight.is_cpu and layer.weight.dtype == torch.bfloat16:
+            weight = layer.weight.detach()
+            if has_onednn(weight.device.type, weight.dtype) and not is_hooked(layer):
+                del layer.weight
+                packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
+                layer.register_buffer("weight", packed, persistent=False)
+                layer.__class__ = FastLinear  # type: ignore[assignment]
+            elif weight.is_cpu and weight.dtype == torch.bfloat16:
                 layer.__class__ = Linear
+
+
+@torch.inference_mode(False)
+def use_ordinary_weights(root: torch.nn.Module) -> None:
+    """Undo `use_fast_linears`. The layers are then `torch.nn.Linear`s, and nearly as fast."""
+    for layer in root.modules():
+        if isinstance(layer, FastLinear):
+            weight = layer.weight.to_dense()
+            del layer.weight
+            layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+            layer.__class__ = Linear  # type: ignore[assignment]
 
 
 class Linear(torch.nn.Linear):
     """A faster linear layer that keeps its weight as it is, so that it can be changed or
     unloaded."""
+
+    stands_for = torch.nn.Linear
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
@@ -83,7 +100,8 @@ class Linear(torch.nn.Linear):
             # bfloat16 takes over three times as long.
             bias = None if self.bias is None else self.bias.float()
             return functional.linear(input.float(), weight.float(), bias).to(input.dtype)
-        if weight.requires_grad or weight.dtype != torch.float32 or not is_fast:
+        is_trained = any(parameter.requires_grad for parameter in self.parameters())
+        if is_trained or weight.dtype != torch.float32 or not is_fast:
             return super().forward(input)
         return torch.as_tensor(_Product.apply(input, weight, self.bias))  # type: ignore[no-untyped-call]
 
@@ -110,7 +128,7 @@ def use_plain_weights(module: torch.nn.Module) -> None:
 
 def gelu_of(linear: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     """A linear layer and the exact GELU, in one kernel where there is one."""
-    fused = isinstance(linear, FastLinear)
+    fused = isinstance(linear, FastLinear) and not is_hooked(linear)
     return torch.as_tensor(linear(x, gelu=True) if fused else functional.gelu(linear(x)))
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from calib.nn.decoder import Decoder, kv_cache
 from calib.nn.tensors import Tensors, spread
 
 M = TypeVar("M", bound=nn.Module)
+Stage = Literal["embed", "prefill", "step"]
 
 SIGNAL_ROWS = 5
 """How many tokens after the images a report's `signal_error` is measured on."""
@@ -85,6 +86,26 @@ class Network(nn.Module, ABC):
         few after the images that are the same in every frame of an instruction."""
         end = len(sample["inputs_embeds"])
         return last_rows(1, end), last_rows(SIGNAL_ROWS, end - 1)
+
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        """The kind of the tokens in a linear layer's input `x`: one for all of them, a tensor that
+        broadcasts to `x.shape[:-1]`, or None if that is not known. `segments` are the batch's."""
+        if self.lies_in(layer, "state_proj"):
+            return Segment.STATE
+        if self.tensors.part(f"{layer}.") in ("vision", "connector"):
+            return Segment.IMAGE
+        if self.lies_in(layer, "language") and stage == "prefill":
+            return segments[:, : x.shape[1]]
+        if self.lies_in(layer, "lm_head"):
+            return Segment.TEXT
+        return Segment.ACTION if stage == "step" else None
+
+    def lies_in(self, name: str, *aliases: str) -> bool:
+        """Whether a module is one of these mounted ones, or inside one."""
+        paths = (self.paths[alias] for alias in aliases if alias in self.paths)
+        return f"{name}.".startswith(tuple(f"{path}." for path in paths))
 
     def of_equal_length(self, batch: Sequence[Inputs]) -> Sequence[Inputs]:
         """The samples padded so that they run together, if the network can ignore padding. That

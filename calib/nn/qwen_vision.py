@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from calib.contracts.sample import Segment
 from calib.nn.building import settings_of
+from calib.nn.changes import is_hooked
 from calib.nn.decoder import Decoder, merged, rotated
 from calib.nn.network import Network
 from calib.nn.tensors import Tensors, take
@@ -72,7 +73,10 @@ class QwenTower(nn.Module):
         """[batch, levels, image tokens, width]: the embeddings, then any deepstack features."""
         embedding, cells = self.patch_embed.proj, inputs["cells"]
         patches = inputs["patches"].to(embedding.weight.dtype)
-        x = functional.linear(patches, embedding.weight.flatten(1), embedding.bias)
+        if is_hooked(embedding) or is_hooked(self.patch_embed):
+            x = self.patch_embed(patches.flatten(0, 1)).unflatten(0, patches.shape[:2])
+        else:  # The convolution covers a whole patch, so it is a product, which is quicker.
+            x = functional.linear(patches, embedding.weight.flatten(1), embedding.bias)
         if hasattr(self, "pos_embed"):
             x = x + self._learnt_positions(cells).to(x.dtype)
         angles = (cells[..., :2, None] * self.rates).flatten(2).repeat(1, 1, 2)[:, :, None]

@@ -1,25 +1,45 @@
 """A whole policy, from pixels to actions: a processor and an engine. It imports no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from calib.base.errors import CalibError
+from calib.base.paths import user_path
+from calib.base.runtime import Runtime
 from calib.contracts.engine import Engine, Loop, answers
 from calib.contracts.guidance import Overlap, guided
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
-from calib.contracts.sample import Inputs
+from calib.contracts.sample import Inputs, Sample, sequence_length
 from calib.files.arrays import Array
 
 if TYPE_CHECKING:
     from calib.nn.network import Network
 
+_FRAMES_TOGETHER, _TOKENS_TOGETHER = 16, 4096
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How `calib.load_policy` made a policy, so that the unchanged one can be made again."""
+
+    model: dict[str, Any]
+    """The `model` group, as it was given."""
+    runtime: Runtime
+    unpack: bool
+    network: Callable[[], "Network"]
+    """Builds the network anew, without weights."""
+
 
 class Policy:
     def __init__(self, processor: Processor, engine: Engine[Any]) -> None:
         self.processor, self.engine = processor, engine
+        self.origin: Origin | None = None
         self._random = np.random.default_rng(0)
 
     @property
@@ -34,12 +54,16 @@ class Policy:
 
     @property
     def network(self) -> "Network":
-        """The `torch.nn.Module` that its engine runs."""
+        """The `torch.nn.Module` that it runs. Hooks and changed weights take effect at once."""
         if (network := getattr(self.engine, "network", None)) is None:
             raise CalibError(
                 f"{self.engine.label} runs in ONNX Runtime, so it has no torch network. Load the "
                 "compact policy beside it."
             )
+
+        from calib.nn.kernels import use_ordinary_weights
+
+        use_ordinary_weights(network)
         return cast("Network", network)
 
     def act(
@@ -55,18 +79,37 @@ class Policy:
         Without `noise`, a policy that needs some draws it from a generator of its own. With
         `overlap`, the chunk goes on from the previous one.
         """
-        inputs = self.processor.inputs(Observation(images, state, task), self._noise(noise))
+        inputs = self.inputs(Observation(images, state, task), noise)
         loop = guided(self.engine, self.processor, inputs, state, overlap) if overlap else None
         return self.answer([inputs], loop)[0]
 
     def act_on(
-        self, observations: Sequence[Observation], noises: Sequence[Array | None] | None = None
+        self,
+        observations: Sequence[Observation | Sample],
+        noises: Sequence[Array | None] | None = None,
     ) -> list[Array]:
-        """`act` for a batch. Up to rounding, each answer depends on its own observation alone."""
-        pairs = zip(
-            observations, [None] * len(observations) if noises is None else noises, strict=True
-        )
-        return self.answer([self.processor.inputs(one, self._noise(noise)) for one, noise in pairs])
+        """`act` for a batch, or for a set of observations or any part of one, with its stored
+        noise. Up to rounding, each answer depends on its own observation alone."""
+        noises = [None] * len(observations) if noises is None else noises
+        inputs = (self.inputs(*pair) for pair in zip(observations, noises, strict=True))
+        if all(isinstance(one, Observation) for one in observations):
+            return self.answer(list(inputs)) if observations else []
+        return [chunk for batch in in_batches(inputs) for chunk in self.answer(batch)]
+
+    def inputs(self, seen: Observation | Sample, noise: Array | None = None) -> Inputs:
+        """What the network takes for an observation, or for a sample of a set of observations."""
+        read = getattr(seen, "observation", None) if isinstance(seen, Mapping) else None
+        observation = read() if read else seen
+        if not isinstance(observation, Observation):
+            raise CalibError(
+                f"A {type(seen).__name__} is no observation. Give a set of observations, or a "
+                "list of its samples or of calib.Observation."
+            )
+        if noise is None and (shape := self.processor.noise_shape):
+            noise = observation.noise
+            if noise is None or noise.shape != shape:  # The set may be of another family.
+                noise = self._random.standard_normal(shape, np.float32)
+        return self.processor.inputs(observation, noise)
 
     def answer(self, batch: Sequence[Inputs], loop: Loop | None = None) -> list[Array]:
         """`act_on` for observations that the processor has already turned into inputs."""
@@ -85,12 +128,39 @@ class Policy:
             )
         return chunks
 
-    def _noise(self, given: Array | None) -> Array | None:
-        shape = self.processor.noise_shape
-        return self._random.standard_normal(shape, np.float32) if shape and given is None else given
+    def save(self, folder: str | PathLike[str], *, drop_hooks: bool = False) -> Path:
+        """Write its checkpoint into a new folder, with the weights that it has now.
+
+        No file can hold a hook, so a policy that has any is refused, unless `drop_hooks` is set.
+        """
+        network, origin = self.network, self.loaded_from()
+
+        from calib.policy.saving import save
+
+        return save(network, origin.network(), user_path(folder), drop_hooks)
+
+    def loaded_from(self) -> Origin:
+        if self.origin is None:
+            raise CalibError(
+                "This policy's checkpoint is not known. Load it with calib.load_policy."
+            )
+        return self.origin
 
     def __repr__(self) -> str:
         processor, label = self.processor, self.engine.label
         state = f", a state of {processor.state_width}" if processor.state_width else ""
         shape = f" [{processor.chunk}, {processor.action_width}]" if processor.chunk else ""
         return f"<Policy {label}: {', '.join(self.cameras)}{state} to {processor.answer}{shape}>"
+
+
+def in_batches(inputs: Iterable[Inputs], size: int | None = None) -> Iterator[list[Inputs]]:
+    """Batches of `size` samples, or by default of as many as keep the memory small."""
+    batch: list[Inputs] = []
+    for one in inputs:
+        batch.append(one)
+        is_long = sum(sequence_length(own.sample) for own in batch) >= _TOKENS_TOGETHER
+        if len(batch) == (size or _FRAMES_TOGETHER) or (is_long and not size):
+            yield batch
+            batch = []
+    if batch:
+        yield batch

@@ -14,6 +14,7 @@ from calib.files.arrays import ComputedArray, StoredArray
 from calib.files.compact import PackedArray
 from calib.files.weight_files import already_quantized, require_float, require_no_scales
 from calib.nn.blocks import decode
+from calib.nn.changes import replace_module
 from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network
 from calib.nn.packed import PackedLinear, PackedTable
@@ -59,7 +60,7 @@ def leave_table_in_file(network: Network, stored: StoredArray | None = None) -> 
     table: nn.Module = TableInFile(stored)
     if isinstance(stored, PackedArray):
         table = PackedTable(to_torch(stored.blocks()), stored.kind, stored.shape[1])
-    network.set_submodule(network.paths["table"], table)
+    replace_module(network, network.paths["table"], table)
 
 
 def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool = False) -> Network:
@@ -137,7 +138,7 @@ def _use_packed_linears(network: Network, block: str) -> None:
         if isinstance(stored, PackedArray):
             bias = None if module.bias is None else read_tensor(tensors.stored(f"{name}.bias"))
             blocks = to_torch(stored.blocks(), network.device)
-            network.set_submodule(name, PackedLinear(blocks, stored.kind, stored.shape[1], bias))
+            replace_module(network, name, PackedLinear(blocks, stored.kind, stored.shape[1], bias))
 
 
 def _parameters(network: Network, under: str) -> list[tuple[str, nn.Parameter]]:

@@ -25,15 +25,13 @@ from calib.files.arrays import Array, widened
 from calib.files.checksums import fingerprint_contents
 from calib.files.fingerprints import fingerprint
 from calib.sets.metadata import FRAMES, Metadata
-from calib.sets.rows import LabelledSample, Selection
+from calib.sets.rows import IMAGES, LabelledSample, Selection
 from calib.sets.verify import find_damage
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from calib.contracts.dataset import Dataset
-
-_IMAGES = "images."
 
 
 class CalibrationSet(Selection):
@@ -116,14 +114,6 @@ class CalibrationSet(Selection):
             tokens = len(sample["inputs_embeds"])
             sample["attention_blocks"] = attention_blocks(self.attention, tokens)
         return sample
-
-    def observation(self, index: int) -> Observation:
-        """A sample as a policy takes it. The set must be made with `content=observations`."""
-        if self.content != "observations":
-            raise CalibError(f"{self.name} holds no observations. Add content=observations.")
-        sample = self.stored(index)
-        images = {k.removeprefix(_IMAGES): a for k, a in sample.items() if k.startswith(_IMAGES)}
-        return Observation(images, sample.get("state"), self.frames["task"][index].as_py())
 
     def labels(self, index: int) -> dict[str, Any]:
         """A sample's row of `frames`, and its number as `row`."""
@@ -234,7 +224,7 @@ def _require_pattern(attention: object) -> None:
 
 def as_sample(observation: Observation) -> Sample:
     """The arrays that a set stores for an observation. Its task goes into the frames table."""
-    sample = {_IMAGES + camera: frames for camera, frames in observation.images.items()}
+    sample = {IMAGES + camera: frames for camera, frames in observation.images.items()}
     if observation.state is not None:
         sample["state"] = np.asarray(observation.state, np.float32)
     return sample

@@ -5,12 +5,13 @@ from html import escape
 from operator import index as as_index
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, cast, overload
 
 import numpy as np
 
 from calib.base.errors import CalibError, suggest
 from calib.contracts.filters import matching
+from calib.contracts.observation import Observation
 from calib.contracts.sample import Attention, Sample
 from calib.files.arrays import Array
 from calib.sets.metadata import Metadata
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     import torch
     from torch.utils.data import DataLoader
 
+IMAGES = "images."
+"""How the key of each camera's frames begins, in a set of observations."""
 _TASKS_SHOWN = 10
 
 
@@ -38,6 +41,7 @@ class WholeSet(Protocol):
     def __getitem__(self, index: int, /) -> Sample: ...
     def labels(self, index: int) -> dict[str, Any]: ...
     def pictures(self, index: int, dataset: str | PathLike[str] | None) -> dict[str, Array]: ...
+    def require_replayable(self) -> None: ...
     def pattern_for_batches(self, attention: Attention | None) -> Attention | None: ...
 
 
@@ -50,6 +54,13 @@ class LabelledSample(dict[str, Array]):
 
     def __missing__(self, key: str) -> Any:
         return self.source.labels(self.row)[key]
+
+    def observation(self) -> Observation:
+        if self.source.record.set.content != "observations":
+            raise CalibError(f"{self.source.name} holds no observations. Add content=observations.")
+        task = self.source.labels(self.row)["task"]
+        images = {k.removeprefix(IMAGES): a for k, a in self.items() if k.startswith(IMAGES)}
+        return Observation(images, self.get("state"), task, self.get("noise"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -101,6 +112,10 @@ class Selection(Sequence[Sample]):
 
     def _sample(self, index: int) -> Sample:
         return self.source[self.rows[index]]
+
+    def observation(self, index: int) -> Observation:
+        """A sample as a policy takes it. The set must be made with `content=observations`."""
+        return cast(LabelledSample, self[index]).observation()
 
     def where(self, **labels: Any) -> "Selection":
         """The samples whose labels all match. Give each label a value, several values or a

@@ -1,17 +1,14 @@
 """Every tensor of a policy: the compact policy's where it holds one, else the original's."""
 
-from collections.abc import Iterator
-
 import torch
 
 from calib.files.arrays import StoredArray
 from calib.files.compact import PackedArray
-from calib.nn.blocks import KEPT, block_type, decode
+from calib.nn.blocks import KEPT, block_type
 from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
+from calib.policy.tensor_files import decoded_rows
 from calib.quantize.gguf_writer import GgufTensor
-
-_DECODED_AT_ONCE = 2**22  # weights. A large token table is gigabytes in float32.
 
 
 class Weights:
@@ -45,10 +42,3 @@ class Weights:
         return GgufTensor(
             type, stored.shape, lambda: self.values(name, KEPT[type]).view(torch.uint8).numpy()
         )
-
-
-def decoded_rows(stored: PackedArray) -> Iterator[torch.Tensor]:
-    """A matrix in float32, which holds its values exactly, a few rows at a time."""
-    width = stored.shape[1]
-    for blocks in to_torch(stored.blocks()).split(max(1, _DECODED_AT_ONCE // width)):
-        yield decode(blocks, stored.kind, width).contiguous()

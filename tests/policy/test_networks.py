@@ -125,10 +125,11 @@ def test_plain_openvla_decodes_each_token_from_its_own_earlier_ones(tiny):
 
 
 def test_a_network_loaded_for_inference_refuses_gradients():
-    from calib.nn.kernels import FastLinear
+    from calib.nn.kernels import use_fast_linears
 
+    use_fast_linears(layer := torch.nn.Linear(192, 192))
     with pytest.raises(RuntimeError, match="fast=False"):
-        FastLinear(torch.nn.Linear(4, 4))(torch.ones(1, 4, requires_grad=True))
+        layer(torch.ones(1, 192, requires_grad=True))
 
 
 def test_text_rows_are_looked_up_again_in_a_replaced_table(family, tiny, libero):

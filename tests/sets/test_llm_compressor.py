@@ -1,15 +1,12 @@
 """The example, with the real llm-compressor in the environment that LLM_COMPRESSOR_PYTHON names."""
 
 import os
-import shutil
 import subprocess
 
 import pytest
 from safetensors.torch import load_file
-from transformers import LlamaForCausalLM
 
 import calib
-from calib.base import registry
 from tests.support import checkpoints
 from tests.support.running import ROOT, environment, succeed
 
@@ -18,14 +15,13 @@ PYTHON = os.environ.get("LLM_COMPRESSOR_PYTHON")
 WATCHER = """
 import sys, torch, calib
 from llm_compressor import quantize
-from transformers import AutoModelForCausalLM
-model, seen = AutoModelForCausalLM.from_pretrained("llama"), []
+model, seen = calib.load_language_model("policy"), []
 model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
 batch = next(iter(calib.load(sys.argv[1]).dataloader()))
 with torch.no_grad():
     model(**batch)
     model(inputs_embeds=batch["inputs_embeds"])
-quantize(sys.argv[1], model, "llama")
+quantize(model, sys.argv[1])
 bidirectional, causal, calibrating = [x for x in seen if type(x) is torch.Tensor][:3]
 assert torch.allclose(calibrating, bidirectional, atol=1e-5)
 assert not torch.allclose(calibrating, causal, atol=1e-2)
@@ -36,18 +32,9 @@ assert not torch.allclose(calibrating, causal, atol=1e-2)
 def test_the_example_quantizes_and_the_bidirectional_mask_reaches_the_layers(collect, tmp_path):
     checkpoint = checkpoints.openvla(tmp_path / "policy", width=128)
     samples = collect(f"model.checkpoint={checkpoint}", "sampler.frames_per_episode=1")
-    policy = registry.build(
-        "model", {"plugin": "openvla", "checkpoint": str(checkpoint)}
-    ).language_model()
-    llama = LlamaForCausalLM(policy.config)
-    llama.load_state_dict(
-        {name: policy.tensor(name.removeprefix("model.")) for name in llama.state_dict()}
-    )
-    llama.save_pretrained("llama")
-    shutil.copy(checkpoint / "tokenizer.json", "llama")
     env = environment({"PYTHONPATH": str(ROOT / "examples"), "HF_HUB_OFFLINE": "1"})
     subprocess.run(
-        [PYTHON, ROOT / "examples/llm_compressor.py", samples.path, "llama", "out"],
+        [PYTHON, ROOT / "examples/llm_compressor.py", checkpoint, samples.path, "out"],
         env=env,
         check=True,
     )

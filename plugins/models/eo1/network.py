@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from transformers import Qwen2_5_VLTextConfig, Qwen2_5_VLVisionConfig
 from transformers.activations import ACT2FN
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
@@ -14,7 +14,7 @@ from calib.contracts.tensor_index import Use
 from calib.nn.building import settings_of
 from calib.nn.decoder import Decoder, causal_after, kv_cache
 from calib.nn.flow import FlowNetwork, TimeEmbedding, at_step, padded
-from calib.nn.network import SIGNAL_ROWS, last_rows
+from calib.nn.network import SIGNAL_ROWS, Stage, last_rows
 from calib.nn.qwen_vision import QwenTower
 from calib.nn.tensors import Tensors, places_of, take
 
@@ -66,7 +66,8 @@ class EO1Network(FlowNetwork):
     def prefill(self, inputs: Tensors) -> Tensors:
         if "state" not in inputs:  # A video is answered in text.
             hidden = self.read(inputs)["hidden"]
-            return {"hidden": hidden, "logits": self.lm_head(hidden[:, -1:])}
+            logits = {"logits": self.lm_head(hidden[:, -1:])} if self.use == "replay" else {}
+            return {"hidden": hidden, **logits}
         chunk, is_action = inputs["noise"].shape[1], inputs["segments"] == Segment.ACTION
         # The steps read only what precedes the action tokens. A replay also compares those.
         end = None if self.use == "replay" else -chunk
@@ -82,6 +83,13 @@ class EO1Network(FlowNetwork):
     def step(self, context: Tensors) -> Tensors:
         x = self.embed_actions(context["actions"], at_step(context, "time"))
         return {"velocity": self.action_out_proj(self.language(x, context)["hidden"].float())}
+
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        if self.lies_in(layer, "action_in_proj", "action_time_mlp_in", "action_time_mlp_out"):
+            return Segment.ACTION
+        return super().segments_of(layer, x, stage, segments)
 
     def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
         end = len(sample["segments"])

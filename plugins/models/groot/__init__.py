@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from calib.base.errors import CalibError, shortlist, suggest
 from calib.base.options import Options
 from calib.contracts.dataset import Dataset
@@ -13,7 +15,7 @@ from calib.contracts.engine import Flow
 from calib.contracts.model import ModelOptions
 from calib.contracts.sample import Sample
 from calib.contracts.tensor_index import TensorIndex, Use
-from calib.files.arrays import Array, ComputedArray, StoredArray
+from calib.files.arrays import Array, ComputedArray, StoredArray, widened
 from calib.files.checkpoint import Checkpoint
 from calib.plugins.models.groot.embodiments import Embodiment, LeRobotEmbodiments, NativeEmbodiments
 from calib.plugins.models.groot.feed import GrootFeed
@@ -72,6 +74,18 @@ class EmbodiedTensors(TensorIndex):
         if isinstance(one, ComputedArray):
             return replace(one, compute=lambda: every.map()[row : row + 1])
         return replace(one, offset=every.offset + row * one.nbytes)
+
+    def as_saved(self, name: str, values: StoredArray) -> StoredArray:
+        if not name.endswith((".W", ".b")):
+            return values
+        every = super().stored(name)
+
+        def joined() -> Array:
+            rows = widened(every.read()).astype(np.float32)
+            rows[self.row()] = widened(values.read())[0]
+            return rows
+
+        return ComputedArray(every.path, 0, np.dtype(np.float32), every.shape, joined)
 
 
 class Groot(PolicyModel):

@@ -12,7 +12,7 @@ from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import merged
 from calib.nn.flow import FlowNetwork, at_step, padded, waves
-from calib.nn.network import TokenTable
+from calib.nn.network import Stage, TokenTable
 from calib.nn.qwen_vision import Qwen3Network
 from calib.nn.tensors import Tensors, places_of, take
 from calib.plugins.models.groot.settings import Blocks
@@ -72,6 +72,22 @@ class GrootNetwork(Qwen3Network, FlowNetwork):
         final = plain_norm(x[:, 1:].float(), eps=1e-6) * (1 + scale) + shift
         return {"velocity": self.action_decoder(self.proj_out_2(final))}
 
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        if self.lies_in(layer, "feature_blocks"):
+            return segments
+        if self.lies_in(layer, "time_encoder", "proj_out_1") or layer.endswith(".norm1.linear"):
+            return Segment.TIME
+        if self.lies_in(layer, "flow_blocks") and stage == "step":
+            return segments.new_tensor([Segment.STATE, *[Segment.ACTION] * (x.shape[1] - 1)])
+        if self.lies_in(layer, "flow_blocks"):
+            number = int(layer.removeprefix(self.paths["flow_blocks"]).split(".")[1])
+            if not self._sizes.use_alternate_vl_dit:
+                return segments
+            return Segment.IMAGE if self._reads_images(number) else Segment.TEXT
+        return super().segments_of(layer, x, stage, segments)
+
     def _features_by_block(self, inputs: Tensors, hidden: Tensor) -> dict[int, Tensor]:
         """Every other block of the flow reads features: by turns the text's and the images'."""
         sizes = self._sizes
@@ -82,8 +98,11 @@ class GrootNetwork(Qwen3Network, FlowNetwork):
             is_image, count = inputs["segments"] == Segment.IMAGE, inputs["deepstack"].shape[2]
             images = take(images, places_of(is_image, count))
             text = take(text, places_of(~is_image, hidden.shape[1] - count))
-        period = 2 * sizes.attend_text_every_n_blocks
-        return {n: images if n % period else text for n in range(0, len(self.flow_blocks), 2)}
+        reading = range(0, len(self.flow_blocks), 2)
+        return {number: images if self._reads_images(number) else text for number in reading}
+
+    def _reads_images(self, block: int) -> bool:
+        return bool(block % (2 * self._sizes.attend_text_every_n_blocks))
 
     def _mount_head(self, root: str) -> None:
         def mount_exact(alias: str, module: nn.Module, path: str | None = None) -> None:

@@ -14,7 +14,7 @@ from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Decoder, kv_cache, llama_config
 from calib.nn.flow import at_step, waves
 from calib.nn.kernels import in_lanes
-from calib.nn.network import SIGNAL_ROWS, Network, first_token, last_rows, next_token
+from calib.nn.network import SIGNAL_ROWS, Network, Stage, first_token, last_rows, next_token
 from calib.nn.tensors import Tensors, spread
 from calib.plugins.models.openvla.actions import BIN_CENTRES, VOCABULARY
 from calib.plugins.models.openvla.layers import Projector, Regressor, Tower
@@ -111,6 +111,19 @@ class OpenVLANetwork(Network):
     def decode(self, ids: Tensor) -> Tensor:
         """The normalised action that each token stands for."""
         return self.bin_centres[(VOCABULARY - ids - 1).clamp(0, len(BIN_CENTRES) - 1)]
+
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        if self.lies_in(layer, "proprio_projector"):
+            return Segment.STATE
+        if self.lies_in(layer, "noisy_action_projector", "lm_head"):
+            return Segment.ACTION
+        if layer.startswith(FILM) and layer.endswith((".scale", ".shift")):
+            return Segment.TEXT
+        if self.lies_in(layer, "language") and self._model.schedule:
+            return segments
+        return super().segments_of(layer, x, stage, segments)
 
     def of_equal_length(self, batch: Sequence[Inputs]) -> Sequence[Inputs]:
         """Padding goes first, since every answer is read from the last tokens."""

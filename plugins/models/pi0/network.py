@@ -10,6 +10,7 @@ from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Decoder, kv_cache
 from calib.nn.flow import FlowNetwork, TimeEmbedding, padded
+from calib.nn.network import Stage
 from calib.nn.tensors import Tensors, spread
 from calib.plugins.models.pi0.processor import PATCH
 
@@ -103,3 +104,10 @@ class Pi0Network(PaliGemmaNetwork):
         read = expert(state, context | expert.rotation(positions[:, :1], self.dtype), cache=True)
         rotation = expert.rotation(positions[:, 1:], self.dtype)
         return context | kv_cache(read) | rotation | {"time": self.time(inputs["times"])}
+
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        if self.lies_in(layer, "expert") and stage == "prefill":
+            return Segment.STATE
+        return super().segments_of(layer, x, stage, segments)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calib.contracts.sample import Segment
 from calib.nn.flow import at_step
+from calib.nn.network import Stage
 from calib.nn.tensors import Tensors
 from calib.plugins.models.pi0.network import EPS, PaliGemmaNetwork
 
@@ -34,6 +36,13 @@ class Pi05Network(PaliGemmaNetwork):
             x = layer(x, context, modulations[2 * number : 2 * number + 2])
         final, _ = modulated(x, modulations[-1])
         return {"velocity": self.action_out_proj(final.float())}
+
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        if self.lies_in(layer, "expert", "time_mlp_in", "time_mlp_out") and stage == "prefill":
+            return Segment.TIME
+        return super().segments_of(layer, x, stage, segments)
 
     def _mount_expert(self, model: "Pi0") -> None:
         super()._mount_expert(model)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from calib.base.errors import CalibError
-from calib.contracts.sample import Sample
+from calib.contracts.sample import Sample, Segment
 from calib.contracts.tensor_index import TensorIndex, Use
+from calib.nn.network import Stage
 from calib.nn.qwen_vision import Qwen3Network
 from calib.nn.tensors import Tensors, places_of, take
 from calib.plugins.models.rynnvalue import VALUE
@@ -44,6 +45,13 @@ class RynnValueNetwork(Qwen3Network):
     def step(self, context: Tensors) -> Tensors:
         values = [head(context["slots"]) for head in self.value_heads]
         return {"values": torch.stack(values).mean(dim=0)}
+
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        if stage == "step":
+            return Segment.VALUE
+        return super().segments_of(layer, x, stage, segments)
 
     def compared_tokens(self, sample: Sample) -> tuple[Sequence[int], Sequence[int]]:
         places = np.flatnonzero(sample["input_ids"] == self._value_id).tolist()

@@ -11,6 +11,7 @@ from calib.contracts.sample import Segment
 from calib.contracts.tensor_index import Use
 from calib.nn.decoder import Attention, Decoder, causal_after, llama_config, merged, rotated
 from calib.nn.flow import FlowNetwork, TimeEmbedding, padded
+from calib.nn.network import Stage
 from calib.nn.smol_vision import embed_smol_images, mount_smol_vision
 from calib.nn.tensors import Tensors, spread
 
@@ -66,6 +67,13 @@ class SmolVLANetwork(FlowNetwork):
             "mask": causal_after(torch.ones_like(inputs["inputs_embeds"][..., 0]).bool(), chunk),
             "time": self.time(inputs["times"]),
         }
+
+    def segments_of(
+        self, layer: str, x: Tensor, stage: Stage, segments: Tensor
+    ) -> Tensor | Segment | None:
+        if self.lies_in(layer, "expert") and stage == "prefill":  # It projects the KV cache.
+            return segments
+        return super().segments_of(layer, x, stage, segments)
 
     def _mount_decoders(self, text: dict[str, Any]) -> None:
         policy, asked = self._config, self._config["num_vlm_layers"]
