@@ -7,7 +7,6 @@ llm-compressor needs an older transformers than calib, so it has an environment 
 """
 
 import sys
-from tempfile import TemporaryDirectory
 
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
@@ -29,9 +28,6 @@ def quantize(model: PreTrainedModel, set_path: str) -> None:
 
 if __name__ == "__main__":
     checkpoint, set_path, output = sys.argv[1:]
-    with TemporaryDirectory() as folder:  # llm-compressor reads the files of a model's folder.
-        model = calib.load_language_model(checkpoint)
-        model.save_pretrained(folder)
-        model = type(model).from_pretrained(folder)
-        quantize(model, set_path)
-        model.save_pretrained(output, save_compressed=True)
+    model = calib.load_language_model(checkpoint)
+    quantize(model, set_path)
+    model.save_pretrained(output, save_compressed=True)

@@ -5,10 +5,13 @@ import copy
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from calib.base.errors import CalibError, shortlist
 from calib.base.runtime import Runtime
+from calib.files.cache import cache_folder
+from calib.files.fingerprints import fingerprint
+from calib.files.publishing import written_whole
 from calib.nn.building import without_weights
 from calib.nn.changes import hooked, rebuilt
 from calib.nn.decoder import Decoder
@@ -36,8 +39,10 @@ def stock_language_model(model: PolicyModel, runtime: Runtime) -> PreTrainedMode
     language, tensors = model.language_model(), model.tensors
     config = copy.deepcopy(language.config)
     config.vocab_size = tensors.shape(tensors.table)[0]
+    config.architectures = [_CLASSES[language.family]]
     config.dtype = runtime.torch_dtype
     config.tie_word_embeddings = False  # So that quantizing one of the two leaves the other.
+    config.name_or_path = _folder_with(config)
     with without_weights():
         stock: PreTrainedModel = getattr(transformers, _CLASSES[language.family])(config)
     if isinstance(network.language.norm, nn.Identity):
@@ -49,6 +54,15 @@ def stock_language_model(model: PolicyModel, runtime: Runtime) -> PreTrainedMode
     fill(stock, read)
     nn.Module.to(stock, runtime.device).eval()  # The rotary tables follow the weights.
     return stock
+
+
+def _folder_with(config: PreTrainedConfig) -> str:
+    """Tools such as llm-compressor read the config.json of the folder that a model came from."""
+    text = config.to_json_string()
+    folder = cache_folder() / "language_models" / fingerprint(text)
+    with written_whole(folder / "config.json") as draft:
+        draft.write_text(text, "utf-8")
+    return str(folder)
 
 
 class _SkippedNorm(nn.Module):

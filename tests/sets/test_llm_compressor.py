@@ -1,7 +1,9 @@
 """The example, with the real llm-compressor in the environment that LLM_COMPRESSOR_PYTHON names."""
 
+import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -39,6 +41,8 @@ def test_the_example_quantizes_and_the_bidirectional_mask_reaches_the_layers(col
         check=True,
     )
     assert "model.layers.1.mlp.down_proj.weight_packed" in load_file("out/model.safetensors")
+    config = json.loads(Path("out/config.json").read_text())
+    assert config["architectures"] == ["LlamaForCausalLM"] and "quantization_config" in config
     subprocess.run([PYTHON, "-c", WATCHER, calib.load(samples.path).path], env=env, check=True)
 
 
