@@ -15,6 +15,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 import calib
 
+# The usual groups of 128 weights do not divide SmolVLA's width.
+SCHEME = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 32}}
+
 
 def quantize(model: PreTrainedModel, set_path: str) -> None:
     oneshot(
@@ -22,7 +25,7 @@ def quantize(model: PreTrainedModel, set_path: str) -> None:
         # It requires a tokenizer, although a set of embeddings has nothing to tokenize.
         processor=PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE())),
         dataset=calib.load(set_path).dataloader(dtype=model.dtype),
-        recipe=GPTQModifier(targets="Linear", scheme="W4A16", ignore=["lm_head"]),
+        recipe=GPTQModifier(config_groups={"linear": SCHEME}, ignore=["lm_head"]),
     )
 
 
