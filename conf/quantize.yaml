@@ -7,7 +7,7 @@ defaults:
   - sampler: stratified # unless its keys set the size: 64 frames for a type, else 128
   - simulator: null # also measure success, against the original
 
-type: Q4_0 # a ggml type. With embeddings: a llama-quantize preset, export, or null for the matrix
+type: auto # W8A8 or a ggml type; auto is W8A8 with target=onnx, else Q4_0. With embeddings: a llama-quantize preset, export, or null for the matrix
 bits: null # in place of type: mean bits per weight, scales included; each matrix gets its own type
 size: null # in place of type: the most that the policy's folder may take, such as 150MB
 recipe: null # in place of type: a file that maps tensors to types, such as a result's _recipe.json
@@ -49,7 +49,8 @@ hydra:
     template: |-
       calib quantize: turn a checkpoint into a compact policy, and measure what it lost.
 
-        calib quantize model.checkpoint=C dataset.path=D type=Q4_0
+        calib quantize model.checkpoint=C dataset.path=D target=onnx      a faster policy
+        calib quantize model.checkpoint=C dataset.path=D type=Q4_0        a smaller one
         calib quantize model.checkpoint=C dataset.path=D simulator=metaworld target=vla_cpp
         calib quantize model.checkpoint=C dataset.path=D size=150MB
         calib quantize -m model.checkpoint=C dataset.path=D bits=2.5,3,4

@@ -285,7 +285,7 @@ class Checkpoint:
         record = self.compact.tensors[name]
         if record.file not in self._used:
             self.path(record.file)  # That verifies its checksum.
-        return compact.as_listed(self.files.array(record.file, name), record)
+        return compact.as_listed(partial(self.files.array, record.file), name, record)
 
     def _scale(self, config: str) -> adapters.Scale:
         if self.source.has(config):

@@ -3,7 +3,7 @@
 docs/formats.md describes the folder.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -28,6 +28,8 @@ MODEL_CONFIG = "model_config.json"
 """The model's own config.json, in an ONNX policy whose config.json is for LeRobot."""
 VERSION = 1
 ONNX_FORMAT = "calib_onnx_policy"
+INPUT_FORM = ".input_form"
+"""Added to the name of a W8A8 matrix, this names the tensor beside it that forms its input."""
 _FIX = "Restore the policy, or quantize it again."
 _Name = Annotated[str, Field(pattern=r"^([^./\\:\x00-\x1f][^/\\:\x00-\x1f]*/?)+$", max_length=255)]
 
@@ -88,10 +90,11 @@ class PackedArray(StoredArray):
 
     kind: str
     packed: StoredArray
+    input_form: StoredArray | None = None
 
     @property
     def nbytes(self) -> int:
-        return self.packed.nbytes
+        return self.packed.nbytes + (self.input_form.nbytes if self.input_form else 0)
 
     def blocks(self) -> Array:
         """uint8 [rows, bytes in a row]."""
@@ -119,10 +122,13 @@ class UnreadArray(StoredArray):
         )
 
 
-def as_listed(stored: StoredArray, record: TensorRecord) -> StoredArray:
-    if record.type is None:
+def as_listed(find: Callable[[str], StoredArray], name: str, record: TensorRecord) -> StoredArray:
+    """`find` gives the tensors of the record's file, by their names."""
+    stored, kind = find(name), record.type
+    if kind is None:
         return stored
-    return PackedArray(stored.path, stored.offset, stored.dtype, record.shape, record.type, stored)
+    form = find(name + INPUT_FORM) if kind.startswith("W8A8") else None
+    return PackedArray(stored.path, stored.offset, stored.dtype, record.shape, kind, stored, form)
 
 
 def find_manifest(path: Path) -> Path | None:

@@ -1,4 +1,4 @@
-"""ggml's number formats, and the values that their bytes stand for.
+"""ggml's number formats and calib's own, and the values that their bytes stand for.
 
 A packed matrix is uint8 [rows, bytes in a row]. A row is a whole number of blocks.
 """
@@ -14,6 +14,10 @@ from calib.base.errors import CalibError, suggest
 from calib.nn.layouts import LAYOUTS, read_half, read_levels, read_scales, split_bytes
 
 KEPT = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+W8A8, ROTATED = "W8A8", "W8A8_R"
+INTEGER_LEVELS = range(-64, 65)
+"""x86 CPUs without VNNI add two products of an input and a weight in 16 bits, and clip the sum
+without a word. 2 × 255 × 64 is the most that fits, so these weights are right on every CPU."""
 _IQ1_SHIFT = 0.125
 
 
@@ -33,6 +37,32 @@ class BlockType:
 
     def row_bytes(self, width: int) -> int:
         return self.padded(width) // self.block_size * self.block_bytes
+
+    def matrix_bytes(self, rows: int, width: int) -> int:
+        return rows * self.row_bytes(width)
+
+
+@dataclass(frozen=True)
+class IntegerType(BlockType):
+    """For a product of integers. A row is its float32 scale and then an int8 for each weight, and
+    the matrix comes with the form of its input (`input_forms.py`)."""
+
+    def row_bytes(self, width: int) -> int:
+        return 4 + width
+
+    def matrix_bytes(self, rows: int, width: int) -> int:
+        return super().matrix_bytes(rows, width) + 2 * 4 * width
+
+
+def pack_integers(scales: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
+    """From scales [rows, 1] and levels [rows, width]."""
+    parts = scales.float().contiguous(), levels.to(torch.int8).contiguous()
+    return torch.cat([part.view(torch.uint8) for part in parts], 1)
+
+
+def unpack_integers(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = packed[:, :4].flatten().clone().view(torch.float32)
+    return scales[:, None], packed[:, 4:].view(torch.int8)
 
 
 # In the IQ1, IQ2 and IQ3 types, one code stands for 4 or 8 weights. Each of their decoders takes
@@ -96,7 +126,9 @@ GGML_TYPES = {
     for name in (*DECODERS, *LAYOUTS, *KEPT)
     if name in gguf.GGMLQuantizationType.__members__
 }
+INTEGER_TYPES = {name: IntegerType(name, 1, 1) for name in (W8A8, ROTATED)}
 TYPES = GGML_TYPES | {f"N{bits}": BlockType(f"N{bits}", 64, 2 + 8 * bits) for bits in (1, 2, 3)}
+TYPES |= INTEGER_TYPES
 
 
 def block_type(name: str) -> BlockType:
@@ -108,6 +140,9 @@ def block_type(name: str) -> BlockType:
 def decode(packed: torch.Tensor, type: str, width: int | None = None) -> torch.Tensor:
     """float32 [rows, width], bit for bit as the gguf package gives. `width` cuts padding off."""
     kind = block_type(type)
+    if type in INTEGER_TYPES:
+        scales, levels = unpack_integers(packed)
+        return levels.float().mul_(scales)
     blocks = packed.contiguous().view(-1, kind.block_bytes)
     if not len(blocks):
         values = torch.empty(0, device=packed.device)

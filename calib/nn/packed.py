@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from calib.base.errors import DamagedDataError
 from calib.nn.blocks import block_type, decode
+from calib.nn.input_forms import InputForm
 from calib.nn.kernels import times_transposed
 from calib.nn.layouts import LAYOUTS, read_levels, read_scales
 
@@ -37,11 +38,13 @@ class PackedLinear(torch.nn.Module):
         in_features: int,
         bias: torch.Tensor | None = None,
         fast: bool = True,
+        form: InputForm | None = None,
     ) -> None:
+        """With a `form`, the input is rounded too. That imitates a product of integers."""
         super().__init__()
         _require_shape(blocks, type, in_features)
         self.block_type, self.in_features, self.out_features = type, in_features, len(blocks)
-        self.fast = fast
+        self.fast, self.form = fast, form
         table = _as_embedding_table(blocks, type) if fast else None
         self.is_table = table is not None
         # The blocks stay out of the state dict, since the kernel's layout is not the stored one.
@@ -49,6 +52,7 @@ class PackedLinear(torch.nn.Module):
         self.register_buffer("bias", None if bias is None else bias.detach())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.form.rounded(x) if self.form else x
         tokens = x.reshape(-1, self.in_features).contiguous()
         pieces, step = [], max(_EXPANDED_AT_ONCE // self.in_features, 64)
         for start in range(0, self.out_features, step):

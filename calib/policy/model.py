@@ -171,7 +171,7 @@ class PolicyModel(Model):
             from calib.policy.onnx_engine import OnnxEngine
 
             _ = self.num_steps
-            engine = OnnxEngine(self.checkpoint, partial(self.loop, "act"), runtime.threads)
+            engine = OnnxEngine.open(self.checkpoint, partial(self.loop, "act"), runtime.threads)
             return Policy(processor, engine)
 
         from calib.nn.engine import TorchEngine

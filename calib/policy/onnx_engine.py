@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -41,21 +42,34 @@ class OnnxEngine(Engine[Array]):
     most_together = 1
 
     def __init__(
-        self, checkpoint: Checkpoint, loop: Callable[[Sample], Loop], threads: int | None
+        self,
+        label: str,
+        graphs: Mapping[str, Path],
+        weights: Path,
+        loop: Callable[[Sample], Loop],
+        threads: int | None = None,
     ) -> None:
-        assert checkpoint.compact is not None and checkpoint.compact.onnx is not None
-        self.label, self._loop, onnx = checkpoint.label, loop, checkpoint.compact.onnx
-        self._weights = checkpoint.path(onnx.weights)  # That verifies a file's checksum.
+        self.label, self._loop, self._weights = label, loop, weights
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or 0, _ONLY_ERRORS
         # Each graph has threads of its own, which would otherwise spin while the next one runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # The runtime would otherwise round the inputs of any matrix that a graph expands to floats.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         self._sessions = {
-            stage: onnxruntime.InferenceSession(
-                checkpoint.path(file), options, providers=["CPUExecutionProvider"]
-            )
-            for stage, file in onnx.graphs.items()
+            stage: onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            for stage, path in graphs.items()
         }
+
+    @classmethod
+    def open(
+        cls, checkpoint: Checkpoint, loop: Callable[[Sample], Loop], threads: int | None
+    ) -> Self:
+        """Asking a checkpoint for a file's path verifies the file's checksum."""
+        assert checkpoint.compact is not None and checkpoint.compact.onnx is not None
+        onnx = checkpoint.compact.onnx
+        graphs = {stage: checkpoint.path(file) for stage, file in onnx.graphs.items()}
+        return cls(checkpoint.label, graphs, checkpoint.path(onnx.weights), loop, threads)
 
     @property
     def nbytes(self) -> int:

@@ -12,9 +12,8 @@ import torch
 
 from calib.files.arrays import BFLOAT16, StoredArray
 from calib.files.compact import PackedArray
-from calib.nn.blocks import decode
 from calib.nn.tensors import to_torch
-from calib.policy.weights import read_tensor
+from calib.policy.weights import decoded, read_tensor
 
 Tensors = Mapping[str, StoredArray]
 _ALIGNMENT = 8
@@ -25,7 +24,7 @@ def decoded_rows(stored: PackedArray) -> Iterator[torch.Tensor]:
     """A matrix in float32, which holds its values exactly, a few rows at a time."""
     width = stored.shape[1]
     for blocks in to_torch(stored.blocks()).split(max(1, _DECODED_AT_ONCE // width)):
-        yield decode(blocks, stored.kind, width).contiguous()
+        yield decoded(stored, blocks)
 
 
 def expanded_bytes(stored: StoredArray) -> int:

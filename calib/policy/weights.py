@@ -15,6 +15,7 @@ from calib.files.compact import PackedArray
 from calib.files.weight_files import already_quantized, require_float, require_no_scales
 from calib.nn.blocks import decode
 from calib.nn.changes import replace_module
+from calib.nn.input_forms import InputForm
 from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network
 from calib.nn.packed import PackedLinear, PackedTable
@@ -40,8 +41,14 @@ class TableInFile(nn.Module):
 def read_tensor(stored: StoredArray) -> Tensor:
     """A tensor in its stored type. A packed matrix is decoded to float32."""
     if isinstance(stored, PackedArray):
-        return decode(to_torch(stored.blocks()), stored.kind, stored.shape[1]).contiguous()
+        return decoded(stored, to_torch(stored.blocks()))
     return to_torch(stored.read())
+
+
+def decoded(stored: PackedArray, rows: Tensor) -> Tensor:
+    """Some of a matrix's packed rows, as the float32 weights of a plain linear layer."""
+    values, form = decode(rows, stored.kind, stored.shape[1]), InputForm.of(stored)
+    return (form.plain_weight(values) if form else values).contiguous()
 
 
 def check_weights(network: Network) -> None:
@@ -65,16 +72,16 @@ def leave_table_in_file(network: Network, stored: StoredArray | None = None) -> 
 
 def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool = False) -> Network:
     """Load all the weights. `fast` swaps in layers that give no gradients, and keeps packed
-    matrices packed unless `unpack` is set."""
+    matrices packed unless `unpack` is set. Those that round their inputs always stay packed."""
     stored = network.tensors.stored
     network.device, network.dtype = runtime.device, runtime.torch_dtype
     if fast and isinstance(stored(network.tensors.table), PackedArray):
         leave_table_in_file(network)
-    for block in network.blocks if fast else ():
-        if not unpack:
-            _use_packed_linears(network, block)
-        _fill(network, block, lambda name: read_tensor(stored(name)))
-        use_fast_linears(network, block)  # Block by block, so that little is held twice.
+    for block in network.blocks:
+        _use_packed_linears(network, block, every=fast and not unpack)
+        if fast:
+            _fill(network, block, lambda name: read_tensor(stored(name)))
+            use_fast_linears(network, block)  # Block by block, so that little is held twice.
     return stream(network, runtime, (), lambda name: read_tensor(stored(name)))
 
 
@@ -131,14 +138,16 @@ def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...
             _assign(network, name, value.to(network.device, value.dtype if is_table else dtype))
 
 
-def _use_packed_linears(network: Network, block: str) -> None:
+def _use_packed_linears(network: Network, block: str, every: bool) -> None:
     tensors = network.tensors
     for name, module in list(network.get_submodule(block).named_modules(prefix=block)):
         stored = tensors.stored(f"{name}.weight") if isinstance(module, nn.Linear) else None
-        if isinstance(stored, PackedArray):
+        if isinstance(stored, PackedArray) and (every or stored.input_form):
             bias = None if module.bias is None else read_tensor(tensors.stored(f"{name}.bias"))
             blocks = to_torch(stored.blocks(), network.device)
-            replace_module(network, name, PackedLinear(blocks, stored.kind, stored.shape[1], bias))
+            form = InputForm.of(stored, network.device)
+            packed = PackedLinear(blocks, stored.kind, stored.shape[1], bias, form=form)
+            replace_module(network, name, packed)
 
 
 def _parameters(network: Network, under: str) -> list[tuple[str, nn.Parameter]]:

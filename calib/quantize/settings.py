@@ -51,7 +51,7 @@ class QuantizeSettings(CommandSettings):
 
     set: str | None = None
     holdout: str | None = None
-    type: str | None = "Q4_0"
+    type: str | None = Field("auto", validate_default=True)
     method: Literal["auto", "action", "compensated", "imatrix", "plain"] = "auto"
     feed: Literal["quantized", "original"] = "quantized"
     damping: PositiveFloat = 0.02
@@ -77,8 +77,16 @@ class QuantizeSettings(CommandSettings):
     @classmethod
     def _in_capitals(cls, name: str | None) -> str | None:
         if name is not None and not name.replace("_", "").isalnum():
-            raise ValueError("give a type of ggml, such as Q4_0")
+            raise ValueError("give a type, such as Q4_0 or W8A8")
         return name and name.upper()
+
+    @field_validator("type")
+    @classmethod
+    def _usual_type(cls, name: str | None, info: ValidationInfo) -> str | None:
+        """People export to ONNX for speed, and only W8A8 gives that."""
+        has_budget = any(info.data.get(key) for key in _IN_PLACE_OF_TYPE)
+        is_for_speed = "onnx" in info.data.get("target", ()) and not has_budget
+        return name if name != "AUTO" else "W8A8" if is_for_speed else "Q4_0"
 
     @field_validator("size", mode="before")
     @classmethod

@@ -7,7 +7,16 @@ import torch
 from torch.nn import functional
 
 from calib.base.errors import CalibError
-from calib.nn.blocks import GGML_TYPES, KEPT, TYPES, block_type, decode
+from calib.nn.blocks import (
+    GGML_TYPES,
+    INTEGER_LEVELS,
+    INTEGER_TYPES,
+    KEPT,
+    TYPES,
+    block_type,
+    decode,
+    pack_integers,
+)
 from calib.nn.layouts import LAYOUTS, read_half, read_scales, write_half, write_levels
 from calib.quantize.ggml import gptq, library
 from calib.quantize.ggml.gptq import InputStatistics
@@ -76,6 +85,8 @@ def choose_codes_again(
 
 
 def _nearest(weight: torch.Tensor, type: str, importance: torch.Tensor | None) -> torch.Tensor:
+    if type in INTEGER_TYPES:
+        return _integers(weight)
     values = _padded(weight, type)
     if importance is None and type in _HAS_REFERENCE:
         return _reference_blocks(values.reshape(-1, 32), type).view(len(weight), -1)
@@ -90,6 +101,15 @@ def _nearest(weight: torch.Tensor, type: str, importance: torch.Tensor | None) -
     shifted = groups if offsets is None else groups - offsets[..., None]
     write_levels(blocks, layout, snap(shifted * reciprocal(scales)[..., None], layout.levels))
     return blocks.view(len(weight), -1)
+
+
+def _integers(weight: torch.Tensor, inputs: InputStatistics | None = None) -> torch.Tensor:
+    """With so many levels, a search for a better scale than the row's extreme gains nothing."""
+    scales = weight.abs().amax(1, keepdim=True) / INTEGER_LEVELS[-1]
+    if inputs is None:
+        return pack_integers(scales, snap(weight * reciprocal(scales), INTEGER_LEVELS))
+    levels = gptq.by_columns(weight, scales, None, weight.shape[1], INTEGER_LEVELS, inputs)
+    return pack_integers(scales, levels)
 
 
 def _reference_blocks(values: torch.Tensor, type: str) -> torch.Tensor:
@@ -118,6 +138,8 @@ def _reference_blocks(values: torch.Tensor, type: str) -> torch.Tensor:
 def _gptq(
     weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
 ) -> torch.Tensor:
+    if type in INTEGER_TYPES:
+        return _integers(weight, inputs)
     if type in LAYOUTS:
         packed = _gptq_by_columns(weight, type, importance, inputs)
     else:

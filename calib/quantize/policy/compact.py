@@ -42,7 +42,7 @@ class CompactWriter:
         name = self._original.stored_name(name)
         if name not in self._arrays:
             return self._original.stored(name)
-        return compact.as_listed(self._arrays[name], self.record(name))
+        return compact.as_listed(self._arrays.__getitem__, name, self.record(name))
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         """Write one more file. A tensor that has a type is given as its packed blocks."""
@@ -70,11 +70,12 @@ class CompactWriter:
             shutil.copyfile(source, self.folder / name)
         listed = sorted([*files, *(file.name for file in self._files)])
         checkpoint = original.checkpoint
+        held = sorted(name for name in self._arrays if not name.endswith(compact.INPUT_FORM))
         manifest = compact.Manifest(
             model=dict(options),
             provenance=dict(provenance),
             attached=checkpoint.attached,
-            tensors={name: self.record(name) for name in sorted(self._arrays)},
+            tensors={name: self.record(name) for name in held},
             unread={n: checkpoint.tensor(n).shape for n in _unread(original, self._arrays)},
             files={name: FileRecord.of(self.folder / name) for name in listed},
         )

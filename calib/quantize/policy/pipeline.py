@@ -18,6 +18,7 @@ from calib.files.drafts import Draft
 from calib.files.fingerprints import fingerprint
 from calib.files.outputs import Outputs, holding_outputs
 from calib.files.publishing import keep_edited, require_free
+from calib.nn.blocks import INTEGER_TYPES
 from calib.policy.memory import running
 from calib.policy.recognition import open_model
 from calib.policy.weights import read_tensor, release, streamed
@@ -29,6 +30,7 @@ from calib.quantize.policy.recipe import Recipe, recipe_text
 from calib.quantize.policy.reporting import how_to_run, ways_to_play, write_reports, write_target
 from calib.quantize.policy.rounding import Rounding, add_nearest, round_to_nearest, scratch_bytes
 from calib.quantize.policy.sensitivity import Sensitivity, measure_sensitivity, sensitivity_bytes
+from calib.quantize.policy.smoothing import Smoothing
 from calib.quantize.result import Result
 from calib.quantize.route import Figures, Route, require_room
 from calib.quantize.settings import QuantizeSettings
@@ -172,7 +174,7 @@ class _PolicyRoute(Route):
         has_yardstick = plan.method != "plain" and plan.sources.holdout is not None
         afterwards = plan.size * max(has_yardstick, len(plan.targets))
         needs = [(self.outputs.unfinished(POLICY), plan.size + max(scratch, afterwards))]
-        if plan.method == "action" or not isinstance(plan.asked, Recipe):
+        if plan.method == "action" or plan.is_refined or not isinstance(plan.asked, Recipe):
             shapes = map(plan.model.tensors.shape, plan.matrices.names)
             needs.append((plan.gradients, sensitivity_bytes(shapes, plan.calibration)))
         require_room(*needs)
@@ -181,8 +183,11 @@ class _PolicyRoute(Route):
     def _recipe(self) -> Recipe:
         plan = self._plan
         if isinstance(plan.asked, Recipe):
-            return plan.asked
-        if not self.is_made:
+            if not plan.is_refined:
+                return plan.asked
+            if not self.is_made:
+                return self._smoothing.refined(plan.asked, self._sensitivity)
+        elif not self.is_made:
             costs = unit_costs(plan.matrices, self._sensitivity, plan.method, plan.settings.damping)
             return allocate(plan.matrices, plan.asked, costs)
         manifest = read_manifest(self.path / MANIFEST)
@@ -196,6 +201,13 @@ class _PolicyRoute(Route):
         return measure_sensitivity(
             plan.model, plan.calibration, names, plan.runtime, plan.settings.seed, plan.gradients
         )
+
+    @cached_property
+    def _smoothing(self) -> Smoothing:
+        plan = self._plan
+        types = plan.asked.types if isinstance(plan.asked, Recipe) else {}
+        names = [name for name, kind in types.items() if kind in INTEGER_TYPES]
+        return Smoothing(plan.model, plan.calibration, names, plan.runtime.device)
 
     @cached_property
     def _stacks(self) -> list[Stack]:
@@ -215,9 +227,11 @@ class _PolicyRoute(Route):
         sensitivity = self._sensitivity if method == "action" else None
         damping = None if method == "imatrix" else plan.settings.damping
         scratch = writer.folder.with_name("activations")
+        has_forms = not INTEGER_TYPES.keys().isdisjoint(writer.types.values())
+        forms = self._smoothing.forms(writer.types) if has_forms else {}
         try:
             rounding = Rounding(
-                plan.model, writer, plan.calibration, damping, sensitivity, scratch, device
+                plan.model, writer, plan.calibration, damping, sensitivity, scratch, device, forms
             )
             rounding.run(self._stacks)
         finally:

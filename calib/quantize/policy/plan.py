@@ -17,7 +17,7 @@ from calib.base.version import __version__
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.publishing import output_folder
-from calib.nn.blocks import block_type
+from calib.nn.blocks import ROTATED, W8A8, block_type
 from calib.policy.recognition import open_model
 from calib.policy.weights import check_weights
 from calib.quantize.ggml.library import encoder_file
@@ -72,6 +72,12 @@ class PolicyPlan:
         """Whether this is the recipe file that the run reads."""
         recipe = self.settings.recipe
         return recipe is not None and path.resolve() == user_path(recipe).resolve()
+
+    @property
+    def is_refined(self) -> bool:
+        """Whether the gradients choose which of the W8A8 matrices are rotated or kept."""
+        types = self.asked.types if isinstance(self.asked, Recipe) else {}
+        return not self.settings.in_place_of_type and W8A8 in types.values()
 
     @cached_property
     def calibration(self) -> Frames:
@@ -161,7 +167,9 @@ class PolicyPlan:
             # Only the lookups' cost is measured, so a table that also gives logits keeps its type.
             fixed = table if settings.table or matrices.table_is_output else None
             return budget_of_size(matrices, settings.size, fixed, self._besides)
-        return matrices.nearest_to(str(settings.type), table)
+        # Only data can tell which layers do without the rotation.
+        is_blind = settings.type == W8A8 and self.method == "plain"
+        return matrices.nearest_to(ROTATED if is_blind else str(settings.type), table)
 
     def _hashes(self) -> tuple[str, str]:
         """A hash of all that decides the gradients, and one of all that decides the policy."""
@@ -179,7 +187,7 @@ class PolicyPlan:
         else:
             types, budget = asked.fixed, [asked.nbytes, [list(s) for s in asked.sizes.values()]]
         encoders = filter(None, map(encoder_file, sorted(set(types.values()))))
-        how = [self.method, self.settings.damping, list(map(checksum, encoders))]
+        how = [self.method, self.settings.damping, self.is_refined, list(map(checksum, encoders))]
         return data, fingerprint(data, self.matrices.parts, types, budget, how)
 
     def _require_original_elsewhere(self) -> None:

@@ -16,7 +16,7 @@ from torch import nn
 from calib.base.errors import CalibError, suggest
 from calib.contracts.tensor_index import PARTS, Part
 from calib.files.documents import parse_object, read_text
-from calib.nn.blocks import GGML_TYPES, KEPT, TYPES, BlockType, block_type
+from calib.nn.blocks import GGML_TYPES, INTEGER_TYPES, KEPT, TYPES, BlockType, block_type
 from calib.nn.layouts import LAYOUTS
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
@@ -64,6 +64,8 @@ class Matrices:
     def refusal(self, name: str, kind: BlockType) -> str | None:
         """Why a tensor cannot have this type."""
         shape, is_own = self.tensors.shape(name), kind.name not in GGML_TYPES
+        if name == self.table and kind.name in INTEGER_TYPES:
+            return "the token table is looked up, and has no input to round"
         refusing = [
             label
             for label, target in self._targets.items()
@@ -99,7 +101,7 @@ class Matrices:
 
     def nbytes(self, name: str, type: str | None) -> int:
         stored = self.tensors.stored(name)
-        return stored.shape[0] * TYPES[type].row_bytes(stored.shape[1]) if type else stored.nbytes
+        return TYPES[type].matrix_bytes(*stored.shape) if type else stored.nbytes
 
     def size(self, types: Types) -> int:
         """The bytes of all the weights that the policy reads."""

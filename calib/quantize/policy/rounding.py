@@ -1,6 +1,6 @@
 """Rounds a policy block by block, each fed by the rounded blocks before it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,7 +10,9 @@ from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.tensor_index import PARTS
 from calib.files.arrays import StoredArray
-from calib.nn.blocks import decode
+from calib.files.compact import INPUT_FORM
+from calib.nn.blocks import INTEGER_TYPES, decode
+from calib.nn.input_forms import InputForm
 from calib.nn.kernels import times_transposed
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
@@ -38,18 +40,29 @@ def round_to_nearest(model: PolicyModel, writer: CompactWriter, device: str) -> 
 
 def add_nearest(names: Sequence[str], writer: CompactWriter, device: str) -> None:
     """Round these tensors without data, unless they have no type or are written already."""
-    packed = {}
+    packed: dict[str, Tensor] = {}
     for name in (name for name in names if name in writer.types and name not in writer):
+        weight, kind = read_tensor(writer.stored(name)).to(device), writer.types[name]
+        form = InputForm.unchanged(weight.shape[1], kind) if kind in INTEGER_TYPES else None
         with naming(name):
-            weight = read_tensor(writer.stored(name)).to(device)
-            packed[name] = round_matrix(weight, writer.types[name])
+            blocks = round_matrix(form.formed_weight(weight.float()) if form else weight, kind)
+        packed |= _as_stored(name, blocks, form)
     if packed:
         writer.add(packed)
 
 
+def _as_stored(name: str, packed: Tensor, form: InputForm | None) -> dict[str, Tensor]:
+    # A file of tensors cannot hold one tensor under two names.
+    return {name: packed} | ({name + INPUT_FORM: form.shift_and_factors.clone()} if form else {})
+
+
 class Rounding:
     """Rounds by GPTQ, or by importance alone if `damping` is None. With a `sensitivity`, the
-    original runs alongside, and each matrix aims at the original's actions."""
+    original runs alongside, and each matrix aims at the original's actions.
+
+    A matrix that has one of the `forms` is rounded in that form, on inputs in that form. The
+    rounding of the inputs is left out, since no weight can make up for that noise.
+    """
 
     def __init__(
         self,
@@ -60,7 +73,9 @@ class Rounding:
         sensitivity: Sensitivity | None,
         scratch: Path,
         device: str,
+        forms: Mapping[str, InputForm],
     ) -> None:
+        self._forms = forms
         self.model, self.writer, self.types = model, writer, writer.types
         self.damping, self.sensitivity, self._runtime = damping, sensitivity, Runtime(device)
         self.rounded = Stream(self._network(writer.stored), frames, scratch / "rounded")
@@ -114,11 +129,16 @@ class Rounding:
     def _round(self, block: str, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Round a block's matrices in the order of their use, so that each sees the errors of those
         before it. This also moves the original's stream past the block."""
-        groups = self.rounded.sharing_an_input(block, names)
+        groups = [
+            [name for name in sharing if self._forms.get(name) is form]
+            for sharing in self.rounded.sharing_an_input(block, names)
+            for form in dict.fromkeys(map(self._forms.get, sharing))
+        ]
         if self.original:
             self.original.advance(block, keeping=[group[0] for group in groups])
         for group in groups:
-            weights = [self.rounded.layer(name).weight for name in group]
+            form, layers = self._forms.get(group[0]), list(map(self.rounded.layer, group))
+            weights = [form.formed_weight(one.weight) if form else one.weight for one in layers]
             if self.damping and weights[0].shape[1] <= WIDEST:
                 made = self._gptq(block, group, weights, self.damping)
             else:
@@ -127,11 +147,12 @@ class Rounding:
                     round_matrix(weight, self.types[name], importance=torch.as_tensor(energy))
                     for name, weight in zip(group, weights, strict=True)
                 )
-            for name, weight in zip(group, weights, strict=True):
+            for name, layer in zip(group, layers, strict=True):
                 with naming(name):
                     packed = next(made)
-                weight.copy_(decode(packed, self.types[name], weight.shape[1]))
-                yield name, packed
+                values = decode(packed, self.types[name], layer.in_features)
+                layer.weight.copy_(form.plain_weight(values) if form else values)
+                yield from _as_stored(name, packed, form).items()
 
     def _gptq(
         self, block: str, group: Sequence[str], weights: Sequence[Tensor], damping: float
@@ -161,8 +182,9 @@ class Rounding:
 
     def _inputs(self, block: str, group: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each batch, X and X₀ - X. In the Hessian, a token counts by its gradient's length."""
+        formed = form.formed if (form := self._forms.get(group[0])) else torch.as_tensor
         if not (self.original and self.sensitivity):
-            yield from ((x, x[:0]) for x in self.rounded.inputs_of(block, group[0]))
+            yield from ((formed(x), x[:0]) for x in self.rounded.inputs_of(block, group[0]))
             return
         effects = map(self.sensitivity.token_effects, group)
         lengths = [torch.stack(own).sum(0).sqrt() for own in zip(*effects, strict=True)]
@@ -170,7 +192,7 @@ class Rounding:
         batches = self.rounded.inputs_of(block, group[0]), self.original.kept(group[0]), lengths
         for x, wanted, length in zip(*batches, strict=True):
             scales = (length / mean + _LEAST_WEIGHT).sqrt()[:, None].to(x.device)
-            yield x * scales, (wanted - x).mul_(scales)
+            yield formed(x * scales), formed((wanted - x).mul_(scales))
 
 
 def _joined(batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, ...]]:

@@ -48,6 +48,10 @@ class Sensitivity:
         """For each batch, |g|² of each token, where g is the gradient at the matrix's output."""
         return self._read("effects", name)
 
+    def answer_energy(self) -> float:
+        """The sum of the answers' squares. A cost divided by it is a relative squared error."""
+        return float(torch.stack(self._read("energy", "answer")).sum())
+
     def token_energies(self, name: str) -> list[Tensor]:
         """For each batch, |x|² of each token's input. For the token table x is one-hot, so 1."""
         return self._read("energies", name)
@@ -189,14 +193,16 @@ def _measure(
             random = np.random.default_rng([*seed, zlib.crc32(name.encode())])
             watchers[name] = _Watcher(sums, random)
             hooks.enter_context(layer.register_forward_hook(watchers[name].see))
-        projection = _projection(network, batch, np.random.default_rng(seed))
+        projection, energy = _projection(network, batch, np.random.default_rng(seed))
         for watcher in watchers.values():
             watcher.is_running_again = True
         projection.backward()
-    return {f"{what}/{n}": v for n, one in watchers.items() for what, v in one.found().items()}
+    found = {f"{what}/{n}": v for n, one in watchers.items() for what, v in one.found().items()}
+    return found | {"energy/answer": energy.detach().float().cpu()[None]}
 
 
 def _projection(network: Network, batch: Sequence[Inputs], random: np.random.Generator) -> Tensor:
+    """The sum of the answers with random signs, and the sum of their squares."""
     found, terms = answers(TorchEngine(network), batch, ("logits", "actions", "values")), []
     for inputs, said in zip(batch, found, strict=True):
         if "logits" in said:
@@ -211,5 +217,6 @@ def _projection(network: Network, batch: Sequence[Inputs], random: np.random.Gen
         else:
             answer = said["values"]
         signs = random.choice(np.array([-1, 1], np.float32), answer.shape)
-        terms.append((answer * to_torch(signs, network.device)).sum())
-    return torch.stack(terms).sum()
+        terms.append((answer * to_torch(signs, network.device)).flatten())
+    signed = torch.cat(terms)
+    return torch.stack([signed.sum(), signed.detach().square().sum()])

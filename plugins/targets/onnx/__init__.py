@@ -1,6 +1,7 @@
 """An ONNX policy: the network's own stages as graphs, which calib runs without torch."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from calib.nn.tensors import to_torch
 from calib.plugins.targets.onnx.examples import made_up_inputs
 from calib.plugins.targets.onnx.lerobot import lerobot_commands, open_to_lerobot
 from calib.policy.model import PolicyModel
+from calib.policy.onnx_kernels import RUNNABLE
 from calib.policy.policy import Policy
 from calib.policy.recognition import open_model
 from calib.policy.weights import release, streamed
@@ -29,28 +31,41 @@ _CHECKED_STEPS = 4  # A long diffusion magnifies that difference at every step.
 
 
 class Onnx(Target):
+    takes_own_types = True
+
     def can_run(
         self, model: PolicyModel, name: str, shape: tuple[int, ...], kind: BlockType
     ) -> bool:
-        return kind.name in ("Q4_0", "Q8_0", "F32")
+        return kind.name in RUNNABLE
 
     def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
         import onnx_ir
 
-        from calib.plugins.targets.onnx.layers import WeightsFile, fill_in_layers
+        from calib.plugins.targets.onnx.building import WeightsFile
+        from calib.plugins.targets.onnx.layers import with_layers
         from calib.plugins.targets.onnx.tracing import trace
 
         # Some checkpoints keep their statistics among the weights, and the processor reads those.
         statistics = sorted(compact.checkpoint.consulted)
-        weights, graphs = WeightsFile(folder / _WEIGHTS), {}
+        weights, network, traced = WeightsFile(folder / _WEIGHTS), compact.network(), {}
         with progress("Exporting", 3, "stage") as bar:
             for stage, graph in trace(compact):
-                fill_in_layers(graph, stage, compact.network(), weights)
-                graphs[stage] = f"{stage}.onnx"
-                onnx_ir.save(graph, folder / graphs[stage])
+                traced[stage] = graph
                 bar.update()
-        _describe(compact, folder, graphs, statistics)
-        _require_same_answer(compact, folder)
+        graphs = {stage: folder / f"{stage}.onnx" for stage in traced}
+
+        def save(rounds_inputs: bool) -> None:
+            for stage, path in graphs.items():
+                onnx_ir.save(
+                    with_layers(traced[stage], stage, network, weights, rounds_inputs), path
+                )
+
+        # Rounded inputs turn the last bits in which two engines differ into whole levels, and that
+        # noise would hide a fault. So the graphs are checked before they round their inputs.
+        save(rounds_inputs=False)
+        _require_same_answer(compact, graphs, weights.path)
+        save(rounds_inputs=True)
+        _describe(compact, folder, {stage: path.name for stage, path in graphs.items()}, statistics)
         return [
             *lerobot_commands(compact),
             "For a robot without torch, install from calib's repository, and serve its client.",
@@ -86,20 +101,21 @@ def _describe(
 
 
 @torch.no_grad()
-def _require_same_answer(compact: PolicyModel, folder: Path) -> None:
+def _require_same_answer(compact: PolicyModel, graphs: dict[str, Path], weights: Path) -> None:
     """Tracing follows one path through the code, so a stage that branches on its data exports
     without complaint. This observation has other sizes than those that were traced."""
+    from calib.policy.onnx_engine import OnnxEngine
+
     steps = {"num_steps": min(compact.num_steps, _CHECKED_STEPS)} if compact.num_steps else {}
-    compact, exported = (
-        open_model({"plugin": "auto", "checkpoint": str(path)} | steps)
-        for path in (compact.checkpoint.path(MANIFEST).parent, folder)
-    )
+    location = compact.checkpoint.path(MANIFEST).parent
+    compact = open_model({"plugin": "auto", "checkpoint": str(location)} | steps)
     processor = compact.deployed_processor()
     inputs = made_up_inputs(processor, (120, 160), "move the block to the left", frames=2)
     network = streamed(compact.network(), Runtime())
     (expected,) = Policy(processor, TorchEngine(network)).answer([inputs])
     release(network)
-    (found,) = exported.policy(Runtime(), processor).answer([inputs])
+    engine = OnnxEngine("the export", graphs, weights, partial(compact.loop, "act"))
+    (found,) = Policy(processor, engine).answer([inputs])
     error = np.linalg.norm(found - expected)
     if not error <= _TOLERANCE * np.linalg.norm(expected):  # That refuses NaN too.
         raise CalibError(

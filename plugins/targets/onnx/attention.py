@@ -8,9 +8,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from calib.nn.decoder import merged
-
-RUNTIME = "com.microsoft"
-"""The domain of the operators that only ONNX Runtime has."""
+from calib.plugins.targets.onnx.building import RUNTIME
 
 
 class FusingAttention(TorchFunctionMode):
