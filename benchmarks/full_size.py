@@ -20,6 +20,7 @@ import calib
 from benchmarks.fixtures import WIDTH, WORK
 from benchmarks.processes import resident_bytes
 from calib.quantize.policy import pipeline
+from calib.quantize.policy.measuring import Measuring
 from calib.quantize.policy.rounding import Rounding
 from tests.support import checkpoints, datasets
 
@@ -84,7 +85,8 @@ def main(*keys: str) -> None:
     for owner, name, title, added in [
         (pipeline, "measure_sensitivity", "Gradients", kept_rows + sketches),
         (Rounding, "run", "Rounding", 0),
-        (pipeline, "measure_errors", "The report", packed),
+        (Measuring, "headline", "The report", packed),
+        (Measuring, "explanations", "The errors by part", 0),
     ]:
         setattr(owner, name, measured(title, getattr(owner, name), added))
     print("| Step | Time | Processor time | Peak memory | Projected at full size |")

@@ -9,7 +9,7 @@ from calib.cli.composition import Request
 from calib.cli.frame import Command
 from calib.cli.sweep import Row, SweepTable
 from calib.quantize.result import Result
-from calib.quantize.sweep_plot import measures_of, plot_sweep
+from calib.quantize.sweep_plot import COSTS, measures_of, plot_sweep
 from calib.report.report import Report
 from calib.tracking.runs import Tracker
 
@@ -22,13 +22,15 @@ _ASKING_NOTHING = ("", "null", "none", "auto", "false", "[]")
 
 class PlottedSweep(SweepTable):
     def report(self, rows: list[Row], folder: Path) -> Report:
-        report, plot = super().report(rows, folder), folder / "size_against_error.png"
-        if plot_sweep(rows, plot):
-            report.files = {"size against error": plot}
+        report, plots = super().report(rows, folder), {}
+        for name, cost in COSTS.items():
+            if plot_sweep(rows, plot := folder / f"{name}_against_error.png", cost):
+                plots[f"{name} against error"] = plot
+        report.files = plots
         return report
 
     def shown(self, rows: list[Row]) -> list[Row]:
-        figures = ("size", "bits_per_weight", *measures_of(rows), "lost", "gained")
+        figures = ("size", "bits_per_weight", "latency_ms", *measures_of(rows), "lost", "gained")
         columns = ("job", "overrides", "status", *figures, "result")
         return [{key: row.get(key) for key in columns} for row in rows]
 

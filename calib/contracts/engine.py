@@ -73,6 +73,10 @@ class Engine(ABC, Generic[T]):
     def acting(self) -> AbstractContextManager[None]:
         """The settings under which the stages run for a robot, such as the number of threads."""
 
+    def wait(self) -> None:
+        """Return once the device has done all that it was given, so that a stage can be timed."""
+        return
+
     @abstractmethod
     def embed(self, inputs: Mapping[str, T]) -> dict[str, T]: ...
 

@@ -50,6 +50,8 @@ class OnnxFiles(_Record):
     """The file of each stage."""
     weights: _Name
     types: dict[str, str]
+    table: str
+    """Which of those is the token table."""
 
 
 class Manifest(_Record):

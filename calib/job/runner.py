@@ -246,6 +246,7 @@ def _describe_dataset(
         reader=reader | dataset.options.model_dump(mode="json", exclude_defaults=True),
         fingerprint=dataset.index.fingerprint,
         total_episodes=len(dataset.episodes),
+        fps=dataset.fps,
         convention=dataset.convention.name if dataset.convention else None,
         orientation=dataset.orientation,
         bgr=dataset.bgr_cameras,

@@ -46,6 +46,10 @@ class TorchEngine(Engine[Tensor]):
         with torch.inference_mode(), exact_float32(), using_threads(self._threads):
             yield
 
+    def wait(self) -> None:
+        if self.network.device != "cpu":
+            torch.accelerator.synchronize(self.network.device)
+
     def embed(self, inputs: Tensors) -> dict[str, Tensor]:
         return dict(self.network.embed(inputs))
 

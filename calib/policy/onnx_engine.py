@@ -9,11 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from calib.base.errors import CalibError, first_line
+from calib.base.notices import warn
 from calib.base.runtime import DType, Runtime
 from calib.contracts.engine import Engine, Loop
 from calib.contracts.sample import Sample
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
+from calib.policy.onnx_kernels import why_slow
 
 # ONNX Runtime sends its first event while it is imported, so its own switch would come too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -31,7 +33,8 @@ def onnx_runtime(device: str, dtype: DType | str, threads: int | None) -> Runtim
     if device not in ("auto", "cpu"):
         raise CalibError(
             f"calib runs an ONNX policy only on the CPU, and not on device={device}. Use "
-            "device=cpu, or give the compact policy beside it."
+            "device=cpu. A GPU has no fast kernel for W8A8's graphs: give it the compact policy "
+            "beside this one, or give TensorRT an export of type=F32."
         )
     if dtype == "bfloat16":
         raise CalibError("An ONNX policy computes in the types of its graphs. Leave out dtype.")
@@ -68,6 +71,9 @@ class OnnxEngine(Engine[Array]):
         """Asking a checkpoint for a file's path verifies the file's checksum."""
         assert checkpoint.compact is not None and checkpoint.compact.onnx is not None
         onnx = checkpoint.compact.onnx
+        matrices = (kind for name, kind in onnx.types.items() if name != onnx.table)
+        if reason := why_slow(set(matrices)):
+            warn(reason)
         graphs = {stage: checkpoint.path(file) for stage, file in onnx.graphs.items()}
         return cls(checkpoint.label, graphs, checkpoint.path(onnx.weights), loop, threads)
 

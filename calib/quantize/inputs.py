@@ -1,14 +1,17 @@
 """The sets that both routes read: opened and checked, and as the batches that a network takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from copy import copy
 from functools import cached_property
 from itertools import chain
 from typing import Any, Literal
 
 from calib.base.errors import CalibError
-from calib.base.notices import log
+from calib.base.notices import log, recording
 from calib.contracts.engine import alike
+from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor
 from calib.contracts.sample import Attention, Inputs, Sample
 from calib.sets.calibration_set import CalibrationSet
@@ -123,13 +126,24 @@ class Frames(Batches):
         usual = max(1, min(_FRAMES_TOGETHER, _TOKENS_TOGETHER // max(1, *self.tokens)))
         self.size = usual if batch_size == "auto" else batch_size
 
+        self._change: Callable[[Observation, int], Observation] | None = None
+
     def __len__(self) -> int:
         return len(self.records)
 
+    def changed(self, change: Callable[[Observation, int], Observation]) -> "Frames":
+        """These frames, each put through `change` with its index in the set."""
+        other = copy(self)
+        other._change = change
+        return other
+
     def inputs(self, index: int) -> Inputs:
         processor, index = self.processors[index], self.indices[index]
-        stored = self.samples[index]
-        inputs = processor.inputs(self.samples.observation(index), stored.get("noise"))
+        stored, observation = self.samples[index], self.samples.observation(index)
+        # The processor may doubt a changed picture, and the user's data is not at fault for that.
+        with recording(quiet=True) if self._change else nullcontext():
+            seen = self._change(observation, index) if self._change else observation
+            inputs = processor.inputs(seen, stored.get("noise"))
         if "actions" in stored:
             inputs.sample.update(processor.with_actions(inputs.sample, stored["actions"]))
         return inputs

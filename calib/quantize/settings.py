@@ -51,7 +51,7 @@ class QuantizeSettings(CommandSettings):
 
     set: str | None = None
     holdout: str | None = None
-    type: str | None = Field("auto", validate_default=True)
+    type: str | None = Field(default="auto", validate_default=True)
     method: Literal["auto", "action", "compensated", "imatrix", "plain"] = "auto"
     feed: Literal["quantized", "original"] = "quantized"
     damping: PositiveFloat = 0.02

@@ -1,10 +1,11 @@
-"""The plot that ends a sweep: size against each error, and against success."""
+"""The plots that end a sweep: size and latency, against each error and against success."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import median
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calib.files.publishing import written_whole
 from calib.quantize.language.report import MEASURES
@@ -14,13 +15,31 @@ if TYPE_CHECKING:
 
 Row = Mapping[str, Any]
 
-_SETS_THE_SIZE = re.compile(r"(^| )\+*(type|bits|size|recipe)=\S+")
+_SETS_THE_TYPES = re.compile(r"(^| )\+*(type|bits|size|recipe)=\S+")
+_SETS_THE_STEPS = re.compile(r"(^| )\+*model\.num_steps=\S+")
+
+
+class Cost(NamedTuple):
+    """What a plot has across."""
+
+    key: str
+    unit: float
+    label: str
+
+
+COSTS = {
+    "size": Cost("bytes", 10**6, "MB on disk"),
+    "latency": Cost("latency_ms", 1, "milliseconds a call"),
+}
 
 
 def sweep_figures(quality: Mapping[str, Any]) -> dict[str, Any]:
     """The figures of a whole policy that a sweep tabulates and plots."""
     keys = ("type", "method", "bytes", "bits_per_weight", "relative_action_error", "success_rate")
-    figures = {key: quality.get(key) for key in keys}
+    figures = {key: quality.get(key) for key in (*keys, "shifted_action_error", "num_steps")}
+    seconds = quality.get("latency_seconds") or {}
+    for key, policy in (("latency_ms", "compact"), ("original_latency_ms", "original")):
+        figures[key] = seconds.get(policy) and 1000 * seconds[policy]
     if success := quality.get("success"):
         baseline, comparison = success["baseline"] or {}, success["comparison"] or {}
         figures["success_interval"] = success["interval"]
@@ -36,18 +55,21 @@ def measures_of(rows: Sequence[Row]) -> list[str]:
     return [name for name in known if any(row.get(name) is not None for row in rows)]
 
 
-def plot_sweep(rows: Sequence[Row], path: Path) -> bool:
-    """A line joins the jobs that differ only in size. Returns whether anything was plotted."""
+def plot_sweep(rows: Sequence[Row], path: Path, cost: Cost = COSTS["size"]) -> bool:
+    """Returns whether anything was plotted."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
+    rows = [
+        row | {"across": row[cost.key] / cost.unit} for row in map(dict, rows) if row.get(cost.key)
+    ]
     if not (measures := measures_of(rows)):
         return False
     figure = Figure((max(6, 4.6 * len(measures)), 4), layout="constrained")
     panels = figure.subplots(1, len(measures), squeeze=False)[0]
     for axes, measure in zip(panels, measures, strict=True):
         measured = [row for row in rows if row.get(measure) is not None]
-        _draw(axes, measured, measure)
+        _draw(axes, measured, measure, cost)
         if measure != "success_rate" or len(measures) == 1:  # Rates lie too close for names.
             _name_points(axes, measured, measure)
     with rc_context({"text.parse_math": False}):  # The labels are the user's words.
@@ -60,17 +82,23 @@ def plot_sweep(rows: Sequence[Row], path: Path) -> bool:
 def _name_points(axes: "Axes", rows: Sequence[Row], measure: str) -> None:
     for row in rows:
         text = row["type"] or f"{row['bits_per_weight']:.1f} bits"
-        point = row["bytes"] / 10**6, row[measure]
+        if _SETS_THE_STEPS.search(row["overrides"]):
+            text = f"{row['num_steps']} step{'s' if row['num_steps'] > 1 else ''}"
+        point = row["across"], row[measure]
         axes.annotate(text, point, (4, 4), textcoords="offset points", fontsize=8)
 
 
-def _draw(axes: "Axes", rows: Sequence[Row], measure: str) -> None:
+def _draw(axes: "Axes", rows: Sequence[Row], measure: str, cost: Cost) -> None:
+    """A line joins the jobs that differ only in their steps or, failing that, in their types."""
+    has_steps = any(_SETS_THE_STEPS.search(row["overrides"]) for row in rows)
     lines = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row["bytes"]):
-        others = _SETS_THE_SIZE.sub("", row["overrides"]).strip()
+    for row in sorted(rows, key=lambda row: row["across"]):
+        others = (
+            (_SETS_THE_STEPS if has_steps else _SETS_THE_TYPES).sub("", row["overrides"]).strip()
+        )
         lines[others or f"method={row['method']}"].append(row)
     for label, own in sorted(lines.items()):
-        sizes, values = [row["bytes"] / 10**6 for row in own], [row[measure] for row in own]
+        sizes, values = [row["across"] for row in own], [row[measure] for row in own]
         (line,) = axes.plot(sizes, values, "o-", label=label if len(label) < 50 else label[-49:])
         if measure == "success_rate":
             for row, size in zip(own, sizes, strict=True):
@@ -83,6 +111,8 @@ def _draw(axes: "Axes", rows: Sequence[Row], measure: str) -> None:
         is_positive = all(row[measure] > 0 for row in rows)
         axes.set(title=measure.replace("_", " "), yscale="log" if is_positive else "linear")
         axes.margins(y=0.15)
-    axes.set_xlabel("MB on disk")
+    if originals := list(filter(None, (row.get(f"original_{cost.key}") for row in rows))):
+        axes.axvline(median(originals), color="grey", linestyle=":", label="the original's latency")
+    axes.set_xlabel(cost.label)
     axes.margins(x=0.15)
     axes.grid(alpha=0.3, which="both")

@@ -1,12 +1,17 @@
 """The target contract: say which types a runtime can take, and write a result for it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
+
+from torch import Tensor
 
 from calib.base.options import Plugin
 from calib.nn.blocks import BlockType
 from calib.policy.model import PolicyModel
+
+InputRounding = Callable[[Tensor], Tensor]
 
 
 class Target(Plugin, ABC):
@@ -15,6 +20,10 @@ class Target(Plugin, ABC):
 
     takes_own_types: ClassVar[bool] = False
     """Whether it can write calib's own types, which are none of ggml's."""
+    is_policy: ClassVar[bool] = False
+    """Whether calib can load its folder. The report then measures and plays that folder."""
+    rounds_inputs: ClassVar[bool] = False
+    """Whether its runtime rounds the inputs of matrices. The report imitates `input_rounding`."""
 
     def check(self, model: PolicyModel) -> None:
         """Refuse an original that the runtime cannot run, or would get wrong without a word."""
@@ -28,6 +37,12 @@ class Target(Plugin, ABC):
         The token table is not asked about: a target that cannot take its type expands it.
         """
         return True
+
+    def input_rounding(
+        self, model: PolicyModel, name: str, kind: BlockType
+    ) -> InputRounding | None:
+        """What the runtime makes of this matrix's input before it multiplies, if it changes it."""
+        return None
 
     @abstractmethod
     def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:

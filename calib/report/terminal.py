@@ -16,7 +16,11 @@ def print_report(report: Report) -> None:
                 _print_block(block)
             print()
     if report.files:
-        print_table(None, [(f"{kind.capitalize()}:", path) for kind, path in report.files.items()])
+        print_table(None, [(_title(kind), path) for kind, path in report.files.items()])
+
+
+def _title(kind: str) -> str:
+    return "ONNX:" if kind == "onnx" else f"{kind.capitalize()}:"
 
 
 def _print_block(block: Block) -> None:

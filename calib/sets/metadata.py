@@ -60,6 +60,7 @@ class DatasetRecord(_Record):
     """The `dataset.*` keys that open it again."""
     fingerprint: str
     total_episodes: int = 0
+    fps: float | None = None
     convention: str | None = None
     orientation: str = "stored"
     bgr: list[str] = []

@@ -78,7 +78,7 @@ def test_other_errors_are_left_as_they_are():
     [
         "measure_sensitivity",
         "Rounding",
-        "measure_errors",
+        "explanations",
         "write_target",
         "write_reports",
     ],
@@ -87,7 +87,8 @@ def test_a_disk_that_fills_at_any_stage_is_explained_and_costs_no_rounding(stage
 
     keys = [*job, "method=action", "parts=[connector]", "target=checkpoint", "output_dir=out"]
     keys += ["cache_dir=k"] * (stage == "measure_sensitivity")
-    step, add, added = getattr(pipeline, stage), CompactWriter.add, []
+    owner = pipeline.Measuring if stage == "explanations" else pipeline
+    step, add, added = getattr(owner, stage), CompactWriter.add, []
 
     def filling(*arguments):
         filled.enter_context(files_of_at_most(0))
@@ -99,7 +100,7 @@ def test_a_disk_that_fills_at_any_stage_is_explained_and_costs_no_rounding(stage
 
     monkeypatch.setattr(CompactWriter, "add", adding)
     with monkeypatch.context() as patch, pytest.raises(FullDiskError), ExitStack() as filled:
-        patch.setattr(pipeline, stage, filling)
+        patch.setattr(owner, stage, filling)
         calib.quantize_policy(*keys)
     result = calib.quantize_policy(*keys)
     assert sorted(added) == sorted(read_manifest(result.policy / MANIFEST).tensors)

@@ -11,11 +11,10 @@ from calib.base import registry
 from calib.base.runtime import Runtime
 from calib.contracts.observation import Observation
 from calib.policy.recognition import open_model
-from calib.policy.weights import read_tensor
 from calib.processing.robot import padded
-from calib.quantize.ggml import round_matrix
 from calib.quantize.policy.compact import CompactWriter, small_files
 from calib.quantize.policy.recipe import Matrices
+from calib.quantize.policy.rounding import add_nearest
 
 PARTS = ("vision", "connector", "language", "head")
 
@@ -34,9 +33,7 @@ def compacted(original, folder, types):
     original.processor(next(iter(original.robots), None))
     read = {tensors.stored_name(name) for name, _ in original.network().named_parameters()}
     writer = CompactWriter(folder, tensors, types)
-    if types:
-        values = ((name, read_tensor(tensors.stored(name)).float()) for name in types)
-        writer.add({name: round_matrix(matrix, types[name]) for name, matrix in values})
+    add_nearest(list(types), writer, "cpu")
     plugin = type(original).__name__.lower()
     options = {"plugin": plugin, **original.options.identity()}
     writer.finish(small_files(original), read | consulted, options, {"seed": 7})

@@ -30,7 +30,7 @@ def made(libero, tmp_path_factory):
     return calib.quantize_policy(
         *(f"model.checkpoint={policies.smolvla(root / 'original')}", "dataset=libero_spatial"),
         *(f"dataset.path={libero}", "sampler.frames=4", "holdout_frames=4", "method=plain"),
-        *("target=onnx", f"output_dir={root / 'out'}"),
+        *("target=onnx", "type=Q4_0", f"output_dir={root / 'out'}"),
     )
 
 

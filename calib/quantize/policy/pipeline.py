@@ -20,14 +20,20 @@ from calib.files.outputs import Outputs, holding_outputs
 from calib.files.publishing import keep_edited, require_free
 from calib.nn.blocks import INTEGER_TYPES
 from calib.policy.memory import running
-from calib.policy.recognition import open_model
 from calib.policy.weights import read_tensor, release, streamed
 from calib.quantize.policy.allocation import allocate, unit_costs
 from calib.quantize.policy.compact import CompactWriter
+from calib.quantize.policy.measuring import Measuring
 from calib.quantize.policy.plan import POLICY, PolicyPlan
-from calib.quantize.policy.quality import measure_costs, measure_errors
 from calib.quantize.policy.recipe import Recipe, recipe_text
-from calib.quantize.policy.reporting import how_to_run, ways_to_play, write_reports, write_target
+from calib.quantize.policy.reporting import (
+    how_to_run,
+    is_up_to_date,
+    notes_of,
+    ways_to_play,
+    write_reports,
+    write_target,
+)
 from calib.quantize.policy.rounding import Rounding, add_nearest, round_to_nearest, scratch_bytes
 from calib.quantize.policy.sensitivity import Sensitivity, measure_sensitivity, sensitivity_bytes
 from calib.quantize.policy.smoothing import Smoothing
@@ -60,6 +66,7 @@ class _PolicyRoute(Route):
         self, plan: PolicyPlan, outputs: Outputs, command: str, warnings: list[str]
     ) -> None:
         self._plan, self._command, self._warnings = plan, command, warnings
+        self._measuring = Measuring(plan, outputs)
         super().__init__(outputs, plan.name, POLICY)
 
     def result(self) -> Result:
@@ -71,14 +78,23 @@ class _PolicyRoute(Route):
             recipe = self._recipe
             key = fingerprint(plan.hash, recipe.types, torch.__version__)
             measured = self.made_and_measured(key)
-        quality: Figures = measured | plan.described(recipe) | how_to_run(plan.policy)
+        if (folder := plan.folder / plan.deployed) != plan.policy:
+            is_rewritten = not is_up_to_date(plan, self.outputs, plan.deployed)
+            write_target(plan, self.outputs, plan.deployed)
+            if is_rewritten or measured is not self.earlier:
+                measured = measured | self._measuring.headline(folder, self.earlier)
+        if plan.method == "plain" and "yardsticks" in measured:
+            measured["yardsticks"]["plain"] = measured["relative_action_error"]
+        quality: Figures = measured | plan.described(recipe) | how_to_run(folder)
         quality |= {"allocation": plan.matrices.listed(recipe), "deployment": []}
         quality |= {"command": self._command, "warnings": self._warnings}
         if measured is not self.earlier:  # Saved now, so that a failing target does not cost them.
             self.write_figures(quality)
         files = {POLICY: plan.policy, "recipe": self._write_recipe()}
         for name in plan.targets:
-            quality["deployment"] += write_target(plan, self.outputs, name)
+            if name != plan.deployed:
+                write_target(plan, self.outputs, name)
+            quality["deployment"] += notes_of(self.outputs, name)
             files[name] = plan.folder / name
         return Result(plan.name, files | {"figures": self.figures}, quality)
 
@@ -100,7 +116,7 @@ class _PolicyRoute(Route):
     def round(self, draft: Draft, path: Path) -> None:
         plan = self._plan
         writer = CompactWriter(path, plan.model.tensors, self._recipe.types, draft)
-        self._round(writer, plan.method)
+        self._round(writer)
         provenance = plan.described(self._recipe) | {
             "checkpoint": plan.original,
             "base": plan.model.base and plan.model.base.label,
@@ -111,33 +127,12 @@ class _PolicyRoute(Route):
         writer.finish(plan.files, plan.matrices.read | plan.always_read, plan.options, provenance)
 
     def measure(self, path: Path) -> Figures:
-        """The figures come from the saved files, loaded as a user loads them."""
-        plan, holdout = self._plan, self._plan.sources.holdout
-        device, dtype = plan.runtime.device, plan.settings.report_dtype
-        key = fingerprint(plan.hash, holdout and holdout.fingerprint(), dtype)
-        if self.earlier.get("measured") == key:
-            return self.earlier
-        runtime = Runtime(device, dtype, threads=plan.runtime.threads)
-        compact = {"plugin": "auto", "checkpoint": str(path)}
-        own = plan.frames(compact, held_out=holdout is not None)
-        figures: Figures = {"relative_action_error": None}
-        with running(runtime, batch=len(own.full_spans[0])):
-            saved = open_model(compact).policy(runtime, own.processors[0])
-            if holdout is not None:
-                with self.outputs.drafting("plain") as draft:
-                    plain = None
-                    if plan.method != "plain":
-                        writer = CompactWriter(draft.folder, plan.model.tensors, self._recipe.types)
-                        self._round(writer, "plain")
-                        plain = writer.stored
-                    frames, seed = plan.frames(plan.sources.config, True), plan.settings.seed
-                    figures = measure_errors(plan.model, frames, (saved, own), plain, runtime, seed)
-            figures |= measure_costs(plan.model, saved, own, runtime)
-        # Success is measured without the holdout, so it stays valid when the holdout changes.
-        played = self.earlier if self.earlier.get("dtype") == dtype else {}
-        figures |= {name: played.get(name) for name in ("success_rate", "success")}
-        size = read_manifest(path / MANIFEST).size + (path / MANIFEST).stat().st_size
-        return figures | {"device": device, "dtype": dtype, "bytes": size, "measured": key}
+        """If a target is the folder to be run, its own figures are added once it is written."""
+        measuring, earlier = self._measuring, self.earlier
+        if earlier.get("measured") == measuring.key:
+            return earlier
+        headline = measuring.headline(path, earlier) if self._plan.deployed == POLICY else {}
+        return headline | measuring.explanations(path)
 
     def publish(self, path: Path) -> None:
         plan, outputs, manifest = self._plan, self.outputs, self._manifest()
@@ -217,8 +212,8 @@ class _PolicyRoute(Route):
         release(network)
         return stacks
 
-    def _round(self, writer: CompactWriter, method: str) -> None:
-        plan, device = self._plan, self._plan.runtime.device
+    def _round(self, writer: CompactWriter) -> None:
+        plan, device, method = self._plan, self._plan.runtime.device, self._plan.method
         # The token table is rounded without data, since any instruction must still work.
         add_nearest([plan.matrices.table], writer, device)
         if method == "plain":

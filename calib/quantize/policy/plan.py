@@ -49,6 +49,8 @@ class PolicyPlan:
         self.targets: dict[str, Target] = {
             name: registry.build("target", {"plugin": name}) for name in settings.target
         }
+        self.deployed = next((n for n, one in self.targets.items() if one.is_policy), POLICY)
+        """The folder that the report measures, plays, and says how to run."""
         self.sources = open_sources(settings)
         self.model = model = open_model(self.sources.config)
         # Some checkpoints keep their statistics among the weights, and the processor reads those.

@@ -1,173 +1,175 @@
-"""How far a saved compact policy is from its original, on held-out observations."""
+"""How far a saved policy is from its original, on held-out observations."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from calib.base.errors import CalibError
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
-from calib.contracts.engine import answers as run_network
+from calib.contracts.engine import Engine, answers
 from calib.contracts.sample import Inputs
 from calib.files.arrays import Array, StoredArray
+from calib.files.compact import PackedArray
 from calib.nn.engine import TorchEngine
+from calib.nn.input_forms import InputForm
 from calib.nn.network import Network
-from calib.policy.latency import latencies
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.policy.weights import Stored, release, streamed
 from calib.quantize.inputs import Frames
-from calib.quantize.measures import MeanErrors, action_columns, relative_error
-from calib.quantize.streams import find_stacks, remembering, replacing
+from calib.quantize.measures import relative_error
+from calib.quantize.policy.behaviour import differences, moved_and_relit
+from calib.quantize.streams import Stack, find_stacks, remembering, replacing
+from calib.quantize.target import InputRounding
 
-_WORST_SHOWN = 6
-_TIMED_CALLS = 7
-_LOADED_WHOLE = 2 * 10**9  # bytes. A larger original is only ever held a block at a time.
+Roundings = Mapping[str, InputRounding]
+"""What a runtime that calib does not run does to the input of each matrix, by the matrix's name."""
 
 
-def measure_errors(
-    original: PolicyModel,
-    frames: Frames,
-    saved: tuple[Policy, Frames],
-    plain: Stored | None,
-    runtime: Runtime,
-    seed: int,
-) -> dict[str, Any]:
-    """`saved` is the compact policy as it loads, with the frames as its own files prepare them.
-    `plain` gives the same types rounded to the nearest, unless that is what was saved."""
-    tensors, compact = original.tensors, saved[0].network.tensors
+class Holdout:
+    def __init__(
+        self, original: PolicyModel, stepped: PolicyModel, frames: Frames, runtime: Runtime
+    ) -> None:
+        """`original` takes its checkpoint's own number of steps. `stepped` is the same weights with
+        the quantized policy's number, so that the error of taking fewer steps counts too."""
+        self._original, self._stepped = original, stepped
+        self._frames, self._runtime = frames, runtime
+        self._towers_outputs: dict[str, dict[str, Tensor]] = defaultdict(dict)
 
-    def with_weights(stored: Stored | None = None) -> Network:
-        return streamed(original.network(), runtime, stored)
+    def errors(self, saved: Policy, own: Frames, roundings: Roundings) -> dict[str, Any]:
+        """`saved` is the policy as it loads, and `own` the frames as its files prepare them."""
+        with ExitStack() as stack:
+            if isinstance(saved.engine, TorchEngine):
+                stack.enter_context(self._as_run(saved.network, "compact", roundings))
+            rough = _answers(saved.engine, own, "The quantized policy")
+            moved = _answers(saved.engine, own.changed(moved_and_relit), "The same, shifted")
+        shifted = {"shifted_action_error": relative_error(moved, self._exact_when_moved)}
+        return differences(rough, self._exact, self._frames) | shifted
 
-    def only(part: str) -> Stored:
-        def stored(name: str) -> StoredArray:
+    def explanations(
+        self, compact: PolicyModel, plain: Stored | None, roundings: Roundings, seed: int
+    ) -> dict[str, Any]:
+        """The error of each part alone, and the yardsticks. `plain` gives the same types rounded to
+        the nearest, unless that is what was saved."""
+        tensors, stepped = self._stepped.tensors, self._stepped
+
+        def only(part: str, name: str) -> StoredArray:
             is_in_part = tensors.part(tensors.stored_name(name)) == part
-            return (compact if is_in_part else tensors).stored(name)
+            return (compact.tensors if is_in_part else tensors).stored(name)
 
-        return stored
+        yardsticks: dict[str, float | None] = dict.fromkeys(("plain", "noise", "steps"))
+        unrounded, by_part = self._exact, {}
+        if stepped.num_steps != self._original.num_steps:
+            unrounded = self._streamed("The original, with these steps", stepped)
+            yardsticks["steps"] = relative_error(unrounded, self._exact)
+        assert compact.checkpoint.compact is not None
+        for part in dict.fromkeys(map(tensors.part, compact.checkpoint.compact.types)):
+            weights = partial(only, part), "compact" if part == "vision" else "original", roundings
+            rough = self._streamed(f"Only {part} rounded", stepped, *weights)
+            by_part[part] = relative_error(rough, unrounded)
+        if plain:
+            rough = self._streamed("Rounded plainly", stepped, plain, "plain", roundings)
+            yardsticks["plain"] = relative_error(rough, self._exact)
+        if self._frames.processors[0].noise_shape is not None:
+            rough = self._streamed("The original, with other noise", self._original, seed=seed)
+            yardsticks["noise"] = relative_error(rough, self._exact)
+        return {"error_by_part": by_part, "yardsticks": yardsticks}
 
-    assert compact.checkpoint.compact is not None
-    parts = list(dict.fromkeys(map(tensors.part, compact.checkpoint.compact.types)))
-    has_noise = frames.processors[0].noise_shape is not None
-    runs = 2 + len(parts) + has_noise + (plain is not None)
-    with progress("Measuring", runs * len(frames), "frame") as bar:
-        stacks = find_stacks(whole := with_weights(), frames.inputs(0))
-        towers = [s for s in stacks if set(s.blocks) <= set(whole.parts["vision"]) and s.blocks[1:]]
-        seen: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    def error_with(self, compact: PolicyModel, roundings: Roundings, label: str) -> float:
+        """The error in another runtime, which rounds the inputs in this way."""
+        rough = self._streamed(label, self._stepped, compact.tensors.stored, label, roundings)
+        return relative_error(rough, self._exact)
 
-        def answers(
-            network: Network, tower: str, on: Frames = frames, noise_seed: int | None = None
-        ) -> list[Array]:
-            """The vision tower takes most of the time, so runs that have the same `tower` (the
-            original, the compact or the plain one) share its outputs."""
-            with replacing(network, remembering(towers, seen[tower])):
-                return _answers(network, on, bar.update, noise_seed)
+    @cached_property
+    def _exact(self) -> list[Array]:
+        return self._streamed("The original", self._original)
 
-        def error_of(stored: Stored | None, tower: str, noise_seed: int | None = None) -> float:
-            rough = answers(network := with_weights(stored), tower, frames, noise_seed)
-            release(network)
-            return relative_error(rough, exact)
+    @cached_property
+    def _exact_when_moved(self) -> list[Array]:
+        moved = self._frames.changed(moved_and_relit)
+        return self._streamed("The original, shifted", self._original, frames=moved)
 
-        exact = answers(whole, "original")
-        release(whole)
-        figures = _breakdown(answers(saved[0].network, "compact", saved[1]), exact, frames)
-        figures["error_by_part"] = {
-            part: error_of(only(part), "compact" if part == "vision" else "original")
-            for part in parts
-        }
-        figures["yardsticks"] = {
-            "plain": error_of(plain, "plain") if plain else figures["relative_action_error"],
-            "noise": error_of(None, "original", seed) if has_noise else None,
-        }
-    return figures
+    @cached_property
+    def _towers(self) -> list[Stack]:
+        network = streamed(self._original.network(), self._runtime)
+        stacks, vision = find_stacks(network, self._frames.inputs(0)), set(network.parts["vision"])
+        release(network)
+        return [stack for stack in stacks if vision.issuperset(stack.blocks) and stack.blocks[1:]]
+
+    def _streamed(
+        self,
+        title: str,
+        model: PolicyModel,
+        stored: Stored | None = None,
+        tower: str = "original",
+        roundings: Roundings | None = None,
+        *,
+        frames: Frames | None = None,
+        seed: int | None = None,
+    ) -> list[Array]:
+        """The answers with other weights, which are loaded a block at a time."""
+        network, rounded = streamed(model.network(), self._runtime, stored), {}
+        for name, _ in network.named_parameters() if stored else ():
+            if stored and isinstance(packed := stored(name), PackedArray):
+                form = InputForm.of(packed, self._runtime.device)
+                if rounding := form.plain_rounded if form else (roundings or {}).get(name):
+                    rounded[name] = rounding
+        with self._as_run(network, tower, rounded):
+            found = _answers(TorchEngine(network), frames or self._frames, title, seed)
+        release(network)
+        return found
+
+    @contextmanager
+    def _as_run(self, network: Network, tower: str, roundings: Roundings) -> Iterator[None]:
+        """The vision tower takes most of the time, so runs that name the same `tower` share its
+        outputs."""
+        with ExitStack() as stack:
+            for name, rounding in roundings.items():
+                layer = network.get_submodule(name.removesuffix(".weight"))
+                stack.enter_context(layer.register_forward_pre_hook(partial(_rounding, rounding)))
+            with replacing(network, remembering(self._towers, self._towers_outputs[tower])):
+                yield
 
 
-def measure_costs(
-    original: PolicyModel, saved: Policy, frames: Frames, runtime: Runtime
-) -> dict[str, Any]:
-    """The weights' bytes in memory, and the seconds of one call, before and after."""
-    network = original.network()
-    held = sum(parameter.numel() for parameter in network.parameters()) * runtime.itemsize
-    timed = {"compact": saved}
-    if held <= _LOADED_WHOLE:
-        timed["original"] = original.policy(runtime, frames.processors[0])
-        held = timed["original"].nbytes
-    seconds = latencies(list(timed.values()), frames.samples.observation(0), calls=_TIMED_CALLS)
-    return {
-        "memory_bytes": {"original": held, "compact": saved.nbytes},
-        "latency_seconds": {"original": None} | dict(zip(timed, seconds, strict=True)),
-    }
+def _rounding(rounding: Callable[[Tensor], Tensor], _: object, arguments: tuple[Tensor]) -> Tensor:
+    return rounding(arguments[0])
 
 
 @torch.no_grad()
 def _answers(
-    network: Network,
-    frames: Frames,
-    advance: Callable[[int], object],
-    noise_seed: int | None = None,
+    engine: Engine[Any], frames: Frames, title: str, noise_seed: int | None = None
 ) -> list[Array]:
-    engine, kind, found = TorchEngine(network), frames.processors[0].answer, {}
-    for span in frames.full_spans:
-        batch = [frames.inputs(index) for index in span]
-        if noise_seed is not None:
-            pairs = zip(span, batch, strict=True)
-            batch = [_with_other_noise(inputs, [noise_seed, index]) for index, inputs in pairs]
-        said = run_network(engine, network.of_equal_length(batch), [kind])
-        for index, inputs, own in zip(span, batch, said, strict=True):
-            normalized = engine.array(own[kind].reshape(len(own[kind]), -1))
-            found[index] = frames.processors[index].actions(normalized, inputs.sample)
-        advance(len(batch))
-    answers = [found[index] for index in range(len(frames))]
-    if not all(np.isfinite(answer).all() for answer in answers):
+    kind, found = frames.processors[0].answer, {}
+    with progress(title, len(frames), "frame") as bar:
+        for span in frames.full_spans:
+            batch = [frames.inputs(index) for index in span]
+            if noise_seed is not None:
+                pairs = zip(span, batch, strict=True)
+                batch = [_with_other_noise(inputs, [noise_seed, index]) for index, inputs in pairs]
+            padded = (
+                engine.network.of_equal_length(batch) if isinstance(engine, TorchEngine) else batch
+            )
+            said = answers(engine, padded, [kind])
+            for index, inputs, own in zip(span, batch, said, strict=True):
+                normalized = engine.array(own[kind].reshape(len(own[kind]), -1))
+                found[index] = frames.processors[index].actions(normalized, inputs.sample)
+            bar.update(len(batch))
+    if not all(np.isfinite(answer).all() for answer in found.values()):
         raise CalibError(
             "The policy gives NaN or infinity on the holdout. Check the checkpoint's statistics "
             "and the data, or choose a larger type."
         )
-    return answers
+    return [found[index] for index in range(len(frames))]
 
 
 def _with_other_noise(inputs: Inputs, seed: list[int]) -> Inputs:
     noise = np.random.default_rng(seed).standard_normal(inputs.sample["noise"].shape, np.float32)
     return replace(inputs, sample=inputs.sample | {"noise": noise})
-
-
-def _breakdown(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -> dict[str, Any]:
-    answer, means, by_task = frames.processors[0].answer, MeanErrors(), defaultdict(list)
-    for index, record in enumerate(frames.records):
-        means.add(answer, rough[index], exact[index])
-        by_task[record["task"]].append(index)
-    # A frame's error is relative to a typical answer's size, or resting frames would look worst.
-    typical = np.sqrt(np.mean([np.square(one, dtype=np.float64).sum() for one in exact])) or 1
-    errors = [float(np.linalg.norm(a - b) / typical) for a, b in zip(rough, exact, strict=True)]
-    return {
-        **(_by_kind(rough, exact, frames) if answer == "actions" else {}),
-        "answer": answer,
-        "relative_action_error": relative_error(rough, exact),
-        **means.figures(),
-        "error_by_task": {
-            task: relative_error([rough[n] for n in own], [exact[n] for n in own])
-            for task, own in sorted(by_task.items())
-        },
-        "worst_frames": [
-            {key: frames.records[n][key] for key in ("dataset", "episode", "step", "task")}
-            | {"index": frames.indices[n], "error": errors[n]}
-            for n in np.argsort(errors)[::-1][:_WORST_SHOWN].tolist()
-        ],
-    }
-
-
-def _by_kind(rough: Sequence[Array], exact: Sequence[Array], frames: Frames) -> dict[str, Any]:
-    """The gripper is judged on its own scale, which may be far smaller or larger than the arm's."""
-    names, grippers = action_columns(frames.samples, width := exact[0].shape[-1])
-    kinds = {"motion": [n for n in range(width) if n not in grippers], "gripper": grippers}
-    errors = {
-        kind: relative_error([a[..., columns] for a in rough], [b[..., columns] for b in exact])
-        for kind, columns in kinds.items()
-        if grippers and columns
-    }
-    return {"action_names": names, "error_by_kind": errors}

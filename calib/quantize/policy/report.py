@@ -1,11 +1,8 @@
 """The report of a compact policy, and that of a dry run."""
 
-import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +11,8 @@ from calib.base.terminal import format_size
 from calib.evaluate.report import conditions, success_by_task, verdict_of
 from calib.evaluate.results import closed_evaluation
 from calib.files.compact import MANIFEST
+from calib.quantize.policy.allocation_picture import darkness, grids
+from calib.quantize.policy.speed_report import add_speed
 from calib.quantize.result import Result
 from calib.quantize.sweep_plot import sweep_figures
 from calib.report.report import (
@@ -39,40 +38,44 @@ Quality = Mapping[str, Any]
 _ANSWERS = {"actions": "action", "values": "value", "logits": "logit"}
 _YARDSTICKS = {
     "plain": "the same types, rounded plainly",
+    "steps": "the original, with as many steps",
     "noise": "the original, with other noise",
 }
 _OTHER_ERRORS = {
     "kl": "KL from the original, in nats",
     "value_error": "Mean absolute error, in seconds",
 }
-_GROUPS = ("yardsticks", "error_by_kind", "error_by_part", "memory_bytes", "latency_seconds")
+_GROUPS = (
+    "yardsticks",
+    "error_by_target",
+    "error_by_kind",
+    "error_by_part",
+    "memory_bytes",
+    "latency_seconds",
+)
 _TASKS_LISTED = 20
-Item = Mapping[str, Any]
-"""An entry of the report's `allocation`."""
-
-_PALEST_BITS, _DARKEST_BITS = 1.5, 8.5
-_NUMBERED = re.compile(r"(.*)\.(\d+)")
 
 
 def policy_report(result: Result) -> Report:
     report, quality = _begin(result)
     report.warnings, report.files = quality["warnings"], result.files
     report.artifact = result.policy / MANIFEST
+    add_speed(report, quality)
     original = format_size(quality["original_bytes"])
     report.tiles.append(Tile(format_size(quality["bytes"]), f"on disk, from {original}"))
     report.tiles.append(Tile(f"{quality['bits_per_weight']:.2f}", "bits per weight"))
     if quality["success"]:
         _add_success(report, quality, result.files.get("episodes"))
     _add_error(report, quality)
-    _add_costs(report, quality)
+    _add_sizes(report, quality)
     if quality["holdout"]:
         _add_sources_of_error(report, quality, result.errors_by_dimension())
     _add_types(report, quality, result.files.get("recipe"))
     command = Code(quality["command"]) if quality["command"] else None
     report.add("How it was made", _origin(quality), command)
     notes = [note if note.endswith(".") else Code(note) for note in quality["deployment"]]
-    running = Code(quality["load"]), Code(quality["run"])
-    report.add("To run it", *notes, "From Python, or as a server:", *running, printed=True)
+    running = "From Python, or as a server:", Code(quality["load"]), Code(quality["run"])
+    report.add("To run it", *running, *(n for n in notes if n not in running), printed=True)
     report.logged = _logged(quality, result.errors_by_dimension())
     return report
 
@@ -130,6 +133,10 @@ def _add_error(report: Report, quality: Quality) -> None:
     if "gripper" in by_kind:
         report.tiles.append(Tile(f"{by_kind['gripper']:#.3g}", "relative gripper error"))
     errors = [("this policy", error), *((f"its {k} alone", v) for k, v in by_kind.items())]
+    errors.append(("this policy, on moved and relit frames", quality["shifted_action_error"]))
+    errors += [
+        (f"as {target} rounds inputs", v) for target, v in quality["error_by_target"].items()
+    ]
     for key, title in _YARDSTICKS.items():
         is_itself = key == "plain" and quality["method"] == "plain"
         if quality["yardsticks"][key] is not None and not is_itself:
@@ -140,30 +147,31 @@ def _add_error(report: Report, quality: Quality) -> None:
     )
     table = error_table([f"on {quality['holdout']['frames']} held-out frames", "error"], errors)
     others = (f"{v}: {quality[k]:.3g}" for k, v in _OTHER_ERRORS.items() if quality[k] is not None)
-    report.add(name.capitalize(), note, table, *others, printed=True, half=True)
+    report.add(name.capitalize(), note, table, *others, *_remarks(quality), printed=True, half=True)
 
 
-def _add_costs(report: Report, quality: Quality) -> None:
-    memory, seconds = quality["memory_bytes"], quality["latency_seconds"]
+def _remarks(quality: Quality) -> Iterator[str]:
+    if target := quality["imitated"]:
+        yield f"These errors count {target}'s rounding of inputs, which was imitated in PyTorch."
+    if worst := quality.get("worst_action"):
+        yield (
+            f"The worst single action is off by {worst['error']:.0%} of a typical action. It is "
+            f"number {worst['position'] + 1} of the chunk at step {worst['step']} of episode "
+            f"{worst['episode']}."
+        )
+    if jerk := quality.get("jerk_ratio"):
+        yield f"The motion's jerk within a chunk is {jerk:.2f} times the original's."
+
+
+def _add_sizes(report: Report, quality: Quality) -> None:
+    memory = quality["memory_bytes"]
     pairs = {
         "on disk": (quality["original_bytes"], quality["bytes"]),
         f"weights in memory ({quality['dtype']})": (memory["original"], memory["compact"]),
     }
-    rows = [[k, format_size(a), format_size(b), _ratio(a, b)] for k, (a, b) in pairs.items()]
-    before, after = seconds["original"], seconds["compact"]
-    times = [f"{1000 * time:,.1f} ms" if time else "-" for time in (before, after)]
-    rows.append([f"latency ({quality['device']})", *times, _ratio(before, after)])
-    note = "Latency is the median time from one observation to its answer"
-    if before:
-        note += ", with the two policies called in turn."
-    else:
-        note += ". The original is too large to be timed here, but calib evaluate times both."
-    blocks = Note(note), Table(["", "original", "compact", "ratio"], rows), _dropped(quality)
-    report.add("Size, memory and latency", *blocks, printed=True, half=True)
-
-
-def _ratio(before: float | None, after: float) -> str:
-    return f"{after / before:.2f}" if before else "-"
+    rows = [[k, format_size(a), format_size(b), f"{b / a:.2f}"] for k, (a, b) in pairs.items()]
+    table = Table(["", "original", "quantized", "ratio"], rows)
+    report.add("Size and memory", table, _dropped(quality), printed=True, half=True)
 
 
 def _dropped(quality: Quality) -> str:
@@ -268,49 +276,11 @@ def _logged(quality: Quality, by_dimension: list[tuple[str, float]]) -> dict[str
     figures = numbers(quality) | numbers(sweep_figures(quality))
     for group in _GROUPS:
         figures |= numbers(quality.get(group) or {}, f"{group}/")
+    for policy, stages in quality["latency_by_stage"].items():
+        figures |= numbers(stages, f"latency_by_stage/{policy}/")
+    figures |= numbers({"worst_action": quality.get("worst_action", {}).get("error")})
     return figures | {key: table for key, table in tables.items() if table.rows}
 
 
 def _listed(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A stack of like blocks, or else the matrices of a part that lie in no stack."""
-
-    part: str
-    stack: str | None
-    blocks: list[str]
-    matrices: dict[str, dict[str, Item]]
-    """The items, by the matrix's name within its block and then by block."""
-    costs: dict[str, float]
-    """Each block's predicted share of the squared error."""
-
-
-def grids(allocation: Sequence[Item]) -> list[Grid]:
-    found: dict[tuple[str, str | None], Grid] = {}
-    for item in allocation:
-        numbered = _NUMBERED.fullmatch(item["block"] or "")
-        stack, block = numbered.groups() if numbered else (None, "")
-        name = item["tensor"].removesuffix(".weight")
-        name = name.removeprefix(f"{item['block']}.") if stack else _end_of(name)
-        empty = Grid(item["part"], stack and _end_of(stack, 3), [], {}, defaultdict(float))
-        grid = found.setdefault((item["part"], stack), empty)
-        if block in grid.matrices.get(name, ()):  # Two towers may end in the same words.
-            name = item["tensor"]
-        if block not in grid.blocks:
-            grid.blocks.append(block)
-        grid.matrices.setdefault(name, {})[block] = item
-        grid.costs[block] += item["cost"] or 0
-    return list(found.values())
-
-
-def darkness(bits: float) -> float:
-    """How dark a cell is, from 0 to 1. All reports share the scale, so two can be compared."""
-    share = math.log(bits / _PALEST_BITS) / math.log(_DARKEST_BITS / _PALEST_BITS)
-    return min(1.0, max(0.0, share))
-
-
-def _end_of(path: str, words: int = 2) -> str:
-    return ".".join(path.split(".")[-words:])

@@ -34,19 +34,26 @@ def how_to_run(policy: Path) -> dict[str, str]:
     }
 
 
-def write_target(plan: PolicyPlan, outputs: Outputs, name: str) -> list[str]:
-    """Write a target's folder unless it is up to date, and return the notes on how to run it."""
+def is_up_to_date(plan: PolicyPlan, outputs: Outputs, name: str) -> bool:
+    if outputs.overwrite or not outputs.is_current(name):
+        return False
+    return bool(outputs.recorded(name).about["code"] == fingerprint_code(type(plan.targets[name])))
+
+
+def write_target(plan: PolicyPlan, outputs: Outputs, name: str) -> None:
     target = plan.targets[name]
-    code = fingerprint_code(type(target))
-    is_current = outputs.is_current(name) and outputs.recorded(name).about["code"] == code
-    if outputs.overwrite or not is_current:
+    if not is_up_to_date(plan, outputs, name):
         with outputs.drafting(name) as draft:
             (staged := draft.folder / name).mkdir()
             compact = open_model({"plugin": "auto", "checkpoint": str(plan.policy)})
             notes = target.write(compact, plan.model, staged)
             outputs.require_unchanged(name)
             _require_no_rivals(outputs, name, staged)
-            outputs.publish(staged, about={"code": code, "notes": notes})
+            outputs.publish(staged, about={"code": fingerprint_code(type(target)), "notes": notes})
+
+
+def notes_of(outputs: Outputs, name: str) -> list[str]:
+    """What a target said of how to run its folder."""
     folder = shlex.quote(str(outputs.folder / name))
     return [note.replace("{folder}", folder) for note in outputs.recorded(name).about["notes"]]
 
@@ -120,11 +127,12 @@ def measure_success(
     """Play in the first runtime that fits in memory. The evaluation's files go into `folder`."""
     for runtime in runtimes:
         asked = EvaluateSettings(
-            model={"plugin": "auto", "checkpoint": str(plan.policy)},
+            model={"plugin": "auto", "checkpoint": str(plan.folder / plan.deployed)},
             simulator=plan.settings.simulator,
             device=runtime.device,
             dtype=runtime.dtype,
             batch_size=runtime.batch_size,
+            threads=plan.runtime.threads,
             name=plan.name,
             output_dir=str(folder),
         )
@@ -132,7 +140,7 @@ def measure_success(
             return evaluate(asked, command=command, report=report)
         except FullMemoryError:
             log.info("Playing %d at a time in %s does not fit.", runtime.batch_size, runtime.dtype)
-    again = shlex.join(["calib", "evaluate", f"model.checkpoint={plan.policy}"])
+    again = shlex.join(["calib", "evaluate", f"model.checkpoint={plan.folder / plan.deployed}"])
     raise FullMemoryError(
         f"The policy is finished, but {runtimes[0].device} has too little memory to play it and "
         f"its original. Free some, or play it elsewhere: {again} simulator=…"

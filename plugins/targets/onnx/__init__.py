@@ -31,7 +31,7 @@ _CHECKED_STEPS = 4  # A long diffusion magnifies that difference at every step.
 
 
 class Onnx(Target):
-    takes_own_types = True
+    takes_own_types = is_policy = True
 
     def can_run(
         self, model: PolicyModel, name: str, shape: tuple[int, ...], kind: BlockType
@@ -92,7 +92,9 @@ def _describe(
     shapes = {name: one.shape for name, one in manifest.tensors.items() if name not in writer}
     changes = {
         "format": ONNX_FORMAT,
-        "onnx": OnnxFiles(graphs=graphs, weights=_WEIGHTS, types=manifest.types),
+        "onnx": OnnxFiles(
+            graphs=graphs, weights=_WEIGHTS, types=manifest.types, table=compact.tensors.table
+        ),
         "tensors": {name: writer.record(name) for name in statistics},
         "unread": manifest.unread | shapes,
         "files": {path.relative_to(folder).as_posix(): FileRecord.of(path) for path in files},

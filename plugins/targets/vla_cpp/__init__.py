@@ -17,11 +17,12 @@ from calib.nn.blocks import KEPT, BlockType, block_type
 from calib.plugins.targets.vla_cpp.architecture import TABLE, Architecture, refuse
 from calib.plugins.targets.vla_cpp.flow import Pi0, Pi05, SmolVLA
 from calib.plugins.targets.vla_cpp.groot import Groot
+from calib.plugins.targets.vla_cpp.inputs import ggml_rounding
 from calib.plugins.targets.vla_cpp.oft import OpenVLAOFT
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
 from calib.quantize.gguf_writer import GgufTensor, write_gguf
-from calib.quantize.target import Target
+from calib.quantize.target import InputRounding, Target
 
 _BY_FAMILY = {kind.name: kind for kind in (SmolVLA, Pi0, Pi05, OpenVLAOFT)} | {"groot": Groot}
 _KEY_TYPES = {
@@ -33,6 +34,8 @@ _KEY_TYPES = {
 
 
 class VlaCpp(Target):
+    rounds_inputs = True
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._described: dict[PolicyModel, Architecture] = {}
@@ -44,6 +47,11 @@ class VlaCpp(Target):
         self, model: PolicyModel, name: str, shape: tuple[int, ...], kind: BlockType
     ) -> bool:
         return self._architecture(model).can_run(name, shape[-1], kind)
+
+    def input_rounding(
+        self, model: PolicyModel, name: str, kind: BlockType
+    ) -> InputRounding | None:
+        return ggml_rounding(kind) if name in self._architecture(model).names else None
 
     def write(self, compact: PolicyModel, original: PolicyModel, folder: Path) -> list[str]:
         architecture = self._architecture(compact)

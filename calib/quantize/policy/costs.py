@@ -1,0 +1,46 @@
+"""What a saved policy costs in memory and time, beside its original."""
+
+from typing import Any
+
+import torch
+
+from calib.base.runtime import Runtime
+from calib.policy.latency import STAGES, latencies_by_stage
+from calib.policy.model import PolicyModel
+from calib.policy.policy import Policy
+from calib.quantize.inputs import Frames
+
+_TIMED_CALLS = 7
+_LOADED_WHOLE = 2 * 10**9  # bytes. A larger original is only ever held a block at a time.
+
+
+def measure_costs(
+    original: PolicyModel, saved: Policy, frames: Frames, runtime: Runtime
+) -> dict[str, Any]:
+    network = original.network()
+    held = sum(parameter.numel() for parameter in network.parameters()) * runtime.itemsize
+    timed = {"compact": saved}
+    if held <= _LOADED_WHOLE:
+        timed["original"] = original.policy(runtime, frames.processors[0])
+        held = timed["original"].nbytes
+    observation = frames.samples.observation(frames.indices[0])
+    found = latencies_by_stage(list(timed.values()), observation, calls=_TIMED_CALLS)
+    seconds = dict(zip(timed, found, strict=True))
+    return {
+        "memory_bytes": {"original": held, "compact": saved.nbytes},
+        "latency_seconds": {"original": None} | {k: own["whole"] for k, own in seconds.items()},
+        "latency_by_stage": {k: {s: own[s] for s in STAGES} for k, own in seconds.items()},
+        "threads": runtime.threads or torch.get_num_threads(),
+        "chunk": _chunk(original, frames),
+    }
+
+
+def _chunk(model: PolicyModel, frames: Frames) -> dict[str, Any] | None:
+    """The actions that the robot plays of each chunk, and how many it plays a second. Of a
+    mixture's rates the highest counts, since it leaves the least time."""
+    processor = frames.processors[0]
+    if processor.answer != "actions":
+        return None
+    rates = (dataset.fps for dataset in frames.samples.record.provenance.datasets)
+    played = min(filter(None, (model.actions_per_chunk, processor.chunk)), default=1)
+    return {"actions": played, "fps": max(filter(None, rates), default=None)}
