@@ -47,8 +47,7 @@ class TorchEngine(Engine[Tensor]):
             yield
 
     def wait(self) -> None:
-        if self.network.device != "cpu":
-            torch.accelerator.synchronize(self.network.device)
+        torch.zeros(1, device=self.network.device).cpu()  # The copy comes after all earlier work.
 
     def embed(self, inputs: Tensors) -> dict[str, Tensor]:
         return dict(self.network.embed(inputs))

@@ -163,6 +163,7 @@ def test_a_sweep_ends_with_a_table_and_a_plot(player, course, capsys):
     header, *rows = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
     assert header[4:-1] == [
         "bits_per_weight",
+        "latency_ms",
         "relative_action_error",
         "success_rate",
         "lost",
@@ -170,7 +171,8 @@ def test_a_sweep_ends_with_a_table_and_a_plot(player, course, capsys):
     ]
     errors = [float(row[-5]) for row in rows]
     assert [row[1] for row in rows] == ["bits=4", "bits=8"] and errors[0] > 5 * errors[1]
-    assert Image.open("s/size_against_error.png").width > 1000  # Two panels.
+    for cost in ("size", "latency"):
+        assert Image.open(f"s/{cost}_against_error.png").width > 1000  # Two panels.
     main(["inspect", "s"])
     assert "relative_action_error" in capsys.readouterr().out
 

@@ -19,7 +19,7 @@ seeds = st.integers(0, 2**32)
 
 
 def noise(type, seed, rows, blocks_per_row):
-    shape = (rows, blocks_per_row * TYPES[type].block_bytes)
+    shape = (rows, TYPES[type].row_bytes(blocks_per_row * TYPES[type].block_size))
     return torch.from_numpy(np.random.default_rng(seed).integers(0, 256, shape, np.uint8))
 
 
