@@ -85,11 +85,23 @@ def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool 
     return stream(network, runtime, (), lambda name: read_tensor(stored(name)))
 
 
-def streamed(network: Network, runtime: Runtime, stored: Stored | None = None) -> Network:
-    """Load one block at a time. `stored` can give other tensors than the checkpoint's."""
+def streamed(
+    network: Network, runtime: Runtime, stored: Stored | None = None, rounds_inputs: bool = True
+) -> Network:
+    """Load one block at a time. `stored` can give other tensors than the checkpoint's. Without
+    `rounds_inputs`, a W8A8 layer has its rounded weights and takes its input as it is."""
     find = stored or network.tensors.stored
     leave_table_in_file(network, find(network.tensors.table))
-    return stream(network, runtime, network.blocks, lambda name: read_tensor(find(name)))
+    stream(network, runtime, network.blocks, lambda name: read_tensor(find(name)))
+    for name, layer in network.named_modules() if rounds_inputs else ():
+        is_linear = isinstance(layer, nn.Linear)
+        if is_linear and (form := InputForm.of(find(f"{name}.weight"), runtime.device)):
+            layer.forward = partial(_on_rounded, form, layer.forward)
+    return network
+
+
+def _on_rounded(form: InputForm, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return forward(form.plain_rounded(x))
 
 
 def release(network: Network) -> None:

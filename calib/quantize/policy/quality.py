@@ -19,7 +19,6 @@ from calib.contracts.sample import Inputs
 from calib.files.arrays import Array, StoredArray
 from calib.files.compact import PackedArray
 from calib.nn.engine import TorchEngine
-from calib.nn.input_forms import InputForm
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
@@ -117,11 +116,10 @@ class Holdout:
     ) -> list[Array]:
         """The answers with other weights, which are loaded a block at a time."""
         network, rounded = streamed(model.network(), self._runtime, stored), {}
-        for name, _ in network.named_parameters() if stored else ():
-            if stored and isinstance(packed := stored(name), PackedArray):
-                form = InputForm.of(packed, self._runtime.device)
-                if rounding := form.plain_rounded if form else (roundings or {}).get(name):
-                    rounded[name] = rounding
+        if (
+            stored and roundings
+        ):  # Only the matrices that are packed in this run round their inputs.
+            rounded = {n: one for n, one in roundings.items() if isinstance(stored(n), PackedArray)}
         with self._as_run(network, tower, rounded):
             found = _answers(TorchEngine(network), frames or self._frames, title, seed)
         release(network)

@@ -108,7 +108,7 @@ class Rounding:
             release(stream.network)
 
     def _network(self, stored: Stored | None = None) -> Network:
-        return streamed(self.model.network("calibrate"), self._runtime, stored)
+        return streamed(self.model.network("calibrate"), self._runtime, stored, rounds_inputs=False)
 
     def _enter(self, stack: Stack) -> None:
         """A loop feeds a stack its own outputs. They always come from the unrounded stack, so that

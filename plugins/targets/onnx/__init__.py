@@ -113,7 +113,7 @@ def _require_same_answer(compact: PolicyModel, graphs: dict[str, Path], weights:
     compact = open_model({"plugin": "auto", "checkpoint": str(location)} | steps)
     processor = compact.deployed_processor()
     inputs = made_up_inputs(processor, (120, 160), "move the block to the left", frames=2)
-    network = streamed(compact.network(), Runtime())
+    network = streamed(compact.network(), Runtime(), rounds_inputs=False)
     (expected,) = Policy(processor, TorchEngine(network)).answer([inputs])
     release(network)
     engine = OnnxEngine("the export", graphs, weights, partial(compact.loop, "act"))
