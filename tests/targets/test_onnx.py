@@ -99,7 +99,7 @@ def test_the_commands_take_the_folder(made, libero, capsys):
     main(["inspect", folder])
     shown = capsys.readouterr().out
     assert "OK" in shown and "ONNX" in shown and "Q4_0" in shown
-    keys = ["dataset=libero_spatial", f"dataset.path={libero}", "sampler.frames=4"]
+    keys = ["dataset=libero_spatial", f"dataset.path={libero}", "sampler.frames=4", "dtype=float32"]
     evaluation = calib.evaluate_policy(
         f"model.checkpoint={folder}", f"baseline={made.policy}", *keys
     )

@@ -29,10 +29,11 @@ from calib.quantize.policy.sensitivity import Sensitivity
 
 # SmoothQuant's exponent (Xiao et al., 2023). It is above a half, which moves more of the unevenness
 # into the weights, because GPTQ makes up for most of their errors and nothing does for the inputs'.
-_MIGRATION = 2 / 3
-# A share of the median, added to each channel's size. A channel that the set left quiet would
+_MIGRATION = 0.6
+# A share of the mean, added to each channel's size. A channel that the set left quiet would
 # otherwise be magnified, and swamp the others in the first scene that wakes it.
-_FLOOR = 0.1
+_FLOOR = 0.3
+_WORTH_SHIFTING = 0.2  # The least share of an input's energy that its shift must remove.
 _SMALL_ENOUGH = 0.005  # The predicted relative action error at which no more time is spent.
 _EXTRA_TIME = 0.15  # The most that is spent, as a share of the time of the integer products.
 # Times in ONNX Runtime, in integer multiplications. They are means of CPUs with and without VNNI.
@@ -65,16 +66,20 @@ class _Moments:
 
     def shift_and_factors(self, column_norms: Tensor) -> Tensor:
         offset, square = (self.sums / self.tokens).cpu()
-        mean, deviation = self.origin.cpu() + offset, (square - offset**2).clamp(min=0).sqrt()
-        reach = torch.maximum(self.most.cpu() - mean, mean - self.least.cpu())
-        sizes = _floored((deviation * reach.clamp(min=0)).sqrt())
-        factors = _floored(column_norms) ** (1 - _MIGRATION) / sizes**_MIGRATION
-        return torch.stack([mean, factors / factors.median()])
+        mean, variance = self.origin.cpu() + offset, (square - offset**2).clamp(min=0)
+        # A channel that mostly rests at zero has a mean that is small beside its spread. Shifting
+        # it would move zero off its level, and give all its tokens the same error, which adds up.
+        shift = mean.where(4 * mean**2 > variance, 0)
+        if shift.square().sum() < _WORTH_SHIFTING * (variance + mean**2).sum():
+            shift = torch.zeros_like(shift)
+        usual = (variance + (mean - shift) ** 2).sqrt()
+        reach = torch.maximum(self.most.cpu() - shift, shift - self.least.cpu()).clamp(min=0)
+        sizes = _floored((usual * reach).sqrt())
+        return torch.stack([shift, _floored(column_norms) ** (1 - _MIGRATION) / sizes**_MIGRATION])
 
 
 def _floored(sizes: Tensor) -> Tensor:
-    typical = float(sizes.median()) or float(sizes.mean())
-    return sizes / typical + _FLOOR if typical else torch.ones_like(sizes)
+    return sizes / (float(sizes.mean()) or 1.0) + _FLOOR
 
 
 class Smoothing:
