@@ -1,0 +1,1 @@
+"""What the workers run: a module for each runtime, which only its own process imports."""
