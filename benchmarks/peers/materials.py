@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def made(folder: Path, make: Callable[[Path], object]) -> Path:
         print(f"Making {folder}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        make(folder)
+        with redirect_stdout(sys.stderr):  # Only the table goes to the standard output.
+            make(folder)
         done.touch()
     return folder
 
