@@ -13,15 +13,18 @@ from typing import Any
 import calib
 from benchmarks.peers.worker import ROOT
 from calib.files.checkpoint import Checkpoint
+from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint
 from calib.sets.calibration_set import CalibrationSet
 
 RELEASE = "11c32f5"
 
+_DONE = ".done"
+
 
 def made(folder: Path, make: Callable[[Path], object]) -> Path:
     """`make` fills an empty folder, unless an earlier run has finished doing so."""
-    if not (done := folder / ".done").exists():
+    if not (done := folder / _DONE).exists():
         print(f"Making {folder}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
@@ -32,10 +35,7 @@ def made(folder: Path, make: Callable[[Path], object]) -> Path:
 
 
 class Materials:
-    """Each is made when a row first asks for it.
-
-    The number of steps is chosen on loading, so that one set of quantized peers serves for all.
-    """
+    """The exports and the release are made when a row first asks for them."""
 
     def __init__(
         self,
@@ -55,6 +55,9 @@ class Materials:
         self.checkpoint, self._dataset = checkpoint, {"path": dataset}
         if cameras:
             self._repeat_camera(cameras)
+        self.acting = self._changed(f"{steps}-steps", num_steps=steps) if steps else self.checkpoint
+        """The checkpoint with the steps that were asked for. Graphs take any number, so they are
+        made from `checkpoint`, and serve for all."""
         self.calibration, self.holdout = map(self._frames, ("calibration", "holdout"), frames)
 
     @cached_property
@@ -67,13 +70,13 @@ class Materials:
 
     @cached_property
     def graphs(self) -> Path:
-        return self._exported("f32", "onnx", "F32")
+        return self._exported("f32", self.checkpoint, "onnx", "F32")
 
     @cached_property
     def gguf(self) -> Path:
         """vla.cpp reads the number of steps from its file."""
         name = f"bf16-{self.steps}-steps" if self.steps else "bf16"
-        (file,) = self._exported(name, "vla_cpp", "BF16", num_steps=self.steps).glob("*.gguf")
+        (file,) = self._exported(name, self.acting, "vla_cpp", "BF16").glob("*.gguf")
         return file
 
     def _frames(self, part: str, count: int) -> CalibrationSet:
@@ -91,12 +94,12 @@ class Materials:
 
         return calib.load(made(self.folder / f"{part}-{count}", collect))
 
-    def _exported(self, name: str, target: str, kind: str, **options: Any) -> Path:
+    def _exported(self, name: str, checkpoint: Path, target: str, kind: str) -> Path:
         def export(folder: Path) -> None:
             calib.quantize_policy(
                 *(f"target={target}", f"type={kind}", f"table={kind}", "method=plain"),
                 *("sampler.frames=4", "holdout_frames=0", "wandb.mode=disabled"),
-                model={"checkpoint": self.checkpoint, **options},
+                model={"checkpoint": checkpoint},
                 dataset=self._dataset,
                 output_dir=folder,
             )
@@ -105,19 +108,22 @@ class Materials:
 
     def _repeat_camera(self, count: int) -> None:
         """Go on with a LeRobot checkpoint that has the first camera so many times, and no other."""
-        original = self.checkpoint
-        config = json.loads((original / "config.json").read_text())
-        features = config["input_features"]
+        features = read_json(self.checkpoint / "config.json")["input_features"]
         first, *_ = cameras = [name for name, one in features.items() if one["type"] == "VISUAL"]
         names = [first, *(f"{first}_{number}" for number in range(2, count + 1))]
         others = {name: one for name, one in features.items() if name not in cameras}
-        config["input_features"] = dict.fromkeys(names, features[first]) | others
+        features = dict.fromkeys(names, features[first]) | others
+        self.checkpoint = self._changed("checkpoint", input_features=features)
+        self._dataset["cameras"] = dict.fromkeys(names, first)
+
+    def _changed(self, name: str, **changes: Any) -> Path:
+        """The checkpoint with another config.json, which is the one way that every row obeys."""
 
         def link(folder: Path) -> None:
+            config = read_json(self.checkpoint / "config.json") | changes
             (folder / "config.json").write_text(json.dumps(config, indent=2))
-            for path in original.iterdir():
-                if path.name != "config.json":
+            for path in self.checkpoint.iterdir():
+                if path.name not in ("config.json", _DONE):
                     (folder / path.name).symlink_to(path)
 
-        self.checkpoint = made(self.folder / "checkpoint", link)
-        self._dataset["cameras"] = dict.fromkeys(names, first)
+        return made(self.folder / name, link)

@@ -23,12 +23,13 @@ class Row:
 
 
 def onnx_policy(label: str, folder: Path) -> Row:
-    return Row(f"calib, {label}", lambda m: _loading("in_calib", m, checkpoint=folder))
+    return Row(
+        f"calib, {label}", lambda m: _loading("in_calib", m, checkpoint=folder, steps=m.steps)
+    )
 
 
 def _released(m: Materials) -> Call:
-    arguments = {"source": m.release, "checkpoint": m.checkpoint, "steps": m.steps}
-    return Call("in_calib:load_released", arguments)
+    return Call("in_calib:load_released", {"source": m.release, "checkpoint": m.acting})
 
 
 def _lerobot(m: Materials, float32: bool) -> Call:
@@ -54,7 +55,7 @@ def _openvino(m: Materials, quantizer: str | None = None, float32: bool = False)
 
 def _vla_cpp(m: Materials) -> Call:
     _setting("VLA_LIBRARY")
-    return Call("in_vla_cpp:load", {"checkpoint": m.checkpoint, "file": m.gguf})
+    return _loading("in_vla_cpp", m, file=m.gguf)
 
 
 ROWS = {
@@ -80,8 +81,7 @@ ROWS = {
 
 
 def _loading(module: str, m: Materials, python: str = sys.executable, **arguments: Any) -> Call:
-    usual = {"checkpoint": m.checkpoint, "steps": m.steps}
-    return Call(f"{module}:load", usual | arguments, python)
+    return Call(f"{module}:load", {"checkpoint": m.acting} | arguments, python)
 
 
 def _by_tool(m: Materials, function: str, python: str = sys.executable, **arguments: Any) -> Path:

@@ -27,8 +27,8 @@ class Graph:
     run: Callable[[Feed], Sequence[Array]]
 
 
-def policy_of(checkpoint: Path, graphs: Mapping[str, Graph], steps: int | None = None) -> Policy:
-    model = open_model({"plugin": "auto", "checkpoint": str(checkpoint), "num_steps": steps})
+def policy_of(checkpoint: Path, graphs: Mapping[str, Graph]) -> Policy:
+    model = open_model({"plugin": "auto", "checkpoint": str(checkpoint)})
     return Policy(model.deployed_processor(), _GraphEngine(model, graphs))
 
 

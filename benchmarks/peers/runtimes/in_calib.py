@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.peers.worker import Loaded
 
 
-def load(checkpoint: Path, steps: int | None, threads: int) -> Loaded:
+def load(checkpoint: Path, threads: int, steps: int | None = None) -> Loaded:
     import calib
 
     policy = calib.load_policy(checkpoint, device="cpu", threads=threads, num_steps=steps)
@@ -15,7 +15,7 @@ def load(checkpoint: Path, steps: int | None, threads: int) -> Loaded:
     return policy.act, f"{library} {version(library)}"
 
 
-def load_released(source: Path, checkpoint: Path, steps: int | None, threads: int) -> Loaded:
+def load_released(source: Path, checkpoint: Path, threads: int) -> Loaded:
     sys.path.insert(0, str(source))
     import torch
 
@@ -23,5 +23,5 @@ def load_released(source: Path, checkpoint: Path, steps: int | None, threads: in
 
     assert Path(calib.__file__).is_relative_to(source), "Another calib was imported first."
     torch.set_num_threads(threads)
-    policy = calib.load_policy(checkpoint, device="cpu", num_steps=steps)
+    policy = calib.load_policy(checkpoint, device="cpu")
     return policy.act, f"torch {torch.__version__}"

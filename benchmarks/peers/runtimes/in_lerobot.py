@@ -12,12 +12,10 @@ from safetensors.torch import load_model
 from benchmarks.peers.worker import Loaded
 
 
-def load(checkpoint: Path, steps: int | None, float32: bool, threads: int) -> Loaded:
+def load(checkpoint: Path, float32: bool, threads: int) -> Loaded:
     torch.set_num_threads(threads)
     config = PreTrainedConfig.from_pretrained(checkpoint)
     config.device = "cpu"
-    if steps:
-        config.num_steps = steps
     policy = get_policy_class(config.type).from_pretrained(checkpoint, config=config, strict=True)
     if float32:  # It builds some modules in bfloat16, which has rounded what they were given.
         load_model(policy.float(), checkpoint / "model.safetensors", strict=True)

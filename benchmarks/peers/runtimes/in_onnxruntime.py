@@ -9,8 +9,8 @@ from benchmarks.peers.runtimes.graphs import STAGES, Graph, policy_of
 from benchmarks.peers.worker import Loaded
 
 
-def load(checkpoint: Path, graphs: Path, steps: int | None, threads: int) -> Loaded:
-    policy = policy_of(checkpoint, open_graphs(graphs, threads), steps)
+def load(checkpoint: Path, graphs: Path, threads: int) -> Loaded:
+    policy = policy_of(checkpoint, open_graphs(graphs, threads))
     return policy.act, f"onnxruntime {onnxruntime.__version__}"
 
 

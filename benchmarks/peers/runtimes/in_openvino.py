@@ -8,8 +8,8 @@ from benchmarks.peers.runtimes.graphs import STAGES, Graph, policy_of
 from benchmarks.peers.worker import Loaded
 
 
-def load(checkpoint: Path, graphs: Path, steps: int | None, float32: bool, threads: int) -> Loaded:
-    policy = policy_of(checkpoint, open_graphs(graphs, float32, threads), steps)
+def load(checkpoint: Path, graphs: Path, float32: bool, threads: int) -> Loaded:
+    policy = policy_of(checkpoint, open_graphs(graphs, float32, threads))
     usual = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
     release = openvino.__version__.partition("-")[0]
     return policy.act, f"openvino {release}, floats in {'f32' if float32 else usual}"
