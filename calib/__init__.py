@@ -147,7 +147,10 @@ def activations(
 
 @explaining_exhaustion()
 def quantize_policy(*overrides: str, **keys: Any) -> Result:
-    """Make a compact policy as `calib quantize OVERRIDES` does. Keywords are as in `collect`."""
+    """Make a compact policy as `calib quantize OVERRIDES` does. Keywords are as in `collect`.
+
+    `method` may also be a `calib.plugin.Method`, its class, or a function like its `round`.
+    """
     from calib.cli.quantize import quantize_policy as run
 
     return run(overrides, keys)

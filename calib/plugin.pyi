@@ -38,6 +38,8 @@ from .processing.resizing import letterbox, resize
 from .processing.robot import RobotProcessor
 from .processing.text import Vocabulary
 from .quantize.ggml import InputStatistics, decode, gram_matrix, round_matrix
+from .quantize.ggml.grid import Grid
+from .quantize.method import Method, Statistics
 from .quantize.target import Target
 
 __all__ = [
@@ -58,11 +60,13 @@ __all__ = [
     "Flow",
     "FlowNetwork",
     "Format",
+    "Grid",
     "Index",
     "InputStatistics",
     "Inputs",
     "LeRobotFiles",
     "Loop",
+    "Method",
     "Model",
     "ModelOptions",
     "Moment",
@@ -92,6 +96,7 @@ __all__ = [
     "SimulatorOptions",
     "Size",
     "Source",
+    "Statistics",
     "StoredArray",
     "Target",
     "TensorIndex",

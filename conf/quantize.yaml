@@ -5,17 +5,17 @@ defaults:
   - model: auto
   - dataset: auto
   - sampler: stratified # unless its keys set the size: 64 frames for a type, else 128
+  - method: auto
   - simulator: null # also measure success, against the original
 
 type: auto # W8A8 or a ggml type; auto is W8A8 with target=onnx, else Q4_0. With embeddings: a llama-quantize preset, export, or null for the matrix
 bits: null # in place of type: mean bits per weight, scales included; each matrix gets its own type
 size: null # in place of type: the most that the policy's folder may take, such as 150MB
 recipe: null # in place of type: a file that maps tensors to types, such as a result's _recipe.json
-method: auto # action, compensated, imatrix, plain; auto is action, or compensated with embeddings
 parts: null # of vision, connector, language, head; null is the first three, and a large head
 table: null # the token table's type; null is Q8_0, or what suits size=
 target: none # onnx, vla_cpp, checkpoint, llama_cpp, or a list of them
-damping: 0.02 # of the mean input energy; more trusts the set less
+damping: 0.02 # of the mean input energy, for methods that use a Hessian; more trusts the set less
 
 set: null # a ready set of observations in place of a dataset; or one of embeddings, for a GGUF file
 holdout: null # a ready set of other episodes, for the quality report

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from calib.base.options import Options
 from calib.base.version import DISTRIBUTION
 
-Group = Literal["model", "dataset", "sampler", "format", "executor", "simulator", "target"]
+Group = Literal[
+    "model", "dataset", "sampler", "format", "executor", "simulator", "method", "target"
+]
 GROUPS: tuple[Group, ...] = ("model", "dataset", "sampler", "format", "executor")
 """The groups that build a set."""
-ALL_GROUPS: tuple[Group, ...] = (*GROUPS, "simulator")
+ALL_GROUPS: tuple[Group, ...] = (*GROUPS, "simulator", "method")
 
 
 @cache

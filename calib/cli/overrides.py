@@ -19,7 +19,7 @@ _TEXT_KEYS = re.compile(
     r"|baseline|recipe|prompt|record|assets|base_model|\w+_file)"
 )
 _TEXT_OR_LIST_KEYS = re.compile(r"sampler\.(tasks|exclude_tasks|only_episodes)")
-_INTERPOLATION = re.compile(r"\$\{(\w+[.:].*|seed|name|type|method)\}")
+_INTERPOLATION = re.compile(r"\$\{(\w+[.:].*|seed|name|type)\}")
 _PLAIN = re.compile(r"[A-Za-z_/.][\w/.-]*", re.ASCII)
 
 

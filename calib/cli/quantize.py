@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib.cli.composition import Request
+from calib.base.errors import CalibError
+from calib.cli.composition import Request, compose_request
 from calib.cli.frame import Command
 from calib.cli.sweep import Row, SweepTable
 from calib.quantize.result import Result
 from calib.quantize.sweep_plot import COSTS, measures_of, plot_sweep
-from calib.report.report import Report
+from calib.report.report import Report, Table
 from calib.tracking.runs import Tracker
 
 if TYPE_CHECKING:
@@ -27,6 +30,10 @@ class PlottedSweep(SweepTable):
             if plot_sweep(rows, plot := folder / f"{name}_against_error.png", cost):
                 plots[f"{name} against error"] = plot
         report.files = plots
+        if any(row["status"] == "ok" for row in rows):
+            pictures = {name.replace(" ", "_"): plot for name, plot in plots.items()}
+            report.title = f"Sweep {folder.name}"
+            report.logged = {"comparison": Table.of(self.shown(rows)), **pictures}
         return report
 
     def shown(self, rows: list[Row]) -> list[Row]:
@@ -55,16 +62,18 @@ def _work(
     return result, dry_run_report(result) if settings.dry_run else policy_report(result)
 
 
-def read_settings(request: Request) -> "QuantizeSettings":
-    from calib.cli.request import dataset_parts, with_plugins
+def read_settings(request: Request, method: object = None) -> "QuantizeSettings":
+    from calib.cli.request import dataset_parts, plugin_config, with_plugins
     from calib.quantize.settings import QuantizeSettings
 
     config = with_plugins(request, "model", "sampler")
+    if isinstance(config["method"], dict):  # A user's own YAML file may give just a name.
+        config["method"] = plugin_config(request, "method")
     has_data = config.pop("dataset").get("path") or request.choices["dataset"] != "auto"
     config["sampler"] |= _sampler_defaults(config, request.overrides)
     datasets = dataset_parts(request) if has_data else []
     return QuantizeSettings.parse(
-        config | {"datasets": datasets, "typed": _typed(request.overrides)}
+        config | {"datasets": datasets, "typed": _typed(request.overrides), "method_object": method}
     )
 
 
@@ -109,4 +118,23 @@ COMMAND = Command(
     run_config=lambda settings, request: request.config,
     meanings=_meanings,
 )
-quantize_policy = COMMAND.call
+
+
+def quantize_policy(overrides: Sequence[str], keys: Mapping[str, Any]) -> Result:
+    method = keys.get("method")
+    if method is None or isinstance(method, str | Mapping):
+        return COMMAND.call(overrides, keys)
+
+    from calib.quantize.rounder import name_of
+
+    others = {key: value for key, value in keys.items() if key != "method"}
+    request, name = compose_request(COMMAND.config_name, overrides, others), name_of(method)
+    if request.choices["method"] != "auto":
+        raise CalibError("The method is given both by its name and as an object. Give only one.")
+    # The recorded command names it too, so that it cannot be rerun with another method unnoticed.
+    request = replace(
+        request,
+        config=request.config | {"method": {"plugin": name}},
+        overrides=[*request.overrides, f"method={name}"],
+    )
+    return replace(COMMAND, read_settings=partial(read_settings, method=method)).run(request)[0]

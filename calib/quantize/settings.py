@@ -22,8 +22,11 @@ from calib.contracts.tensor_index import Part as PolicyPart
 from calib.files.cache import cache_folder
 from calib.job.command import CommandSettings
 from calib.job.settings import DatasetPart
+from calib.quantize.rounder import Rounder
 
 EXPORT = "EXPORT"
+BY_LLAMA_QUANTIZE = ("plain", "imatrix")
+"""For a set of embeddings, these methods are llama-quantize's own work."""
 _IN_PLACE_OF_TYPE = ("bits", "size", "recipe")
 _FOR_POLICIES = (
     *("model", "dataset", "sampler", "simulator", "holdout_frames", "parts", "table"),
@@ -52,7 +55,9 @@ class QuantizeSettings(CommandSettings):
     set: str | None = None
     holdout: str | None = None
     type: str | None = Field(default="auto", validate_default=True)
-    method: Literal["auto", "action", "compensated", "imatrix", "plain"] = "auto"
+    method: dict[str, Any] = Field(default_factory=lambda: {"plugin": "auto"})
+    method_object: Any = Field(default=None, exclude=True)
+    """A method that was given in Python, in place of a plugin."""
     feed: Literal["quantized", "original"] = "quantized"
     damping: PositiveFloat = 0.02
     gguf: str | None = None
@@ -72,6 +77,11 @@ class QuantizeSettings(CommandSettings):
         if info.field_name == "target" and value in (None, "none", ["none"]):
             return []
         return [value] if isinstance(value, str) else value
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _a_name_is_a_plugin(cls, value: object) -> object:
+        return {"plugin": value} if isinstance(value, str) else value
 
     @field_validator("type", "table")
     @classmethod
@@ -97,6 +107,14 @@ class QuantizeSettings(CommandSettings):
         return value
 
     @property
+    def rounder(self) -> Rounder:
+        """The method. For a set of embeddings, `for_embeddings` settles the default first."""
+        if self.method_object is not None:
+            return Rounder.given(self.method_object, self.seed)
+        usual = {"plugin": "action"} if self.method["plugin"] == "auto" else {}
+        return Rounder.registered(self.method | usual, self.seed)
+
+    @property
     def cache(self) -> Path:
         return user_path(self.cache_dir or cache_folder() / "quantize")
 
@@ -110,7 +128,7 @@ class QuantizeSettings(CommandSettings):
 
     @property
     def uses_imatrix(self) -> bool:
-        return self.type is None or (self.type != EXPORT and self.method != "plain")
+        return self.type is None or (self.type != EXPORT and self.rounder.name != "plain")
 
     @property
     def in_place_of_type(self) -> list[str]:
@@ -137,8 +155,8 @@ class QuantizeSettings(CommandSettings):
             raise CalibError("A whole policy needs a type, such as type=Q4_0. BF16 rounds nothing.")
         if in_sweep:  # A key that does nothing in this job may be meant for another.
             return
-        if self.method in ("plain", "imatrix"):
-            self._refuse(f"with method={self.method}", "damping")
+        if "hessian" not in self.rounder.needs:
+            self._refuse(f"with method={self.rounder.name}", "damping")
         if self.holdout_frames and not self.builds_holdout and (self.holdout or self.set):
             self._refuse("with holdout=" if self.holdout else "without a dataset", "holdout_frames")
         if self.set and not self.builds_holdout:
@@ -151,7 +169,12 @@ class QuantizeSettings(CommandSettings):
     def for_embeddings(self, in_sweep: bool) -> Self:
         """Refuse the keys that a set of embeddings would ignore, and settle its default method."""
         others = [f"target={name}" for name in self.target if name != "llama_cpp"]
-        others += ["method=action"] if self.method == "action" else []
+        is_auto = self.method["plugin"] == "auto"
+        usual = {"method": self.method | {"plugin": "compensated"}} if is_auto else {}
+        settled = self.model_copy(update=usual)
+        method = settled.rounder
+        if method.needs_gradients or not method.needs <= {"energy", "hessian"}:
+            others.append(f"method={method.name}")
         if key := next(iter(others), self._first_given(*_FOR_POLICIES)):
             raise CalibError(
                 f"{key} is for a whole policy, and {self.set} holds only its language model's "
@@ -163,9 +186,11 @@ class QuantizeSettings(CommandSettings):
                 self._refuse(why, "holdout", "method", "feed", "damping")
             if self.type is None:
                 self._refuse("with type=null, which makes only the importance matrix", "gguf")
-            if self.method in ("plain", "imatrix"):
-                self._refuse(f"with method={self.method}", "feed", "damping")
-        return self.model_copy(update={"method": "compensated"}) if self.method == "auto" else self
+            if method.name in BY_LLAMA_QUANTIZE:
+                self._refuse(f"with method={method.name}", "feed")
+            if "hessian" not in method.needs:
+                self._refuse(f"with method={method.name}", "damping")
+        return settled
 
     def _refuse(self, why: str, *keys: str) -> None:
         if key := self._first_given(*keys):

@@ -115,7 +115,8 @@ class Report:
     """What was written, by kind. The kind `report` is the page, which W&B gets too."""
 
     logged: dict[str, Any] = field(default_factory=dict)
-    """What W&B gets: numbers, text, a `Table`, a `Gallery`, a `Histogram`, or a `Report`'s page."""
+    """What W&B gets: numbers, text, a `Table`, a `Gallery`, a `Histogram`, a picture's `Path`,
+    or a `Report`'s page."""
     logged_config: Mapping[str, Any] = field(default_factory=dict)
     """The settings that were settled only during the work."""
     artifact: Path | None = None

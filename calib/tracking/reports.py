@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,6 +58,8 @@ def _converted(value: object) -> object:
                 for picture in pictures
                 for image in picture.images
             ]
+        case Path():
+            return wandb.Image(str(value))
         case Report():
             return wandb.Html(render_page(value), inject=False)
     return value

@@ -17,8 +17,8 @@ PAGE = (ROOT / "docs/plugins.md").read_text("utf-8")
 FILES = dict(re.findall(r"^`(\S+)`\n\n```\w+\n(.*?)^```", PAGE, re.M | re.S))
 
 
-def last_block(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)[-1]
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_the_page_holds_the_whole_example():
 
 
 def test_its_commands(package, recording, capsys):
-    _, listing, building = (shlex.split(line)[1:] for line in last_block("sh").splitlines())
+    _, listing, building = (shlex.split(line)[1:] for line in blocks("sh")[0].splitlines())
     main(listing)
     assert "One NumPy archive for each sample." in capsys.readouterr().out
     main(building)
@@ -52,7 +52,7 @@ def test_its_commands(package, recording, capsys):
 
 
 def test_its_table(package, tmp_path):
-    datasets.write(tmp_path / "data/first/steps.csv", last_block("csv").encode())
+    datasets.write(tmp_path / "data/first/steps.csv", blocks("csv")[-1].encode())
     dataset = calib.open_dataset("data")
     assert dataset.signals(0).action.tolist() == [[-0.125, 0.5, 0], [0, 0.5, 1]]
     assert dataset.names("state") == ["state_x", "state_y"]
@@ -60,7 +60,7 @@ def test_its_table(package, tmp_path):
 
 def test_its_checks(package, recording, patchwork):
     Path("checkpoint").symlink_to(patchwork)
-    exec(last_block("python"), {})
+    exec(blocks("python")[-1], {})
 
 
 def test_its_policy_acts_as_the_plain_computation_does(package, patchwork):

@@ -86,7 +86,7 @@ def test_a_cost_is_what_noise_as_large_as_the_weights_adds_to_the_answer(tmp_pat
     save_file(found, file := tmp_path / "found.safetensors")
     tensors = SimpleNamespace(stored=index_safetensors(file).get)
     matrices = SimpleNamespace(names=["matrix"], table="table", tensors=tensors)
-    costs = unit_costs(matrices, Sensitivity([file]), "plain", 0.02)
+    costs = unit_costs(matrices, Sensitivity([file]), (), 0.02)
     noise = torch.randn(20_000, 4, 32) * weight.square().mean(1, keepdim=True).sqrt()
     added = torch.einsum("fo,noi,fi->nf", gradient, noise, x).square().sum(1).mean()
     assert costs["matrix"] == pytest.approx(float(added), rel=0.03)

@@ -13,6 +13,7 @@ import calib
 from calib import CalibError
 from calib.base import registry
 from calib.contracts.sample import attention_allowed, attention_blocks
+from calib.plugin import Method
 from calib.quantize.ggml import decode, round_matrix
 from calib.quantize.gguf_writer import GgufTensor
 from calib.quantize.language.calibration import write_imatrix
@@ -21,6 +22,7 @@ from calib.quantize.language.gguf_file import matrix_names, open_gguf
 from calib.quantize.language.quality import measure
 from tests.support import checkpoints, datasets, llama
 from tests.support.running import ROOT, offline_runs, run
+from tests.support.targets import read_gguf, values_of
 
 
 def language_model(samples):
@@ -149,9 +151,12 @@ def test_a_sweep_gives_a_table_a_plot_and_wandb_runs(sets, llama_cpp, tmp_path):
         "quantize", "-m", *job, "type=Q4_0,Q8_0", "method=plain,compensated", "wandb.mode=offline"
     )
     assert result.stdout.count(" ok ") == 4 and "action_error" in result.stdout.splitlines()[-5]
-    assert (
-        len(list(tmp_path.glob("outputs/sweeps/*/*.png"))) == 1 and len(offline_runs(tmp_path)) == 4
-    )
+    assert len(list(tmp_path.glob("outputs/sweeps/*/*.png"))) == 1
+    *jobs, last = offline_runs(tmp_path)
+    assert len(jobs) == 4 and last["run"][0]["job_type"] == "compare"
+    (table,) = tmp_path.rglob("media/table/comparison*")
+    assert len(json.loads(table.read_text())["data"]) == 4
+    assert list(table.parents[1].glob("images/size_against_error*.png"))
     for path in tmp_path.glob("out/*/*_quality.json"):
         assert json.loads(path.read_text()).keys() >= {
             "kl",
@@ -160,6 +165,21 @@ def test_a_sweep_gives_a_table_a_plot_and_wandb_runs(sets, llama_cpp, tmp_path):
             "action_error",
             "bits_per_weight",
         }
+
+
+def test_a_method_of_ones_own_rounds_the_language_model_too(make):
+    class Zeroing(Method):
+        needs = ("energy",)
+
+        def round(self, weight, type, statistics):
+            assert statistics.energy.shape == weight.shape[1:]
+            return round_matrix(weight * ("up_proj" not in statistics.name), type)
+
+    result = make(method={"plugin": "zeroing"}, method_object=Zeroing, holdout=None)
+    tensors = read_gguf(result.files["model"])[1]
+    assert not values_of(tensors["blk.1.ffn_up.weight"]).any()
+    assert values_of(tensors["blk.1.ffn_down.weight"]).any()
+    assert result.quality["method"] == "zeroing"
 
 
 def test_fallbacks_and_the_true_size_are_reported(collect_smolvlm, libero, make):

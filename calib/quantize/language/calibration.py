@@ -27,6 +27,8 @@ from calib.quantize.ggml.rounding import choose_codes_again, naming
 from calib.quantize.gguf_writer import GgufTensor, write_gguf
 from calib.quantize.inputs import Embeddings
 from calib.quantize.language.gguf_file import SHARING_AN_INPUT, GgufFile, gguf_names, weight_name
+from calib.quantize.method import Statistics
+from calib.quantize.rounder import Rounder
 from calib.quantize.streams import Stack, Stream
 
 _FLOOR = 1e-12
@@ -118,9 +120,11 @@ def compensate(
     feed: Literal["quantized", "original"] = "quantized",
     damping: float = 0.02,
     draft: Draft | None = None,
+    rounder: Rounder | None = None,
 ) -> None:
     """Copy `stock` to `path` a layer at a time, keeping its scales and choosing codes by GPTQ.
 
+    A `rounder` chooses both the scales and the codes instead.
     Each finished layer is committed to the `draft`. The layers that it already holds are only run.
     """
     layers, samples = model.config.num_hidden_layers, model.answered(samples)
@@ -139,7 +143,9 @@ def compensate(
                 hessians = stream.sums(index, gram_matrix, advance=feed == "original")
                 for names in list(hessians):  # Each is freed after its use, as they are large.
                     with naming(" or ".join(names)):
-                        _round(model, names, InputStatistics(hessians.pop(names), damping), result)
+                        inputs = InputStatistics(hessians.pop(names), damping)
+                    _round(model, names, inputs, result, rounder)
+                    del inputs
                 if draft:
                     draft.commit(index + 1, [path])
             elif feed == "original":
@@ -158,13 +164,24 @@ def _copy_up_to(end: int, source: Path, copy: Path) -> None:
 
 
 def _round(
-    model: LanguageModel, names: Sequence[str], inputs: InputStatistics, file: GgufFile
+    model: LanguageModel,
+    names: Sequence[str],
+    inputs: InputStatistics,
+    file: GgufFile,
+    rounder: Rounder | None,
 ) -> None:
     for name in names:
         gguf_name = gguf_names(model.config.num_hidden_layers)[name]
         kind = file.tensors[gguf_name].type
         if kind not in LAYOUTS:
             continue
-        blocks = torch.tensor(file.blocks(gguf_name), device=model.device)
         weight = file.reordered(model.tensor(name), gguf_name, model, to_gguf=True)
-        file.overwrite(gguf_name, choose_codes_again(blocks, weight, kind, inputs).cpu().numpy())
+        if rounder:
+            known = {"energy": inputs.hessian.diagonal(), "hessian": inputs}
+            found = {need: known[need] for need in rounder.needs_for(weight.shape[1])}
+            packed = rounder.round(weight, kind, Statistics(name, found))
+        else:
+            blocks = torch.tensor(file.blocks(gguf_name), device=model.device)
+            with naming(name):
+                packed = choose_codes_again(blocks, weight, kind, inputs)
+        file.overwrite(gguf_name, packed.cpu().numpy())

@@ -24,7 +24,7 @@ from calib.quantize.language.quality import summarize
 from calib.quantize.language.report import language_model_report
 from calib.quantize.result import Result
 from calib.quantize.route import Figures, Route, require_room
-from calib.quantize.settings import EXPORT, QuantizeSettings
+from calib.quantize.settings import BY_LLAMA_QUANTIZE, EXPORT, QuantizeSettings
 from calib.report.page import render_page
 
 
@@ -59,15 +59,18 @@ class _LanguageRoute(Route):
 
     def round(self, draft: Draft, path: Path) -> None:
         plan, settings, stock = self._plan, self._settings, self._stock
-        if settings.method == "compensated" and LAYOUTS.keys() & stock.matrix_types(plan.model):
+        name, types = plan.rounder.name, stock.matrix_types(plan.model)
+        if name not in BY_LLAMA_QUANTIZE and LAYOUTS.keys() & types:
+            own = None if name == "compensated" else plan.rounder
             compensate(
-                plan.model, plan.samples, stock, path, settings.feed, settings.damping, draft
+                plan.model, plan.samples, stock, path, settings.feed, settings.damping, draft, own
             )
         else:
             shutil.copyfile(stock.path, path)
 
     def measure(self, path: Path) -> Figures:
-        plan, asked = self._plan, self._settings.model_dump(include={"type", "method"})
+        plan = self._plan
+        asked = {"type": self._settings.type, "method": plan.rounder.name}
         if self.earlier and plan.holdout is None:
             return self.earlier  # An earlier run may have had a holdout, so its errors are kept.
         if changed := fallbacks(self._stock):
@@ -80,7 +83,7 @@ class _LanguageRoute(Route):
     @cached_property
     def _stock(self) -> GgufFile:
         """llama-quantize's own file. Warns if the method cannot do all its work on that."""
-        plan, method, preset = self._plan, self._settings.method, str(self._settings.type)
+        plan, method, preset = self._plan, self._plan.rounder.name, str(self._settings.type)
 
         def make(path: Path) -> None:
             assert plan.program is not None
@@ -90,7 +93,7 @@ class _LanguageRoute(Route):
 
         stock = open_gguf(_cached(plan.stock, make))
         types = set(stock.matrix_types(plan.model))
-        if method == "compensated" and (others := sorted(types - LAYOUTS.keys() - KEPT.keys())):
+        if method not in BY_LLAMA_QUANTIZE and (others := sorted(types - {*LAYOUTS, *KEPT})):
             listed = ", ".join(others)
             warn(f"Tensors of type {listed} are not compensated: they use the matrix alone.")
         if method == "imatrix" and types <= {"Q8_0", "TQ1_0", "TQ2_0"}:
@@ -118,7 +121,8 @@ def _require_room(plan: LanguagePlan, outputs: Outputs) -> None:
     if plan.settings.type is None:
         return
     size = plan.gguf_bytes(plan.settings.type)
-    scratch = plan.activation_bytes if plan.program and plan.settings.method == "compensated" else 0
+    is_streamed = plan.program and plan.rounder.name not in BY_LLAMA_QUANTIZE
+    scratch = plan.activation_bytes if is_streamed else 0
     cached = {plan.source: plan.gguf_bytes("BF16"), plan.stock: size if plan.program else 0}
     missing = [(path.parent, nbytes) for path, nbytes in cached.items() if not path.is_file()]
     require_room((outputs.unfinished(f"{plan.name}.gguf"), size + scratch), *missing)

@@ -55,10 +55,11 @@ class LanguagePlan:
         stock_key = [source_hash, self.imatrix and self.imatrix.name, settings.type]
         stock_key.append(self.program.fingerprint if self.program else None)
         self.stock = self._cached("stock", *stock_key)
-        how = settings.method, settings.feed, settings.damping
+        self.rounder = settings.rounder
+        how = self.rounder.identity, settings.feed, settings.damping
         self.hash = fingerprint(stock_key, set_hash, *how)
 
-        words = [settings.method, settings.type] if self.program else []
+        words = [self.rounder.name, settings.type] if self.program else []
         self.name = settings.name or "_".join(map(str, [samples.name, *words]))
         key = fingerprint(self.hash, settings.holdout)
         self.folder = output_folder(settings.output_dir, in_sweep, self.name, key)

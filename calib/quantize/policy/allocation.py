@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from calib.base.errors import CalibError
 from calib.nn.blocks import TYPES
 from calib.policy.weights import read_tensor
 from calib.quantize.ggml.gptq import ROW_DAMPING, WIDEST, InputStatistics, gram_matrix, row_sizes
+from calib.quantize.method import Statistic
 from calib.quantize.policy.recipe import Matrices, Recipe
 from calib.quantize.policy.sensitivity import Sensitivity, some_columns
 
@@ -136,12 +137,13 @@ def _why(matrices: Matrices) -> str:
 
 
 def unit_costs(
-    matrices: Matrices, sensitivity: Sensitivity, method: str, damping: float
+    matrices: Matrices, sensitivity: Sensitivity, needs: Collection[Statistic], damping: float
 ) -> dict[str, float]:
     """For each tensor, the action's squared error if it were given noise as large as its weights.
 
     That is Σ |g|² |x|² over the tokens, for input x and output gradient g, times the weights' mean
     square and the share that GPTQ leaves. A type's cost is this times its relative squared error.
+    A method that `needs` the Hessian or the gradients is taken to do as well with them as GPTQ.
     """
     costs = {}
     for name in (*matrices.names, matrices.table):
@@ -154,9 +156,9 @@ def unit_costs(
             gradients = sensitivity.gradients(name)
             sized = gradients * row_sizes(weight.float())
             cost *= float(sized.square().sum() / gradients.square().sum())
-            if method in ("action", "compensated") and weight.shape[1] <= WIDEST:
+            if "hessian" in needs and weight.shape[1] <= WIDEST:
                 cost *= share_left(sensitivity.inputs(name), damping)
-                cost *= share_left(some_columns(sized), ROW_DAMPING) if method == "action" else 1
+                cost *= share_left(some_columns(sized), ROW_DAMPING) if "gradients" in needs else 1
         costs[name] = cost
     return costs
 

@@ -18,7 +18,7 @@ from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.costs import measure_costs
 from calib.quantize.policy.plan import POLICY, PolicyPlan
 from calib.quantize.policy.quality import Holdout, Roundings
-from calib.quantize.policy.rounding import add_nearest, round_to_nearest
+from calib.quantize.policy.rounding import add_nearest, round_without_data
 from calib.quantize.route import Figures
 
 
@@ -120,7 +120,7 @@ class Measuring:
         plan, device = self._plan, self._runtime.device
         writer = CompactWriter(folder, plan.model.tensors, _types(compact))
         add_nearest([plan.matrices.table], writer, device)
-        round_to_nearest(plan.model, writer, device)
+        round_without_data(plan.model, writer, device)
         return writer
 
 

@@ -34,7 +34,7 @@ from calib.quantize.policy.reporting import (
     write_reports,
     write_target,
 )
-from calib.quantize.policy.rounding import Rounding, add_nearest, round_to_nearest, scratch_bytes
+from calib.quantize.policy.rounding import Rounding, add_nearest, round_without_data, scratch_bytes
 from calib.quantize.policy.sensitivity import Sensitivity, measure_sensitivity, sensitivity_bytes
 from calib.quantize.policy.smoothing import Smoothing
 from calib.quantize.result import Result
@@ -163,13 +163,13 @@ class _PolicyRoute(Route):
     def _require_room(self) -> None:
         """The activations are gone before the plain yardstick and the targets take their room."""
         plan, scratch = self._plan, 0
-        if plan.method != "plain":
-            streams = 2 if plan.method == "action" else 1
+        if plan.rounder.needs:
+            streams = 2 if "shortfall" in plan.rounder.needs else 1
             scratch = scratch_bytes(self._stacks, plan.matrices, plan.calibration, streams)
         has_yardstick = plan.method != "plain" and plan.sources.holdout is not None
         afterwards = plan.size * max(has_yardstick, len(plan.targets))
         needs = [(self.outputs.unfinished(POLICY), plan.size + max(scratch, afterwards))]
-        if plan.method == "action" or plan.is_refined or not isinstance(plan.asked, Recipe):
+        if plan.rounder.needs_gradients or plan.is_refined or not isinstance(plan.asked, Recipe):
             shapes = map(plan.model.tensors.shape, plan.matrices.names)
             needs.append((plan.gradients, sensitivity_bytes(shapes, plan.calibration)))
         require_room(*needs)
@@ -183,7 +183,8 @@ class _PolicyRoute(Route):
             if not self.is_made:
                 return self._smoothing.refined(plan.asked, self._sensitivity)
         elif not self.is_made:
-            costs = unit_costs(plan.matrices, self._sensitivity, plan.method, plan.settings.damping)
+            needs, damping = plan.rounder.needs, plan.settings.damping
+            costs = unit_costs(plan.matrices, self._sensitivity, needs, damping)
             return allocate(plan.matrices, plan.asked, costs)
         manifest = read_manifest(self.path / MANIFEST)
         costs = {item["tensor"]: item["cost"] for item in self.earlier.get("allocation", ())}
@@ -213,22 +214,18 @@ class _PolicyRoute(Route):
         return stacks
 
     def _round(self, writer: CompactWriter) -> None:
-        plan, device, method = self._plan, self._plan.runtime.device, self._plan.method
+        plan, device, rounder = self._plan, self._plan.runtime.device, self._plan.rounder
         # The token table is rounded without data, since any instruction must still work.
         add_nearest([plan.matrices.table], writer, device)
-        if method == "plain":
-            round_to_nearest(plan.model, writer, device)
+        if not rounder.needs:
+            round_without_data(plan.model, writer, device, rounder)
             return
-        sensitivity = self._sensitivity if method == "action" else None
-        damping = None if method == "imatrix" else plan.settings.damping
+        sensitivity = self._sensitivity if rounder.needs_gradients else None
         scratch = writer.folder.with_name("activations")
         has_forms = not INTEGER_TYPES.keys().isdisjoint(writer.types.values())
         forms = self._smoothing.forms(writer.types) if has_forms else {}
         try:
-            rounding = Rounding(
-                plan.model, writer, plan.calibration, damping, sensitivity, scratch, device, forms
-            )
-            rounding.run(self._stacks)
+            Rounding(plan, writer, sensitivity, scratch, forms).run(self._stacks)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

@@ -45,7 +45,8 @@ class PolicyPlan:
     ) -> None:
         """`notes` are further texts that the manifest will record. They count towards `size=`."""
         self.settings, self.runtime = settings, runtime
-        self.method = "action" if settings.method == "auto" else settings.method
+        self.rounder = settings.rounder
+        self.method = self.rounder.name
         self.targets: dict[str, Target] = {
             name: registry.build("target", {"plugin": name}) for name in settings.target
         }
@@ -61,6 +62,9 @@ class PolicyPlan:
         self.original = model.checkpoint.describe()
         self.options = {"plugin": self.sources.config["plugin"], **model.options.identity()}
         self.asked = self._settle_types(self._provenance_bytes(notes))
+        if isinstance(self.asked, Recipe):
+            types = self.asked.types
+            self.rounder.require_types(types[name] for name in types.keys() - {self.matrices.table})
         data_hash, self.hash = self._hashes()
 
         self.name = settings.name or f"{model.family}_{self.method}_{settings.label_for_policy()}"
@@ -127,6 +131,7 @@ class PolicyPlan:
             "recipe_file": settings.recipe,
             "table": table,
             "method": self.method,
+            "method_options": self.rounder.options,
             "damping": self.settings.damping,
             "parts": matrices.parts,
             "exceptions": dict(recipe.exceptions) if recipe else {},
@@ -141,7 +146,7 @@ class PolicyPlan:
         of a path or a command changes a budget only if it is unusually long."""
         calibration, holdout = self.sources.calibration, self.sources.holdout
         texts = [self.original, self.options, self.settings.recipe, self.settings.name, *notes]
-        texts += [_described(calibration, 0), _described(holdout, 0)]
+        texts += [self.rounder.options, _described(calibration, 0), _described(holdout, 0)]
         steps = math.ceil((len(json.dumps([texts], indent=1)) + _FIGURES_BYTES) / _TEXT_BYTES)
         episodes = calibration.record.num_episodes if calibration else self.sources.counts[0]
         return steps * _TEXT_BYTES + _EPISODE_BYTES * (episodes or 0)
@@ -170,7 +175,7 @@ class PolicyPlan:
             fixed = table if settings.table or matrices.table_is_output else None
             return budget_of_size(matrices, settings.size, fixed, self._besides)
         # Only data can tell which layers do without the rotation.
-        is_blind = settings.type == W8A8 and self.method == "plain"
+        is_blind = settings.type == W8A8 and not self.rounder.needs
         return matrices.nearest_to(ROTATED if is_blind else str(settings.type), table)
 
     def _hashes(self) -> tuple[str, str]:
@@ -189,7 +194,8 @@ class PolicyPlan:
         else:
             types, budget = asked.fixed, [asked.nbytes, [list(s) for s in asked.sizes.values()]]
         encoders = filter(None, map(encoder_file, sorted(set(types.values()))))
-        how = [self.method, self.settings.damping, self.is_refined, list(map(checksum, encoders))]
+        how = [self.rounder.identity, self.settings.damping, self.is_refined]
+        how += map(checksum, encoders)
         return data, fingerprint(data, self.matrices.parts, types, budget, how)
 
     def _require_original_elsewhere(self) -> None:

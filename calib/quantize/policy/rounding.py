@@ -13,39 +13,49 @@ from calib.files.arrays import StoredArray
 from calib.files.compact import INPUT_FORM
 from calib.nn.blocks import INTEGER_TYPES, decode
 from calib.nn.input_forms import InputForm
-from calib.nn.kernels import times_transposed
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.weights import Stored, read_tensor, release, streamed
-from calib.quantize.ggml.gptq import WIDEST, InputStatistics, gram_matrix
+from calib.quantize.gathering import Batches, gather
 from calib.quantize.ggml.rounding import naming, round_matrix
 from calib.quantize.inputs import Frames
+from calib.quantize.method import Statistics
 from calib.quantize.policy.compact import CompactWriter
+from calib.quantize.policy.plan import PolicyPlan
 from calib.quantize.policy.recipe import Matrices, by_block, matrix_blocks
 from calib.quantize.policy.sensitivity import Sensitivity
+from calib.quantize.rounder import Rounder
 from calib.quantize.streams import Stack, Stream
 
 # Added to each token's weight, whose mean is 1, since one projection tells its effect only roughly.
 _LEAST_WEIGHT = 0.1
-_TOKENS_TOGETHER = 2048
 
 
-def round_to_nearest(model: PolicyModel, writer: CompactWriter, device: str) -> None:
+def round_without_data(
+    model: PolicyModel, writer: CompactWriter, device: str, rounder: Rounder | None = None
+) -> None:
+    """By a method that needs no statistics, or else to the nearest."""
     blocks = _waiting(model.network("calibrate"), writer)
-    with progress("Rounding to the nearest", len(blocks), "block") as bar:
+    with progress("Rounding without data", len(blocks), "block") as bar:
         for names in blocks.values():
-            add_nearest(names, writer, device)
+            add_nearest(names, writer, device, rounder)
             bar.update()
 
 
-def add_nearest(names: Sequence[str], writer: CompactWriter, device: str) -> None:
+def add_nearest(
+    names: Sequence[str], writer: CompactWriter, device: str, rounder: Rounder | None = None
+) -> None:
     """Round these tensors without data, unless they have no type or are written already."""
     packed: dict[str, Tensor] = {}
     for name in (name for name in names if name in writer.types and name not in writer):
         weight, kind = read_tensor(writer.stored(name)).to(device), writer.types[name]
         form = InputForm.unchanged(weight.shape[1], kind) if kind in INTEGER_TYPES else None
-        with naming(name):
-            blocks = round_matrix(form.formed_weight(weight.float()) if form else weight, kind)
+        weight = form.formed_weight(weight.float()) if form else weight
+        if rounder:
+            blocks = rounder.round(weight, kind, Statistics(name, {}))
+        else:
+            with naming(name):
+                blocks = round_matrix(weight, kind)
         packed |= _as_stored(name, blocks, form)
     if packed:
         writer.add(packed)
@@ -57,8 +67,8 @@ def _as_stored(name: str, packed: Tensor, form: InputForm | None) -> dict[str, T
 
 
 class Rounding:
-    """Rounds by GPTQ, or by importance alone if `damping` is None. With a `sensitivity`, the
-    original runs alongside, and each matrix aims at the original's actions.
+    """Gives a method each matrix with its statistics. If it needs the `shortfall`, the original
+    runs alongside.
 
     A matrix that has one of the `forms` is rounded in that form, on inputs in that form. The
     rounding of the inputs is left out, since no weight can make up for that noise.
@@ -66,22 +76,20 @@ class Rounding:
 
     def __init__(
         self,
-        model: PolicyModel,
+        plan: PolicyPlan,
         writer: CompactWriter,
-        frames: Frames,
-        damping: float | None,
         sensitivity: Sensitivity | None,
         scratch: Path,
-        device: str,
         forms: Mapping[str, InputForm],
     ) -> None:
-        self._forms = forms
-        self.model, self.writer, self.types = model, writer, writer.types
-        self.damping, self.sensitivity, self._runtime = damping, sensitivity, Runtime(device)
+        self.model, self.writer, self.types = plan.model, writer, writer.types
+        self._rounder, self._damping = plan.rounder, plan.settings.damping
+        self._sensitivity, self._forms = sensitivity, forms
+        self._runtime, frames = Runtime(plan.runtime.device), plan.calibration
         self.rounded = Stream(self._network(writer.stored), frames, scratch / "rounded")
-        self.original = (
-            Stream(self._network(), frames, scratch / "original") if sensitivity else None
-        )
+        self.original: Stream | None = None
+        if "shortfall" in plan.rounder.needs:
+            self.original = Stream(self._network(), frames, scratch / "original")
 
     @torch.no_grad()
     def run(self, stacks: Sequence[Stack]) -> None:
@@ -138,72 +146,43 @@ class Rounding:
             self.original.advance(block, keeping=[group[0] for group in groups])
         for group in groups:
             form, layers = self._forms.get(group[0]), list(map(self.rounded.layer, group))
-            weights = [form.formed_weight(one.weight) if form else one.weight for one in layers]
-            if self.damping and weights[0].shape[1] <= WIDEST:
-                made = self._gptq(block, group, weights, self.damping)
-            else:
-                energy = sum(x.square().sum(0) for x, _ in self._inputs(block, group))
-                made = (
-                    round_matrix(weight, self.types[name], importance=torch.as_tensor(energy))
-                    for name, weight in zip(group, weights, strict=True)
-                )
-            for name, layer in zip(group, layers, strict=True):
-                with naming(name):
-                    packed = next(made)
+            weights = {
+                name: form.formed_weight(layer.weight) if form else layer.weight
+                for name, layer in zip(group, layers, strict=True)
+            }
+            needs = self._rounder.needs_for(layers[0].in_features)
+            found = gather(
+                needs, weights, self._inputs(block, group), self._damping, self._gradients
+            )
+            for name, layer, statistics in zip(group, layers, found, strict=True):
+                packed = self._rounder.round(weights[name], self.types[name], statistics)
                 values = decode(packed, self.types[name], layer.in_features)
                 layer.weight.copy_(form.plain_weight(values) if form else values)
                 yield from _as_stored(name, packed, form).items()
 
-    def _gptq(
-        self, block: str, group: Sequence[str], weights: Sequence[Tensor], damping: float
-    ) -> Iterator[Tensor]:
-        """With rounded inputs X and the original's X₀, a matrix W is first moved by the least
-        squares solution ΔW of X ΔWᵀ = (X₀ - X) Wᵀ. That takes XᵀX and the drift Xᵀ (X₀ - X)."""
-        width = weights[0].shape[1]
-        # With far more inputs than outputs, it is cheaper to multiply by Wᵀ before summing.
-        is_wide = width > 2 * sum(map(len, weights))
-        joined = torch.cat(list(weights)) if is_wide else None
-        hessian = weights[0].new_zeros(width, width)
-        drift = hessian.new_zeros(width, width if joined is None else len(joined))
-        for x, missing in _joined(self._inputs(block, group)):
-            gram_matrix(x, added_to=hessian)
-            if self.original:
-                lost = missing if joined is None else times_transposed(missing, joined)
-                drift += gram_matrix(x, lost)
-        inputs, start = InputStatistics(hessian, damping), 0
-        for name, weight in zip(group, weights, strict=True):
-            aimed, gradients = weight, None
-            if self.sensitivity:
-                own = slice(start, start := start + len(weight))
-                shortfall = drift[:, own] if is_wide else times_transposed(drift, weight)
-                aimed = weight + inputs.correction(shortfall)
-                gradients = self.sensitivity.gradients(name)
-            yield round_matrix(aimed, self.types[name], inputs=inputs, gradients=gradients)
+    def _gradients(self, name: str) -> Tensor:
+        assert self._sensitivity
+        return self._sensitivity.gradients(name)
 
-    def _inputs(self, block: str, group: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each batch, X and X₀ - X. In the Hessian, a token counts by its gradient's length."""
+    def _inputs(self, block: str, group: Sequence[str]) -> Batches:
+        """For each batch, X and X₀ - X, in the form that the matrices take."""
         formed = form.formed if (form := self._forms.get(group[0])) else torch.as_tensor
-        if not (self.original and self.sensitivity):
-            yield from ((formed(x), x[:0]) for x in self.rounded.inputs_of(block, group[0]))
-            return
-        effects = map(self.sensitivity.token_effects, group)
+        originals = self.original and self.original.kept(group[0])
+        weights = self._token_scales(group) if self._rounder.weighs_tokens else None
+        for x in self.rounded.inputs_of(block, group[0]):
+            missing = next(originals) - x if originals else x[:0]
+            if weights:
+                scales = next(weights).to(x.device)
+                x, missing = x * scales, missing.mul_(scales[: len(missing)])
+            yield formed(x), formed(missing)
+
+    def _token_scales(self, group: Sequence[str]) -> Iterator[Tensor]:
+        """[tokens, 1] for each batch. In the Hessian, a token counts by its gradient's length."""
+        assert self._sensitivity
+        effects = map(self._sensitivity.token_effects, group)
         lengths = [torch.stack(own).sum(0).sqrt() for own in zip(*effects, strict=True)]
         mean = float(torch.cat(lengths).mean()) or 1.0
-        batches = self.rounded.inputs_of(block, group[0]), self.original.kept(group[0]), lengths
-        for x, wanted, length in zip(*batches, strict=True):
-            scales = (length / mean + _LEAST_WEIGHT).sqrt()[:, None].to(x.device)
-            yield formed(x * scales), formed((wanted - x).mul_(scales))
-
-
-def _joined(batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, ...]]:
-    """Join small batches, since adding few tokens to a wide Hessian costs as much as many."""
-    waiting: list[tuple[Tensor, Tensor]] = []
-    for pair in batches:
-        if sum(len(x) for x, _ in waiting) >= _TOKENS_TOGETHER:
-            yield tuple(map(torch.cat, zip(*waiting, strict=True)))
-            waiting = []
-        waiting.append(pair)
-    yield tuple(map(torch.cat, zip(*waiting, strict=True)))
+        return ((length / mean + _LEAST_WEIGHT).sqrt()[:, None] for length in lengths)
 
 
 def _waiting(network: Network, writer: CompactWriter) -> dict[str, list[str]]:

@@ -1,0 +1,2 @@
+# The final action stays what it was.
+plugin: action

@@ -1,0 +1,2 @@
+# action, or compensated for a set of embeddings.
+plugin: auto

@@ -1,0 +1,2 @@
+# Each matrix's outputs stay what they were (GPTQ).
+plugin: compensated

@@ -1,0 +1,2 @@
+# Each weight stays near its own value. It needs no data.
+plugin: plain

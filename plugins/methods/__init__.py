@@ -1,0 +1,1 @@
+"""The ways to choose a matrix's codes."""
