@@ -14,7 +14,7 @@ import calib
 from benchmarks.peers.worker import ROOT
 from calib.files.checkpoint import Checkpoint
 from calib.files.documents import read_json
-from calib.files.fingerprints import fingerprint
+from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.sets.calibration_set import CalibrationSet
 
 RELEASE = "11c32f5"
@@ -49,9 +49,8 @@ class Materials:
         """`frames` are the sizes of the calibration set and of the holdout."""
         self.steps, self._output = steps, output
         weights = Checkpoint(str(checkpoint)).describe()["fingerprint"]
-        self.folder = (
-            output / f"{checkpoint.name}-{fingerprint(weights, str(dataset), cameras)[:8]}"
-        )
+        data = fingerprint_files(sorted(path for path in dataset.rglob("*") if path.is_file()))
+        self.folder = output / f"{checkpoint.name}-{fingerprint(weights, data, cameras)[:8]}"
         self.checkpoint, self._dataset = checkpoint, {"path": dataset}
         if cameras:
             self._repeat_camera(cameras)
