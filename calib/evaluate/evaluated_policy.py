@@ -63,7 +63,8 @@ class EvaluatedPolicy:
         """All that decides the policy's actions, up to rounding."""
         model, plugin = self.model, type(self.model)
         # A fingerprint covers the files read so far, and the network reads the last of them.
-        checkpoints = filter(None, (self.network.tensors.checkpoint, model.base))
+        own = model.checkpoint if model.checkpoint.is_onnx else self.network.tensors.checkpoint
+        checkpoints = filter(None, (own, model.base))
         return {
             "model": model.family,
             "plugin": f"{plugin.__module__}:{plugin.__qualname__}",

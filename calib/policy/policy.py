@@ -146,6 +146,11 @@ class Policy:
             )
         return self.origin
 
+    def __getstate__(self) -> dict[str, Any]:
+        if hasattr(self.engine, "network"):
+            _ = self.network  # Weights in the kernels' layout cannot be copied.
+        return vars(self)
+
     def __repr__(self) -> str:
         processor, label = self.processor, self.engine.label
         state = f", a state of {processor.state_width}" if processor.state_width else ""

@@ -1,5 +1,6 @@
 """A policy that is changed in Python acts as changed, and is saved as it acts or not at all."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,13 @@ def test_every_weight_can_be_changed_and_saved(name, tiny):
     ours, theirs = (dict(one.network.named_parameters()) for one in (policy, again))
     torch.testing.assert_close(theirs, ours, atol=0, rtol=0, check_dtype=False)
     assert sorted(Path().iterdir()) == [Path("saved")]
+
+
+def test_a_copy_is_changed_without_its_original(tiny):
+    policy = calib.load_policy(tiny("smolvla"))
+    other, before = deepcopy(policy), act(policy)
+    other.network.action_out_proj.weight.mul_(2)
+    assert np.array_equal(act(policy), before) and not np.allclose(act(other), before, atol=1e-2)
 
 
 def test_a_hook_sees_a_layers_own_output_where_a_fused_kernel_would_run(tiny):

@@ -10,14 +10,16 @@ import pytest
 import torch
 
 import calib
+from calib.base.runtime import Runtime
 from calib.cli.main import main
 from calib.contracts.observation import Observation
+from calib.evaluate.evaluated_policy import EvaluatedPolicy
 from calib.nn.flow import FlowNetwork
 from tests.serve.robots import image, request, robot_of
 from tests.support import policies
 from tests.support.observations import noise_for, observe
 from tests.support.running import run, succeed
-from tests.support.targets import write
+from tests.support.targets import model_at, write
 from tests.tracking.test_wandb import server
 
 __all__ = ["server"]
@@ -70,6 +72,8 @@ def test_each_kind_of_loop_and_tower(name, kind, tiny, tmp_path):
     written = write("onnx", tiny(name), tmp_path, kind, table=kind)
     assert_same_actions(tmp_path / "policy", written.folder)
     assert ({domain for domain, _ in operators(written.folder)} == {""}) == (kind == "F32")
+    model = model_at(written.folder)  # It lacks the tensors that a torch network is built from.
+    assert EvaluatedPolicy(model, model.deployed_processor(), Runtime()).identity["fingerprint"]
 
 
 def test_a_diffusion_that_magnifies_rounding_errors_is_still_exported(tiny, tmp_path):
