@@ -29,6 +29,12 @@ def table(rows: Sequence[Figures], not_run: Mapping[str, str]) -> str:
         "held-out frames. Memory is the peak of the whole process.",
         *(f"Not run: {label}. {reason}" for label, reason in not_run.items()),
     ]
+    by_threads = [median(seconds) for _, seconds in sorted(yardstick.seconds.items())]
+    if max(by_threads) > by_threads[0]:
+        paragraphs.append(
+            "The first row was slower on more threads, so other work held the cores. torch and "
+            "ggml suffer most from that, so the speeds on more threads are void. Run it again."
+        )
     return "\n\n".join(paragraphs)
 
 
