@@ -115,4 +115,8 @@ def _draw(axes: "Axes", rows: Sequence[Row], measure: str, cost: Cost) -> None:
         axes.axvline(median(originals), color="grey", linestyle=":", label="the original's latency")
     axes.set_xlabel(cost.label)
     axes.margins(x=0.15)
+    # Methods of one type differ by a few bytes of their manifests, which must not fill the axis.
+    least, most = axes.get_xlim()
+    middle = (least + most) / 2
+    axes.set_xlim(min(least, 0.9 * middle), max(most, 1.1 * middle))
     axes.grid(alpha=0.3, which="both")
