@@ -85,7 +85,8 @@ def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(
         layer = network.get_submodule(name.removesuffix(".weight"))
         layer.register_forward_hook(lambda _, __, y, to=seen: to.append(y) or y.retain_grad())
     batch = [frames.inputs(index) for index in frames.spans[0]]
-    _projection(network.float().requires_grad_(), batch, np.random.default_rng([3, 0])).backward()
+    terms = _projection(network.float().requires_grad_(), batch, np.random.default_rng([3, 0]))
+    terms.sum().backward()
     for name, seen in outputs.items():
         rows = [
             (torch.zeros_like(y) if y.grad is None else y.grad).square().sum(-1).flatten()
