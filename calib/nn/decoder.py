@@ -11,11 +11,12 @@ its input is in a *context*, from which it takes these tensors:
 
 import importlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
 
 from calib.nn.building import settings_of
 from calib.nn.tensors import Tensors
@@ -30,6 +31,8 @@ _FAMILIES = {
 
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply rotary position embeddings, which turn the two halves of each head."""
+    if has_torch_function((heads,)):  # An exporter may have one operator for all of this.
+        return cast(Tensor, handle_torch_function(rotated, (heads,), heads, cos, sin))
     first, second = heads.chunk(2, dim=-1)
     return heads * cos + torch.cat([-second, first], dim=-1) * sin
 

@@ -59,6 +59,10 @@ class OnnxEngine(Engine[Array]):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # The runtime would otherwise round the inputs of any matrix that a graph expands to floats.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        # The kernel that joins a sum and a norm takes several times as long as the two apart.
+        options.add_session_config_entry(
+            "optimization.disable_specified_optimizers", "SkipLayerNormFusion"
+        )
         self._sessions = {
             stage: onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             for stage, path in graphs.items()

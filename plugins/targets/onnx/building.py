@@ -60,6 +60,11 @@ class Builder:
             graph.register_initializer(ir.val(name, tensor.dtype, tensor.shape, const_value=tensor))
         return graph.initializers[name]
 
+    @staticmethod
+    def values(constant: ir.Value | None) -> Array:
+        assert constant is not None and constant.const_value is not None
+        return constant.const_value.numpy()
+
     def small(self, values: Any, dtype: type = np.int64) -> ir.Value:
         """A tensor in the graph itself."""
         return self.op("Constant", value=ir.tensor(np.array(values, dtype)))

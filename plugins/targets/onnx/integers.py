@@ -79,17 +79,32 @@ class IntegerLayers:
         known = self._inputs.setdefault(x, [])
         if same := next((one for one in known if form.equals(one.form)), None):
             return same
-        build = self._build
-        if (form.factors != 1).any():
-            x = build.op("Mul", x, build.stored(f"{name}.factors", form.factors.numpy))
-        if form.shift.any():
-            shift = -form.shift * form.factors
-            x = build.op("Add", x, build.stored(f"{name}.shift", shift.numpy))
+        build, x = self._build, self._smoothed(x, name, form)
         if form.is_rotated:
             known.append(self._by_tokens(self._rotated(x, form), form))
         else:
             known.append(_Input(form, x, *build.ops("DynamicQuantizeLinear", x, outputs=3)))
         return known[-1]
+
+    def _smoothed(self, x: ir.Value, name: str, form: InputForm) -> ir.Value:
+        """x × factors - shift × factors. A norm before the layer does that at no cost."""
+        build, factors = self._build, form.factors.numpy()
+        added = -form.shift.numpy() * factors
+        if (norm := x.producer()) and _is_plain_norm(norm, factors.shape):
+            source, weight, bias = (*norm.inputs, None)[:3]
+            folded = [build.stored(f"{name}.norm", lambda: build.values(weight) * factors)]
+            if norm.op_type == "LayerNormalization":
+                whole = added + (build.values(bias) * factors if bias else 0)
+                folded, added = (
+                    [*folded, build.stored(f"{name}.norm_bias", lambda: whole)],
+                    0 * added,
+                )
+            x = build.op(norm.op_type, source, *folded, **norm.attributes)
+        elif (factors != 1).any():
+            x = build.op("Mul", x, build.stored(f"{name}.factors", lambda: factors))
+        return (
+            build.op("Add", x, build.stored(f"{name}.shift", lambda: added)) if added.any() else x
+        )
 
     def _rotated(self, x: ir.Value, form: InputForm) -> ir.Value:
         build, size = self._build, len(form.rotation)
@@ -105,3 +120,10 @@ class IntegerLayers:
         scales, zero = build.op("Squeeze", scale, build.small([1])), build.small(_ZERO, np.uint8)
         zeros = build.op("Expand", zero, build.op("Shape", scales))
         return _Input(form, x, build.op("QuantizeLinear", x, scales, zeros, axis=0), scale, zero)
+
+
+def _is_plain_norm(node: ir.Node, shape: tuple[int, ...]) -> bool:
+    """Whether it is a norm with a constant weight for each channel."""
+    constants = (value.const_value for value in node.inputs[1:] if value is not None)
+    is_norm = node.op_type in ("LayerNormalization", "SimplifiedLayerNormalization")
+    return is_norm and all(one is not None and one.shape == ir.Shape(shape) for one in constants)

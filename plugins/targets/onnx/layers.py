@@ -26,9 +26,6 @@ def with_layers(
 ) -> ir.Model:
     """A copy without placeholders. The graph's own large tensors go into the file too."""
     graph = (model := traced.clone()).graph
-    for name, value in graph.initializers.items():
-        if (tensor := value.const_value) is not None and tensor.nbytes > _KEPT_IN_GRAPH:
-            value.const_value = file.tensor(f"{stage}/{name}", tensor.numpy)
     build = Builder(graph, file)
     integers = IntegerLayers(build, rounds_inputs)
     for node in [node for node in graph if node.domain == DOMAIN]:
@@ -40,6 +37,10 @@ def with_layers(
         build.replace(node, y)
     graph.opset_imports.pop(DOMAIN, None)
     RemoveUnusedNodesPass()(model)
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        if name in traced.graph.initializers and tensor and tensor.nbytes > _KEPT_IN_GRAPH:
+            value.const_value = file.tensor(f"{stage}/{name}", tensor.numpy)
     for node in graph:
         node.metadata_props.clear()  # They hold the stack traces of tracing, with their paths.
         if node.domain == RUNTIME:

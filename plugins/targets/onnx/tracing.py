@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnxscript.rewriter.ort_fusions.rms_normalization import fuse_rms_normalization
 from torch import Tensor, nn
 from torch.export import Dim
 
@@ -24,8 +25,8 @@ from calib.nn.blocks import KEPT
 from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 from calib.nn.tensors import Tensors
-from calib.plugins.targets.onnx.attention import FusingAttention
 from calib.plugins.targets.onnx.examples import made_up_inputs
+from calib.plugins.targets.onnx.fusing import Fusing
 from calib.policy.model import PolicyModel
 from calib.policy.onnx_engine import OUTPUT
 from calib.policy.weights import load
@@ -63,7 +64,7 @@ class _Stage(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.takes, tensors, strict=True))
-        with FusingAttention() if self._fuses else contextlib.nullcontext():
+        with Fusing() if self._fuses else contextlib.nullcontext():
             return tuple(getattr(self.network, self.name)(inputs).values())
 
 
@@ -105,7 +106,10 @@ def trace(model: PolicyModel) -> Iterator[tuple[str, ir.Model]]:
     for stage, calls in examples.calls.items():
         (first, gives), *others = calls
         free = [_free_axes(first[name], *(other[name] for other, _ in others)) for name in first]
-        yield stage, _exported(_Stage(network, stage, list(first), fuses), first, free, gives)
+        graph = _exported(_Stage(network, stage, list(first), fuses), first, free, gives)
+        if fuses:
+            fuse_rms_normalization(graph)
+        yield stage, graph
 
 
 def _free_axes(first: Tensor, *others: Tensor) -> dict[int, Any]:
