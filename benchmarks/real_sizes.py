@@ -1,15 +1,17 @@
-"""pi0 and GR00T at their real sizes, with random weights under the released names.
+"""pi0, pi0.5 and GR00T at their real sizes, with random weights under the released names.
 
-    python -m benchmarks.real_sizes [set] [quantize] [pi0] [groot]
+    python -m benchmarks.real_sizes [set] [quantize] [onnx] [pi0] [pi05] [groot]
 
 A set is made from the whole model. Quantizing gets the real widths with few layers, and rounds one
-block of each part by the default method. A checkpoint takes up to 7 GB of TMPDIR.
+block of each part by the default method. `onnx` exports the whole model with method=plain, and then
+acts in a process of its own. A checkpoint takes up to 8 GB of TMPDIR, and its export 11 GB more.
 """
 
 import json
 import math
 import resource
 import struct
+import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -30,7 +32,17 @@ from tests.support import datasets, groot, policies
 from tests.support.running import edit_json
 
 Shapes = dict[str, tuple[int, ...]]
-_FRAMES = {"set": 2, "quantize": 1}
+_FRAMES = {"set": 2, "quantize": 1, "onnx": 1}
+_ACTING = """
+import sys, time, numpy as np, calib
+from benchmarks.processes import resident_bytes
+policy = calib.load_policy(sys.argv[1])
+images = dict.fromkeys(policy.cameras, np.full((256, 256, 3), 99, np.uint8))
+for _ in range(2):
+    start = time.process_time()
+    policy.act(images, np.zeros(8), "pick up the bowl")
+print(f"{resident_bytes('VmHWM') / 1e9:.2f} GB, {time.process_time() - start:.1f} CPU s a call")
+"""
 
 
 def pi0(folder: Path, is_whole: bool) -> Shapes:
@@ -65,6 +77,19 @@ def pi0(folder: Path, is_whole: bool) -> Shapes:
     }.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     return shapes
+
+
+def pi05(folder: Path, is_whole: bool) -> Shapes:
+    """pi0, with the flow's time in the expert's norms and the state in the prompt."""
+    shapes = pi0(folder / "pi0", is_whole)
+    policies.pi05(folder, image_resolution=[224, 224], chunk_size=50, num_inference_steps=10)
+    norms = [name for name in shapes if "gemma_expert" in name and "norm" in name]
+    layers = {name.replace("weight", "dense"): (3072, 1024) for name in norms}
+    layers |= dict.fromkeys(("model.time_mlp_in", "model.time_mlp_out"), (1024, 1024))
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    of_pi0 = (*norms, "model.state_proj", "model.action_time_mlp")
+    return {name: shape for name, shape in shapes.items() if not name.startswith(of_pi0)}
 
 
 def gr00t(folder: Path, is_whole: bool) -> Shapes:
@@ -132,7 +157,7 @@ def _write(path: Path, shapes: Shapes) -> None:
 
 def measure(name: str, job: str, scratch: Path) -> str:
     folder, output = scratch / "checkpoint", scratch / "output"
-    shapes = _MODELS[name](folder, job == "set")
+    shapes = _MODELS[name](folder, job != "quantize")
     _write(folder / "model.safetensors", shapes)
     network = open_model({"plugin": "auto", "checkpoint": str(folder)}).network()
     data = datasets.rlds(scratch / "data", datasets.episodes(2, side=256))
@@ -141,6 +166,8 @@ def measure(name: str, job: str, scratch: Path) -> str:
     if job == "quantize":
         (recipe := scratch / "recipe.json").write_text(json.dumps(_one_block_each(network)))
         keys = ["quantize", *keys, "holdout_frames=0", f"recipe={recipe}"]
+    if job == "onnx":
+        keys = ["quantize", *keys, "holdout_frames=1", "target=onnx", "method=plain"]
     before = _children_seconds()
     run = watch(*keys, "model=auto", CALIB_CACHE=str(scratch / "cache"))
     weights = sum(map(math.prod, shapes.values()))
@@ -148,6 +175,11 @@ def measure(name: str, job: str, scratch: Path) -> str:
     figures += f", {_children_seconds() - before:.0f} CPU s, frames: {_FRAMES[job]}"
     if job == "set":
         return figures
+    if job == "onnx":
+        acting = subprocess.check_output(
+            [sys.executable, "-c", _ACTING, output / "onnx"], text=True
+        )
+        return f"{figures}; acting: {acting.strip()}"
     tensors = network.tensors
     held = read_manifest(output / "policy" / MANIFEST).tensors
     return f"{figures}, rounded {dict(Counter(tensors.part(n) for n in held if held[n].type))}"
@@ -169,10 +201,10 @@ def _children_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-_MODELS = {"pi0": pi0, "groot": gr00t}
+_MODELS = {"pi0": pi0, "pi05": pi05, "groot": gr00t}
 
 if __name__ == "__main__":
-    for job in [j for j in ("set", "quantize") if j in sys.argv] or ["set", "quantize"]:
+    for job in [j for j in _FRAMES if j in sys.argv] or _FRAMES:
         for name in [n for n in _MODELS if n in sys.argv] or _MODELS:
             with tempfile.TemporaryDirectory() as scratch:
                 print(f"{name}, {job}: {measure(name, job, Path(scratch))}", flush=True)
