@@ -6,7 +6,7 @@ INSTALL := $(PIP) install --quiet --constraint constraints.txt
 # Or glibc gives each freed array back to the system, and every new one costs page faults.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 
-.PHONY: demo demo-policy test lint bench llama
+.PHONY: demo demo-policy test test-slow lint bench llama
 
 demo: $(VENV)/.installed ## Write a small set from SmolVLM's real weights
 	$(BIN)/python -m calib
@@ -21,6 +21,9 @@ outputs/toy/model.safetensors: | $(VENV)/.installed-metaworld
 test: $(VENV)/.installed-dev ## A process of one thread for each core
 	OMP_NUM_THREADS=1 $(KEEP_MEMORY) $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 \
 		--dist loadfile --no-loadscope-reorder
+
+test-slow: $(VENV)/.installed-dev ## The other reference cases in ONNX Runtime (a few minutes)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow --numprocesses logical --maxprocesses 4
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -162,7 +162,11 @@ def job(libero, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def made(job, tmp_path_factory):
-    return calib.quantize_policy(*job, "target=onnx", output_dir=tmp_path_factory.mktemp("made"))
+    """Rotating takes longer than so tiny a product, so here it is made to seem quick."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"_ROTATED_CHANNEL": 10, "_SMALL_ENOUGH": 0, "_EXTRA_TIME": 0.4}.items():
+            patch.setattr(f"calib.quantize.policy.smoothing.{name}", value)
+        return calib.quantize_policy(*job, "target=onnx", output_dir=tmp_path_factory.mktemp("out"))
 
 
 def test_the_report_is_that_of_the_onnx_folder(made):
@@ -185,7 +189,7 @@ def test_the_report_is_that_of_the_onnx_folder(made):
 def test_the_head_is_calibrated_too_and_the_types_are_mixed(made):
     items = made.quality["allocation"]
     assert {item["type"] for item in items if item["part"] == "head"} & {W8A8, ROTATED}
-    assert len({item["type"] for item in items if item["cost"] is not None}) > 1
+    assert {item["type"] for item in items if item["cost"] is not None} == {W8A8, ROTATED, None}
 
 
 def test_the_compact_policy_rounds_its_inputs_however_it_is_loaded(made):
@@ -205,7 +209,7 @@ def test_the_compact_policy_rounds_its_inputs_however_it_is_loaded(made):
 
 
 def test_its_recipe_gives_the_same_weights_again(made, job):
-    again = calib.quantize_policy(*job[:-1], "holdout_frames=0", recipe=made.files["recipe"])
+    again = calib.quantize_policy(*job, recipe=made.files["recipe"])
     ours, theirs = ([p.read_bytes() for p in sorted(r.policy.glob("w*"))] for r in (made, again))
     assert ours == theirs
 
