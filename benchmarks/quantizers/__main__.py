@@ -1,6 +1,7 @@
 """Prints a line for each ROW: its bytes, error, processor minutes, memory and success.
 
-A ROW is `calib KEY=VALUE…`, `nearest TYPE`, `imatrix TYPE` or `autoround BITS GROUP [STEPS]`.
+A ROW is `calib KEY=VALUE…`, `nearest TYPE`, `imatrix TYPE`, `autoround BITS GROUP [STEPS]` or
+`onnxruntime`, whose error alone is measured here. With target=onnx, a row is judged in that folder.
 ggml's encoder must be at hand (docs/types.md), and AUTOROUND_PYTHON must name an interpreter that
 has auto-round and calib. Rows that were made before are only judged. It ends with a plot of all.
 """
@@ -18,16 +19,18 @@ from typing import Any
 import numpy as np
 
 import calib
+from benchmarks.peers.runtimes.graphs import policy_of
+from benchmarks.peers.runtimes.in_onnxruntime import open_graphs
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
+from calib.policy.policy import Policy
 from calib.quantize.measures import kl, relative_error
 from calib.quantize.sweep_plot import plot_sweep, sweep_figures
 from calib.sets.calibration_set import CalibrationSet
 
 WORK = Path("outputs/benchmarks/quantizers").absolute()
 _CALIBRATION = ("sampler.part=calibration", "sampler.frames=128", "holdout_frames=0")
-_TOGETHER = 16
 
 
 def make(row: str, job: list[str], work: Path) -> Path:
@@ -42,15 +45,20 @@ def make(row: str, job: list[str], work: Path) -> Path:
     return folder
 
 
-def answers(checkpoint: object, samples: CalibrationSet, cache: Path) -> list[Array]:
-    file = cache / f"{fingerprint(str(checkpoint), samples.fingerprint())[:12]}.npy"
+def result_in(folder: Path) -> Path:
+    return next(path for name in ("graphs", "onnx", "policy") if (path := folder / name).exists())
+
+
+def load(location: Path) -> Policy:
+    if location.name == "graphs":
+        return policy_of(location.with_name("policy"), open_graphs(location, threads=1))
+    return calib.load_policy(location, unpack=True)
+
+
+def answers(location: Path, samples: CalibrationSet, cache: Path) -> list[Array]:
+    file = cache / f"{fingerprint(str(location), samples.fingerprint())[:12]}.npy"
     if not file.exists():
-        policy, found = calib.load_policy(str(checkpoint), unpack=True), []
-        for start in range(0, len(samples), _TOGETHER):
-            rows = range(len(samples))[start : start + _TOGETHER]
-            noises = [samples[n].get("noise") for n in rows]
-            found += policy.act_on([samples.observation(n) for n in rows], noises)
-        np.save(file, np.stack(found))
+        np.save(file, np.stack(load(location).act_on(samples)))
     return list(np.load(file))
 
 
@@ -61,7 +69,7 @@ def mean_kl(rough: list[Array], exact: list[Array]) -> float:
 def success(folder: Path, original: str, simulator: list[str]) -> dict[str, Any]:
     evaluation = calib.evaluate_policy(
         *(*simulator, "unpack=true", "overwrite=true", "wandb.mode=disabled"),
-        model={"checkpoint": folder / "policy"},
+        model={"checkpoint": result_in(folder)},
         baseline=original,
         output_dir=folder,
     )
@@ -97,13 +105,13 @@ def main() -> None:
         )
         for keys in asked.holdout or [["sampler.frames=64"]]
     ]
-    exact = [answers(asked.checkpoint, samples, work) for samples in holdouts]
+    exact = [answers(Path(asked.checkpoint), samples, work) for samples in holdouts]
     plotted = []
     for row in asked.rows:
         folder = make(row, [*job, *_CALIBRATION, *asked.keys], work)
         figures = json.loads((folder / "spent.json").read_text())
         measure = mean_kl if figures["answer"] == "logits" else relative_error
-        rough = [answers(folder / "policy", samples, folder) for samples in holdouts]
+        rough = [answers(result_in(folder), samples, folder) for samples in holdouts]
         if asked.simulator:
             figures["success"] = success(folder, asked.checkpoint, asked.simulator)
             figures["success_rate"] = figures["success"]["success_rate"]

@@ -1,4 +1,4 @@
-"""Makes one row's policy. A peer's is saved as a compact policy too, so that all run alike."""
+"""Makes one row's policy. A peer's weights are saved as a compact policy, so that all run alike."""
 
 import json
 import sys
@@ -88,11 +88,25 @@ def make_peer(folder: Path, tool: str, job: list[str], keys: list[str]) -> dict[
     return {"bits": bits, "bytes": size}
 
 
+def by_onnxruntime(folder: Path, job: list[str]) -> dict[str, Any]:
+    """Its stock dynamic quantizer, on the graphs of type=F32. The result goes to `graphs`."""
+    from benchmarks.peers.runtimes.onnxruntime_tools import optimize, quantize_dynamic
+
+    keys = ("type=F32", "table=F32", "method=plain", "target=onnx")
+    graphs = calib.quantize_policy(*job, *keys, output_dir=folder).files["onnx"]
+    for tool, name in ((optimize, "optimized"), (quantize_dynamic, "graphs")):
+        (folder / name).mkdir()
+        tool(graphs, graphs := folder / name)
+    return {"bits": 8, "bytes": sum(path.stat().st_size for path in graphs.iterdir())}
+
+
 def main(folder: Path, tool: str, job: list[str], keys: list[str]) -> None:
     if tool == "calib":
         quality = calib.quantize_policy(*job, *keys, output_dir=folder).quality
         assert quality is not None
         made = {"bits": quality["bits_per_weight"], "bytes": quality["bytes"]}
+    elif tool == "onnxruntime":
+        made = by_onnxruntime(folder, job)
     else:
         made = make_peer(folder, tool, job, keys)
     made |= {"seconds": time.process_time(), "peak_bytes": resident_bytes("VmHWM")}

@@ -188,7 +188,7 @@ def test_the_report_is_that_of_the_onnx_folder(made):
 
 def test_the_head_is_calibrated_too_and_the_types_are_mixed(made):
     items = made.quality["allocation"]
-    assert {item["type"] for item in items if item["part"] == "head"} & {W8A8, ROTATED}
+    assert {item["part"] for item in items if item["cost"] is not None} >= {"vision", "head"}
     assert {item["type"] for item in items if item["cost"] is not None} == {W8A8, ROTATED, None}
 
 
