@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from calib.nn.decoder import rotated
+from calib.nn.decoder import merged, rotated
 from calib.plugins.targets.onnx.building import RUNTIME
 
 
@@ -53,7 +53,9 @@ def _attention(
         bias = bias[:, :, :, None].expand(-1, -1, tokens, sharing, -1).flatten(2, 3)
     # Queries that share their keys count as further tokens of one head, so no key is copied.
     apart = query.reshape(batch, key_heads, sharing, tokens, size).permute(0, 3, 2, 1, 4)
-    joined = query.transpose(1, 2).flatten(2) if sharing == 1 else apart.flatten(3).flatten(1, 2)
+    joined = merged(query) if sharing == 1 else apart.flatten(3).flatten(1, 2)
+    if sharing == 1 and bias is None:  # Only in this layout does it never store all the scores.
+        key, value = merged(key), merged(value)
     keys = {"num_heads": key_heads, "scale": scale or size**-0.5}
     seen = _operator("MultiHeadAttention", joined, key, value, None, None, bias, **keys)
     if sharing > 1:
