@@ -74,8 +74,8 @@ def policy_report(result: Result) -> Report:
     command = Code(quality["command"]) if quality["command"] else None
     report.add("How it was made", _origin(quality), command)
     notes = [note if note.endswith(".") else Code(note) for note in quality["deployment"]]
-    running = "From Python, or as a server:", Code(quality["load"]), Code(quality["run"])
-    report.add("To run it", *running, *(n for n in notes if n not in running), printed=True)
+    serving = () if Code(quality["run"]) in notes else ("As a server:", Code(quality["run"]))
+    report.add("To run it", "From Python:", Code(quality["load"]), *serving, *notes, printed=True)
     report.logged = _logged(quality, result.errors_by_dimension())
     return report
 
