@@ -17,7 +17,7 @@ from calib.base.version import __version__
 from calib.files.code import fingerprint_code
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.publishing import output_folder
-from calib.nn.blocks import ROTATED, W8A8, block_type
+from calib.nn.blocks import INTEGER_TYPES, ROTATED, W8A8, block_type
 from calib.policy.recognition import open_model
 from calib.policy.weights import check_weights
 from calib.quantize.ggml.library import encoder_file
@@ -25,7 +25,15 @@ from calib.quantize.inputs import Frames
 from calib.quantize.policy.allocation import Budget, budget_of_bits, budget_of_size
 from calib.quantize.policy.compact import bytes_besides_weights, small_files, unread_bytes
 from calib.quantize.policy.inputs import open_sources, processors
-from calib.quantize.policy.recipe import Matrices, Recipe, as_asked, parts_named, read_recipe
+from calib.quantize.policy.recipe import (
+    Matrices,
+    Recipe,
+    as_asked,
+    parts_named,
+    read_recipe,
+    usual_parts,
+)
+from calib.quantize.policy.smoothing import FLOAT_PRODUCT
 from calib.quantize.settings import QuantizeSettings
 from calib.quantize.target import Target
 from calib.sets.calibration_set import CalibrationSet
@@ -157,6 +165,9 @@ class PolicyPlan:
         table = block_type(settings.table or _USUAL_TABLE).name
         asked = read_recipe(user_path(settings.recipe), network) if settings.recipe else {}
         parts = parts_named(asked, network) if asked else settings.parts
+        if parts is None and settings.type in INTEGER_TYPES:
+            # These types are for speed, and a head that is left in floats costs time at every step.
+            parts = usual_parts(network, FLOAT_PRODUCT * (self.model.num_steps or 1))
         self.matrices = matrices = Matrices(self.model, network, parts, self.targets)
         self.files = small_files(self.model)
         self._besides = provenance_bytes + bytes_besides_weights(

@@ -53,7 +53,7 @@ class Matrices:
     ) -> None:
         self.model, self._targets, self._network = model, targets, network
         self.tensors, self.table = network.tensors, network.tensors.table
-        self.parts = _usual_parts(network) if parts is None else list(parts)
+        self.parts = usual_parts(network) if parts is None else list(parts)
         self.blocks = matrix_blocks(network, self.parts)
         self.names = list(self.blocks)
         self.read = {self.tensors.stored_name(name) for name, _ in network.named_parameters()}
@@ -159,11 +159,13 @@ def by_block(blocks: Mapping[str, str], names: Container[str]) -> dict[str, list
     return grouped
 
 
-def _usual_parts(network: Network) -> list[Part]:
+def usual_parts(network: Network, head_counts: float = 1) -> list[Part]:
+    """All but a small head. `head_counts` is how many times each of its weights counts."""
+
     def weights(*parts: Part) -> int:
         return sum(math.prod(network.tensors.shape(name)) for name in matrix_blocks(network, parts))
 
-    is_large = weights("head") >= _LARGE_HEAD * weights(*PARTS)
+    is_large = head_counts * weights("head") >= _LARGE_HEAD * weights(*PARTS)
     return [part for part in PARTS if part != "head" or is_large]
 
 

@@ -37,7 +37,7 @@ _WORTH_SHIFTING = 0.2  # The least share of an input's energy that its shift mus
 _SMALL_ENOUGH = 0.005  # The predicted relative action error at which no more time is spent.
 _EXTRA_TIME = 0.15  # The most that is spent, as a share of the time of the integer products.
 # Times in ONNX Runtime, in integer multiplications. They are means of CPUs with and without VNNI.
-_FLOAT_PRODUCT, _ROTATED_CHANNEL = 3, 120
+FLOAT_PRODUCT, _ROTATED_CHANNEL = 3, 120
 _GRADIENT_SUMS = 256
 _IN_FLOATS = "kept: rounding its input would move the action most"
 
@@ -172,7 +172,7 @@ class Smoothing:
         outputs, inputs = sum(shape[0] for shape in shapes), shapes[0][1]
         product, tokens = outputs * inputs, self._tokens[group[0]]
         rotated = product + _ROTATED_CHANNEL * (inputs + outputs)
-        each = {W8A8: product, ROTATED: rotated, None: _FLOAT_PRODUCT * product}
+        each = {W8A8: product, ROTATED: rotated, None: FLOAT_PRODUCT * product}
         return {kind: tokens * time for kind, time in each.items()}
 
     def _weight(self, names: Sequence[str]) -> Tensor:
