@@ -15,8 +15,6 @@ from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.policy.recognition import open_model
 
-STAGES = ("embed", "prefill", "step")
-
 Feed = dict[str, Array]
 
 
@@ -25,6 +23,11 @@ class Graph:
     inputs: Sequence[str]
     outputs: Sequence[str]
     run: Callable[[Feed], Sequence[Array]]
+
+
+def stages_in(folder: Path, ending: str = "onnx") -> list[str]:
+    """A model that answers at once has no graph for a step."""
+    return [name for name in ("embed", "prefill", "step") if (folder / f"{name}.{ending}").exists()]
 
 
 def policy_of(checkpoint: Path, graphs: Mapping[str, Graph]) -> Policy:

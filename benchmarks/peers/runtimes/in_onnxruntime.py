@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks.peers.runtimes.graphs import STAGES, Graph, policy_of
+from benchmarks.peers.runtimes.graphs import Graph, policy_of, stages_in
 from benchmarks.peers.worker import Loaded
 
 
@@ -27,4 +27,4 @@ def open_graphs(folder: Path, threads: int = 0) -> dict[str, Graph]:
             [x.name for x in inputs], [y.name for y in outputs], partial(session.run, None)
         )
 
-    return {stage: opened(folder / f"{stage}.onnx") for stage in STAGES}
+    return {stage: opened(folder / f"{stage}.onnx") for stage in stages_in(folder)}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import openvino
 
-from benchmarks.peers.runtimes.graphs import STAGES, Graph, policy_of
+from benchmarks.peers.runtimes.graphs import Graph, policy_of, stages_in
 from benchmarks.peers.worker import Loaded
 
 
@@ -31,4 +31,4 @@ def open_graphs(folder: Path, float32: bool, threads: int = 0) -> dict[str, Grap
             lambda feed: request.infer(feed, share_inputs=True).to_tuple(),
         )
 
-    return {stage: opened(folder / f"{stage}.xml") for stage in STAGES}
+    return {stage: opened(folder / f"{stage}.xml") for stage in stages_in(folder, "xml")}

@@ -9,7 +9,7 @@ from onnxruntime import quantization
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
-from benchmarks.peers.runtimes.graphs import STAGES, Feed, calibration_feeds
+from benchmarks.peers.runtimes.graphs import Feed, calibration_feeds, stages_in
 from benchmarks.peers.runtimes.in_onnxruntime import open_graphs
 
 _PRODUCTS = ["MatMul", "Gemm"]
@@ -19,13 +19,13 @@ def optimize(graphs: Path, folder: Path) -> None:
     """The guide has this in place of `quant_pre_process` for a transformer."""
     fusions = FusionOptions("bert")
     fusions.enable_bias_gelu = False  # It would put the exact GELU in place of the tanh one.
-    for file in (f"{stage}.onnx" for stage in STAGES):
+    for file in (f"{stage}.onnx" for stage in stages_in(graphs)):
         optimized = optimize_model(str(graphs / file), optimization_options=fusions)
         optimized.save_model_to_file(str(folder / file), use_external_data_format=True)
 
 
 def quantize_dynamic(graphs: Path, folder: Path) -> None:
-    for file in (f"{stage}.onnx" for stage in STAGES):
+    for file in (f"{stage}.onnx" for stage in stages_in(graphs)):
         quantization.quantize_dynamic(graphs / file, folder / file, **_settings())
 
 

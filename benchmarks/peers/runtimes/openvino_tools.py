@@ -5,12 +5,12 @@ from pathlib import Path
 import nncf
 import openvino
 
-from benchmarks.peers.runtimes.graphs import STAGES, calibration_feeds
+from benchmarks.peers.runtimes.graphs import calibration_feeds, stages_in
 from benchmarks.peers.runtimes.in_openvino import open_graphs
 
 
 def convert(graphs: Path, folder: Path) -> None:
-    for stage in STAGES:
+    for stage in stages_in(graphs):
         _save(openvino.convert_model(graphs / f"{stage}.onnx"), folder, stage)
 
 
@@ -29,7 +29,7 @@ def quantize(checkpoint: Path, graphs: Path, frames: Path, folder: Path) -> None
 
 def compress_weights(graphs: Path, folder: Path) -> None:
     """Weights alone. The runtime may round the activations itself, in groups, at each call."""
-    for stage in STAGES:
+    for stage in stages_in(graphs, "xml"):
         _save(nncf.compress_weights(_read(graphs, stage)), folder, stage)
 
 
