@@ -13,14 +13,8 @@ from calib.contracts.checks import parsing
 from calib.contracts.conventions import CONVENTIONS
 from calib.contracts.dataset import Dataset, DatasetOptions, Episode, Index, Signals
 from calib.files.arrays import Array
-from calib.files.recording import (
-    IMAGE_PREFIX,
-    SUFFIX,
-    Header,
-    episode_names,
-    read_header,
-    read_steps,
-)
+from calib.files.recording import IMAGE_PREFIX, SUFFIX, Header
+from calib.files.recording_reader import episode_names, read_header, read_steps
 from calib.files.source import Source
 from calib.plugins.datasets.columns import require_keys
 from calib.plugins.datasets.images import decode_rgb

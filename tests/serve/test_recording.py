@@ -96,7 +96,7 @@ def test_a_slow_disk_costs_steps_and_never_time(tmp_path, monkeypatch):
 def full_disk():
     """No file can hold a step, and the system refuses the write as it does on a full disk."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
         yield
     finally:
@@ -158,6 +158,26 @@ def test_a_journal_is_read_up_to_its_last_whole_step_and_only_once(tmp_path):
     assert opened_early.images(0, [2], "top").max() == 2
     writer.path.write_bytes(whole)  # As after a kill between the two.
     assert episodes("seen") == [("wave", [0, 1, 2])]
+
+
+@pytest.mark.parametrize("cameras", [["top"], [f"é{number}" for number in range(15)]])
+def test_pyarrow_reads_the_documented_columns_of_every_size(cameras, tmp_path):
+    sizes, random = dict.fromkeys(cameras, (8, 8)), np.random.default_rng(0)
+    header = Header(task="wave " * 40, cameras=sizes, state_width=1, checkpoint="a")
+    writer = EpisodeWriter(tmp_path / "seen", header, 10)
+    shapes = [(1, 1), (1, 7), (50, 1), (50, 130)] * 5
+    chunks = [None, *(random.standard_normal(shape, np.float32) for shape in shapes)]
+    for step, chunk in enumerate(chunks):
+        state = None if chunk is None else chunk[0]
+        writer.add(10 + step / 3, dict.fromkeys(cameras, image(step)), state, chunk)
+    writer.finish()
+    table = pq.read_table(writer.path.with_suffix(".parquet"), page_checksum_verification=True)
+    kinds = ["double", "list<element: float>", "list<element: list<element: float>>"]
+    assert list(map(str, table.schema.types)) == kinds + ["binary"] * len(cameras)
+    assert table["time"].to_pylist() == [10 + step / 3 - 10 for step in range(21)]
+    assert table["actions"].to_pylist() == [None, *(chunk.tolist() for chunk in chunks[1:])]
+    assert table["state"].to_pylist() == [None, *(chunk[0].tolist() for chunk in chunks[1:])]
+    assert table[f"image:{cameras[-1]}"][20].as_py().startswith(b"\x89PNG")
 
 
 def test_a_file_in_the_way(tmp_path):
