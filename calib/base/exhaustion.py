@@ -1,4 +1,4 @@
-"""Running out of disk or memory, as a short message.
+"""Running out of disk or memory, or lacking a library on a robot, as a short message.
 
 Every command and public function passes through `explaining_exhaustion`. Code that knows the
 folder, or better advice, wraps its own work in one of the two narrower context managers.
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from calib.base.errors import CalibError
+from calib.base.installs import explaining_a_missing_library
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NUMPYS_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|Not enough free space to write")
@@ -27,7 +28,7 @@ class FullMemoryError(CalibError):
 
 @contextmanager
 def explaining_exhaustion() -> Iterator[None]:
-    with explaining_a_full_disk(), explaining_a_full_memory():
+    with explaining_a_full_disk(), explaining_a_full_memory(), explaining_a_missing_library():
         yield
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from calib.base.errors import CalibError, suggest
+from calib.base.installs import explaining_a_missing_library
 
 if TYPE_CHECKING:
     from calib.base.options import Options
@@ -67,7 +68,8 @@ def find(group: Group, name: str) -> Any:
         )
     (entry,) = found.values()
     try:
-        plugin = entry.load()
+        with explaining_a_missing_library():
+            plugin = entry.load()
     except ImportError as error:  # Anything else is a bug, whose traceback its author needs.
         raise CalibError(
             f"The {group} plugin '{name}' ({entry.value}) failed to import: {error!r}. "

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ GROUPS = (*registry.ALL_GROUPS, "experiment")
 _LOCATIONS = {"model": "model.checkpoint", "dataset": "dataset.path"}
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 _DEFAULTS = {"model": "smolvlm", "dataset": "demo"}
+
+# The robot's install may have Hydra 1.4, which warns users of what calib must change for 1.5.
+warnings.filterwarnings("ignore", "The version_base parameter", module=r"calib\.")
+warnings.filterwarnings("ignore", r"hydra\.utils\.instantiate\(\) resolved _target_='calib\.")
 
 
 @dataclass(frozen=True)

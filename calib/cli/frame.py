@@ -68,6 +68,8 @@ class Command(Generic[Settings, Result]):
     read_arguments: Callable[[Sequence[str]], Sequence[str]] = list
     """Rewrites the command line before Hydra sees it."""
     meanings: Meanings | None = None
+    always_uses_torch: bool = True
+    """If it does not, `threads` is left to its work."""
 
     def main(self, arguments: Sequence[str]) -> None:
         """Run once, or once for each combination of a sweep."""
@@ -118,7 +120,7 @@ class Command(Generic[Settings, Result]):
     def _work_and_print(
         self, settings: Settings, request: Request, tracker: Tracker
     ) -> tuple[Result, Report]:
-        with using_threads(settings.threads):
+        with using_threads(settings.threads if self.always_uses_torch else None):
             result, report = self.work(settings, request, tracker)
         print_report(report)
         return result, report

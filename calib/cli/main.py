@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from calib.base.errors import CalibError, suggest
+from calib.base.installs import require_full_install
 from calib.base.terminal import exiting_on_mistakes, show_log
 from calib.base.version import __version__
 
 _SET_COMMANDS = ("inspect", "verify", "convert", "merge", "push", "pull")
 _POLICY_COMMANDS = ("quantize", "evaluate", "serve")
+_ON_A_ROBOT = ("inspect", "verify", "serve")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -24,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _dispatch(arguments: list[str]) -> None:
     first = arguments[0] if arguments else ""
+    if first in (*_SET_COMMANDS, *_POLICY_COMMANDS) and first not in _ON_A_ROBOT:
+        require_full_install(f"calib {first}")
     if first == "--version":
         print(f"calib {__version__}")
     elif first == "list":
@@ -40,6 +44,9 @@ def _dispatch(arguments: list[str]) -> None:
         hint = suggest(first, ["list", *_SET_COMMANDS, *_POLICY_COMMANDS])
         raise CalibError(f"'{first}' is neither a command nor KEY=VALUE. {hint}")
     else:
+        if first not in ("-h", "--help"):
+            require_full_install("Building a set")
+
         from calib.cli.build import COMMAND
 
         # Both make the process start and end sooner. `calib.collect` leaves them to its caller.

@@ -81,5 +81,11 @@ def _work(settings: ServeSettings, request: Request, tracker: Tracker) -> tuple[
 
 
 COMMAND: Command[ServeSettings, None] = Command(
-    "serve", _read_settings, _work, job_type="serve", run_name="server", read_arguments=_without_key
+    "serve",
+    _read_settings,
+    _work,
+    job_type="serve",
+    run_name="server",
+    read_arguments=_without_key,
+    always_uses_torch=False,
 )

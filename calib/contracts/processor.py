@@ -1,7 +1,7 @@
 """The processor contract: an observation to a network's inputs, and its answer to real units."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar, Literal
 
@@ -227,12 +227,16 @@ def missing_cameras(processor: Processor, found: Collection[str]) -> list[str]:
     return [c for c in processor.present_cameras if c not in found and c not in spare]
 
 
+def _as_key(cameras: Sequence[str]) -> str:
+    return f"model.absent_cameras=[{','.join(cameras)}]"
+
+
 def absence_advice(
-    processor: Processor, missing: Collection[str], key: str = "model.absent_cameras"
+    processor: Processor, missing: Collection[str], setting: Callable[[list[str]], str] = _as_key
 ) -> str:
     """A sentence on how to run without these cameras, if there is a way, to end a message with."""
     absent = [c for c in processor.cameras if c in missing or c in processor.absent_cameras]
     if processor.needs_every_camera or len(absent) == len(processor.cameras):
         return processor.camera_advice
-    names = ",".join(map(short_name, absent))
-    return f" If the policy is meant to run without it, say so: '{key}=[{names}]'."
+    names = list(map(short_name, absent))
+    return f" If the policy is meant to run without it, say so: '{setting(names)}'."

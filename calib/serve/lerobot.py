@@ -1,5 +1,6 @@
 """Answers LeRobot's batches with a policy. The plugin in packages/lerobot only wraps this."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ class LeRobotAdapter:
             images = shortlist(sorted(key for key in given if "image" in key)) or "other values"
             raise CalibError(
                 f"LeRobot gives no image for {empty}, only {images}. Name the robot's camera with "
-                f"--rename_map.{absence_advice(processor, missing, '--policy.absent_cameras')}"
+                f"--rename_map.{absence_advice(processor, missing, _as_flag)}"
             )
         return found
 
@@ -81,6 +82,10 @@ class LeRobotAdapter:
                 for one, own_noise, overlap in zip(seen, noises, overlaps, strict=True)
             ]
         )
+
+
+def _as_flag(cameras: list[str]) -> str:
+    return f"--policy.absent_cameras={json.dumps(cameras)}"
 
 
 def _frames(images: Array, key: str) -> Array:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from calib.base.errors import CalibError
+from calib.base.exhaustion import explaining_a_full_memory
 from calib.base.paths import user_path
+from calib.base.runtime import using_threads
 from calib.base.terminal import print_table
 from calib.contracts.grippers import (
     has_open_x_gripper,
@@ -63,12 +65,14 @@ def prepared(settings: ServeSettings) -> Iterator[Service]:
             recorder = Recorder(user_path(settings.record), settings.idle_seconds, *about)
             stack.callback(recorder.close)
         runtime = model.runtime(settings.device, settings.dtype, 1, settings.threads)
+        explaining: Callable[[], AbstractContextManager[None]] = explaining_a_full_memory
+        if not model.checkpoint.is_onnx:
+            from calib.policy.memory import running  # That imports torch.
+
+            stack.enter_context(using_threads(settings.threads))
+            explaining = partial(running, runtime, settings.unpack)
         stand_in = model.policy(runtime, unpack=settings.unpack)
         policy = Policy(processor, stand_in.engine)
-
-        from calib.policy.memory import running  # Only a policy that runs in torch needs this.
-
-        explaining = partial(running, runtime, settings.unpack)
         service = Service(policy, settings, recorder, _statistics_name(model), explaining)
         speed = f"{service.warm_up(stand_in):.0f} ms a request on {runtime.device}, {runtime.dtype}"
         print_table(("Input", "Form", "Under the first of these keys"), expected)

@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import TYPE_CHECKING, Any
 
 from calib.base import registry
 from calib.base.errors import CalibError
@@ -40,6 +37,9 @@ from calib.sets.metadata import (
     set_id,
 )
 from calib.sets.verify import find_damage
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 SLICE = 16
 """Samples per slice: the unit of committing, resuming and sharing out work."""
@@ -121,7 +121,9 @@ class SetWriter:
         grown = list(self.format.append(self._staged, start, samples))
         self.draft.commit(start + len(samples), grown, note)
 
-    def finish(self, frames: pa.Table, origin: Origin, attachments: Mapping[str, bytes]) -> None:
+    def finish(self, frames: "pa.Table", origin: Origin, attachments: Mapping[str, bytes]) -> None:
+        import pyarrow.parquet as pq  # A robot, which lacks it, imports this module too.
+
         if not self.draft.done == len(frames) == self.place.count:
             raise RuntimeError(f"{self.draft.done} of {self.place.count} samples were written.")
         metadata = self._describe(frames, origin)
@@ -137,7 +139,7 @@ class SetWriter:
         self.draft.seal([*metadata.files, self.path.name])
         self._publish()
 
-    def _describe(self, frames: pa.Table, origin: Origin) -> Metadata:
+    def _describe(self, frames: "pa.Table", origin: Origin) -> Metadata:
         episodes = zip(frames["dataset"].to_pylist(), frames["episode"].to_pylist(), strict=True)
         fields: dict[str, Any] = dict(vars(origin))
         if not frames["episode"].null_count:

@@ -10,6 +10,7 @@ from shlex import quote
 from typing import TYPE_CHECKING, Any, Literal
 
 from calib.base.errors import CalibError
+from calib.base.installs import is_robots_install, require_full_install
 from calib.base.notices import log
 from calib.base.options import Options
 from calib.base.paths import user_path
@@ -35,8 +36,12 @@ class TrackingOptions(Options):
     @property
     def asked_mode(self) -> str:
         """The mode that the user chose, by key or by environment; else `auto`."""
+        if self.mode in ("online", "offline"):
+            require_full_install(f"wandb.mode={self.mode}")
         if self.mode != "auto":
             return self.mode
+        if is_robots_install():
+            return "disabled"
         chosen = os.environ.get("WANDB_MODE") or "auto"
         return {"dryrun": "offline", "run": "online"}.get(chosen, chosen)
 

@@ -103,7 +103,10 @@ def test_left_over_actions_are_in_real_units(shape, adapter):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda b: b.pop(TOP), r"no image for \S+camera2.*--rename_map.*--policy.absent_cameras"),
+        (
+            lambda b: b.pop(TOP),
+            r'for \S+camera2.*--rename_map.*absent_cameras=\["top", "camera3"\]',
+        ),
         (lambda b: b.update(task=""), "as --task"),
         (lambda b: b.update({TOP: b[TOP] * 255}), "not between 0 and 1"),
         (lambda b: b.update({TOP: b[TOP].transpose(0, 2, 3, 1)}), "batch, 3, height, width"),
