@@ -31,6 +31,7 @@ def cards(monkeypatch):
         return SimpleNamespace(major=(7, 8)[index])
 
     monkeypatch.setattr(torch, "ones", on_card)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: state.current)
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
@@ -90,7 +91,10 @@ except KeyError:
             "torch.set_float32_matmul_precision('medium')",
             "assert torch.get_float32_matmul_precision() == 'medium'",
         ),
-        ("b.fp32_precision = 'tf32'", "b.fp32_precision = 'ieee'; assert 'tf32' not in settings()"),
+        (
+            "b.fp32_precision = 'ieee'; inherited = settings(); b.fp32_precision = 'tf32'",
+            "b.fp32_precision = 'ieee'; assert settings() == inherited != before",
+        ),
     ],
 )
 def test_float32_is_exact_inside_and_the_hosts_choice_returns(choice, afterwards, tmp_path):

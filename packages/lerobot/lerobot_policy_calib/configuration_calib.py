@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from lerobot.configs import PreTrainedConfig
-from lerobot.policies import RTCConfig
 
 NOT_TRAINABLE = "An ONNX policy only acts. Train its original, and quantize that again."
 
@@ -24,15 +23,9 @@ class CalibConfig(PreTrainedConfig):
     threads: int | None = None
     # The cameras that the policy is meant to run without.
     absent_cameras: list[str] | None = None
-    rtc_config: RTCConfig | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 1 <= self.n_action_steps <= self.chunk_size:
-            raise ValueError(
-                f"n_action_steps={self.n_action_steps} is not valid. Give from 1 to the "
-                f"{self.chunk_size} actions that the policy predicts."
-            )
+    # LeRobot sets this for real-time chunking. As a field, its type would import every policy.
+    rtc_config = None
 
     @property
     def observation_delta_indices(self) -> None:

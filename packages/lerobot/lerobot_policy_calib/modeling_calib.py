@@ -34,6 +34,11 @@ class CalibPolicy(PreTrainedPolicy):
         super().__init__(config)
         if folder is None:
             raise ValueError("Give the folder of `calib quantize target=onnx` as --policy.path.")
+        if not 1 <= config.n_action_steps <= config.chunk_size:
+            raise ValueError(
+                f"n_action_steps={config.n_action_steps} is not valid. Give from 1 to the "
+                f"{config.chunk_size} actions that the policy predicts."
+            )
         options = {"num_steps": config.num_steps, "absent_cameras": config.absent_cameras}
         self.adapter = LeRobotAdapter(load_policy(folder, threads=config.threads, **options))
         self._action_queue: deque[Tensor] = deque()
