@@ -96,7 +96,7 @@ def test_a_slow_disk_costs_steps_and_never_time(tmp_path, monkeypatch):
 def full_disk():
     """No file can hold a step, and the system refuses the write as it does on a full disk."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
         yield
     finally:
@@ -115,10 +115,10 @@ def test_a_full_disk_keeps_the_steps_that_were_written(protocol, tmp_path, caplo
     with serving(protocol, recorder=recorder) as connect:
         robot = connect()
         for level in range(3):
-            robot.ask(level)
+            robot.ask(level, side=400)
         until_recorded(recorder.folder, 3)
         with full_disk():
-            assert [robot.ask(level)[0, 0] for level in (3, 4)] == [3, 4]
+            assert [robot.ask(level, side=400)[0, 0] for level in (3, 4)] == [3, 4]
             recorder.close()
     assert episodes("seen") == [("wave", [0, 1, 2])] and caplog.text.count("not recorded") == 1
     assert recorder.figures == {"episodes": 1, "steps": 3, "unrecorded": 2}
