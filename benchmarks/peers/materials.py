@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,11 @@ def made(folder: Path, make: Callable[[Path], object]) -> Path:
             make(folder)
         done.touch()
     return folder
+
+
+def unpack_commit(commit: str, folder: Path) -> None:
+    source = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
 
 
 class Materials:
@@ -61,11 +66,7 @@ class Materials:
 
     @cached_property
     def release(self) -> Path:
-        def unpack(folder: Path) -> None:
-            source = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-            subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
-
-        return made(self._output / RELEASE, unpack)
+        return made(self._output / RELEASE, partial(unpack_commit, RELEASE))
 
     @cached_property
     def graphs(self) -> Path:

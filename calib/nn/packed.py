@@ -10,8 +10,8 @@ from calib.nn.blocks import block_type, decode
 from calib.nn.input_forms import InputForm
 from calib.nn.kernels import times_transposed
 from calib.nn.layouts import LAYOUTS, read_levels, read_scales
+from calib.nn.pieces import rows_at_once
 
-_EXPANDED_AT_ONCE = 2**20  # weights: few enough to stay in the CPU's cache until they are used
 _KERNELS = {
     # torch's kernels for quantized embeddings: the name of each, and its scale's and offset's type.
     "Q4_0": ("4bit", torch.float16),
@@ -54,7 +54,7 @@ class PackedLinear(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.form.rounded(x) if self.form else x
         tokens = x.reshape(-1, self.in_features).contiguous()
-        pieces, step = [], max(_EXPANDED_AT_ONCE // self.in_features, 64)
+        pieces, step = [], max(rows_at_once("multiply", self.in_features, x.device), 64)
         for start in range(0, self.out_features, step):
             bias = None if self.bias is None else self.bias[start : start + step].to(x.dtype)
             weight = self._expand(self.blocks[start : start + step]).to(x.dtype)

@@ -12,6 +12,8 @@ from calib.base.terminal import format_size
 from calib.files.compact import PackedArray
 from calib.nn.network import Network
 
+_WORKING_BYTES = 2**33  # Rounding a 7B layer takes 6 GB.
+
 
 @contextmanager
 def loading(network: Network, runtime: Runtime, unpack: bool = False) -> Iterator[None]:
@@ -57,6 +59,19 @@ def free_bytes(device: str) -> int | None:
         # Other programs can be swapped out to make room, so all of it counts.
         return int(psutil.virtual_memory().total + psutil.swap_memory().total)
     return None
+
+
+def has_room_to_spare(device: str) -> bool:
+    """Whether a GPU can keep weights that could be read again. Half of its memory stays free for
+    the work itself, and at least 8 GiB. A CPU keeps none, since the system caches the files."""
+    if device.startswith("cuda"):
+        free, total = free_bytes(device) or 0, torch.cuda.mem_get_info(device)[1]
+    elif device.startswith("mps"):
+        shared = psutil.virtual_memory()
+        free, total = shared.available, shared.total
+    else:
+        return False
+    return free > max(total // 2, _WORKING_BYTES)
 
 
 def _fixes(runtime: Runtime, unpack: bool) -> list[str]:

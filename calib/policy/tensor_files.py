@@ -12,18 +12,18 @@ import torch
 
 from calib.files.arrays import BFLOAT16, StoredArray
 from calib.files.compact import PackedArray
+from calib.nn.pieces import rows_at_once
 from calib.nn.tensors import to_torch
 from calib.policy.weights import decoded, read_tensor
 
 Tensors = Mapping[str, StoredArray]
 _ALIGNMENT = 8
-_DECODED_AT_ONCE = 2**22  # weights. A large token table is gigabytes in float32.
 
 
 def decoded_rows(stored: PackedArray) -> Iterator[torch.Tensor]:
     """A matrix in float32, which holds its values exactly, a few rows at a time."""
-    width = stored.shape[1]
-    for blocks in to_torch(stored.blocks()).split(max(1, _DECODED_AT_ONCE // width)):
+    packed = to_torch(stored.blocks())
+    for blocks in packed.split(rows_at_once("convert", stored.shape[1], packed.device)):
         yield decoded(stored, blocks)
 
 

@@ -20,6 +20,7 @@ from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network
 from calib.nn.packed import PackedLinear, PackedTable
 from calib.nn.tensors import to_torch
+from calib.policy.memory import has_room_to_spare
 
 Read = Callable[[str], Tensor]
 """Gives a tensor by its name, in any type and on any device."""
@@ -38,10 +39,10 @@ class TableInFile(nn.Module):
         return to_torch(self._rows()[ids.cpu().numpy()], str(ids.device))
 
 
-def read_tensor(stored: StoredArray) -> Tensor:
-    """A tensor in its stored type. A packed matrix is decoded to float32."""
+def read_tensor(stored: StoredArray, decode_on: str = "cpu") -> Tensor:
+    """A tensor in its stored type. A packed matrix goes to that device, and becomes float32."""
     if isinstance(stored, PackedArray):
-        return decoded(stored, to_torch(stored.blocks()))
+        return decoded(stored, to_torch(stored.blocks(), decode_on))
     return to_torch(stored.read())
 
 
@@ -80,9 +81,9 @@ def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool 
     for block in network.blocks:
         _use_packed_linears(network, block, every=fast and not unpack)
         if fast:
-            _fill(network, block, lambda name: read_tensor(stored(name)))
+            _fill(network, block, lambda name: read_tensor(stored(name), runtime.device))
             use_fast_linears(network, block)  # Block by block, so that little is held twice.
-    return stream(network, runtime, (), lambda name: read_tensor(stored(name)))
+    return stream(network, runtime, (), lambda name: read_tensor(stored(name), runtime.device))
 
 
 def streamed(
@@ -92,7 +93,7 @@ def streamed(
     `rounds_inputs`, a W8A8 layer has its rounded weights and takes its input as it is."""
     find = stored or network.tensors.stored
     leave_table_in_file(network, find(network.tensors.table))
-    stream(network, runtime, network.blocks, lambda name: read_tensor(find(name)))
+    stream(network, runtime, network.blocks, lambda name: read_tensor(find(name), runtime.device))
     for name, layer in network.named_modules() if rounds_inputs else ():
         is_linear = isinstance(layer, nn.Linear)
         if is_linear and (form := InputForm.of(find(f"{name}.weight"), runtime.device)):
@@ -111,16 +112,19 @@ def release(network: Network) -> None:
 
 
 def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Read) -> Network:
-    """Load all but these blocks. Of those, only the one that was called last is in memory."""
+    """Load all but these blocks. Each of those is read when it is called, and stays only while
+    the device has room to spare."""
     network.device, network.dtype = runtime.device, runtime.torch_dtype
     held: list[str] = []
 
     def bring(block: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if held != [block]:
-            for name, parameter in _parameters(network, held.pop()) if held else ():
-                _assign(network, name, parameter.to("meta"))
-            held.append(block)
+        if block not in held:
+            # Blocks are called in a cycle, so the latest is the one that can wait longest.
+            while held and not has_room_to_spare(runtime.device):
+                for name, parameter in _parameters(network, held.pop()):
+                    _assign(network, name, parameter.to("meta"))
             _fill(network, block, read)
+            held.append(block)
         return forward(*args, **kwargs)
 
     for name in blocks:
@@ -145,9 +149,10 @@ def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...
         if parameter.is_meta and not name.startswith(except_under):
             dtype = torch.float32 if name.startswith(float32) else network.dtype
             value = _checked(name, read(name), parameter)
+            narrower = value.dtype if value.itemsize < dtype.itemsize else dtype
+            sent = value.to(network.device, narrower)
             # Rows of the table are cast when they are looked up, which gives the same values.
-            is_table = name == network.tensors.table and value.itemsize < dtype.itemsize
-            _assign(network, name, value.to(network.device, value.dtype if is_table else dtype))
+            _assign(network, name, sent if name == network.tensors.table else sent.to(dtype))
 
 
 def _use_packed_linears(network: Network, block: str, every: bool) -> None:

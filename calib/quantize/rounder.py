@@ -15,6 +15,7 @@ from calib.base.errors import CalibError, suggest
 from calib.files.code import fingerprint_code
 from calib.nn.blocks import INTEGER_LEVELS, INTEGER_TYPES, KEPT, TYPES, decode, unpack_integers
 from calib.nn.layouts import LAYOUTS, read_levels
+from calib.nn.pieces import rows_at_once
 from calib.quantize.ggml.gptq import WIDEST
 from calib.quantize.ggml.grid import GRID_TYPES
 from calib.quantize.ggml.rounding import naming, round_matrix
@@ -92,7 +93,7 @@ class Rounder:
                 f"method={self.name} gave {got:.60}, and {type} codes are {wanted}. Return what "
                 "round_matrix or Grid.pack gives."
             )
-        for rows in packed.contiguous().split(256):
+        for rows in packed.contiguous().split(rows_at_once("multiply", shape[1], packed.device)):
             if not decode(rows, type).isfinite().all():
                 raise CalibError(f"method={self.name} gave NaN or infinite scales. Correct it.")
             for levels, allowed in _levels(rows, type):

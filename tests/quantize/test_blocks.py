@@ -78,7 +78,7 @@ def test_decoding_stays_on_the_device_of_the_bytes(type):
 @pytest.mark.parametrize("type", ["Q4_0", "Q4_1", "Q8_0", "Q3_K", "BF16"])
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_packed_layer_multiplies_by_exactly_the_decoded_weights(type, fast, monkeypatch):
-    monkeypatch.setattr("calib.nn.packed._EXPANDED_AT_ONCE", 1)  # In several pieces.
+    monkeypatch.setattr("calib.nn.packed.rows_at_once", lambda *_: 1)  # In several pieces.
     torch.manual_seed(0)
     packed, bias = round_matrix(torch.randn(150, 70), type), torch.randn(150)
     layer, weight = PackedLinear(packed, type, 70, bias, fast), by_gguf(packed, type)[:, :70]

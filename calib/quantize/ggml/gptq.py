@@ -14,11 +14,11 @@ import torch
 from calib.base.errors import CalibError
 from calib.base.runtime import using_threads
 from calib.nn.kernels import times_transposed
+from calib.nn.pieces import CPU_PANEL, panel_size
 from calib.quantize.ggml.scales import reciprocal, snap
 
 WIDEST = 20_000
 """The most inputs for GPTQ. A wider matrix's Hessian would take more memory than its block."""
-_PANEL = 256
 ROW_DAMPING = 0.08
 # Each step rounds 1/20 of the remaining columns at once, or 1/4 of the remaining rows. That loses
 # little while many remain, and a matrix of any size takes a few hundred steps at most.
@@ -36,8 +36,9 @@ def gram_matrix(
     if other is not None:
         return times_transposed(columns, other.T.float())
     gram = columns.new_zeros(len(columns), len(columns)) if added_to is None else added_to
-    for start in range(0, len(columns), _PANEL):  # It is symmetric, so half is copied.
-        panel, rest = slice(start, start + _PANEL), slice(start + _PANEL, None)
+    size = panel_size(len(columns), columns.device)
+    for start in range(0, len(columns), size):  # It is symmetric, so half is copied.
+        panel, rest = slice(start, start + size), slice(start + size, None)
         gram[start:, panel] += times_transposed(columns[start:], columns[panel])
         gram[panel, rest] = gram[rest, panel].T
     return gram
@@ -69,8 +70,8 @@ class InputStatistics:
             ranks = energy[: whole * run].view(whole, run).sum(1).argsort(stable=True)
             order = torch.cat([*runs[whole:], *(runs[rank] for rank in ranks.tolist())])
             ordered = self.hessian[order]
-            for rows in ordered.split(_PANEL):  # Quicker than one index for both axes.
-                rows.copy_(rows.index_select(1, order))
+            for rows in ordered.split(panel_size(len(order), order.device)):
+                rows.copy_(rows.index_select(1, order))  # Quicker than one index for both axes.
             ordered.diagonal().add_(self.ridge)
             self._factors[run] = order, self._cholesky(ordered)
         return self._factors[run]
@@ -103,20 +104,21 @@ class InputStatistics:
 
     def _cholesky(self, matrix: torch.Tensor) -> torch.Tensor:
         """Factor in place, by panels. LAPACK takes a second copy, and is slower on some CPUs."""
-        for start in range(0, len(matrix), _PANEL):
-            end = start + _PANEL
+        size = panel_size(len(matrix), matrix.device)
+        for start in range(0, len(matrix), size):
+            end = start + size
             panel, known = matrix[start:, start:end], matrix[start:end, :start].contiguous()
-            for rows in range(start, len(matrix), 4 * _PANEL) if start else ():
-                below = matrix[rows : rows + 4 * _PANEL]
+            for rows in range(start, len(matrix), 4 * size) if start else ():
+                below = matrix[rows : rows + 4 * size]
                 below[:, start:end] -= times_transposed(below[:, :start], known)
             with using_threads(1):  # LAPACK's last bits, and so the codes, depend on the threads.
-                corner, failed = torch.linalg.cholesky_ex(panel[:_PANEL])
+                corner, failed = torch.linalg.cholesky_ex(panel[:size])
             if failed:
                 raise CalibError(f"damping={self.damping} is too small for these inputs. Raise it.")
-            panel[_PANEL:] = torch.linalg.solve_triangular(
-                corner.T, panel[_PANEL:], upper=True, left=False
+            panel[size:] = torch.linalg.solve_triangular(
+                corner.T, panel[size:], upper=True, left=False
             )
-            panel[:_PANEL], matrix[start:end, end:] = corner, 0
+            panel[:size], matrix[start:end, end:] = corner, 0
         return matrix
 
 
@@ -216,7 +218,8 @@ def block_gains(
 
     This is one sweep of coordinate descent on tr((W - Q) H (W - Q)ᵀ), with the damped Hessian H.
     """
-    errors, gains, width = weight - rounded, [], max(_PANEL, block_size)
+    # Each block waits for the one before it, so a wider panel would save a GPU few operations.
+    errors, gains, width = weight - rounded, [], max(CPU_PANEL, block_size)
     for start in range(0, weight.shape[1], width):
         panel = slice(start, start + width)
         near = inputs.hessian[panel, panel].clone()

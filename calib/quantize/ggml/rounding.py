@@ -18,12 +18,12 @@ from calib.nn.blocks import (
     pack_integers,
 )
 from calib.nn.layouts import LAYOUTS, read_half, read_scales, write_half, write_levels
+from calib.nn.pieces import rows_at_once
 from calib.quantize.ggml import gptq, library
 from calib.quantize.ggml.gptq import InputStatistics
 from calib.quantize.ggml.scales import fit_scales, reciprocal, snap
 
 _HAS_REFERENCE = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
-_AT_ONCE = 2**22  # weights, so that a token table needs no more memory than a layer's matrix
 _LEAST_IMPORTANCE = 1e-8
 """A share of the greatest importance. The search would destroy a block that has none at all."""
 _MOSTLY = 0.8
@@ -58,7 +58,7 @@ def round_matrix(
     widths = [len(part) for part in statistics if part is not None]
     if any(width != weight.shape[1] for width in widths):
         raise ValueError(f"statistics of width {widths} do not fit a {list(weight.shape)} matrix")
-    step = max(1, _AT_ONCE // weight.shape[1])
+    step = rows_at_once("convert", weight.shape[1], weight.device)
     if type in KEPT:
         packed = weight.to(KEPT[type], copy=True).contiguous().view(torch.uint8)
     elif inputs is None:

@@ -12,8 +12,8 @@ import torch
 
 from calib.nn.blocks import TYPES
 from calib.nn.layouts import LAYOUTS, BlockLayout, write_half, write_multipliers
+from calib.nn.pieces import rows_at_once
 
-_AT_ONCE = 2**17  # weights: few enough to stay in the CPU's cache through all the trials
 # Each trial scale puts a group's extreme value this many steps beyond the last level.
 _REACHES = tuple(step / 5 for step in sorted(range(-9, 8), key=abs))
 _MIRRORED_REACHES = (-0.8, -0.4, -0.2, 0, 0.2, 0.4, 0.8)
@@ -32,7 +32,7 @@ def fit_scales(
     def grouped(matrix: torch.Tensor) -> torch.Tensor:
         return matrix.reshape(-1, layout.groups, layout.group_size).permute(2, 1, 0).contiguous()
 
-    step = max(1, _AT_ONCE // weight.shape[1])
+    step = rows_at_once("search", weight.shape[1], weight.device)
     weights = grouped(importance.expand(min(step, len(weight)), -1))
     for rows in weight.split(step):
         values = grouped(rows)
