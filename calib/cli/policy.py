@@ -1,5 +1,6 @@
 """`calib.load_policy` and its kin: the `model` group's options, from Python."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
@@ -39,11 +40,14 @@ def activations(
     batch_size: int | None,
     keys: Mapping[str, Any],
 ) -> Iterator[Any]:
+    from calib.policy.weights import release
     from calib.sets.activations import activations
 
     if not isinstance(policy, Policy):
-        policy = _streamed(policy, keys)
-    elif keys:
+        found = activations(own := _streamed(policy, keys), samples, layers, segments, batch_size)
+        weakref.finalize(found, release, own.network)  # A GPU may have kept all its blocks.
+        return found
+    if keys:
         raise CalibError(
             f"The policy is loaded already, so {min(keys)}= has no effect. Give it to load_policy."
         )
@@ -51,7 +55,7 @@ def activations(
 
 
 def _streamed(checkpoint: Location, keys: Mapping[str, Any]) -> Policy:
-    """A policy that holds one block's weights at a time. It is never handed out, because a change
+    """A policy that reads each block when it is called. It is never handed out, because a change
     to its weights would be lost."""
     from calib.nn.engine import TorchEngine
     from calib.policy.weights import check_weights, streamed

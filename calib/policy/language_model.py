@@ -17,7 +17,7 @@ from calib.contracts.sample import Inputs, Sample
 from calib.files.arrays import Array
 from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
-from calib.policy.weights import check_weights, leave_table_in_file, read_tensor, stream
+from calib.policy.weights import check_weights, leave_table_in_file, read_tensor, release, stream
 
 WeightSource = Callable[[str], Tensor | None]
 
@@ -55,11 +55,16 @@ class LanguageModel:
 
     @cached_property
     def network(self) -> Network:
-        """A network that holds one layer of the language model at a time, and all of an expert."""
+        """A network that streams the layers of the language model, and holds all of an expert."""
         return self.streamed(self._empty.parts["language"])
 
+    def unload(self) -> None:
+        """Free `network`, whose layers a GPU may have kept. It is built again if it is needed."""
+        if network := vars(self).pop("network", None):
+            release(network)
+
     def streamed(self, blocks: Sequence[str] | None = None) -> Network:
-        """A new network that holds only one of these blocks at a time, by default of all."""
+        """A new network that streams these blocks, by default all."""
         network, prefix = self.build(), f"{self._empty.tensors.language}."
         tensors, paths = network.tensors, network.paths
         own_names = {tensors.table: "embed_tokens.weight"}
@@ -71,7 +76,7 @@ class LanguageModel:
         def read(name: str) -> Tensor:
             if name in own_names or name.startswith(prefix):
                 return self.tensor(own_names.get(name) or name.removeprefix(prefix))
-            return read_tensor(tensors.stored(name))
+            return read_tensor(tensors.stored(name), self.device)
 
         if not self._has_other_table:
             leave_table_in_file(network)

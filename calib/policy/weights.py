@@ -89,7 +89,7 @@ def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool 
 def streamed(
     network: Network, runtime: Runtime, stored: Stored | None = None, rounds_inputs: bool = True
 ) -> Network:
-    """Load one block at a time. `stored` can give other tensors than the checkpoint's. Without
+    """`stream` every block. `stored` can give other tensors than the checkpoint's. Without
     `rounds_inputs`, a W8A8 layer has its rounded weights and takes its input as it is."""
     find = stored or network.tensors.stored
     leave_table_in_file(network, find(network.tensors.table))

@@ -128,6 +128,7 @@ def compensate(
     Each finished layer is committed to the `draft`. The layers that it already holds are only run.
     """
     layers, samples = model.config.num_hidden_layers, model.answered(samples)
+    model.unload()
     result, done = stock.at(path), draft.done if draft else 0
     if done:
         log.info("Continuing after %d of %d layers.", done, layers)

@@ -38,8 +38,10 @@ class Errors:
 def summarize(plan: LanguagePlan, file: GgufFile) -> dict[str, Any]:
     model, samples, holdout, errors = plan.model, plan.samples, plan.holdout, Errors()
     if holdout is not None:
-        unseen = holdout[plan.unseen]
-        errors = measure(model, file.applied_to(model), unseen, unseen.frames["task"].to_pylist())
+        unseen, quantized = holdout[plan.unseen], file.applied_to(model)
+        errors = measure(model, quantized, unseen, unseen.frames["task"].to_pylist())
+        model.unload()
+        quantized.unload()
         if errors.action_error is not None and "action_units" not in unseen[0]:
             warn("The holdout records no units, so action_error is in normalised ones.")
         if "input_ids" not in unseen[0]:
