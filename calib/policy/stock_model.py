@@ -2,7 +2,6 @@
 
 import copy
 
-import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -12,7 +11,7 @@ from calib.base.runtime import Runtime
 from calib.files.cache import cache_folder
 from calib.files.fingerprints import fingerprint
 from calib.files.publishing import written_whole
-from calib.nn.building import without_weights
+from calib.nn.building import settings_of, without_weights
 from calib.nn.changes import hooked, rebuilt
 from calib.nn.decoder import Decoder
 from calib.nn.network import Network
@@ -37,16 +36,14 @@ def stock_language_model(model: PolicyModel, runtime: Runtime) -> PreTrainedMode
     network = model.network("replay")
     _require_stock(network)
     language, tensors = model.language_model(), model.tensors
-    config = copy.deepcopy(language.config)
+    kind, config = _class_and_config(network.language)
     config.vocab_size = tensors.shape(tensors.table)[0]
-    config.architectures = [_CLASSES[language.family]]
+    config.architectures = [kind.__name__]
     config.dtype = runtime.torch_dtype
     config.tie_word_embeddings = False  # So that quantizing one of the two leaves the other.
     config.name_or_path = _folder_with(config)
     with without_weights():
-        stock: PreTrainedModel = getattr(transformers, _CLASSES[language.family])(config)
-    if isinstance(network.language.norm, nn.Identity):
-        stock.base_model.norm = _SkippedNorm(config.hidden_size)
+        stock = kind(config)
 
     def read(name: str) -> Tensor:
         return language.stored(name.removeprefix("model.")).to(runtime.device, runtime.torch_dtype)
@@ -56,25 +53,29 @@ def stock_language_model(model: PolicyModel, runtime: Runtime) -> PreTrainedMode
     return stock
 
 
+def _class_and_config(language: Decoder) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    if not _lacks_final_norm(language):
+        return getattr(transformers, _CLASSES[language.family]), copy.deepcopy(language.config)
+
+    from calib.policy import qwen_without_final_norm as own
+
+    config = own.QwenWithoutFinalNormConfig(**settings_of(language.config.to_dict()))
+    config.auto_map = dict(own.AUTO_MAP)
+    return own.QwenWithoutFinalNorm, config
+
+
+def _lacks_final_norm(language: Decoder) -> bool:
+    return language.family == "qwen3" and isinstance(language.norm, nn.Identity)
+
+
 def _folder_with(config: PreTrainedConfig) -> str:
-    """Tools such as llm-compressor read the config.json of the folder that a model came from."""
+    """Tools such as llm-compressor read the config.json of the folder that a model came from, and
+    save that one in place of the model's own."""
     text = config.to_json_string()
     folder = cache_folder() / "language_models" / fingerprint(text)
     with written_whole(folder / "config.json") as draft:
         draft.write_text(text, "utf-8")
     return str(folder)
-
-
-class _SkippedNorm(nn.Module):
-    """For a head that reads the last layer's own output. It keeps the checkpoint's weight, so that
-    `save_pretrained` still writes a whole model."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
 
 
 def _require_stock(network: Network) -> None:
@@ -99,6 +100,6 @@ def _require_stock(network: Network) -> None:
 def _unlike_stock(language: Decoder) -> list[str]:
     with without_weights():
         plain = Decoder(language.family, language.config)
-    if isinstance(language.norm, nn.Identity):
+    if _lacks_final_norm(language):
         plain.norm = nn.Identity()
     return [name for name in rebuilt(language, plain) if not name.startswith("embed_tokens")]

@@ -1,8 +1,12 @@
 """`calib.load_language_model` against calib's own forward pass."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import calib
 from calib import CalibError
@@ -28,12 +32,23 @@ def test_it_gives_calibs_hidden_states_and_can_be_saved(family, tiny, set_of):
     auto = (
         transformers.AutoModel if model.base_model is model else transformers.AutoModelForCausalLM
     )
-    again = auto.from_pretrained("saved")
+    again = auto.from_pretrained("saved", trust_remote_code=family == "groot")
     torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
-    if family == "groot":
-        again.norm = torch.nn.Identity()
     with torch.no_grad():
         assert torch.equal(again.base_model(**batch).last_hidden_state, padded)
+
+
+def test_groots_saved_model_never_opens_as_one_with_a_final_norm(tiny):
+    model = calib.load_language_model(tiny("groot"))
+    saved = Path("saved")
+    model.save_pretrained(saved)
+    for folder in (saved, Path(model.name_or_path)):  # llm-compressor saves the second's.
+        config = json.loads((folder / "config.json").read_text())
+        assert config["model_type"] not in CONFIG_MAPPING_NAMES
+        assert config["auto_map"] == model.config.auto_map
+    for reference in config["auto_map"].values():
+        module, name = reference.split(".")
+        assert f"class {name}(" in (saved / f"{module}.py").read_text()
 
 
 def test_what_transformers_cannot_express_is_refused_with_the_reason(tiny, tmp_path):
