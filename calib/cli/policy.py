@@ -60,6 +60,7 @@ def _streamed(checkpoint: Location, keys: Mapping[str, Any]) -> Policy:
     from calib.nn.engine import TorchEngine
     from calib.policy.weights import check_weights, streamed
 
+    keys = {key: keys[key] for key in keys if key != "unpack"}  # Each block is unpacked anyway.
     config, model, runtime = _open(checkpoint, **keys)
     _require_tensors(model)
     check_weights(network := model.network())

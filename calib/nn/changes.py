@@ -1,6 +1,7 @@
 """What a user may have done to a network besides changing its weights' values."""
 
 from collections.abc import Iterator
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -24,7 +25,13 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def hooked(root: nn.Module) -> list[str]:
-    return [name or "the network" for name, module in root.named_modules() if is_hooked(module)]
+    """The modules that have a hook, and the methods that were replaced on a module."""
+    names: list[str] = []
+    for path, module in root.named_modules():
+        own = (key for key in vars(module) if isfunction(getattr(type(module), key, None)))
+        patched = [f"{path}.{key}".lstrip(".") for key in own]
+        names += [path or "the network"] if is_hooked(module) else patched
+    return names
 
 
 def replace_module(root: nn.Module, name: str, new: nn.Module) -> None:
@@ -43,11 +50,12 @@ def rebuilt(root: nn.Module, original: nn.Module) -> list[str]:
 
 def _structure(root: nn.Module) -> Iterator[tuple[str, Any]]:
     for path, module in root.named_modules(remove_duplicate=False):
-        yield path, vars(type(module)).get("stands_for", type(module))
+        yield path, type(module)
         for name, value in vars(module).items():
             if isinstance(value, int | float | str) and name not in _NOT_SETTINGS:
                 yield f"{path}.{name}".lstrip("."), value
-    yield from ((name, p.shape) for name, p in root.named_parameters(remove_duplicate=False))
+    for name, parameter in root.named_parameters(remove_duplicate=False):
+        yield name, (type(parameter), parameter.shape)  # A subclass may round its layer's inputs.
     yield from root.named_buffers(remove_duplicate=False)
 
 

@@ -1,7 +1,7 @@
 """The PyTorch engine, which makes sets, gives gradients and acts on any device."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 import numpy as np
@@ -14,6 +14,7 @@ from calib.contracts.engine import Engine, Loop, in_groups
 from calib.contracts.sample import Inputs, Sample, Segment
 from calib.files.arrays import Array
 from calib.nn.network import Network
+from calib.nn.ordinary import fast_products, use_ordinary_linears
 from calib.nn.tensors import Tensors, to_numpy, to_torch
 
 
@@ -22,6 +23,13 @@ class TorchEngine(Engine[Tensor]):
         self.network, self._threads = network, threads
         self.label = network.tensors.checkpoint.label
         self._known_ids = network.tensors.shape(network.tensors.table)[0]
+        self._is_ordinary = False
+
+    def ordinary_network(self) -> Network:
+        """The network for a user to hook and to change, with torch's own linear layers."""
+        use_ordinary_linears(self.network)
+        self._is_ordinary = True
+        return self.network
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +51,8 @@ class TorchEngine(Engine[Tensor]):
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        with torch.inference_mode(), exact_float32(), using_threads(self._threads):
+        products = fast_products(self.network.device) if self._is_ordinary else nullcontext()
+        with torch.inference_mode(), exact_float32(), using_threads(self._threads), products:
             yield
 
     def wait(self) -> None:

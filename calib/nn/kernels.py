@@ -48,7 +48,7 @@ def times_transposed(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 class FastLinear(torch.nn.Module):
     """A linear layer for inference, with its weight laid out once for the CPU's kernels.
 
-    Nothing else can read or change such a weight, so users get `use_ordinary_weights` first.
+    Nothing else can read or change such a weight, so users get `use_ordinary_linears` first.
     """
 
     weight: torch.Tensor
@@ -64,7 +64,7 @@ def use_fast_linears(root: torch.nn.Module, under: str = "") -> None:
     """Make the loaded linear layers at and below a path faster, where that pays. A layer with a
     hook stays as it is, since the hook may read its weight."""
     for layer in root.get_submodule(under).modules():
-        if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= _WORTH_PACKING:
+        if type(layer) is torch.nn.Linear and is_large(layer.weight):
             weight = layer.weight.detach()
             if has_onednn(weight.device.type, weight.dtype) and not is_hooked(layer):
                 del layer.weight
@@ -75,35 +75,30 @@ def use_fast_linears(root: torch.nn.Module, under: str = "") -> None:
                 layer.__class__ = Linear
 
 
-@torch.inference_mode(False)
-def use_ordinary_weights(root: torch.nn.Module) -> None:
-    """Undo `use_fast_linears`. The layers are then `torch.nn.Linear`s, and nearly as fast."""
-    for layer in root.modules():
-        if isinstance(layer, FastLinear):
-            weight = layer.weight.to_dense()
-            del layer.weight
-            layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-            layer.__class__ = Linear  # type: ignore[assignment]
-
-
 class Linear(torch.nn.Linear):
-    """A faster linear layer that keeps its weight as it is, so that it can be changed or
-    unloaded."""
-
-    stands_for = torch.nn.Linear
+    """A faster linear layer that keeps its weight as it is, so that it can be unloaded."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = self.weight
-        is_fast = has_onednn(weight.device.type, weight.dtype)
-        if weight.is_cpu and weight.dtype == torch.bfloat16 and not is_fast:
-            # Hardware also adds in float32, and rounds only the result. torch's emulation of
-            # bfloat16 takes over three times as long.
-            bias = None if self.bias is None else self.bias.float()
-            return functional.linear(input.float(), weight.float(), bias).to(input.dtype)
-        is_trained = any(parameter.requires_grad for parameter in self.parameters())
-        if is_trained or weight.dtype != torch.float32 or not is_fast:
-            return super().forward(input)
-        return torch.as_tensor(_Product.apply(input, weight, self.bias))  # type: ignore[no-untyped-call]
+        return linear(input, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear`, for a large weight in its ordinary layout."""
+    is_fast = has_onednn(weight.device.type, weight.dtype)
+    if weight.is_cpu and weight.dtype == torch.bfloat16 and not is_fast:
+        # Hardware also adds in float32, and rounds only the result. torch's emulation of
+        # bfloat16 takes over three times as long.
+        bias = None if bias is None else bias.float()
+        return functional.linear(x.float(), weight.float(), bias).to(x.dtype)
+    is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if is_trained or weight.dtype != torch.float32 or not is_fast:
+        return functional.linear(x, weight, bias)
+    return torch.as_tensor(_Product.apply(x, weight, bias))  # type: ignore[no-untyped-call]
+
+
+def is_large(weight: Tensor) -> bool:
+    """Whether the faster products pay for this matrix."""
+    return min(weight.shape) >= _WORTH_PACKING
 
 
 class _Product(torch.autograd.Function):
@@ -122,14 +117,14 @@ class _Product(torch.autograd.Function):
 def use_plain_weights(module: torch.nn.Module) -> None:
     """Let the large linear layers below `module` use oneDNN, without repacking their weights."""
     for child in module.modules():
-        if type(child) is torch.nn.Linear and min(child.weight.shape) >= _WORTH_PACKING:
+        if type(child) is torch.nn.Linear and is_large(child.weight):
             child.__class__ = Linear
 
 
-def gelu_of(linear: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+def gelu_of(layer: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     """A linear layer and the exact GELU, in one kernel where there is one."""
-    fused = isinstance(linear, FastLinear) and not is_hooked(linear)
-    return torch.as_tensor(linear(x, gelu=True) if fused else functional.gelu(linear(x)))
+    fused = isinstance(layer, FastLinear) and not is_hooked(layer)
+    return torch.as_tensor(layer(x, gelu=True) if fused else functional.gelu(layer(x)))
 
 
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:

@@ -55,16 +55,12 @@ class Policy:
     @property
     def network(self) -> "Network":
         """The `torch.nn.Module` that it runs. Hooks and changed weights take effect at once."""
-        if (network := getattr(self.engine, "network", None)) is None:
+        if (ordinary := getattr(self.engine, "ordinary_network", None)) is None:
             raise CalibError(
                 f"{self.engine.label} runs in ONNX Runtime, so it has no torch network. Load the "
                 "compact policy beside it."
             )
-
-        from calib.nn.kernels import use_ordinary_weights
-
-        use_ordinary_weights(network)
-        return cast("Network", network)
+        return cast("Network", ordinary())
 
     def act(
         self,
@@ -108,7 +104,9 @@ class Policy:
         if noise is None and (shape := self.processor.noise_shape):
             noise = observation.noise
             if noise is None or noise.shape != shape:  # The set may be of another family.
-                noise = self._random.standard_normal(shape, np.float32)
+                row = getattr(seen, "row", None)  # A set's sample always gets the same noise.
+                random = self._random if row is None else np.random.default_rng(row)
+                noise = random.standard_normal(shape, np.float32)
         return self.processor.inputs(observation, noise)
 
     def answer(self, batch: Sequence[Inputs], loop: Loop | None = None) -> list[Array]:

@@ -39,7 +39,7 @@ class Watcher(TorchEngine):
 
     def __init__(self, network: Network, patterns: Sequence[str], threads: int | None) -> None:
         super().__init__(network, threads)
-        self._matches = {pattern: linear_layers(network, pattern) for pattern in patterns}
+        self._matches = {p: linear_layers(self.ordinary_network(), p) for p in patterns}
         self._layers = {name for names in self._matches.values() for name in names}
 
     def embed(self, inputs: Tensors) -> dict[str, Tensor]:

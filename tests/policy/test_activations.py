@@ -62,7 +62,7 @@ def test_every_layers_input_is_what_a_plain_hook_sees(name, tiny, observed):
     keys = {"num_steps": 2} if "diffusion" in name else {}
     policy, seen = calib.load_policy(tiny(name), **keys), observed(tiny(name))[::2]
     calls = list(calib.activations(policy, seen, segments=True))
-    streamed = by_layer(calib.activations(tiny(name), seen, **keys))
+    streamed = by_layer(calib.activations(tiny(name), seen, unpack=True, **keys))
     assert not hooked(policy.network)
     assert all(kinds.shape == x.shape[:1] for _, x, kinds in calls)
     for pattern, expected in KINDS[name].items():
@@ -168,3 +168,9 @@ def test_a_set_and_its_parts_act_with_the_stored_noise(tiny, observed, set_of):
         policy.act_on(set_of(tiny("smolvla")))
     with pytest.raises(CalibError, match="is no observation"):
         policy.act_on(seen[0])
+
+
+def test_a_set_of_another_family_gives_the_same_actions_each_time(tiny, observed):
+    policy, seen = calib.load_policy(tiny("smolvla")), observed(tiny("groot"))
+    assert seen[0]["noise"].shape != policy.processor.noise_shape
+    np.testing.assert_allclose(policy.act_on(seen[1:]), policy.act_on(seen)[1:], atol=1e-5)

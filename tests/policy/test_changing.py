@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import calib
 from calib import CalibError
 from calib.base.runtime import Runtime
-from calib.nn import kernels
+from calib.nn import kernels, ordinary
 from tests.policy.conftest import BUILDERS
 from tests.support import adapters
 from tests.support.observations import noise_for, observe
@@ -30,6 +30,20 @@ def act(policy):
     return policy.act_on([observe(policy)], [noise_for(policy)])[0]
 
 
+class Silent(torch.nn.Parameter):
+    """A weight with a product of its own, as torchao's have."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        return 0 * result if func is torch.nn.functional.linear else result
+
+
+def make_silent(layer):
+    layer.weight = Silent(layer.weight, requires_grad=False)
+
+
 @pytest.mark.parametrize("name", [*BUILDERS, "openvla_oft_film"])
 def test_every_weight_can_be_changed_and_saved(name, tiny):
     policy = calib.load_policy(tiny(name))
@@ -43,6 +57,39 @@ def test_every_weight_can_be_changed_and_saved(name, tiny):
     ours, theirs = (dict(one.network.named_parameters()) for one in (policy, again))
     torch.testing.assert_close(theirs, ours, atol=0, rtol=0, check_dtype=False)
     assert sorted(Path().iterdir()) == [Path("saved")]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tool_that_asks_for_the_exact_type_finds_every_linear_layer(dtype, tiny):
+    policy = calib.load_policy(tiny("smolvla"), dtype=dtype)
+    before = act(policy)
+    layers = [one for one in policy.network.modules() if hasattr(one, "in_features")]
+    assert {type(layer) for layer in layers} == {torch.nn.Linear}
+    np.testing.assert_allclose(act(policy), before, atol=1e-4 if dtype == "float32" else 0.1)
+
+
+def test_the_fast_product_takes_no_call_that_somebody_else_waits_for(tiny, monkeypatch):
+    policy, fast, seen = calib.load_policy(tiny("smolvla")), [], []
+    monkeypatch.setattr(ordinary, "linear", lambda *a: fast.append(1) or kernels.linear(*a))
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    last = policy.network.action_out_proj
+    with Counting():
+        before = act(policy)
+    assert not fast
+    act(policy)
+    assert len(fast) == seen.count(torch.nn.functional.linear) > 0
+    last.weight.data = last.weight.T.contiguous().T
+    np.testing.assert_allclose(act(policy), before, atol=1e-4)
+    last.weight.data = last.weight.contiguous()
+    make_silent(last)
+    silent = act(policy)
+    last.register_forward_hook(lambda _, x, y: 0 * y)
+    assert np.array_equal(silent, act(policy))
 
 
 def test_a_copy_is_changed_without_its_original(tiny):
@@ -108,6 +155,9 @@ def test_an_adapter_is_saved_merged(tiny, tmp_path):
     [
         (lambda n: n.action_in_proj.register_forward_pre_hook(lambda *_: None), "hooks on"),
         (lambda n: setattr(n.action_in_proj, "forward", abs), "hooks on"),
+        (lambda n: setattr(n.expert.layers[0].self_attn, "attend", abs), "hooks on.*attn.attend"),
+        (lambda n: setattr(n, "step", abs), "hooks on step"),
+        (lambda n: make_silent(n.action_in_proj), "differs.*action_in_proj.weight"),
         (lambda n: n.expert.layers.pop(1), "differs.*layers.1"),
         (lambda n: setattr(n.expert, "norm", torch.nn.Identity()), "differs.*norm"),
         (lambda n: setattr(n.expert.norm, "variance_epsilon", 1.0), "differs.*variance_epsilon"),
