@@ -2,7 +2,7 @@
 
 import resource
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Event
 
 import numpy as np
@@ -105,9 +105,12 @@ def full_disk():
 
 def until_recorded(folder, steps):
     deadline = time.monotonic() + 60
-    while not list(folder.glob("*.episode.*")) or len(episodes(folder)[-1][1]) < steps:
-        assert time.monotonic() < deadline
+    while time.monotonic() < deadline:
+        with suppress(CalibError):  # The journal is not there yet, or grew while it was opened.
+            if len(episodes(folder)[-1][1]) == steps:
+                return
         time.sleep(0.01)
+    pytest.fail(f"{steps} steps were never recorded")
 
 
 def test_a_full_disk_keeps_the_steps_that_were_written(protocol, tmp_path, caplog):
