@@ -8,6 +8,7 @@ import pytest
 import calib
 from calib.files.compact import verify_compact
 from calib.files.fingerprints import fingerprint
+from calib.quantize.measures import relative_error
 from calib.sets.verify import find_damage
 from tests.support.running import ROOT
 
@@ -37,6 +38,15 @@ def test_a_released_compact_policy_is_whole_and_acts_the_same(unpack):
     policy = calib.load_policy(folder / "policy", unpack=unpack)
     actions = policy.act_on(seen, [sample["noise"] for sample in samples])
     np.testing.assert_allclose(actions, np.load(folder / "actions.npy"), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["onnx", "policy"])
+def test_a_released_onnx_policy_and_its_w8a8_weights_are_whole_and_act_the_same(name):
+    """Another order of adding moves some inputs to their next level, which gives about 0.003."""
+    folder = RELEASED / "1.2.0"
+    assert set(verify_compact(folder / name).types.values()) == {"W8A8", "W8A8_R", "Q4_0", "Q8_0"}
+    actions = calib.load_policy(folder / name).act_on(calib.load(RELEASED / "1.1.0/observations"))
+    assert relative_error(actions, np.load(folder / "actions.npy")) < 0.01
 
 
 def test_a_released_recording_opens_whole():

@@ -14,11 +14,12 @@ from calib.base.runtime import Runtime
 from calib.cli.main import main
 from calib.contracts.observation import Observation
 from calib.evaluate.evaluated_policy import EvaluatedPolicy
+from calib.files.compact import MANIFEST, read_manifest, write_manifest
 from calib.nn.flow import FlowNetwork
 from tests.serve.robots import image, request, robot_of
 from tests.support import policies
 from tests.support.observations import noise_for, observe
-from tests.support.running import run, succeed
+from tests.support.running import ROOT, run, succeed
 from tests.support.targets import model_at, write
 from tests.tracking.test_wandb import server
 
@@ -142,6 +143,23 @@ def test_a_damaged_file_is_refused(name, made, tmp_path):
     (folder / name).write_bytes(data)
     with pytest.raises(calib.CalibError, match=f"{name} does not match its checksum"):
         calib.load_policy(folder)
+
+
+@pytest.mark.parametrize("name", ["embed.onnx", "weights.onnx_data"])
+def test_a_file_of_another_export_or_a_missing_one_is_refused(name, made, tmp_path):
+    folder = shutil.copytree(made.files["onnx"], tmp_path / "copy")
+    shutil.copyfile(ROOT / "tests/released/1.2.0/onnx" / name, folder / name)
+    for _ in range(2):
+        with pytest.raises(calib.CalibError, match=name):
+            calib.load_policy(folder)
+        (folder / name).unlink(missing_ok=True)
+
+
+def test_a_later_version_is_refused(made, tmp_path):
+    path = shutil.copytree(made.files["onnx"], tmp_path / "copy") / MANIFEST
+    write_manifest(path, read_manifest(path).model_copy(update={"version": 2}))
+    with pytest.raises(calib.CalibError, match="version 2"):
+        calib.load_policy(path.parent)
 
 
 def test_what_needs_torch_is_refused(made, libero):
