@@ -126,10 +126,8 @@ def _all_options(model: PolicyModel) -> dict[str, Any]:
     options = model.options.identity() | ({"base": model.base.label} if model.base else {})
     if adapted := recorded_adapter_base(provenance_of(model.checkpoint)["checkpoint"]):
         options["adapter_base"] = getattr(model.options, "adapter_base", None) or adapted
-    if "num_steps" in options:
-        # Another number of steps is a change to be judged, so the original does not get it.
-        options["num_steps"] = None
-    return options
+    # Another number of steps is a change to be judged, so the original does not get it.
+    return options | {key: None for key in model.step_options if key in options}
 
 
 def _chosen_options(config: Mapping[str, Any], model: PolicyModel) -> dict[str, Any]:

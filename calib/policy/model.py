@@ -34,6 +34,8 @@ class PolicyModel(Model):
     """For a model that answers in text: how many tokens of that are calibrated on."""
     robot_option: ClassVar[str | None] = None
     """The option that chooses among its `robots`."""
+    step_options: ClassVar[Sequence[str]] = ("num_steps",)
+    """The options that change its number of steps. A quantized policy's original gets none."""
     checkpoint: Checkpoint
     vocabulary: Vocabulary
     variant: str | None = None

@@ -7,6 +7,8 @@ import torch
 
 import calib
 from calib.contracts.observation import Observation
+from calib.evaluate.opening import open_policies
+from calib.evaluate.settings import EvaluateSettings
 from calib.nn.blocks import TYPES
 from calib.plugins.targets.vla_cpp.inputs import ggml_rounding
 from calib.quantize.policy.behaviour import jerk_ratio, moved_and_relit, worst_action
@@ -56,10 +58,32 @@ def test_whether_a_chunk_is_ready_in_time(seconds, fps, words, is_good, made):
     assert words in text and found == is_good
 
 
+def test_a_rerun_with_a_rate_or_other_threads_is_timed_again(job):
+    keys = [*job, "holdout_frames=0", "output_dir=out"]
+    assert calib.quantize_policy(*keys, "threads=1").quality["chunk"]["fps"] is None
+    keys.append("dataset.fps=20")
+    assert calib.quantize_policy(*keys, "threads=1").quality["chunk"]["fps"] == 20
+    assert calib.quantize_policy(*keys, "threads=2").quality["threads"] == 2
+
+
+def test_the_originals_bars_have_their_own_colour(made):
+    page = made.files["report"].read_text()
+    assert page.count('class="bar baseline"') == 5 and ".bar.baseline" in page
+
+
 def test_the_error_of_taking_fewer_steps_counts(job):
     quality = calib.quantize_policy(*job, "type=F32", "table=F32", "model.num_steps=1").quality
     assert quality["relative_action_error"] == pytest.approx(quality["yardsticks"]["steps"], 1e-3)
     assert quality["relative_action_error"] > 0.01 > 100 * max(quality["error_by_part"].values())
+
+
+def test_the_original_of_a_diffusion_head_keeps_its_steps(tiny, data):
+    keys = [f"model.checkpoint={tiny('openvla_oft_diffusion')}", *data, "method=plain"]
+    keys += ["model.diffusion_training_steps=2", "sampler.frames=1", "holdout_frames=1"]
+    result = calib.quantize_policy(*keys, "type=F32", "table=F32", "model.num_steps=1")
+    assert result.quality["relative_action_error"] > 0.01
+    settings = EvaluateSettings(model={"plugin": "auto", "checkpoint": str(result.policy)})
+    assert [model.num_steps for model in open_policies(settings, {})] == [1, 2]
 
 
 def test_ggmls_inputs_are_rounded_as_its_own_package_does():

@@ -21,6 +21,7 @@ from calib.policy.onnx_kernels import why_slow
 from calib.policy.weights import read_tensor
 from calib.quantize.ggml import InputStatistics, gram_matrix, round_matrix
 from calib.quantize.measures import relative_error
+from calib.quantize.policy.report import policy_report
 from calib.quantize.policy.smoothing import _Moments, worth_their_time
 from tests.support import policies
 from tests.support.observations import noise_for, observe
@@ -184,6 +185,7 @@ def test_the_report_is_that_of_the_onnx_folder(made):
     assert quality["chunk"] == {"actions": 4, "fps": 20}
     assert all(time > 0 for time in quality["latency_by_stage"]["compact"].values())
     assert "Latency in ONNX Runtime" in made.files["report"].read_text()
+    assert policy_report(made).row["result"] == str(folder)
 
 
 def test_the_head_is_calibrated_too_and_the_types_are_mixed(made):

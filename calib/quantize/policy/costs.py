@@ -9,6 +9,7 @@ from calib.policy.latency import STAGES, latencies_by_stage
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.quantize.inputs import Frames
+from calib.sets.calibration_set import CalibrationSet
 
 _TIMED_CALLS = 7
 _LOADED_WHOLE = 2 * 10**9  # bytes. A larger original is only ever held a block at a time.
@@ -36,11 +37,15 @@ def measure_costs(
 
 
 def _chunk(model: PolicyModel, frames: Frames) -> dict[str, Any] | None:
-    """The actions that the robot plays of each chunk, and how many it plays a second. Of a
-    mixture's rates the highest counts, since it leaves the least time."""
+    """The actions that the robot plays of each chunk, and how many it plays a second."""
     processor = frames.processors[0]
     if processor.answer != "actions":
         return None
-    rates = (dataset.fps for dataset in frames.samples.record.provenance.datasets)
     played = min(filter(None, (model.actions_per_chunk, processor.chunk)), default=1)
-    return {"actions": played, "fps": max(filter(None, rates), default=None)}
+    return {"actions": played, "fps": control_rate(frames.samples)}
+
+
+def control_rate(samples: CalibrationSet) -> float | None:
+    """Of a mixture's rates the highest counts, since it leaves the least time."""
+    rates = (dataset.fps for dataset in samples.record.provenance.datasets)
+    return max(filter(None, rates), default=None)

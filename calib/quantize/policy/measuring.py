@@ -15,7 +15,7 @@ from calib.policy.memory import running
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model
 from calib.quantize.policy.compact import CompactWriter
-from calib.quantize.policy.costs import measure_costs
+from calib.quantize.policy.costs import control_rate, measure_costs
 from calib.quantize.policy.plan import POLICY, PolicyPlan
 from calib.quantize.policy.quality import Holdout, Roundings
 from calib.quantize.policy.rounding import add_nearest, round_without_data
@@ -29,7 +29,9 @@ class Measuring:
         self._runtime = Runtime(device, dtype, threads=plan.runtime.threads)
         self._imitated = [name for name, target in plan.targets.items() if target.rounds_inputs]
         holdout = plan.sources.holdout and plan.sources.holdout.fingerprint()
-        self.key = fingerprint(plan.hash, holdout, dtype, plan.deployed, self._imitated)
+        timed = plan.sources.holdout or plan.sources.calibration
+        timing = [plan.runtime.threads, timed and control_rate(timed)]
+        self.key = fingerprint(plan.hash, holdout, dtype, plan.deployed, self._imitated, timing)
         """It changes whenever the figures would."""
 
     @exact_float32()
@@ -93,12 +95,9 @@ class Measuring:
 
     @cached_property
     def _original(self) -> PolicyModel:
-        config = self._plan.sources.config
-        return (
-            open_model(config | {"num_steps": None})
-            if config.get("num_steps")
-            else self._plan.model
-        )
+        model, config = self._plan.model, self._plan.sources.config
+        undone = {key: None for key in model.step_options if config.get(key)}
+        return open_model(config | undone) if undone else model
 
     @cached_property
     def _holdout(self) -> Holdout | None:

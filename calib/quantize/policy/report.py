@@ -99,7 +99,8 @@ def _begin(result: Result) -> tuple[Report, Quality]:
         f"{quality['family']} with {_asked_for(quality)} and method={quality['method']}{spent} "
         f"{_listed(quality['parts'])}."
     )
-    row = {"result": str(result.policy), **sweep_figures(quality)}
+    measured = result.files.get(quality.get("folder", ""), result.policy)
+    row = {"result": str(measured), **sweep_figures(quality)}
     return Report(result.name, lead, row=row | {"size": format_size(quality["bytes"])}), quality
 
 

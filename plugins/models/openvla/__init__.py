@@ -91,6 +91,7 @@ class OpenVLAOptions(PolicyOptions):
 class OpenVLA(PolicyModel):
     types = ("openvla",)
     robot_option = "unnorm_key"
+    step_options = ("num_steps", "diffusion_steps")
     options: OpenVLAOptions
 
     def __init__(self, options: OpenVLAOptions) -> None:
