@@ -11,7 +11,7 @@ its input is in a *context*, from which it takes these tensors:
 
 import importlib
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ _FAMILIES = {
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply rotary position embeddings, which turn the two halves of each head."""
     if has_torch_function((heads,)):  # An exporter may have one operator for all of this.
-        return cast(Tensor, handle_torch_function(rotated, (heads,), heads, cos, sin))
+        return handle_torch_function(rotated, (heads,), heads, cos, sin)
     first, second = heads.chunk(2, dim=-1)
     return heads * cos + torch.cat([-second, first], dim=-1) * sin
 

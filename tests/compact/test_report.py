@@ -61,7 +61,8 @@ def test_the_page_names_its_origin_and_ends_with_the_commands(made, tiny, libero
     for name, error in (quality["error_by_part"] | quality["error_by_task"]).items():
         assert f"{name} {error:#.3g}" in text
     assert f"the original, with other noise {quality['yardsticks']['noise']:#.3g}" in text
-    assert text.endswith(f"{quality['load']} calib serve model.checkpoint={made.policy}")
+    serving = f"As a server: calib serve model.checkpoint={made.policy}"
+    assert text.endswith(f"{quality['load']} {serving}")
 
 
 def test_the_gripper_is_named_and_judged_on_its_own_scale(made, tiny):

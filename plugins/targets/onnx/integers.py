@@ -99,7 +99,7 @@ class IntegerLayers:
                     [*folded, build.stored(f"{name}.norm_bias", lambda: whole)],
                     0 * added,
                 )
-            x = build.op(norm.op_type, source, *folded, **norm.attributes)
+            x = build.op(norm.op_type, source, *folded, domain=norm.domain, **norm.attributes)
         elif (factors != 1).any():
             x = build.op("Mul", x, build.stored(f"{name}.factors", lambda: factors))
         return (
