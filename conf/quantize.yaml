@@ -13,7 +13,7 @@ bits: null # in place of type: mean bits per weight, scales included; each matri
 size: null # in place of type: the most that the policy's folder may take, such as 150MB
 recipe: null # in place of type: a file that maps tensors to types, such as a result's _recipe.json
 parts: null # of vision, connector, language, head; null is the first three, and a large head
-table: null # the token table's type; null is Q8_0, or what suits size=
+table: null # the token table's type; null is Q8_0, what suits size=, or F32 with type=F32 target=onnx
 target: none # onnx, vla_cpp, checkpoint, llama_cpp, or a list of them
 damping: 0.02 # of the mean input energy, for methods that use a Hessian; more trusts the set less
 

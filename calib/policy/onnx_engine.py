@@ -34,7 +34,7 @@ def onnx_runtime(device: str, dtype: DType | str, threads: int | None) -> Runtim
         raise CalibError(
             f"calib runs an ONNX policy only on the CPU, and not on device={device}. Use "
             "device=cpu. A GPU has no fast kernel for W8A8's graphs: give it the compact policy "
-            "beside this one, or give TensorRT an export with type=F32 table=F32."
+            "beside this one, or give TensorRT an export of type=F32."
         )
     if dtype == "bfloat16":
         raise CalibError("An ONNX policy computes in the types of its graphs. Leave out dtype.")

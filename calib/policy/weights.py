@@ -116,13 +116,20 @@ def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Re
     the device has room to spare."""
     network.device, network.dtype = runtime.device, runtime.torch_dtype
     held: list[str] = []
+    # These are made once. Small, lasting objects that were made between the loads would split the
+    # heap's free pieces, so that each block took new memory.
+    empty = {
+        name: nn.Parameter(parameter.to("meta"), requires_grad=False)
+        for name, parameter in network.named_parameters()
+    }
 
     def bring(block: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if block not in held:
             # Blocks are called in a cycle, so the latest is the one that can wait longest.
             while held and not has_room_to_spare(runtime.device):
-                for name, parameter in _parameters(network, held.pop()):
-                    _assign(network, name, parameter.to("meta"))
+                for name, _ in _parameters(network, held.pop()):
+                    path, _, attribute = name.rpartition(".")
+                    setattr(network.get_submodule(path), attribute, empty[name])
             _fill(network, block, read)
             held.append(block)
         return forward(*args, **kwargs)

@@ -228,6 +228,7 @@ def test_a_rerun_keeps_the_figures_of_its_folder(made, job):
     [
         (["target=onnx", "method=plain"], {ROTATED, "Q8_0"}),
         (["target=onnx", "table=W8A8"], {W8A8, "Q8_0"}),
+        (["target=onnx", "type=F32"], {"F32"}),
         (["target=onnx", "type=Q4_0"], {"Q4_0", "Q8_0"}),
     ],
 )

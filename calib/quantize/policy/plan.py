@@ -162,7 +162,9 @@ class PolicyPlan:
     def _settle_types(self, provenance_bytes: int) -> Recipe | Budget:
         settings, network = self.settings, self.model.network()
         check_weights(network)
-        table = block_type(settings.table or _USUAL_TABLE).name
+        # An export in floats is for other runtimes, which know no packed type.
+        is_in_floats = settings.type == "F32" and self.deployed != POLICY
+        table = block_type(settings.table or ("F32" if is_in_floats else _USUAL_TABLE)).name
         asked = read_recipe(user_path(settings.recipe), network) if settings.recipe else {}
         parts = parts_named(asked, network) if asked else settings.parts
         if parts is None and settings.type in INTEGER_TYPES:
