@@ -72,6 +72,7 @@ def test_the_plain_mode_plays_the_episodes_of_calib_evaluate(task, toy):
 
 def test_real_time_chunking(toy):
     flags = [f"--policy.path={toy}", "--policy.threads=1", "--inference.type=rtc", *SLOW]
+    flags += ["--inference.queue_threshold=4", "--inference.rtc.execution_horizon=4"]  # of 8
     assert any(one["success"] for one in rollout(EASY, 2, *flags))
 
 
@@ -85,7 +86,7 @@ def test_the_policy_server(mode, toy):
     settings = shared | {
         "model": {"repo_or_path": toy, "device": "cpu"},
         "zenoh": {"listen_endpoints": [endpoint]},
-        "execution": {"supported_modes": [mode], "action_fps": 8, "rtc": {"execution_horizon": 8}},
+        "execution": {"supported_modes": [mode], "action_fps": 8, "rtc": {"execution_horizon": 4}},
         "features": [
             {"name": "observation.images.top", **camera},
             {"name": "observation.state", **motors},
