@@ -24,6 +24,7 @@ NEEDED = {
     "pydantic",
     "pyyaml",
     "rich",
+    "simplejpeg",
     "tokenizers",
     "tqdm",
     "typing-extensions",

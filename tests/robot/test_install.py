@@ -109,6 +109,15 @@ actions = policy.act(images, np.zeros(8), "go", overlap=calib.Overlap(np.ones((2
     np.testing.assert_allclose(np.load("actions.npy"), here["actions"], atol=1e-5)
 
 
+def test_it_has_the_libraries_of_every_family_that_acts(on_robot):
+    script = """
+from calib.base import registry
+for family in ("bc_lang", "eo1", "groot", "openvla", "pi0", "pi05", "smolvla"):
+    registry.find("model", family)
+"""
+    output_of(on_robot("-c", script))
+
+
 def test_it_inspects_and_verifies(made, on_robot):
     assert "intact" in output_of(on_robot("-m", "calib", "verify", made.files["onnx"]))
     assert "ONNX" in output_of(on_robot("-m", "calib", "inspect", made.files["onnx"]))
