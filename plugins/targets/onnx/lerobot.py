@@ -49,7 +49,8 @@ def lerobot_commands(model: PolicyModel) -> list[str]:
     if config["rename_map"]:  # LeRobot's commands replace the checkpoint's renaming with their own.
         words.append(f"--rename_map={shlex.quote(json.dumps(config['rename_map']))}")
     return [
-        "For LeRobot, install from calib's repository, and add your robot's usual flags.",
+        "For LeRobot, install from calib's repository, and add your robot's usual flags. "
+        "Where calib is installed already, leave out ./packages/robot.",
         "pip install ./packages/robot ./packages/lerobot",
         " ".join(["lerobot-rollout --policy.path={folder}", *words]),
     ]
