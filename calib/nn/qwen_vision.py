@@ -61,13 +61,14 @@ class QwenTower(nn.Module):
         super().__init__()
         self.config = config = stock.config
         for name, child in stock.named_children():
-            if name != "rotary_emb":
+            if name in ("rotary_emb", "rotary_pos_emb"):  # transformers 5.22 has the second name.
+                self.register_buffer("rates", child.inv_freq, persistent=False)
+            else:
                 setattr(
                     self, name, nn.ModuleList(map(QwenBlock, child)) if name == "blocks" else child
                 )
         self._whole_frames = getattr(config, "fullatt_block_indexes", range(config.depth))
         self._tapped = list(getattr(config, "deepstack_visual_indexes", ()))
-        self.register_buffer("rates", stock.rotary_emb.inv_freq, persistent=False)
 
     def forward(self, inputs: Tensors) -> Tensor:
         """[batch, levels, image tokens, width]: the embeddings, then any deepstack features."""

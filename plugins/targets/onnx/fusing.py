@@ -49,7 +49,7 @@ def _attention(
     bias, sharing = attn_mask, heads // key_heads
     if bias is not None:
         if bias.dtype == torch.bool:
-            bias = torch.where(bias, 0, torch.finfo(query.dtype).min)
+            bias = torch.where(bias, 0.0, torch.finfo(query.dtype).min)
         bias = bias[:, :, :, None].expand(-1, -1, tokens, sharing, -1).flatten(2, 3)
     # Queries that share their keys count as further tokens of one head, so no key is copied.
     apart = query.reshape(batch, key_heads, sharing, tokens, size).permute(0, 3, 2, 1, 4)

@@ -65,7 +65,9 @@ class _Stage(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.takes, tensors, strict=True))
         with Fusing() if self._fuses else contextlib.nullcontext():
-            return tuple(getattr(self.network, self.name)(inputs).values())
+            given = getattr(self.network, self.name)(inputs).values()
+        # torch 2.10 would rename an input that is given back as it is.
+        return tuple(one.clone() if any(one is t for t in tensors) else one for one in given)
 
 
 class _Examples(TorchEngine):
