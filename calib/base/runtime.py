@@ -24,7 +24,12 @@ class Runtime:
     may_shrink: bool = False
     """Whether the batch may be halved when the device runs out of memory."""
     threads: int | None = None
-    """How many of the CPU's threads compute. None leaves that to torch."""
+    """How many of the CPU's threads compute. None leaves that to the engine."""
+
+    def __post_init__(self) -> None:
+        threads = self.threads
+        if threads is not None and not (type(threads) is int and 1 <= threads <= limits.THREADS):
+            raise CalibError(f"threads={threads} is not valid. Give from 1 to {limits.THREADS}.")
 
     @property
     def torch_dtype(self) -> "torch.dtype":
@@ -44,8 +49,6 @@ def resolve_runtime(
     threads: int | None = None,
 ) -> Runtime:
     """Replace each `auto` by what suits this machine."""
-    if threads is not None and not (type(threads) is int and 1 <= threads <= limits.THREADS):
-        raise CalibError(f"threads={threads} is not valid. Give from 1 to {limits.THREADS}.")
     device = resolve_device(device)
     if dtype == "auto":
         dtype = "bfloat16" if has_bfloat16(device) else "float32"

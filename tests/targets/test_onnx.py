@@ -167,6 +167,7 @@ def test_what_needs_torch_is_refused(made, libero):
     for options, message in [
         ({"device": "cuda"}, "only on the CPU"),
         ({"dtype": "bfloat16"}, "dtype"),
+        ({"threads": -1}, "threads=-1 is not valid"),
     ]:
         with pytest.raises(calib.CalibError, match=message):
             calib.load_policy(folder, **options)
