@@ -1,5 +1,7 @@
 """Checks a checkpoint's tensors against a network, and loads them whole or a block at a time."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
 from typing import Any
@@ -109,6 +111,8 @@ def release(network: Network) -> None:
     """Free the weights now. A streamed network refers to itself, so they would otherwise wait for
     the garbage collector."""
     network.to("meta")
+    if platform.libc_ver()[0] == "glibc":  # It keeps gigabytes that lie between pieces in use.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Read) -> Network:

@@ -63,6 +63,8 @@ class Measuring:
             runtime = replace(runtime, device="cpu", threads=threads)
         figures: Figures = {"relative_action_error": None}
         with running(self._runtime, batch=len(own.full_spans[0])):
+            if holdout is not None:
+                holdout.ask_the_original()
             saved = model.policy(runtime, own.processors[0])
             if holdout is not None:
                 roundings = self._roundings(self._imitated[0], model) if self._is_imitated else {}

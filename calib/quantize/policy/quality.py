@@ -43,6 +43,10 @@ class Holdout:
         self._frames, self._runtime = frames, runtime
         self._towers_outputs: dict[str, dict[str, Tensor]] = defaultdict(dict)
 
+    def ask_the_original(self) -> None:
+        """Call this before loading the saved policy, so that the two are not in memory together."""
+        _ = self._exact, self._exact_when_moved
+
     def errors(self, saved: Policy, own: Frames, roundings: Roundings) -> dict[str, Any]:
         """`saved` is the policy as it loads, and `own` the frames as its files prepare them."""
         with ExitStack() as stack:
