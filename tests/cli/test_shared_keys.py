@@ -130,7 +130,8 @@ def test_a_compact_policy_keeps_its_steps_unless_others_are_given(compact, cours
         for evaluation in (as_made, changed)
         for side in (evaluation.policy, evaluation.baseline)
     ]
-    assert steps == [3, 3, 1, 3] and changed.warnings == []
+    # The original always takes its checkpoint's steps, so that fewer are judged too.
+    assert steps == [3, None, 1, None] and changed.warnings == []
 
 
 def test_evaluate_reuses_no_answers_of_another_number_of_steps(player):

@@ -105,6 +105,7 @@ def test_a_set_has_the_steps_of_sampling_and_replays_to_the_policys_actions(both
 def test_a_diffusion_policy_is_quantized_and_its_true_error_reported(both, libero):
     where = [f"model.checkpoint={both}", "dataset=libero_spatial", f"dataset.path={libero}"]
     quick = [
+        "model.diffusion_training_steps=4",
         "model.diffusion_steps=2",
         "model.num_images=1",
         "sampler.frames=2",
@@ -115,7 +116,7 @@ def test_a_diffusion_policy_is_quantized_and_its_true_error_reported(both, liber
     seen = [holdout.observation(n) for n in range(2)], [sample["noise"] for sample in holdout]
     compact, original = (
         calib.load_policy(result.policy),
-        calib.load_policy(both, diffusion_steps=2, num_images=1),
+        calib.load_policy(both, diffusion_training_steps=4, num_images=1),
     )
     rough, exact = (np.array(policy.act_on(*seen)) for policy in (compact, original))
     error = np.linalg.norm(rough - exact) / np.linalg.norm(exact)
