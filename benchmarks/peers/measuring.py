@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
@@ -29,6 +30,7 @@ AS_THE_ORIGINAL = 1e-4
 """A row with less error than this differs only by the order of its sums, and is not played."""
 
 _WARMING_CALLS = 2
+_SPINNING = 0.25  # seconds. After a call, a row's idle threads hold a core for up to this long.
 
 
 @dataclass
@@ -88,6 +90,7 @@ def take_turns(
                 _act(workers[name], holdout, 0)
         for _ in range(rounds):
             for name in random.sample(list(workers), len(workers)):
+                time.sleep(_SPINNING if threads > 1 else 0)
                 answers[name].append(_act(workers[name], holdout, 0))
             bar.update()
     return answers
