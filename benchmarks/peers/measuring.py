@@ -16,7 +16,8 @@ from benchmarks.peers.materials import Materials
 from benchmarks.peers.worker import Answer, Call, NotRunError, Worker
 from calib.base import registry
 from calib.base.terminal import progress
-from calib.evaluate.rollout import Protocol, list_starts, play
+from calib.evaluate.playing import play
+from calib.evaluate.rollout import Protocol, list_starts
 from calib.evaluate.success import Outcome, Success, count_success
 from calib.files.arrays import Array
 from calib.files.fingerprints import fingerprint

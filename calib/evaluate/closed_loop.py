@@ -18,8 +18,9 @@ from calib.evaluate.evaluated_policy import (
     check_before_running,
 )
 from calib.evaluate.opening import about_the_baseline
+from calib.evaluate.playing import play
 from calib.evaluate.results import ClosedEvaluation, Evaluation, FilmedEpisode, Measured, Progress
-from calib.evaluate.rollout import EpisodeStart, Protocol, Rollout, list_starts, play
+from calib.evaluate.rollout import EpisodeStart, Protocol, Rollout, list_starts
 from calib.evaluate.success import Outcome, Success, compare_success, count_success
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
@@ -155,9 +156,12 @@ class _Player:
     ) -> None:
         left = [start for start in starts if start not in outcomes]
         successes = sum(outcome.success for outcome in outcomes.values())
+        at_once = self.evaluated.runtime.batch_size
+        at_once = min(at_once, 2 * (policy.engine.most_together or at_once))
         with (
+            self.evaluated.acting_thread() as thread,
             progress(role.capitalize(), len(starts), "episode", len(outcomes)) as bar,
-            closing(play(policy, self.protocol, left, self.evaluated.runtime.batch_size)) as ended,
+            closing(play(policy, self.protocol, left, at_once, thread)) as ended,
         ):
             for rollout, outcome in ended:
                 self._cache.put("episodes", astuple(rollout.start), outcome)

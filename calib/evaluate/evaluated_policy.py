@@ -2,7 +2,8 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -79,12 +80,21 @@ class EvaluatedPolicy:
 
     def describe(self) -> dict[str, Any]:
         source = self.model.checkpoint.source
-        return {"checkpoint": source.label, "commit": source.commit, **self.identity}
+        engine = "ONNX Runtime" if self.model.checkpoint.is_onnx else "PyTorch"
+        where = {"checkpoint": source.label, "commit": source.commit, "engine": engine}
+        return where | self.identity
 
     @contextmanager
     def loaded(self) -> Iterator[Policy]:
         with running(self.runtime, self.unpack, self.runtime.batch_size):
             yield self.model.policy(self.runtime, self.processor, unpack=self.unpack)
+
+    def acting_thread(self) -> AbstractContextManager[Executor | None]:
+        """Where it acts during episodes. The simulator stays, since OpenGL is tied to a thread."""
+        if self.runtime.device != "cuda":
+            return ThreadPoolExecutor(1)
+        gpu = torch.cuda.current_device()  # Each thread has its own.
+        return ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(gpu,))
 
     def cache(self, policy: Policy, conditions: object, example: Observation) -> "Results":
         return ResultCache(policy, (self.identity, conditions), example)
@@ -116,6 +126,10 @@ class LoadedPolicy(EvaluatedPolicy):
     def loaded(self) -> Iterator[Policy]:
         with running(self.runtime, self.unpack, self.runtime.batch_size):
             yield self._policy
+
+    def acting_thread(self) -> AbstractContextManager[Executor | None]:
+        """None, because the user's autocast and torch modes hold only in the user's thread."""
+        return nullcontext()
 
     def cache(self, policy: Policy, conditions: object, example: Observation) -> "Results":
         return Results()

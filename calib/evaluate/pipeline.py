@@ -29,7 +29,7 @@ from calib.files.sealed import is_sealed, write_sealed
 from calib.policy.policy import Policy
 from calib.report.page import render_page
 
-_CPU_BATCH = 5
+_CPU_BATCH = 10
 _PAGE = "page_xxh3_128"
 
 

@@ -156,7 +156,9 @@ def _add_costs(report: Report, evaluation: Evaluation[Any, Any]) -> None:
     for role, side in _sides(evaluation).items():
         cost, policy = side.cost, side.policy
         sizes = [format_size(size) for size in (cost.weight_bytes, cost.device_peak_bytes) if size]
-        runtime = f"{policy['dtype']} on {policy['device']}"
+        # An ONNX policy's graphs have types of their own.
+        computed_in = policy["dtype"] if policy["engine"] == "PyTorch" else policy["engine"]
+        runtime = f"{computed_in} on {policy['device']}"
         runtime += ", unpacked" if policy["unpacked"] else ""
         where = policy["checkpoint"] + (", as held in Python" if "in_memory" in policy else "")
         rows.append([role, where, runtime, f"{cost.latency_ms:,.1f} ms", *sizes])

@@ -1,8 +1,7 @@
-"""Plays a policy in a simulator: which episodes, with which cameras, and in batches."""
+"""A policy's episodes in a simulator: which ones, with which cameras, and step by step."""
 
 from base64 import b64encode
-from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from importlib.metadata import version
@@ -23,7 +22,6 @@ from calib.contracts.simulator import Environment, Simulator
 from calib.evaluate.success import Outcome
 from calib.files.arrays import Array
 from calib.files.code import fingerprint_code
-from calib.policy.policy import Policy
 
 _GREY = 128
 _RECORDED_ELSEWHERE = ("tasks", "instructions", "episodes", "first_seed", "model_options")
@@ -226,39 +224,6 @@ class Rollout:
     def _end(self, success: bool) -> Outcome:
         self.film.add(self._steps, self._protocol.look(self.environment).values(), last=True)
         return Outcome(self.start.task, self.start.seed, success, self._steps)
-
-
-def play(
-    policy: Policy, protocol: Protocol, starts: Iterable[EpisodeStart], batch_size: int
-) -> Generator[tuple[Rollout, Outcome], None, None]:
-    """Yield each episode as it ends. A next one of the same task reuses its environment."""
-    waiting = deque(starts)
-    playing: list[Rollout] = []
-    opened: list[Environment] = []
-
-    def begin(environment: Environment | None = None) -> None:
-        if environment is None:
-            opened.append(environment := protocol.simulator.open(waiting[0].task))
-        playing.append(Rollout(protocol, waiting.popleft(), environment))
-
-    try:
-        while waiting or playing:
-            while waiting and len(playing) < batch_size:
-                begin()
-            batch = list(playing)
-            chunks = policy.act_on([r.observe() for r in batch], [r.noise() for r in batch])
-            for rollout, chunk in zip(batch, chunks, strict=True):
-                if outcome := rollout.execute(chunk):
-                    yield rollout, outcome
-                    playing.remove(rollout)
-                    if waiting and waiting[0].task == outcome.task:
-                        begin(rollout.environment)
-                    else:
-                        opened.remove(rollout.environment)
-                        rollout.environment.close()
-    finally:
-        for environment in opened:
-            environment.close()
 
 
 class Film:

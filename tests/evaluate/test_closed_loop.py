@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import threading
 from base64 import b64decode
 from io import BytesIO
 from pathlib import Path
@@ -16,6 +17,7 @@ from calib.base.runtime import Runtime
 from calib.contracts.conventions import CONVENTIONS
 from calib.evaluate.closed_loop import ClosedLoop
 from calib.evaluate.report import evaluation_report
+from calib.policy.policy import Policy
 from calib.policy.recognition import open_model
 from calib.report.page import render_page
 from tests.evaluate.course import SHADES, Course, CourseOptions, Lane
@@ -77,6 +79,29 @@ def test_batches_and_neighbours_change_no_action_and_blank_images_do(two_cameras
     assert len(alone.keys() & together.keys()) == 4
     _, blank = evaluate(two_cameras, blank_images=True)
     assert np.abs(blank["far", 0][0] - together["far", 0][0]).max() > 1e-3
+
+
+def test_pictures_are_drawn_here_while_the_policy_answers_for_other_episodes(constant, monkeypatch):
+    is_acting, was_drawn, drawn_in = threading.Event(), threading.Event(), set()
+    act_on, image = Policy.act_on, Lane.image
+
+    def acting_until_a_picture_comes(policy, *arguments):
+        if threading.current_thread() is not threading.main_thread():
+            is_acting.set()
+            assert was_drawn.wait(60)
+        return act_on(policy, *arguments)
+
+    def drawing(lane, camera):
+        drawn_in.add(threading.current_thread())
+        if lane.seed == 1:  # It is in the second half, and the first has been handed over.
+            assert is_acting.wait(60)
+            was_drawn.set()
+        return image(lane, camera)
+
+    monkeypatch.setattr(Policy, "act_on", acting_until_a_picture_comes)
+    monkeypatch.setattr(Lane, "image", drawing)
+    evaluation, _ = evaluate(constant(1.5), batch_size=2)
+    assert evaluation.success_rate == 0.5 and drawn_in == {threading.main_thread()}
 
 
 def test_success_ends_an_episode_inside_a_chunk_and_the_limit_ends_the_rest(constant):

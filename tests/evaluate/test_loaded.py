@@ -64,3 +64,12 @@ def test_whatever_would_set_the_two_apart_unseen_is_refused(tiny, tiny_openvla, 
     settings = EvaluateSettings(model=calib.load_policy(tiny_openvla).origin.model)
     with pytest.raises(CalibError, match="Give load_policy the center_crop="):
         open_policies(settings, {"center_crop": False}, is_loaded=True)
+
+
+def test_a_held_policy_plays_under_the_users_own_autocast(tiny):
+    policy, seen = calib.load_policy(tiny()), set()
+    policy.network.action_out_proj.register_forward_hook(lambda _, x, y: seen.add(y.dtype))
+    course = Course(CourseOptions(tasks=["far"], episodes=2))
+    with torch.autocast("cpu", torch.bfloat16):
+        ClosedLoop(course, model_at(tiny()), None, Runtime(batch_size=2), loaded=policy).run()
+    assert seen == {torch.bfloat16}

@@ -110,6 +110,8 @@ def test_the_commands_take_the_folder(made, libero, capsys):
     )
     expected = evaluation.baseline.score.action_error
     assert evaluation.policy.score.action_error == pytest.approx(expected, abs=1e-4)
+    page = evaluation.files["report"].read_text()
+    assert "ONNX Runtime on cpu" in page and "float32 on cpu" in page
 
 
 def test_lerobot_finds_its_plugin_and_the_report_gives_the_commands(made):
