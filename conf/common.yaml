@@ -3,10 +3,10 @@ defaults:
   - override /hydra/job_logging: none
   - override /hydra/hydra_logging: none
 
-threads: null # how many CPU threads compute; null leaves that to torch, which obeys OMP_NUM_THREADS
+threads: null # how many CPU threads compute; null leaves that to torch, which obeys OMP_NUM_THREADS, or is one for each core in an ONNX policy
 
 wandb: # Weights & Biases
-  mode: auto # online, offline, disabled; auto obeys WANDB_MODE, else is online when logged in
+  mode: auto # online, offline or disabled; auto obeys WANDB_MODE, and is otherwise online if you are logged in
   entity: null # the team or user; null is your default one
   project: null # null is $WANDB_PROJECT, or calib
 

@@ -7,21 +7,21 @@ defaults:
   - dataset: auto
   - sampler: stratified
 
-baseline: auto # a checkpoint to compare with; auto is a compact policy's original; null is none
+baseline: auto # a checkpoint to compare with; auto is a quantized policy's original; null is none
 baseline_model: auto # the baseline's plugin; auto goes by its files, never by the policy's plugin
 baseline_options: null # {key: value}: model keys for the baseline alone
-margin: 0.05 # the greatest loss that counts as no worse: of success rate, or as a share of the error
-grippers: null # with a dataset, the action's dimensions that are grippers; null asks the dataset
-include_calibration: false # true also scores the episodes that a compact policy was calibrated on
-seed: 0 # of the policy's noise, and of the sampler
-device: auto # such as cpu or cuda:1; auto is CUDA or Apple's GPU if one works, else the CPU
-dtype: auto # bfloat16 or float32; auto is bfloat16 where the hardware has it
-batch_size: auto # episodes or frames at a time
+margin: 0.05 # the greatest loss that counts as no worse: 0.05 is 5 points of success, or 5% of the error
+grippers: null # with a dataset: the action's dimensions that are grippers, such as [6]; null goes by its convention or names
+include_calibration: false # true also scores the episodes that a quantized policy was calibrated on
+seed: 0 # for the policy's noise, and for the sampler
+device: auto # such as cpu or cuda:1; auto is a GPU that works (CUDA, then Apple's MPS), else the CPU, where an ONNX policy always runs
+dtype: auto # bfloat16 or float32, in PyTorch; auto is bfloat16 where the hardware has it
+batch_size: auto # episodes or frames at a time; auto is 5 on a CPU, and 16 on a GPU
 unpack: false # true expands a compact policy once, for the original's speed and memory
 reuse: true # false repeats the episodes that were already played under the same conditions
 
-name: null # null is <the checkpoint's run>_<simulator or dataset>
-output_dir: null # null is outputs/<name>-<hash of what determines the result>
+name: null # the start of the files' names; null is <the checkpoint's run>_<simulator or dataset>
+output_dir: null # where the results go; null is outputs/<name>-<hash of the inputs and keys>
 overwrite: false # true replaces a different result of this name
 
 hydra:
@@ -36,6 +36,6 @@ hydra:
       Groups (GROUP=OPTION):
 
       $GROUPS
-      Keys (KEY=VALUE; docs/evaluation.md explains them). Add simulator=NAME to see its own:
+      Keys (KEY=VALUE, or GROUP.KEY=VALUE). docs/evaluation.md explains the verdicts:
 
       $CONFIG

@@ -8,38 +8,38 @@ defaults:
   - method: auto
   - simulator: null # also measure success, against the original
 
-type: auto # W8A8 or a ggml type; auto is W8A8 with target=onnx, else Q4_0. With embeddings: a llama-quantize preset, export, or null for the matrix
-bits: null # in place of type: mean bits per weight, scales included; each matrix gets its own type
-size: null # in place of type: the most that the policy's folder may take, such as 150MB
+type: auto # one type for every matrix, such as W8A8, Q4_0 or Q4_K (docs/types.md); auto is W8A8 with target=onnx, else Q4_0. With embeddings: a preset of llama-quantize, export for the unquantized file, or null for only the importance matrix
+bits: null # in place of type: the mean bits per weight, scales included; each matrix gets its own type
+size: null # in place of type: the most that the folder policy/ may take, such as 150MB
 recipe: null # in place of type: a file that maps tensors to types, such as a result's _recipe.json
-parts: null # of vision, connector, language, head; null is the first three, and a large head
-table: null # the token table's type; null is Q8_0, what suits size=, or F32 with type=F32 target=onnx
-target: none # onnx, vla_cpp, checkpoint, llama_cpp, or a list of them
-damping: 0.02 # of the mean input energy, for methods that use a Hessian; more trusts the set less
+parts: null # which of [vision,connector,language,head] to round; null is the first three, and the head if it has a tenth of the weights (or, at W8A8, of the time)
+table: null # the token table's type; null is Q8_0, but size= may choose another, and type=F32 target=onnx keeps F32
+target: none # also write it for another runtime: onnx, vla_cpp, checkpoint, llama_cpp, or a list of them
+damping: 0.02 # the share of the mean input energy that is added to the Hessian's diagonal; more trusts the frames less
 
-set: null # a ready set of observations in place of a dataset; or one of embeddings, for a GGUF file
+set: null # a ready set of observations, in place of a dataset; or a set of embeddings, which gives a GGUF file of the language model
 holdout: null # a ready set of other episodes, for the quality report
-holdout_frames: 64 # of the holdout that is built from the dataset; 0 builds none
-seed: 42 # of the frames, their noise, and the gradients' projections
-device: auto # cpu, cuda, cuda:N, mps; auto is a GPU that works, else the CPU
-dtype: auto # bfloat16 or float32, for gradients and the report; auto reports in float32
-batch_size: auto # frames computed together; auto is up to 16, or 4,096 tokens. Fewer take less memory
-dry_run: false # show the plan and the size, and write nothing
+holdout_frames: 64 # how many frames of other episodes the report is measured on; 0 measures no error
+seed: 42 # for the frames, their noise, and the gradients' projections
+device: auto # such as cpu or cuda:1; auto is a GPU that works (CUDA, then Apple's MPS), else the CPU
+dtype: auto # bfloat16 or float32, for the gradients and the report; auto takes bfloat16 for the gradients where the hardware has it, and reports in float32
+batch_size: auto # frames computed together; auto is up to 16, or 4,096 tokens. Fewer take less memory, and give slightly different weights
+dry_run: false # true shows the plan and the size, and writes no policy
 
-feed: quantized # with embeddings: calibrate each layer on the quantized or the original ones' outputs
+feed: quantized # with embeddings: calibrate each layer on the outputs of the quantized layers before it; original takes the unquantized ones, and saves a pass
 gguf: null # with embeddings: the unquantized language model, for families that calib does not export
 llama_cpp: null # with embeddings: the folder of llama-quantize, if it is not on PATH
 checkpoint: null # with embeddings: where the set's checkpoint is now, if it has moved
 base: null # with embeddings: the same for model.base
-attention: null # causal or bidirectional, for a .bin from the original script
+attention: null # with embeddings: causal or bidirectional, for a .bin from ActQuant's script
 
-name: null # null is <family or set>_<method>_<type>
-output_dir: null # null is outputs/<name>-<hash of what determines the bytes>
-cache_dir: null # for the steps' results; null is calib's cache folder
+name: null # the start of the files' names; null is <family or set>_<method>_<type>
+output_dir: null # where the results go; null is outputs/<name>-<hash of the inputs and keys>
+cache_dir: null # for the sets, the gradients and other intermediate results; null is in $CALIB_CACHE
 overwrite: false # true replaces a different result of this name
 
 wandb:
-  artifact: auto # of the compact policy: upload, reference, none; auto uploads up to 2 GB, else refers
+  artifact: auto # how the compact policy is logged: upload, reference or none; auto uploads one of up to 2 GB
 
 hydra:
   callbacks:
@@ -47,18 +47,18 @@ hydra:
       _target_: calib.cli.quantize.PlottedSweep
   help:
     template: |-
-      calib quantize: turn a checkpoint into a compact policy, and measure what it lost.
+      calib quantize: make a policy faster or smaller, and measure what it lost.
 
-        calib quantize model.checkpoint=C dataset.path=D target=onnx      a faster policy
-        calib quantize model.checkpoint=C dataset.path=D type=Q4_0        a smaller one
-        calib quantize model.checkpoint=C dataset.path=D simulator=metaworld target=vla_cpp
-        calib quantize model.checkpoint=C dataset.path=D size=150MB
-        calib quantize -m model.checkpoint=C dataset.path=D bits=2.5,3,4
-        calib quantize set=EMBEDDINGS holdout=EMBEDDINGS        a GGUF file of the language model
+        calib quantize model.checkpoint=C dataset.path=D target=onnx       a faster policy
+        calib quantize model.checkpoint=C dataset.path=D size=150MB        a smaller one
+        calib quantize -m model.checkpoint=C dataset.path=D bits=2.5,3,4   a sweep
+        calib quantize set=EMBEDDINGS holdout=EMBEDDINGS                   a GGUF language model
+
+      Add simulator=NAME to measure the success rate too.
 
       Groups (GROUP=OPTION):
 
       $GROUPS
-      Keys (KEY=VALUE; docs/quantization.md explains them):
+      Keys (KEY=VALUE, or GROUP.KEY=VALUE). docs/quantization.md says how they work together:
 
       $CONFIG

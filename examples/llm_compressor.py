@@ -1,7 +1,7 @@
 """Quantizes a policy's language model to 4 bits with llm-compressor's GPTQ, calibrated on a set.
 
 llm-compressor needs an older transformers than calib, so it has an environment of its own: see
-"Other people's quantizers" in docs/research.md.
+"Other quantizers" in docs/research.md.
 
     python examples/llm_compressor.py CHECKPOINT SET OUTPUT_FOLDER
 """

@@ -1,21 +1,13 @@
-"""The manual's links, and the README's commands with tiny stand-ins for the user's files."""
+"""The manual's links and imports. test_walkthroughs.py runs its commands."""
 
-import json
 import re
-import shlex
-import sys
 
 import pytest
 
-import calib
-from calib.cli.main import main
-from tests.support import policies
-from tests.support.hub import serving
-from tests.support.running import ROOT, contents, run, succeed
-from tests.support.wandb_server import WandB
+from tests.support.running import ROOT, succeed
 
-README = (ROOT / "README.md").read_text("utf-8")
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+PAGES += [*ROOT.glob("examples/*/README.md"), *ROOT.glob("packages/*/README.md")]
 
 
 def anchors(page):
@@ -30,30 +22,11 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
 
 
-def test_the_readmes_commands(tmp_path, monkeypatch):
-    """The one that downloads is `test_hub.py`'s, and the server stops when it would listen."""
-    checkpoint = policies.smolvla(tmp_path / "checkpoint", ("top",), 4, 4)
-    (tmp_path / "CHECKPOINT").symlink_to(checkpoint)
-    (tmp_path / "DATASET").symlink_to(ROOT / "examples/policy/dataset")
-    monkeypatch.setattr("calib.serve.server.listening", lambda *_: sys.exit("listening"))
-    shorter = {"evaluate": ["simulator.episodes=1", "simulator.max_steps=4"], "serve": ["port=0"]}
-    shorter["quantize"] = ["sampler.frames=4", "holdout_frames=4", "method=plain"]
-    lines = re.findall(r"(?m)^calib (?!model=openvla_oft)([^#\n]*)", README.replace("TEAM", "lab"))
-    *jobs, serve = ([*w, *shorter.get(w[0], [])] for w in map(shlex.split, lines))
-    with serving(WandB, artifacts=[], blobs={}, refuses_uploads=False) as server:
-        logged_in = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "0" * 40, "WANDB_MODE": None}
-        for job in jobs:
-            if "my_set" in str(job):  # W&B's client reads its variables once in a process.
-                run(*job, env=logged_in)
-            else:
-                main(job)
-    assert contents("copy") == contents("my_set")
-    (figures,) = tmp_path.glob("outputs/*/*_evaluation.json")
-    assert json.loads(figures.read_text())["baseline"]["episodes"] == 4 and len(jobs) == 6
-    with pytest.raises(SystemExit, match="listening"):
-        main(serve)
-    exec(re.search(r"```python\n(.*?)```", README, re.S)[1], names := {})
-    assert len(names["samples"]) == 64
+def test_the_pages_that_messages_and_help_name_exist():
+    patterns = ("calib/**/*.py", "plugins/**/*.py", "conf/**/*.yaml", "benchmarks/**/*.py")
+    source = "".join(file.read_text("utf-8") for pattern in patterns for file in ROOT.glob(pattern))
+    named = set(re.findall(r"docs/[\w/-]+\.md", source))
+    assert len(named) > 5 and [page for page in named if not (ROOT / page).is_file()] == []
 
 
 def test_the_docs_and_examples_import_through_three_modules_only():
@@ -71,22 +44,3 @@ assert "torch" not in sys.modules
 assert all(getattr(plugin, name) is not None for name in plugin.__all__) and plugin.Network
 """
     succeed("-c", script, fresh=True)
-
-
-def test_the_research_pages_code(tmp_path, monkeypatch, capsys):
-    """The toy is stood in for by random weights, and Meta-World's episodes are cut short."""
-    policies.smolvla(tmp_path / "outputs/toy", ("top",), 4, 4)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    short = ("simulator.episodes=1", "simulator.max_steps=4")
-    evaluate = calib.evaluate_policy
-    monkeypatch.setattr(
-        calib, "evaluate_policy", lambda **keys: evaluate(*short * ("simulator" in keys), **keys)
-    )
-    page = (ROOT / "docs/research.md").read_text("utf-8")
-    first, *others = re.findall(r"```python\n(.*?)```", page, re.S)
-    exec(first, names := {})
-    assert len(first.splitlines()) < 40 and "Success: 0%, against 0%." in capsys.readouterr().out
-    assert names["error"].comparison.relative_action_error > 0.01 and len(names["ranges"]) == 3
-    for code in others:
-        exec(code, names)
-    assert (tmp_path / "changed/model.safetensors").is_file()

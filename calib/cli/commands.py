@@ -23,8 +23,8 @@ from calib.tracking.artifacts import (
 from calib.tracking.runs import TrackingOptions
 
 _SET = "a set's folder, any of its files, or wandb://ENTITY/PROJECT/NAME:ALIAS"
-_SET_OR_POLICY = f"{_SET}; or a compact policy"
-_OVERWRITE = "replace different files"
+_SET_OR_POLICY = f"{_SET}; or a compact or ONNX policy"
+_OVERWRITE = "replace a different result of the same name"
 _OUT = "the folder to write to"
 
 
@@ -39,21 +39,21 @@ def run_command(arguments: Sequence[str]) -> None:
 
     def rewriting(added: argparse.ArgumentParser, default_format: str = "") -> None:
         added.add_argument("--overwrite", action="store_true", help=_OVERWRITE)
-        formats = f"see calib list{default_format}"
+        formats = f"bin, safetensors or another format of calib list{default_format}"
         added.add_argument("--format", metavar="NAME", required=not default_format, help=formats)
         added.add_argument(
             "--attention",
             choices=["causal", "bidirectional"],
-            help="the pattern of a .bin from the original script, which records none",
+            help="the attention of a .bin from ActQuant's script, which records none",
         )
 
     command("verify", _verify).add_argument("set", metavar="SET", help=_SET_OR_POLICY)
     inspect = command("inspect", _inspect)
-    others = "a dataset, a checkpoint, a compact policy, a sweep's folder or a folder of sets"
+    others = "a dataset, a checkpoint, a quantized policy, a sweep's folder or a folder of sets"
     inspect.add_argument("locations", metavar="SET", nargs="+", help=f"{_SET}; or {others}")
     inspect.add_argument("--html", type=user_path, metavar="FILE", help="write a comparison's page")
     inspect.add_argument("--json", action="store_true", help="print all of it, as JSON")
-    inspect.add_argument("--split", help="of a dataset (default: train, or the only one)")
+    inspect.add_argument("--split", help="a dataset's split (default: train, or the only one)")
     convert = command("convert", _convert)
     convert.add_argument("set", metavar="SET", help=_SET)
     convert.add_argument("output", metavar="OUT_DIR", type=user_path, help=_OUT)
@@ -85,7 +85,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _verify(arguments: argparse.Namespace) -> None:
-    """Check a set's or a compact policy's files. The exit status is 1 if one is damaged."""
+    """Check the files of a set or a quantized policy. The exit status is 1 if one is damaged."""
     path = local_path(arguments.set)
     if index := find_index(path):
         require_whole(index)
@@ -122,13 +122,13 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 
 def _push(arguments: argparse.Namespace) -> None:
-    """Upload a set or a compact policy to W&B."""
+    """Upload a set or a quantized policy to W&B."""
     options = TrackingOptions(entity=arguments.entity, project=arguments.project)
     print(f"Uploaded wandb://{push(local_path(arguments.set), options)}")
 
 
 def _pull(arguments: argparse.Namespace) -> None:
-    """Download a set or a compact policy from W&B, and verify it."""
+    """Download a set or a quantized policy from W&B, and verify it."""
     if is_policy(index := pull(arguments.address, arguments.output, arguments.overwrite)):
         policy = read_stored(index)
         print(printable(f"{policy.name}: {format_size(policy.size)} in {index.parent}"))

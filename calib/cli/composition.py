@@ -3,7 +3,7 @@
 import re
 import shlex
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
@@ -126,14 +126,20 @@ def sweep_name(launch: HydraConf) -> str | None:
     return Path(launch.sweep.dir).name if launch.mode == RunMode.MULTIRUN else None
 
 
-def options_of(group: str, own: Path | None = None) -> dict[str, str]:
-    """Each YAML file of a group, with its opening comment. `own` is the user's --config-dir."""
+def options_of(
+    group: str, own: Path | None = None, groups: Collection[str] = GROUPS
+) -> dict[str, str]:
+    """Each YAML file of a group, with its opening comment. `own` is the user's --config-dir.
+
+    `groups` are a command's. An option that chooses for any other group cannot be used with it.
+    """
     found = {}
     for folder in (root / group for root in _roots(own)):
         for file in folder.iterdir() if folder.is_dir() else ():
             if file.name.endswith(".yaml") and not file.name.startswith("."):
-                comment = re.search(r"^# (?!@)([^\r\n]*)", _text(file), re.MULTILINE)
-                found[file.name.removesuffix(".yaml")] = comment[1] if comment else ""
+                comment = re.search(r"^# (?!@)([^\r\n]*)", text := _text(file), re.MULTILINE)
+                if set(re.findall(r"override /(\w+):", text)) <= set(groups):
+                    found[file.name.removesuffix(".yaml")] = comment[1] if comment else ""
     return dict(sorted(found.items()))
 
 
@@ -205,6 +211,10 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
     except _CONFIG_ERRORS as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
             raise CalibError(_unknown_key(unknown[1], error.__cause__, overrides)) from None
+        if unfit := re.match(r"In '(\w+)/(.+?)': Could not override 'format'", str(error)):
+            raise CalibError(
+                f"{unfit[1]}={unfit[2]} only makes sets. --help lists the options of this command."
+            ) from None
         if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", str(error)):
             is_number = re.search(r"=\d+(,\d+)+[A-Za-z]*$", ambiguous[1])
             raise CalibError(

@@ -1,6 +1,9 @@
 """`calib list`, and `--help`: every key with its value and the comment in its YAML file."""
 
 import argparse
+import shutil
+import sys
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
@@ -19,9 +22,10 @@ Meanings = Callable[[Mapping[str, Any], Sequence[str]], Mapping[str, tuple[Any, 
 a group that the command uses in its own way."""
 
 _COLUMN = 30
+_NARROWEST_COMMENT = 30
 _OF_EVERY_FAMILY = (
-    *("plugin", "checkpoint", "revision", "base"),
-    *("statistics", "absent_cameras", "num_steps"),
+    *("plugin", "checkpoint", "revision", "num_steps", "absent_cameras"),
+    *("adapter_base", "lora_alpha", "ignore"),
 )
 
 
@@ -48,8 +52,8 @@ def help_text(
 ) -> str:
     """Hydra's own help shows no comments, and takes half a second longer."""
     config = compose(config_name, overrides, folder)
-    groups = (group for group in GROUPS if group in config.hydra.runtime.choices)
-    lines = [f"{group}: {', '.join(options_of(group, folder))}\n" for group in groups]
+    groups = [group for group in GROUPS if group in config.hydra.runtime.choices]
+    lines = [f"{group}: {', '.join(options_of(group, folder, groups))}\n" for group in groups]
     comments = dict(_options_chosen(config, folder))
     for package, text in files_used(config_name, overrides, folder):
         comments |= {f"{package}.{key}".lstrip("."): said for key, said in _comments(text)}
@@ -69,10 +73,8 @@ def _options_chosen(config: DictConfig, folder: Path | None) -> Iterator[tuple[s
     for group, option in config.hydra.runtime.choices.items():
         if group in GROUPS:
             about = options_of(group, folder).get(option, "")
-            yield (
-                group,
-                f"{group}={option}: {about}" if option else "null is none; choose one above",
-            )
+            unchosen = f"null is none. Add {group}=OPTION to see its keys."
+            yield group, f"{group}={option}: {about}" if option else unchosen
             yield f"{group}.plugin", "the code behind this option"
 
 
@@ -100,8 +102,24 @@ def _lines(
         flow = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=2**30)
         entry = f"{'  ' if group else ''}{key}:{'' if is_group else ' ' + flow.strip()[1:-1]}"
         said = comments.get(f"{group}.{key}".lstrip("."))
-        line = f"{entry:{_COLUMN}} # {said}" if said else entry
+        line = _commented(entry, said) if said else entry
         yield from ("", line, *_lines(value, comments, key)) if is_group else (line,)
+
+
+def _commented(entry: str, comment: str) -> str:
+    """A terminal gets the comment wrapped to its width, and a pipe gets one line for grep."""
+    start = f"{entry:{_COLUMN}} # "
+    if not sys.stdout.isatty():
+        return start + comment
+    width = max(shutil.get_terminal_size().columns, _COLUMN + _NARROWEST_COMMENT)
+    return textwrap.fill(
+        comment,
+        width,
+        initial_indent=start,
+        subsequent_indent=f"{'':{_COLUMN}} # ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _rank(key: str, group: str) -> int:

@@ -97,8 +97,8 @@ def _meanings(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
     if defaults := _sampler_defaults(config, overrides):
         meanings["sampler.frames"] = (
             defaults["frames"],
-            f"to calibrate on: {_FRAMES_FOR_A_TYPE} for a type, else {_FRAMES_FOR_A_BUDGET}; "
-            "unless sampler.episodes or sampler.frames_per_episode is given",
+            f"how many to calibrate on: {_FRAMES_FOR_A_TYPE} for a type and {_FRAMES_FOR_A_BUDGET} "
+            "for a budget, unless you give sampler.episodes or sampler.frames_per_episode",
         )
     if "part" in config["sampler"] and config["holdout_frames"] and not config["holdout"]:
         meanings["sampler.part"] = (

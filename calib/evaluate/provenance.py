@@ -19,7 +19,7 @@ from calib.files.documents import read_json
 from calib.sets.metadata import metadata_files, read_metadata
 
 _EXPANDED = "quantization.json"
-_COMMON_FOLDERS = {"policy", "checkpoint", "checkpoints", "pretrained_model"}
+_COMMON_FOLDERS = {"policy", "onnx", "checkpoint", "checkpoints", "pretrained_model"}
 _STEP = re.compile(r"last|(checkpoint-)?\d+")
 _LONGEST_WORD = 48
 _ANYWAY = "To score it on those all the same, add include_calibration=true."

@@ -23,7 +23,7 @@ SIGNAL_ROWS = 5
 """How many tokens after the images a report's `signal_error` is measured on."""
 OUTDATED = (
     "was written for an earlier calib. A Network now has `embed`, `prefill` and `step`, on "
-    "tensors. Follow 'For the authors of policy plugins' in CHANGELOG.md."
+    "tensors. Follow 'For the authors of plugins' in CHANGELOG.md."
 )
 
 

@@ -2,4 +2,4 @@
 defaults: [auto]
 plugin: rlds
 instruction_key: null # the stored key of the instruction; null tries the usual ones
-aliases: {} # for a name, others that its folder or its dataset_info.json may have
+aliases: {} # other names that a dataset's folder or its dataset_info.json may have

@@ -1,5 +1,5 @@
 # @package _global_
-# A small, widely spread set for `calib quantize`. Run it again with sampler.part=holdout.
+# A small, widely spread set for a GGUF file. Run it again with sampler.part=holdout.
 defaults:
   - override /format: safetensors
 

@@ -1,2 +1,2 @@
-# The original script's OPENVLA_CALIB file in float32, with .npy files beside it.
+# The OPENVLA_CALIB file of ActQuant's script, in float32, with .npy files beside it.
 plugin: bin

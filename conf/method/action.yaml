@@ -1,2 +1,2 @@
-# The final action stays what it was.
+# GPTQ that is weighted by the action's gradients, and aims at the original's outputs.
 plugin: action

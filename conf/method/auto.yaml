@@ -1,2 +1,2 @@
-# action, or compensated for a set of embeddings.
+# Chooses action for a policy, and compensated for a set of embeddings.
 plugin: auto

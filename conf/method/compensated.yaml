@@ -1,2 +1,2 @@
-# Each matrix's outputs stay what they were (GPTQ).
+# GPTQ, which minimises the error of each matrix's outputs.
 plugin: compensated

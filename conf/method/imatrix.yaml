@@ -1,2 +1,2 @@
-# Each weight stays near its own value, the more so the stronger its input is.
+# Rounds with each column weighted by its input's energy, as llama.cpp does.
 plugin: imatrix

@@ -1,2 +1,2 @@
-# Each weight stays near its own value. It needs no data.
+# Rounds each weight to the nearest value, without any data.
 plugin: plain

@@ -1,10 +1,10 @@
 # Any policy at model.checkpoint; the family is told from its files.
 defaults: [_self_, shared/weights@_here_]
 plugin: auto
-checkpoint: null # a folder, or a Hugging Face id
+checkpoint: null # a folder, a Hugging Face id, or wandb://ENTITY/PROJECT/NAME:ALIAS
 revision: null # a branch, tag or commit on the hub; null is the latest
-num_steps: null # steps of the flow or of diffusion; null is as many as the checkpoint says
-absent_cameras: null # those that the policy is to run without, such as [camera3]
+num_steps: null # the number of flow or diffusion steps; null is the checkpoint's, or what a quantized policy was made with
+absent_cameras: null # the cameras that the policy is to run without, such as [camera3]
 # The rest belong to some families only. Left null, each has its family's default.
 base: null # the backbone's config and tokenizer, if not those that the checkpoint names
 statistics: null # auto, checkpoint, dataset: whose statistics scale the state and actions

@@ -1,4 +1,4 @@
-# pi0's prefix: cameras and the task.
+# pi0, from a LeRobot checkpoint or one of openpi's in PyTorch.
 defaults: [smolvla]
 plugin: pi0
 checkpoint: lerobot/pi0_libero_finetuned # a folder, or a Hugging Face id

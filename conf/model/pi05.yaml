@@ -1,4 +1,4 @@
-# pi0.5's prefix: cameras, and a prompt that spells out the state.
+# pi0.5, from a LeRobot checkpoint or one of openpi's in PyTorch.
 defaults: [smolvla]
 plugin: pi05
 checkpoint: lerobot/pi05_libero_finetuned_v044 # a folder, or a Hugging Face id

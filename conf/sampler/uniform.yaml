@@ -5,4 +5,4 @@ tasks: null # only these tasks: a text, a pattern such as '*drawer*', or a list;
 exclude_tasks: null # tasks to leave out, written likewise; null is none
 only_episodes: null # only these episodes, counted from 0, such as [3,7,10-19]; null is all
 part: all # which side of a split by episode: all, calibration, or holdout (a fifth of each task)
-split_seed: 0 # alone decides that split
+split_seed: 0 # the seed of that split, which seed does not change

@@ -3,7 +3,7 @@ plugin: libero
 suite: libero_spatial # or libero_object, libero_goal, libero_10, libero_90
 assets: null # a clone of LIBERO, or its assets folder; null lets the package download them
 tasks: null # names or glob patterns; null is the whole suite
-episodes: 50 # of each task
+episodes: 50 # how many of each task
 first_seed: 0 # the number of each task's first initial state; there are 50
 max_steps: null # after this many steps an episode has failed; null is as suite_steps says
 suite_steps: # each suite's limit
@@ -12,11 +12,11 @@ suite_steps: # each suite's limit
   libero_goal: 300
   libero_10: 520
   libero_90: 400
-actions_per_chunk: null # how many are executed at a time; null is all; checkpoint is n_action_steps
+actions_per_chunk: null # how many actions are played before the policy looks again; null is all; checkpoint is its n_action_steps, or at most 8 for a GR00T from NVIDIA's LIBERO checkpoint
 instructions: null # {task: text}; null is LIBERO's own words
 cameras: null # {policy's camera: image or wrist_image}, where their names differ
 blank_images: false # a control: the policy sees only grey
-model_options: # for a model that has these keys, unless you set them under model.
+model_options: # defaults for a model that has these keys; your own model.* keys outrank them
   center_crop: true
   jpeg: true
 gripper: auto # auto is as the policy's family has it; openx is for any that gives 0 to 1, with 1 open

@@ -1,10 +1,10 @@
 # Meta-World's tasks for a Sawyer arm, seen by one small camera. Needs the extra `metaworld`.
 plugin: metaworld
 tasks: null # names or glob patterns; null is every task that has an instruction
-episodes: 10 # of each task
-first_seed: 0 # of each task's first episode; the next ones count up from it
+episodes: 10 # how many of each task
+first_seed: 0 # the seed of each task's first episode; the next ones count up from it
 max_steps: 160 # after this many steps an episode has failed
-actions_per_chunk: null # how many are executed at a time; null is all; checkpoint is n_action_steps
+actions_per_chunk: null # how many actions are played before the policy looks again; null is all; checkpoint is its n_action_steps
 instructions: null # {task: text}; four tasks have a default
 instructions_file: null # the same as JSON, or LeRobot's metaworld_config.json
 cameras: null # {policy's camera: simulator's camera}, where their names differ

@@ -1,44 +1,30 @@
-"""The guide's own code, taken from the page."""
+"""The guide's own code, taken from the page, and the example that it describes."""
 
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 import calib
 from calib.cli.main import main
 from tests.support import authoring, datasets
+from tests.support.pages import arguments_of, blocks
 from tests.support.running import ROOT
 
-PAGE = (ROOT / "docs/plugins.md").read_text("utf-8")
-FILES = dict(re.findall(r"^`(\S+)`\n\n```\w+\n(.*?)^```", PAGE, re.M | re.S))
+PAGE = "docs/plugins.md"
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
-
-
-@pytest.fixture
-def package(tmp_path):
-    empty = {"calib_example/__init__.py": "", "calib_example/conf/__init__.py": ""}
-    for name, text in (FILES | empty).items():
-        datasets.write(tmp_path / "typed" / name, text.encode())
-    with authoring.installed(tmp_path / "typed", tmp_path / "site") as modules:
-        yield modules
-
-
-def test_the_page_holds_the_whole_example():
-    root = authoring.EXAMPLE
-    paths = [root / "pyproject.toml", *root.glob("calib_example/[!_]*.py")]
-    paths += root.glob("calib_example/conf/*/*.yaml")
-    assert {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in paths} == FILES
+def test_the_page_quotes_the_examples_files():
+    quoted = re.findall(r"(?ms)^`(\S+)`\n\n```\w+\n(.*?)^```", (ROOT / PAGE).read_text("utf-8"))
+    assert len(quoted) == 3
+    for name, text in quoted:
+        lines = iter((authoring.EXAMPLE / name).read_text("utf-8").splitlines())
+        assert all(line in lines for line in text.splitlines()), name
 
 
 def test_its_commands(package, recording, capsys):
-    _, listing, building = (shlex.split(line)[1:] for line in blocks("sh")[0].splitlines())
+    listing, building = arguments_of("calib", PAGE)
     main(listing)
     assert "One NumPy archive for each sample." in capsys.readouterr().out
     main(building)
@@ -52,7 +38,7 @@ def test_its_commands(package, recording, capsys):
 
 
 def test_its_table(package, tmp_path):
-    datasets.write(tmp_path / "data/first/steps.csv", blocks("csv")[-1].encode())
+    datasets.write(tmp_path / "data/first/steps.csv", blocks(PAGE, "csv")[-1].encode())
     dataset = calib.open_dataset("data")
     assert dataset.signals(0).action.tolist() == [[-0.125, 0.5, 0], [0, 0.5, 1]]
     assert dataset.names("state") == ["state_x", "state_y"]
@@ -60,7 +46,7 @@ def test_its_table(package, tmp_path):
 
 def test_its_checks(package, recording, patchwork):
     Path("checkpoint").symlink_to(patchwork)
-    exec(blocks("python")[-1], {})
+    exec(blocks(PAGE, "python")[-1], {})
 
 
 def test_its_policy_acts_as_the_plain_computation_does(package, patchwork):

@@ -5,9 +5,11 @@ import re
 import pytest
 import yaml
 
+from calib import CalibError
 from calib.cli.composition import GROUPS, compose, options_of, plain
 from calib.cli.help import help_text
 from calib.cli.quantize import COMMAND as QUANTIZE
+from calib.contracts.model import PolicyOptions
 from tests.support.running import ROOT
 
 APPS = [file.stem for file in (ROOT / "conf").glob("*.yaml") if "$CONFIG" in file.read_text()]
@@ -37,8 +39,31 @@ def test_every_key_of_a_command_is_explained_with_its_true_default(app):
 def test_a_familys_keys_are_shown_only_for_that_family():
     auto, openvla = (help_text("quantize", [f"model={name}"], None) for name in ("auto", "openvla"))
     assert "checkpoint:" in auto and "unnorm_key" not in auto and "model=FAMILY" in auto
-    assert "num_steps:" in auto
     assert "unnorm_key" in openvla and "embodiment" not in openvla
+
+
+def test_without_a_family_it_shows_the_keys_that_all_share():
+    shown = yaml.safe_load(keys_in(help_text("serve", [], None)))["model"]
+    assert shown.keys() == {"plugin", "checkpoint", *PolicyOptions.model_fields}
+
+
+@pytest.mark.parametrize("app", APPS)
+def test_a_command_offers_the_models_that_it_takes(app):
+    offered = re.search(r"(?m)^model: ([\w, ]+)$", help_text(app, [], None))[1].split(", ")
+    only_for_sets = set() if app == "config" else {"bc_lang", "video_clip"}
+    assert set(offered) == options_of("model").keys() - only_for_sets
+    for name in only_for_sets:
+        with pytest.raises(CalibError, match=f"model={name} only makes sets"):
+            compose(app, [f"model={name}"])
+
+
+def test_a_terminal_gets_the_same_keys_within_its_width(monkeypatch):
+    piped = keys_in(help_text("quantize", [], None))
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    wrapped = keys_in(help_text("quantize", [], None))
+    assert max(map(len, wrapped.splitlines())) <= 80 < max(map(len, piped.splitlines()))
+    assert wrapped.replace("#", "").split() == piped.replace("#", "").split()
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def evaluate(tiny, data):
     ("folder", "name"),
     [
         ("small/policy", "small_metaworld"),
+        ("fast/onnx", "fast_metaworld"),
         ("run7/checkpoints/020000/pretrained_model", "run7_020000_metaworld"),
         ("my policy", "my_policy_metaworld"),
     ],

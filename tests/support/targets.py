@@ -93,7 +93,7 @@ needs_vla_cpp = pytest.mark.skipif(
 
 
 def in_vla_cpp(file, processor, observations, noises):
-    """Its actions, called as docs/targets.md says. The images must have the file's size."""
+    """Its actions, called as docs/vla-cpp.md says. The images must have the file's size."""
     import vla_cpp
 
     chunks = []
@@ -115,7 +115,7 @@ def in_vla_cpp(file, processor, observations, noises):
 
 
 def show_difference(what, found, expected):
-    """A figure of docs/targets.md, which pytest prints with -rP."""
+    """A figure of docs/vla-cpp.md, which pytest prints with -rP."""
     difference = np.abs(np.asarray(found) - expected)
     share = np.linalg.norm(difference) / np.linalg.norm(expected)
     rms = np.sqrt(np.mean(difference**2))
