@@ -16,7 +16,7 @@ include_calibration: false # true also scores the episodes that a quantized poli
 seed: 0 # for the policy's noise, and for the sampler
 device: auto # such as cpu or cuda:1; auto is a GPU that works (CUDA, then Apple's MPS), else the CPU, where an ONNX policy always runs
 dtype: auto # bfloat16 or float32, in PyTorch; auto is bfloat16 where the hardware has it
-batch_size: auto # episodes or frames at a time; auto is 5 on a CPU, and 16 on a GPU
+batch_size: auto # episodes or frames at a time; auto is 10 on a CPU, and 16 on a GPU
 unpack: false # true expands a compact policy once, for the original's speed and memory
 reuse: true # false repeats the episodes that were already played under the same conditions
 

@@ -5,6 +5,7 @@ tests/robot runs LeRobot's commands.
 """
 
 import json
+import re
 import shutil
 import sys
 import tomllib
@@ -28,7 +29,7 @@ SHORT_EPISODES = ["simulator.episodes=1", "simulator.max_steps=4", "simulator.ta
 @pytest.fixture(autouse=True)
 def toy(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    return policies.smolvla(tmp_path / "outputs/toy", ("top",), 4, 4)
+    policies.smolvla(tmp_path / "outputs/toy", ("top",), 4, 4)
 
 
 def shortened(arguments):
@@ -83,7 +84,7 @@ def test_a_set_for_my_checkpoint(capsys):
     assert contents("outputs/copy") == contents("outputs/my_set")
 
 
-def test_my_fine_tune_faster_and_the_readme(toy, capsys, monkeypatch):
+def test_my_fine_tune_faster_and_the_readme(capsys, monkeypatch):
     for arguments in arguments_of("calib", FAST):
         main(shortened(arguments))
     printed = capsys.readouterr().out
@@ -101,17 +102,16 @@ def test_my_fine_tune_faster_and_the_readme(toy, capsys, monkeypatch):
     assert paths == {"--policy.path=outputs/fast/onnx"}
 
     shutil.copytree("outputs/fast", "fast")  # The README asks for the same, which is slow to make.
-    follow_the_readme(toy, monkeypatch)
+    follow_the_readme(monkeypatch)
 
 
-def follow_the_readme(toy, monkeypatch):
+def follow_the_readme(monkeypatch):
     """Its first command downloads, so test_hub.py runs it. The server stops before it listens."""
-    Path("CHECKPOINT").symlink_to(toy)
-    Path("DATASET").symlink_to(ROOT / "examples/policy/dataset")
+    files = {"CHECKPOINT": "outputs/toy", "DATASET": "examples/policy/dataset"}
     monkeypatch.setattr("calib.serve.server.listening", lambda *_: sys.exit("listening"))
     _, *jobs, serve = arguments_of("calib", "README.md")
     for arguments in jobs:
-        main(shortened(arguments))
+        main(shortened([re.sub("|".join(files), lambda n: files[n[0]], a) for a in arguments]))
     with pytest.raises(SystemExit, match="listening"):
         main(serve)
     assert len(run_python("README.md")["samples"]) == 64
