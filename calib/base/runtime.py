@@ -99,10 +99,13 @@ def has_bfloat16(device: str) -> bool:
     if device.startswith("cuda"):
         with torch.cuda.device(device):
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    if device == "cpu" and not hasattr(torch.cpu, "get_capabilities"):  # as in torch 2.10
-        return bool(torch.cpu._is_avx512_bf16_supported())
-    features = torch.cpu.get_capabilities() if device == "cpu" else {}
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if device != "cpu":
+        return False
+    if torch.cpu._is_avx512_bf16_supported():  # ONEDNN_MAX_CPU_ISA may forbid its use.
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    # torch 2.10 does not list them.
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return any(features.get(name) for name in ("amx_bf16", "bf16"))
 
 
 @contextmanager

@@ -55,7 +55,7 @@ class InputForm:
     @property
     def rotation(self) -> Tensor:
         """The orthogonal and symmetric matrix that turns each run of neighbouring channels."""
-        return _hadamard(math.gcd(len(self.shift), _ROTATED_TOGETHER))
+        return self._rotation_on(self.shift_and_factors.device)
 
     def equals(self, other: Self | None) -> bool:
         if other is None or other.is_rotated != self.is_rotated:
@@ -80,6 +80,17 @@ class InputForm:
         scale = self.scale(centred)
         return (centred.div_(scale).round_().mul_(scale) + self.formed(shift)).to(x.dtype)
 
+    def as_integers(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """int8 levels, the level that their zero stands for if that is not zero, and the scale."""
+        centred = self.formed(x.float() - self.shift)
+        scale = self.scale(centred)
+        levels = centred.div_(scale).round_().contiguous()
+        if self.is_rotated:
+            return levels.to(torch.int8), None, scale
+        middle = levels.amin(_axes_of_a_sample(x), keepdim=True).clamp_(max=0).add_(128)
+        # Where both ends are rounded outwards there are 257 levels. ONNX Runtime drops the top one.
+        return levels.sub_(middle).clamp_(max=127).to(torch.int8), middle, scale
+
     def plain_rounded(self, x: Tensor) -> Tensor:
         """What the rounding makes of `x`, for a layer that holds the plain weight."""
         return self._rotate(self.rounded(x)) / self.factors.to(x)
@@ -89,7 +100,7 @@ class InputForm:
         if self.is_rotated:
             step = centred.abs().amax(-1, keepdim=True) / TOKEN_LEVELS
         else:
-            axes = tuple(range(min(1, centred.ndim - 1), centred.ndim))
+            axes = _axes_of_a_sample(centred)
             least, most = centred.amin(axes, keepdim=True), centred.amax(axes, keepdim=True)
             step = (most.clamp(min=0) - least.clamp(max=0)) / 255
         return step.clamp(min=SMALLEST_SCALE)
@@ -97,14 +108,22 @@ class InputForm:
     def _rotate(self, x: Tensor) -> Tensor:
         if not self.is_rotated:
             return x
-        rotation = self.rotation.to(x)
+        rotation = self._rotation_on(x.device).to(x.dtype)
         return (x.reshape(-1, len(rotation)) @ rotation).view(x.shape)
+
+    def _rotation_on(self, device: torch.device) -> Tensor:
+        return _hadamard(math.gcd(self.shift_and_factors.shape[1], _ROTATED_TOGETHER), device)
+
+
+def _axes_of_a_sample(x: Tensor) -> tuple[int, ...]:
+    return tuple(range(min(1, x.ndim - 1), x.ndim))
 
 
 @cache
 @torch.inference_mode(False)  # The cached matrix may later take part in a gradient.
-def _hadamard(size: int) -> Tensor:
-    if size == 1:
-        return torch.ones(1, 1, device="cpu")
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1, device="cpu")
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu") / math.sqrt(2)
-    return torch.kron(pair, _hadamard(size // 2))
+    while len(matrix) < size:
+        matrix = torch.kron(pair, matrix)
+    return matrix.to(device)

@@ -32,6 +32,16 @@ def has_onednn(device: str, dtype: torch.dtype) -> bool:
         return False
 
 
+@cache
+def has_integer_product() -> bool:
+    """Whether this CPU's `torch._int_mm` is quick and exact. Without VNNI it is a plain loop, and
+    where oneDNN is kept from using VNNI, it clips large sums."""
+    if not torch.cpu._is_vnni_supported() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    largest = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
+    return bool((torch._int_mm(largest, largest.T) == 64 * 127**2).all())
+
+
 def _onednn(x: torch.Tensor, weight: torch.Tensor, bias: Any, gelu: bool = False) -> torch.Tensor:
     after: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, *after)
@@ -91,8 +101,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.float()
         return functional.linear(x.float(), weight.float(), bias).to(x.dtype)
     is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-    if is_trained or weight.dtype != torch.float32 or not is_fast:
+    if is_trained or weight.dtype != torch.float32 or not is_fast or not x.numel():
         return functional.linear(x, weight, bias)
+    if not x.requires_grad:
+        return _onednn(x.contiguous(), weight.contiguous(), bias)
     return torch.as_tensor(_Product.apply(x, weight, bias))  # type: ignore[no-untyped-call]
 
 
@@ -107,7 +119,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         ctx.save_for_backward(weight)
-        return _onednn(x.contiguous(), weight, bias)
+        return _onednn(x.contiguous(), weight.contiguous(), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:

@@ -90,6 +90,11 @@ def read_levels(blocks: torch.Tensor, layout: BlockLayout) -> torch.Tensor:
     return _read_numbers(blocks, layout.code_fields, layout.block_size, layout.levels)
 
 
+def read_codes(blocks: torch.Tensor, layout: BlockLayout) -> torch.Tensor:
+    """As `read_levels`, but each level's place among the levels, for codes of under 8 bits."""
+    return _read_numbers(blocks, layout.code_fields, layout.block_size, range(len(layout.levels)))
+
+
 def write_levels(blocks: torch.Tensor, layout: BlockLayout, levels: torch.Tensor) -> None:
     _write_numbers(blocks, layout.code_fields, levels.reshape(len(blocks), -1), layout.levels)
 
@@ -98,12 +103,22 @@ def read_scales(
     blocks: torch.Tensor, layout: BlockLayout
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Each group's scale and offset, as float32 [blocks, groups]."""
+    scales, *offsets = (
+        factors if multipliers is None else factors * multipliers
+        for factors, multipliers in read_factors(blocks, layout)
+    )
+    return scales, offsets[0] if offsets else None
+
+
+def read_factors(
+    blocks: torch.Tensor, layout: BlockLayout
+) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    """The factors and any multipliers whose products are the scales, then those of any offsets."""
     factors = [read_half(blocks, start) for start in layout.factors]
     if layout.groups == 1:
-        return factors[0], factors[1] if layout.has_offsets else None
-    multipliers = _read_multipliers(blocks, layout).float()
-    scales = factors[0] * multipliers[:, : layout.groups]
-    return scales, -factors[1] * multipliers[:, layout.groups :] if layout.has_offsets else None
+        return [(factor, None) for factor in factors]
+    multipliers = _read_multipliers(blocks, layout).split(layout.groups, 1)
+    return list(zip([factors[0], *(-factor for factor in factors[1:])], multipliers, strict=True))
 
 
 def read_half(blocks: torch.Tensor, start: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 
 from calib.files.arrays import BFLOAT16, StoredArray
 from calib.files.compact import PackedArray
+from calib.nn.input_forms import InputForm
 from calib.nn.pieces import rows_at_once
 from calib.nn.tensors import to_torch
 from calib.policy.weights import decoded, read_tensor
@@ -22,9 +23,9 @@ _ALIGNMENT = 8
 
 def decoded_rows(stored: PackedArray) -> Iterator[torch.Tensor]:
     """A matrix in float32, which holds its values exactly, a few rows at a time."""
-    packed = to_torch(stored.blocks())
+    packed, form = to_torch(stored.blocks()), InputForm.of(stored)
     for blocks in packed.split(rows_at_once("convert", stored.shape[1], packed.device)):
-        yield decoded(stored, blocks)
+        yield decoded(stored, blocks, form)
 
 
 def expanded_bytes(stored: StoredArray) -> int:

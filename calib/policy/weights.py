@@ -28,6 +28,8 @@ Read = Callable[[str], Tensor]
 """Gives a tensor by its name, in any type and on any device."""
 Stored = Callable[[str], StoredArray]
 
+_MOST_WEIGHTS_WIDENED = 10**9
+
 
 class TableInFile(nn.Module):
     """Looks rows up in the file, so that the token table is never loaded."""
@@ -44,13 +46,13 @@ class TableInFile(nn.Module):
 def read_tensor(stored: StoredArray, decode_on: str = "cpu") -> Tensor:
     """A tensor in its stored type. A packed matrix goes to that device, and becomes float32."""
     if isinstance(stored, PackedArray):
-        return decoded(stored, to_torch(stored.blocks(), decode_on))
+        return decoded(stored, to_torch(stored.blocks(), decode_on), InputForm.of(stored))
     return to_torch(stored.read())
 
 
-def decoded(stored: PackedArray, rows: Tensor) -> Tensor:
+def decoded(stored: PackedArray, rows: Tensor, form: InputForm | None) -> Tensor:
     """Some of a matrix's packed rows, as the float32 weights of a plain linear layer."""
-    values, form = decode(rows, stored.kind, stored.shape[1]), InputForm.of(stored)
+    values = decode(rows, stored.kind, stored.shape[1])
     return (form.plain_weight(values) if form else values).contiguous()
 
 
@@ -80,12 +82,20 @@ def load(network: Network, runtime: Runtime, *, fast: bool = True, unpack: bool 
     network.device, network.dtype = runtime.device, runtime.torch_dtype
     if fast and isinstance(stored(network.tensors.table), PackedArray):
         leave_table_in_file(network)
+    wide = may_widen(network, runtime)
     for block in network.blocks:
-        _use_packed_linears(network, block, every=fast and not unpack)
+        _use_packed_linears(network, block, every=fast and not unpack, wide=wide)
         if fast:
             _fill(network, block, lambda name: read_tensor(stored(name), runtime.device))
             use_fast_linears(network, block)  # Block by block, so that little is held twice.
     return stream(network, runtime, (), lambda name: read_tensor(stored(name), runtime.device))
+
+
+def may_widen(network: Network, runtime: Runtime) -> bool:
+    """Whether packed weights may take up to 12 bits each, for speed. That is under half of what
+    they take in float32 alone, and a large policy was quantized because memory is short."""
+    weights = sum(parameter.numel() for parameter in network.parameters())
+    return runtime.dtype == "float32" and weights <= _MOST_WEIGHTS_WIDENED
 
 
 def streamed(
@@ -166,7 +176,7 @@ def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...
             _assign(network, name, sent if name == network.tensors.table else sent.to(dtype))
 
 
-def _use_packed_linears(network: Network, block: str, every: bool) -> None:
+def _use_packed_linears(network: Network, block: str, every: bool, wide: bool) -> None:
     tensors = network.tensors
     for name, module in list(network.get_submodule(block).named_modules(prefix=block)):
         stored = tensors.stored(f"{name}.weight") if isinstance(module, nn.Linear) else None
@@ -174,7 +184,7 @@ def _use_packed_linears(network: Network, block: str, every: bool) -> None:
             bias = None if module.bias is None else read_tensor(tensors.stored(f"{name}.bias"))
             blocks = to_torch(stored.blocks(), network.device)
             form = InputForm.of(stored, network.device)
-            packed = PackedLinear(blocks, stored.kind, stored.shape[1], bias, form=form)
+            packed = PackedLinear(blocks, stored.kind, stored.shape[1], bias, form=form, wide=wide)
             replace_module(network, name, packed)
 
 

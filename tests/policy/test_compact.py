@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import calib
 from calib import CalibError
 from calib.files.compact import MANIFEST, read_manifest, write_manifest
+from calib.nn.expansions import EmbeddingRows, ShiftedLevels
 from calib.nn.packed import PackedLinear
 from tests.support import policies
 from tests.support.observations import noise_for, observe
@@ -61,6 +62,18 @@ def test_it_stays_packed_unless_it_is_asked_not_to(compact):
         sum(isinstance(m, PackedLinear) for m in p.network.modules()) for p in (packed, unpacked)
     ]
     assert counts[0] > 20 and counts[1] == 0 and packed.nbytes < 0.4 * unpacked.nbytes
+
+
+def test_only_a_small_policy_in_float32_is_held_wide(tiny, libero, tmp_path, monkeypatch):
+    def expansions(**options):
+        layers = calib.load_policy(folder, **options).network.modules()
+        return {type(layer.expansion) for layer in layers if isinstance(layer, PackedLinear)}
+
+    folder = plainly(tiny("smolvla"), libero, tmp_path, "type=Q5_0")
+    assert expansions(dtype="float32") == {EmbeddingRows}
+    assert expansions(dtype="bfloat16") == {ShiftedLevels}
+    monkeypatch.setattr("calib.policy.weights._MOST_WEIGHTS_WIDENED", 1000)
+    assert expansions(dtype="float32") == {ShiftedLevels}
 
 
 def test_it_holds_only_what_acting_reads(compact):

@@ -11,6 +11,8 @@ from torch.nn import functional
 from calib import CalibError
 from calib.nn import layouts
 from calib.nn.blocks import GGML_TYPES, TYPES, decode
+from calib.nn.codebooks import CODEBOOK_TYPES
+from calib.nn.expansions import Expansion
 from calib.nn.layouts import LAYOUTS
 from calib.nn.packed import PackedLinear, PackedTable
 from calib.quantize.ggml import round_matrix
@@ -84,7 +86,6 @@ def test_a_packed_layer_multiplies_by_exactly_the_decoded_weights(type, fast, mo
     layer, weight = PackedLinear(packed, type, 70, bias, fast), by_gguf(packed, type)[:, :70]
     assert torch.equal(PackedLinear(packed, type, 70, None, fast)(torch.eye(70)).T, weight)
     assert torch.equal(layer(torch.eye(70)), weight.T + bias)
-    assert layer.blocks.nbytes <= 1.2 * packed.nbytes
     x = torch.randn(2, 5, 70)
     torch.testing.assert_close(layer(x), functional.linear(x, weight, bias))
     assert layer(x[:0]).shape == (0, 5, 150)
@@ -92,6 +93,24 @@ def test_a_packed_layer_multiplies_by_exactly_the_decoded_weights(type, fast, mo
     torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x))
     halves = [part.detach().bfloat16() for part in (x, weight, bias)]
     torch.testing.assert_close(layer.bfloat16()(halves[0]), functional.linear(*halves))
+
+
+@pytest.mark.parametrize("type", [*LAYOUTS, *CODEBOOK_TYPES])
+@pytest.mark.parametrize(("wide", "most_bits"), [(False, 7), (True, 12)])
+def test_each_layout_in_memory_holds_exactly_the_decoded_weights(
+    type, wide, most_bits, monkeypatch
+):
+    monkeypatch.setattr("calib.nn.packed.rows_at_once", lambda *_: 50)  # In several pieces.
+    blocks, width = noise(type, 0, 1500, 1), 3 * TYPES[type].block_size
+    largest = decode(blocks, type).abs().amax(1)
+    packed = blocks[largest < 1000][: 3 * 130].view(130, -1)
+    weight, layer = decode(packed, type), PackedLinear(packed, type, width, wide=wide)
+    assert layer.expansion != Expansion(type)
+    assert torch.equal(layer(torch.eye(width)).T, weight)
+    assert torch.equal(layer.bfloat16()(torch.eye(width).bfloat16()).T, weight.bfloat16())
+    bits = 8 * sum(part.nbytes for part in layer.buffers()) / weight.numel()
+    assert bits <= (10 if type == "Q8_0" else most_bits)
+    assert wide or bits <= TYPES[type].bits_per_weight + 2
 
 
 def test_scales_too_large_for_the_kernel_take_the_plain_route():

@@ -77,6 +77,18 @@ def test_the_runtime_and_torch_round_a_layer_alike(kind, width, tmp_path):
     assert 1e-4 < relative_error([expected], [(x @ weight.T + bias).numpy()]) < 0.03
 
 
+@both_types
+@pytest.mark.parametrize("shape", [(3, 9), (5,), (0, 4)])
+def test_the_product_of_integers_agrees_with_its_imitation(kind, shape, tmp_path):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(40, 48), torch.randn(40), uneven(*shape, 48)
+    form = form_for(uneven(200, 48, seed=2), weight, kind)
+    packed, _ = stored_layer(weight, form, kind, tmp_path)
+    quick, plain = (PackedLinear(packed, kind, 48, bias, fast, form) for fast in (True, False))
+    torch.testing.assert_close(quick(x), plain(x), atol=2e-3, rtol=0)
+    assert quick(x.bfloat16()).dtype == torch.bfloat16
+
+
 def test_the_largest_products_do_not_saturate(tmp_path):
     """On x86 without VNNI, this fails for any weight beyond 64."""
     weight, x = torch.tensor([[1.0] * 64, [-1.0] * 64]), torch.ones(1, 5, 64)

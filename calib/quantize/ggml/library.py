@@ -12,14 +12,15 @@ import torch
 
 from calib.base.errors import CalibError, first_line, install_command
 from calib.base.paths import user_path
-from calib.nn.blocks import DECODERS, TYPES
+from calib.nn.blocks import TYPES
+from calib.nn.codebooks import CODEBOOK_TYPES
 
 VARIABLE = "CALIB_LIBGGML"
 
 
 def encoder_file(type: str) -> Path | None:
     """The library that this type needs, if any. Ask before long work: a missing one is refused."""
-    if type not in DECODERS:
+    if type not in CODEBOOK_TYPES:
         return None
     file = _library_file()
     if file is None:
