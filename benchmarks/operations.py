@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.peers.materials import RELEASE, unpack_commit
+from benchmarks.keeping import RELEASE, unpack_commit
 from benchmarks.peers.worker import ROOT
 
 _TYPES = ("Q4_0", "Q4_K", "W8A8")

@@ -80,17 +80,6 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def command_seconds(*arguments: object) -> float:
-    """The median of five."""
-    times = []
-    for _ in range(5):
-        started = time.perf_counter()
-        with _running(sys.executable, "-m", "calib", *arguments) as process:
-            process.communicate()
-        times.append(time.perf_counter() - started)
-    return sorted(times)[2]
-
-
 def _paused_for(work: Callable[[], object], process: subprocess.Popen[str]) -> float:
     started = time.perf_counter()
     process.send_signal(signal.SIGSTOP)

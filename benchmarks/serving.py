@@ -73,7 +73,7 @@ def _server(protocol: str, record: str | None) -> Iterator[tuple[int, Callable[[
     process.join()
 
 
-def _ask(protocol: str, port: int, count: int, pause: float = 0) -> list[float]:
+def ask(protocol: str, port: int, count: int, pause: float = 0) -> list[float]:
     """Milliseconds of each request. As upstream's do, the HTTP client connects for each."""
     images = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3), np.uint8)
     values, times = (*images, np.zeros(8), "pick up the bowl"), []
@@ -106,9 +106,9 @@ def _ask(protocol: str, port: int, count: int, pause: float = 0) -> list[float]:
 
 def added_time(protocol: str, record: str | None = None) -> list[str]:
     with _server(protocol, record) as (port, figures):
-        _ask(protocol, port, 10)
+        ask(protocol, port, 10)
         before = figures()
-        times = _ask(protocol, port, TIMED, _ROBOT_SECONDS if record else 0)
+        times = ask(protocol, port, TIMED, _ROBOT_SECONDS if record else 0)
         after = figures()
     assert after["requests"] == 10 + TIMED and not after.get("unrecorded")
     work = 1000 * (after["seconds"] - before["seconds"]) / TIMED
@@ -121,7 +121,7 @@ def memory(protocol: str) -> list[str]:
     sizes, each = [], REQUESTS // CLIENTS // 5
     with _server(protocol, None) as (port, figures), ThreadPoolExecutor(CLIENTS) as pool:
         for _ in range(5):
-            list(pool.map(lambda _: _ask(protocol, port, each), range(CLIENTS)))
+            list(pool.map(lambda _: ask(protocol, port, each), range(CLIENTS)))
             sizes.append(f"{figures()['mb']:.1f}")
         assert figures()["requests"] == REQUESTS
     return [protocol, *sizes]

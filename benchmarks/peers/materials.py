@@ -1,42 +1,16 @@
 """What the rows are made from: the checkpoint, its frames, its exports and the last release."""
 
 import json
-import shutil
-import subprocess
-import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import calib
-from benchmarks.peers.worker import ROOT
+from benchmarks.keeping import DONE, RELEASE, made, unpack_commit
 from calib.files.checkpoint import Checkpoint
 from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint, fingerprint_files
 from calib.sets.calibration_set import CalibrationSet
-
-RELEASE = "11c32f5"
-
-_DONE = ".done"
-
-
-def made(folder: Path, make: Callable[[Path], object]) -> Path:
-    """`make` fills an empty folder, unless an earlier run has finished doing so."""
-    if not (done := folder / _DONE).exists():
-        print(f"Making {folder}", file=sys.stderr)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        with redirect_stdout(sys.stderr):  # Only the table goes to the standard output.
-            make(folder)
-        done.touch()
-    return folder
-
-
-def unpack_commit(commit: str, folder: Path) -> None:
-    source = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-    subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
 
 
 class Materials:
@@ -123,7 +97,7 @@ class Materials:
             config = read_json(self.checkpoint / "config.json") | changes
             (folder / "config.json").write_text(json.dumps(config, indent=2))
             for path in self.checkpoint.iterdir():
-                if path.name not in ("config.json", _DONE):
+                if path.name not in ("config.json", DONE):
                     (folder / path.name).symlink_to(path)
 
         return made(self.folder / name, link)

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.materials import RELEASE, Materials, made
+from benchmarks.keeping import RELEASE, made
+from benchmarks.peers.materials import Materials
 from benchmarks.peers.worker import Call, NotRunError
 
 YARDSTICK = "release"

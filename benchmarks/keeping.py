@@ -1,0 +1,28 @@
+"""Folders that a benchmark makes once and keeps, such as the last release's source."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+
+RELEASE = "11c32f5"
+DONE = ".done"
+
+
+def made(folder: Path, make: Callable[[Path], object]) -> Path:
+    """`make` fills an empty folder, unless an earlier run has finished doing so."""
+    if not (done := folder / DONE).exists():
+        print(f"Making {folder}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        with redirect_stdout(sys.stderr):  # Only the table goes to the standard output.
+            make(folder)
+        done.touch()
+    return folder
+
+
+def unpack_commit(commit: str, folder: Path) -> None:
+    source = subprocess.check_output(["git", "archive", commit], cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
