@@ -1,7 +1,7 @@
 """The report of an evaluation."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -20,7 +20,6 @@ from calib.report.report import (
     Table,
     Tile,
     Verdict,
-    bars,
     numbers,
 )
 
@@ -53,7 +52,7 @@ def conditions(evaluation: Evaluation[Any, Any]) -> str:
     if evaluation.success_rate is None:
         return (
             f"Mean absolute error against the actions recorded in {protocol['dataset']}, over "
-            f"chunks of {protocol['chunk']}, in the policy's units. An error is no success rate."
+            f"chunks of {protocol['chunk']}, in the policy's units. It is not a success rate."
             + _CALIBRATION_EPISODES.get(protocol["calibration_episodes"], "")
         )
     first, count = protocol["first_seed"], protocol["episodes"]
@@ -85,7 +84,7 @@ def success_by_task(evaluation: ClosedEvaluation, other: str = "baseline") -> li
     header = ["task", "succeeded", "rate (95%)"]
     legend = "A bar is the success rate, from 0 to 100%. The thin line is its 95% interval."
     if change:
-        header += [other, "rate (95%)", "lost", "gained"]
+        header += [other, "its rate (95%)", "lost", "gained"]
         legend += f" The {other} is in grey."
         counts = [(pairs.lost, pairs.gained) for pairs in change.tasks.values()]
         for row, pair in zip(rows, (*counts, (change.lost, change.gained)), strict=True):
@@ -123,8 +122,9 @@ def _add_errors(report: Report, evaluation: OpenEvaluation) -> None:
         for row, error in zip(rows, (*side.tasks.values(), side), strict=True):
             row += _errors(error)
     header = ["task", "episodes", "frames", *(owner + kind for owner in owners for kind in kinds)]
-    drawn = bars(error.action_error for _, error in tasks)
-    report.add("Error by task", Table(header, rows, drawn), printed=True)
+    drawn = _paired_bars([[e.action_error for e in (*s.tasks.values(), s)] for s in scores])
+    legend = f"A bar is the {kinds[0]}." + (" The baseline's is in grey." if scores[1:] else "")
+    report.add("Error by task", Table(header, rows, drawn), Note(legend), printed=True)
 
     header = ["dimension", *(f"{owner}error" for owner in owners), "a constant's error"]
     rows = [
@@ -135,8 +135,17 @@ def _add_errors(report: Report, evaluation: OpenEvaluation) -> None:
         "The constant is the median of the recorded values. A policy that follows the recordings "
         "beats it."
     )
-    table = Table(header, rows, bars(score.by_dimension))
+    table = Table(header, rows, _paired_bars([side.by_dimension for side in scores]))
     report.add("Error by dimension", note, table, printed=True)
+
+
+def _paired_bars(sides: Sequence[Sequence[float]]) -> list[list[Bar]]:
+    """For each row, the policy's bar and any baseline's, all on one scale."""
+    longest, roles = max(map(max, sides)) or 1, ("policy", "baseline")
+    return [
+        [Bar(error / longest, role=role) for error, role in zip(row, roles, strict=False)]
+        for row in zip(*sides, strict=True)
+    ]
 
 
 def _errors(error: ActionErrors) -> list[str]:

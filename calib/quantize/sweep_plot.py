@@ -108,9 +108,8 @@ def _draw(axes: "Axes", rows: Sequence[Row], measure: str, cost: Cost) -> None:
             axes.axhline(rate, color="grey", linestyle="--", label=None if n else "the original")
         axes.set(title="success rate, with 95% intervals", ylim=(0, 1.05))
     else:
-        is_positive = all(row[measure] > 0 for row in rows)
-        axes.set(title=measure.replace("_", " "), yscale="log" if is_positive else "linear")
-        axes.margins(y=0.15)
+        axes.set(title=measure.replace("_", " "))
+        _scale_errors(axes, [row[measure] for row in rows])
     if originals := list(filter(None, (row.get(f"original_{cost.key}") for row in rows))):
         axes.axvline(median(originals), color="grey", linestyle=":", label="the original's latency")
     axes.set_xlabel(cost.label)
@@ -119,4 +118,16 @@ def _draw(axes: "Axes", rows: Sequence[Row], measure: str, cost: Cost) -> None:
     least, most = axes.get_xlim()
     middle = (least + most) / 2
     axes.set_xlim(min(least, 0.9 * middle), max(most, 1.1 * middle))
-    axes.grid(alpha=0.3, which="both")
+    axes.grid(alpha=0.3)
+
+
+def _scale_errors(axes: "Axes", errors: Sequence[float]) -> None:
+    """The axis is logarithmic only if the errors span a decade, and its labels are decimals."""
+    from matplotlib.ticker import LogLocator
+
+    if 0 < 10 * min(errors) < max(errors):
+        axes.set_yscale("log")
+        axes.minorticks_off()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=10))
+        axes.yaxis.set_major_formatter("{x:g}")
+    axes.margins(y=0.15)

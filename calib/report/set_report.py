@@ -163,9 +163,10 @@ def _span(lengths: Sequence[int]) -> str:
 
 def _add_spreads(report: Report, surveys: Sequence[Survey]) -> None:
     legend: Note | None = Note(
-        f"The values are as stored. Grey: every step of up to {EPISODES_COMPARED} of the episodes "
-        "that the sampler could take. Blue: the set. Covered: the share of those steps with a "
-        "frame close by. Overlap: how alike the two shapes are, which is not judged."
+        f"The grey bars count every step of up to {EPISODES_COMPARED} episodes that the sampler "
+        "could take, and the blue bars count the set's frames. A step is covered if a frame has a "
+        "value close to its own. The overlap says how alike the two shapes are, and is not judged. "
+        "The values are as stored."
     )
     columns = ["dataset", "dimension", "low", "high", "overlap", "coverage"]
     for signal in ("action", "state"):
@@ -199,12 +200,15 @@ def _add_timelines(
             length = records[name].episodes[str(episode)].length
             picks = list(map(pick_of, evenly_spaced(rows, _PICKS_DRAWN)))
             timelines.append(Timeline(episode, rows[0]["task"], length, picks, stretches))
-    legend = "Blue: a pick. Amber: a keyframe that a pick leads to."
-    legend += " Grey: the gripper is closed." if datasets else ""
+    legend = "Each row is an episode, and each blue mark is one of the set's samples."
+    if any(pick.target_step is not None for line in timelines for pick in line.picks):
+        legend += " An amber mark is the keyframe that a sample leads to."
+    if any(line.closed for line in timelines):
+        legend += " The gripper is closed in the grey stretches."
     if len(timelines) < len(episodes):
         legend += f" {len(timelines)} of {len(episodes)} episodes are shown."
     drawing = Drawing("timelines.html", {"timelines": timelines})
-    report.add("Where the picks fall", Note(legend), drawing)
+    report.add("Where the frames fall", Note(legend), drawing)
 
 
 def thumbnails_in(page: Path) -> Iterator[Thumbnails]:

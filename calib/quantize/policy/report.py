@@ -62,7 +62,7 @@ def policy_report(result: Result) -> Report:
     report.artifact = result.policy / MANIFEST
     add_speed(report, quality)
     original = format_size(quality["original_bytes"])
-    report.tiles.append(Tile(format_size(quality["bytes"]), f"on disk, from {original}"))
+    report.tiles.append(Tile(format_size(quality["bytes"]), "on disk", f"original: {original}"))
     report.tiles.append(Tile(f"{quality['bits_per_weight']:.2f}", "bits per weight"))
     if quality["success"]:
         _add_success(report, quality, result.files.get("episodes"))
@@ -94,7 +94,7 @@ def _begin(result: Result) -> tuple[Report, Quality]:
     quality = result.quality
     assert quality is not None
     bits = quality["bits_per_weight"]
-    spent = f": {bits:.2f} bits a weight in" if bits else ", in"
+    spent = f": {bits:.2f} bits per weight in" if bits else ", in"
     lead = (
         f"{quality['family']} with {_asked_for(quality)} and method={quality['method']}{spent} "
         f"{_listed(quality['parts'])}."
@@ -115,8 +115,9 @@ def _asked_for(quality: Quality) -> str:
 
 def _add_success(report: Report, quality: Quality, films: Path | None) -> None:
     evaluation = closed_evaluation(quality["success"])
-    before = f", from {evaluation.baseline.score.success_rate:.0%}" if evaluation.baseline else ""
-    report.tiles.append(Tile(f"{evaluation.success_rate:.0%}", f"success{before}"))
+    baseline = evaluation.baseline
+    before = f"original: {baseline.score.success_rate:.0%}" if baseline else ""
+    report.tiles.append(Tile(f"{evaluation.success_rate:.0%}", "success", before))
     report.verdicts += verdict_of(evaluation)
     note = Note(conditions(evaluation), (films.name, "Watch the episodes.") if films else None)
     table = success_by_task(evaluation, "original")
@@ -143,8 +144,8 @@ def _add_error(report: Report, quality: Quality) -> None:
         if quality["yardsticks"][key] is not None and not is_itself:
             errors.append((title, quality["yardsticks"][key]))
     note = Note(
-        "This is the distance between the saved policy's answers and the original's, as a share of "
-        "the original's. An error is no success rate: a bias hurts more than scatter."
+        "This is ‖quantized - original‖ / ‖original‖, over the answers to the same frames and "
+        "noise. It is not a success rate, because a bias hurts more than scatter."
     )
     table = error_table([f"on {quality['holdout']['frames']} held-out frames", "error"], errors)
     others = (f"{v}: {quality[k]:.3g}" for k, v in _OTHER_ERRORS.items() if quality[k] is not None)
@@ -168,7 +169,7 @@ def _add_sizes(report: Report, quality: Quality) -> None:
     memory = quality["memory_bytes"]
     pairs = {
         "on disk": (quality["original_bytes"], quality["bytes"]),
-        f"weights in memory ({quality['dtype']})": (memory["original"], memory["compact"]),
+        f"in memory, the original as {quality['dtype']}": (memory["original"], memory["compact"]),
     }
     rows = [[k, format_size(a), format_size(b), f"{b / a:.2f}"] for k, (a, b) in pairs.items()]
     table = Table(["", "original", "quantized", "ratio"], rows)
@@ -193,10 +194,10 @@ def _add_sources_of_error(
         sorted(quality[key].items(), key=lambda item: -item[1])
         for key in ("error_by_part", "error_by_task")
     )
-    note = Note("Each is the error with only that part rounded. They do not add up to the whole.")
+    note = Note("Each error is measured with only that part rounded, so they do not add up.")
     report.add("By part", note, error_table(["part", "error"], parts), half=True)
     if by_dimension:
-        note = Note("Each is the mean absolute error, in the policy's units.")
+        note = Note("These are mean absolute errors, in the policy's units.")
         report.add("By dimension", note, error_table(None, by_dimension), half=True)
     more = len(tasks) - _TASKS_LISTED
     report.add(
@@ -210,7 +211,7 @@ def _add_sources_of_error(
         latest = thumbnails([image[-1] if image.ndim == 4 else image for image in images])
         remark = f": error {frame['error']:#.3g}"
         pictures.append(Picture(frame["task"], frame["episode"], frame["step"], latest, remark))
-    note = Note("Each error is a share of a typical frame's answer.")
+    note = Note("Each error is divided by the size of a typical frame's answer.")
     report.add("The worst frames", note, Gallery(pictures))
 
 
@@ -238,10 +239,11 @@ def _add_types(report: Report, quality: Quality, recipe: Path | None) -> None:
         rows[-1].append(format_size(bits / 8))
     table = Table(["part", "matrices", "weights", "bits", "size"], rows, text_columns=2)
     values = {"grids": grids(allocation), "darkness": darkness, "recipe": recipe}
+    values["has_rotations"] = any(item["type"] == "W8A8_R" for item in allocation)
     for name, treatment in quality["exceptions"].items():
         by_treatment[treatment].append(name)
     exceptions = [
-        Details(f"{len(names)} {'matrices' if names[1:] else 'matrix'}: {done}", "\n".join(names))
+        Details(f"{len(names)} {'matrices' if names[1:] else 'matrix'}, {done}", "\n".join(names))
         for done, names in sorted(by_treatment.items(), key=lambda item: -len(item[1]))
     ]
     chosen = (table, Drawing("allocation.html", values)) if allocation else ()

@@ -19,8 +19,8 @@ _TITLES = {
 def add_speed(report: Report, quality: Quality) -> None:
     before, after = (quality["latency_seconds"][key] for key in ("original", "compact"))
     runtime = "ONNX Runtime" if quality["folder"] == "onnx" else "PyTorch"
-    label = f"a call, from {_milliseconds(before)}" if before else "a call"
-    report.tiles.append(Tile(_milliseconds(after), label))
+    remark = f"original: {_milliseconds(before)}" if before else ""
+    report.tiles.append(Tile(_milliseconds(after), "for a call", remark))
     if before:
         is_faster = after < before
         ratio = before / after if is_faster else after / before
@@ -42,7 +42,7 @@ def add_speed(report: Report, quality: Quality) -> None:
     ]
     threads = f"{quality['threads']} thread{'s' if quality['threads'] > 1 else ''}"
     where = f"the CPU, with {threads}" if quality["device"] == "cpu" else quality["device"]
-    note = "Each is the median time for one observation on this machine" + (
+    note = "These are median times for one observation on this machine" + (
         ", with the two policies called in turn. The original runs in PyTorch."
         if before
         else ". The original is too large to be timed here, but calib evaluate times both."
