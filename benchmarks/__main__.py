@@ -7,6 +7,7 @@ Checkpoints have their family's real widths, few layers and random weights. Linu
 """
 
 import argparse
+import logging
 import os
 from fnmatch import fnmatch
 
@@ -19,6 +20,7 @@ parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("features", nargs="*", default=["*"], help="patterns, such as 'Act*'")
 parser.add_argument("--through", nargs="+", choices=INTERFACES, default=INTERFACES)
 asked = parser.parse_args()
+logging.disable(logging.WARNING)
 print(HEADER)
 for feature in (f for group in (building, files, acting, quantizing) for f in group.features()):
     if any(fnmatch(feature.name, pattern) for pattern in asked.features):

@@ -49,8 +49,9 @@ def _reading(kind: str, frames: int, folder: Path) -> list[str]:
     """One camera of every frame, for a policy that has the dataset's widths."""
     opened = calib.open_dataset(path := inputs.dataset(kind, frames // inputs.STEPS))
     signals = opened.signals(0)
-    assert signals.state is not None and signals.action is not None
-    policy = inputs.tiny_policy(("image",), signals.state.shape[1], signals.action.shape[1])
+    assert signals.state is not None
+    action = 1 if signals.action is None else signals.action.shape[1]
+    policy = inputs.tiny_policy(("image",), signals.state.shape[1], action)
     return [
         *("model=auto", f"model.checkpoint={policy}", "dataset=auto", f"dataset.path={path}"),
         *(f"dataset.cameras={{image:'{opened.cameras[0]}'}}", "content=observations"),

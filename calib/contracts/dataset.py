@@ -207,7 +207,11 @@ class Dataset(DatasetReader):
         """The frames as models get them: the right way up, and in RGB."""
         frames, axes = self.images(episode, steps, camera), _FLIPPED_AXES[self.orientation]
         is_bgr = require_camera(str(camera), self.index.cameras) in self.bgr_cameras
-        return np.ascontiguousarray(np.flip(frames, (*axes, 3) if is_bgr else axes))
+        flipped = np.flip(frames, (*axes, 3) if is_bgr else axes)
+        if is_bgr or 2 in axes:
+            # numpy would copy three bytes at a time. A channel at a time is several times as fast.
+            return np.stack([flipped[..., channel] for channel in range(3)], axis=-1)
+        return np.ascontiguousarray(flipped)
 
     def frame_size(self, episode: int, step: int, camera: str) -> tuple[int, int]:
         """Height and width of a camera's frames in an episode, found by decoding one of them."""

@@ -1,6 +1,7 @@
 """The model contract: say what is needed, prepare without weights, embed a batch."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
@@ -52,6 +53,9 @@ class Moment:
 Embedder = Callable[[Sequence[Inputs]], list[Sample]]
 """Gives each sample of a batch the arrays that need weights or pictures."""
 
+Frames = Mapping[tuple[int, str, int], Array]
+"""Decoded frames, by episode, camera and step."""
+
 
 class Feed(ABC):
     """Turns one dataset's steps into one model's samples. Building it checks that the two fit, and
@@ -82,6 +86,19 @@ class Feed(ABC):
     def views(self, moment: Moment) -> list[tuple[str, int]]:
         """The camera and step of each frame that the model sees, in order."""
         return [(camera, moment.pick.step) for camera in self.cameras.values()]
+
+    def frames(self, moments: Sequence[Moment]) -> Frames:
+        """Decode the moments' views together, since a video is far cheaper to read in one pass."""
+        wanted = defaultdict(set)
+        for moment in moments:
+            for camera, step in self.views(moment):
+                wanted[moment.pick.episode, camera].add(step)
+        frames = {}
+        for (episode, camera), steps in wanted.items():
+            images = self.dataset.upright_images(episode, sorted(steps), camera)
+            for step, image in zip(sorted(steps), images, strict=True):
+                frames[episode, camera, step] = image
+        return frames
 
     def picture(self, frame: Array) -> Array:
         """A frame as the model is shown it: cropped or resized, and still uint8."""

@@ -139,13 +139,13 @@ class OpenLoop:
             evaluated.loaded() as policy,
             progress(role.capitalize(), len(plan), "frame") as bar,
         ):
-            example, noise = _input(feed, plan.moment(plan[0]))
+            [(example, noise)] = _inputs(feed, [plan.moment(plan[0])])
             cost = evaluated.cost(policy, example, noise)
             # An answer's own key has the observation, so the dataset's files need no part here.
             cache = evaluated.cache(policy, (feed.dataset.name, feed.choices), example)
             for first in range(0, len(plan), size):
                 moments = [plan.moment(item) for item in plan[first : first + size]]
-                predicted += _answers(policy, [_input(feed, m) for m in moments], cache, reuse)
+                predicted += _answers(policy, _inputs(feed, moments), cache, reuse)
                 recorded += map(feed.recorded, moments)
                 bar.update(len(moments))
                 report({f"progress/{role}_frames": len(predicted)})
@@ -163,8 +163,9 @@ class OpenLoop:
         return Measured(evaluated.describe(), cost, measure_deviation(chunks)), chunks
 
 
-def _input(feed: PolicyFeed, moment: Moment) -> _Input:
-    return feed.observation(moment), feed.noise(moment)
+def _inputs(feed: PolicyFeed, moments: Sequence[Moment]) -> list[_Input]:
+    frames = feed.frames(moments)
+    return [(feed.observation(moment, frames), feed.noise(moment)) for moment in moments]
 
 
 def _answers(policy: Policy, inputs: Sequence[_Input], cache: Results, reuse: bool) -> list[Array]:

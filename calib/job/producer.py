@@ -1,6 +1,6 @@
 """Makes the samples of one slice of the plan. An executor decides where that happens."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from calib.base.exhaustion import FullMemoryError
 from calib.base.notices import log, recording
 from calib.base.runtime import Runtime, exact_float32, using_threads
 from calib.base.spacing import evenly_spaced
-from calib.contracts.model import Embedder, Feed, Inputs, Model, Moment
+from calib.contracts.model import Embedder, Feed, Frames, Inputs, Model, Moment
 from calib.contracts.sample import COMPUTED, Content, Sample, Segment, sequence_length
 from calib.files.arrays import Array
 from calib.files.fingerprints import fingerprint
@@ -148,22 +148,23 @@ class Producer:
     def _prepare_episode(self, indices: Sequence[int], made: Slice) -> None:
         feed = self.plan.feeds[self.plan[indices[0]].part]
         moments = [self.plan.moment(self.plan[index]) for index in indices]
-        has_views = self.content not in ("targets", "observations")
-        frames = _decode(feed, moments, made.findings) if has_views else {}
+        frames = {} if self.content == "targets" else feed.frames(moments)
+        for (_, camera, _), image in frames.items():
+            made.findings.note_frame(f"{camera} of {feed.dataset.name}", image)
         for index, moment in zip(indices, moments, strict=True):
             views = feed.views(moment) if frames else []
-            seen = [frames[view] for view in views]
+            seen = [frames[moment.pick.episode, camera, step] for camera, step in views]
             sample = feed.prepare(moment)
             made.findings.note_sample(sample, feed)
-            pictures = shown = [feed.picture(frame) for frame in seen]
             if self.content == "observations":
-                sample, latest = _observe(feed, moment, made.findings)
-                shown = [feed.picture(frame) for frame in latest if index in self._pictured]
-            if shown and index in self._pictured:
-                caption = (moment.task, moment.pick.episode, moment.pick.step)
-                made.findings.thumbnails.append((*caption, thumbnails(shown)))
-            if self.content == "inputs":
+                sample, seen = _observe(feed, moment, frames)
+            elif self.content == "inputs":
                 sample = feed.policy_inputs(moment, seen)
+            is_pictured = index in self._pictured
+            pictures = list(map(feed.picture, seen)) if self.needs_embedder or is_pictured else []
+            if pictures and is_pictured:
+                caption = (moment.task, moment.pick.episode, moment.pick.step)
+                made.findings.thumbnails.append((*caption, thumbnails(pictures)))
             made.inputs.append(Inputs(sample, pictures, [name for name, _ in views], feed.pixels))
 
     def embed(self, made: Slice, advance: Callable[[int], object] = int) -> Slice:
@@ -203,29 +204,11 @@ class Producer:
         return None
 
 
-def _decode(
-    feed: Feed, moments: Sequence[Moment], findings: Findings
-) -> dict[tuple[str, int], Array]:
-    """Decode each frame that one episode's picks need, once."""
-    wanted = defaultdict(set)
-    for camera, step in (view for moment in moments for view in feed.views(moment)):
-        wanted[camera].add(step)
-    frames = {}
-    for camera, steps in wanted.items():
-        images = feed.dataset.upright_images(moments[0].pick.episode, sorted(steps), camera)
-        for step, image in zip(sorted(steps), images, strict=True):
-            frames[camera, step] = image
-            findings.note_frame(f"{camera} of {feed.dataset.name}", image)
-    return frames
-
-
-def _observe(feed: Feed, moment: Moment, findings: Findings) -> tuple[Sample, list[Array]]:
+def _observe(feed: Feed, moment: Moment, frames: Frames) -> tuple[Sample, list[Array]]:
     """The sample for a set of observations, and each camera's latest frame for the thumbnails."""
     assert isinstance(feed, PolicyFeed)
-    processor, observation = feed.processor, feed.observation(moment)
-    latest = {camera: frames[-1] for camera, frames in observation.images.items()}
-    for camera, frame in latest.items():
-        findings.note_frame(f"{camera} of {feed.dataset.name}", frame)
+    processor, observation = feed.processor, feed.observation(moment, frames)
+    latest = {camera: history[-1] for camera, history in observation.images.items()}
     sample = as_sample(
         observation if processor.takes_history else replace(observation, images=latest)
     )

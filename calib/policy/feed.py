@@ -12,7 +12,7 @@ from calib.base.notices import log, warn
 from calib.contracts.cameras import short_name
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signal, Signals
-from calib.contracts.model import Feed, Model, Moment, PolicyOptions
+from calib.contracts.model import Feed, Frames, Model, Moment, PolicyOptions
 from calib.contracts.observation import Observation
 from calib.contracts.processor import Processor, Size, absence_advice, missing_cameras
 from calib.contracts.sample import Inputs, Sample
@@ -88,13 +88,13 @@ class PolicyFeed(Feed):
         """Those of an episode's signals that the checkpoint's statistics must fit."""
         return {}
 
-    def observation(self, moment: Moment) -> Observation:
+    def observation(self, moment: Moment, frames: Frames) -> Observation:
         views, images = self.views(moment), {}
         for key, camera in self.cameras.items():
             steps = [step for name, step in views if name == camera]
             steps = steps[: len(steps) // list(self.cameras.values()).count(camera)]
             name = self.processor.aliases.get(key, key)
-            images[name] = self.dataset.upright_images(moment.pick.episode, steps, camera)
+            images[name] = np.stack([frames[moment.pick.episode, camera, step] for step in steps])
         return Observation(images, self.state(moment), moment.task)
 
     def picture(self, frame: Array) -> Array:

@@ -95,7 +95,10 @@ def _check_policy(
 
     processor, sample = feed.processor, samples[0]
     with subject.promises("a robot's observation gives the embeddings that a set holds"):
-        observation, noise = feed.observation(moments[0]), sample.get("noise")
+        observation, noise = (
+            feed.observation(moments[0], feed.frames(moments[:1])),
+            sample.get("noise"),
+        )
         inputs = processor.inputs(observation, noise)
         policy = model.policy(Runtime(), processor, fast=False)
         with torch.no_grad():

@@ -53,18 +53,21 @@ class Hdf5Files:
         self._open: Recent[h5py.File] = Recent(4)
 
     def node(self, name: str, path: str) -> Any:
-        """The node at a path. HDF5 has three ways to link to other files, and all are refused."""
         node = self._open.get(name, lambda: h5py.File(self._source.path(name), "r", locking=False))
         for key in filter(None, path.split("/")):
-            if (link := node.get(key, getlink=True)) is None:
-                raise DamagedDataError(f"/{path} is missing.")
-            is_link = not isinstance(link, h5py.HardLink)
-            node = node if is_link else node[key]
-            if is_link or getattr(node, "external", None) or getattr(node, "is_virtual", False):
-                raise CalibError(
-                    f"/{path} in {name} is a link, which could lead outside the dataset's folder. "
-                    "Store the data itself, for example with h5repack."
-                )
+            node = self.child(name, node, key)
+        return node
+
+    def child(self, name: str, group: h5py.Group, key: str) -> Any:
+        """HDF5 has three ways to link to other files, and all are refused."""
+        if (link := group.get(key, getlink=True)) is None:
+            raise DamagedDataError(f"{posixpath.join(group.name, key)} is missing.")
+        node = group[key] if isinstance(link, h5py.HardLink) else None
+        if node is None or getattr(node, "external", None) or getattr(node, "is_virtual", False):
+            raise CalibError(
+                f"{posixpath.join(group.name, key)} in {name} is a link, which could lead outside "
+                "the dataset's folder. Store the data itself, for example with h5repack."
+            )
         return node
 
     def layout(self, name: str) -> Literal["demos", "aloha", "other"]:
@@ -146,9 +149,8 @@ class Hdf5(Dataset):
 
     @parsing("the demo")
     def _scan_demo(self, name: str, demo: str, index: Index) -> None:
-        data, actions = self._store.node(name, "data"), self._actions(name, demo)
-        arrays = self._arrays(name, demo)
-        state = _usual_state(arrays)
+        data, arrays = self._store.node(name, "data"), self._arrays(name, demo)
+        actions, state = self._actions(arrays), _usual_state(arrays)
         is_libero = _is_libero(arrays)
         if is_libero:
             # LIBERO's frames are upside down, unless the file names another image convention.
@@ -190,7 +192,7 @@ class Hdf5(Dataset):
         arrays = self._arrays(name, demo)
         state = joined([read_array(arrays[key]) for key in self._keys("state", arrays)])
         velocities = [key for key in arrays if re.fullmatch(r"obs/robot\d+_joint_vel", key)]
-        action, rate = self._actions(name, demo), self._rate(name, arrays)
+        action, rate = self._actions(arrays), self._rate(name, arrays)
         # The simulator opens or closes the gripper by the sign of the command alone. If the user
         # chose other actions or another convention, the convention decides instead.
         is_command = (
@@ -249,8 +251,7 @@ class Hdf5(Dataset):
         given = require_keys(getattr(self.options, signal) or (), arrays, signal, ["obs/"])
         return given or (_usual_state(arrays) if signal == "state" else ["actions"])
 
-    def _actions(self, name: str, demo: str) -> Array:
-        arrays = self._arrays(name, demo)
+    def _actions(self, arrays: Mapping[str, h5py.Dataset]) -> Array:
         keys = self._keys("action", arrays)
         if absent := set(keys) - arrays.keys():
             raise DamagedDataError(f"it has no {absent.pop()}.")
@@ -259,9 +260,9 @@ class Hdf5(Dataset):
 
     def _arrays(self, name: str, demo: str) -> dict[str, h5py.Dataset]:
         group = self._store.node(name, f"data/{demo}")
-        observed = self._store.node(name, f"data/{demo}/obs") if "obs" in group else ()
-        keys = [*group, *(f"obs/{key}" for key in observed)]
-        nodes = {key: self._store.node(name, f"data/{demo}/{key}") for key in keys}
+        nodes = {key: self._store.child(name, group, key) for key in group}
+        if isinstance(observed := nodes.get("obs"), h5py.Group):
+            nodes |= {f"obs/{key}": self._store.child(name, observed, key) for key in observed}
         return {key: node for key, node in nodes.items() if isinstance(node, h5py.Dataset)}
 
 

@@ -67,7 +67,7 @@ def test_both_get_the_same_noise_whatever_the_batch_and_answers_are_kept(tiny, d
     assert evaluate(*job).policy.score.action_error == pytest.approx(error)
     assert set(batches) == {1}  # Only the latency is measured again.
     assert evaluate(*job, seed=1).policy.score.action_error != pytest.approx(error)
-    assert max(batches) == 5
+    assert max(batches) == 10
 
 
 def test_mistakes_are_named(tiny, data):

@@ -149,7 +149,9 @@ def test_a_renaming_that_swaps_cameras_is_applied_once(name, copy, data):
     feed, moment = feed_of(checkpoint, data)
     expected = [feed.dataset.images(0, [0], camera)[0] for camera in datasets.CAMERAS[::-1]]
     assert list(feed.cameras.values()) == list(datasets.CAMERAS[::-1])
-    inputs = feed.processor.inputs(feed.observation(moment), np.zeros((4, 32)))
+    inputs = feed.processor.inputs(
+        feed.observation(moment, feed.frames([moment])), np.zeros((4, 32))
+    )
     assert np.array_equal(inputs.pictures, expected)
 
 

@@ -76,7 +76,9 @@ def test_a_replayed_sample_gives_the_policys_own_answer(family, tiny, libero):
         Pick(row["episode"], (row["step"],)), feed.dataset.trajectory(row["episode"]), 0
     )
     policy = model.policy(Runtime(), feed.processor)
-    (answer,) = policy.act_on([feed.observation(moment)], [samples[0].get("noise")])
+    (answer,) = policy.act_on(
+        [feed.observation(moment, feed.frames([moment]))], [samples[0].get("noise")]
+    )
     (replayed,) = model.language_model().predict(samples)
     expected = getattr(replayed, policy.processor.answer).reshape(answer.shape)
     np.testing.assert_allclose(answer, expected, atol=1e-4)
