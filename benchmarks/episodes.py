@@ -1,33 +1,51 @@
-"""What an episode costs: python -m benchmarks.episodes CHECKPOINT [KEY=VALUE…]."""
+"""What an episode of Meta-World costs with an ONNX policy, and with its original at the release.
 
+Each figure is a whole `calib evaluate` on one thread, with its imports and loading, divided by its
+episodes. Less time on the clock than on the processor shows that rendering overlaps acting.
+"""
+
+import argparse
 import os
+import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import calib
+from benchmarks.features.timing import processor_seconds
+from benchmarks.fixtures import WORK
+from benchmarks.keeping import RELEASE, made, unpack_commit
+
+_TASKS = 4
 
 
-def episode_cost(checkpoint: Path, *overrides: str) -> str:
-    """Processor time of a whole command on one thread, imports and loading included."""
-    start = time.process_time()
-    import torch
-
-    torch.set_num_threads(1)
+def seconds_an_episode(source: Path, checkpoint: Path, episodes: int) -> tuple[float, float]:
+    """On the processor and on the clock, for the calib in the folder `source`."""
     with TemporaryDirectory() as scratch:
-        os.environ["CALIB_CACHE"] = scratch
-        evaluation = calib.evaluate_policy(
-            *("simulator=metaworld", "device=cpu", "wandb.mode=disabled", *overrides),
-            model={"checkpoint": checkpoint},
-            output_dir=scratch,
-        )
-    seconds, score = time.process_time() - start, evaluation.policy.score
-    return (
-        f"{seconds / score.episodes:.2f} core-seconds an episode in "
-        f"{evaluation.policy.policy['dtype']}; {score.successes} of {score.episodes} succeeded"
-    )
+        command = [sys.executable, "-m", "calib", "evaluate", f"model.checkpoint={checkpoint}"]
+        command += ["simulator=metaworld", f"simulator.episodes={episodes}", "baseline=null"]
+        command += ["device=cpu", "wandb.mode=disabled", f"output_dir={scratch}/output"]
+        command += [] if source.name == RELEASE else ["threads=1"]
+        settings = {"CALIB_CACHE": scratch, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(source)}
+        run = partial(subprocess.run, env=os.environ | settings, stdout=sys.stderr, check=True)
+        started = time.perf_counter()
+        processor = processor_seconds(partial(run, command, cwd=source))
+        clock = time.perf_counter() - started
+    return processor / (_TASKS * episodes), clock / (_TASKS * episodes)
 
 
 if __name__ == "__main__":
-    print(episode_cost(Path(sys.argv[1]), *sys.argv[2:]))
+    parser = argparse.ArgumentParser("python -m benchmarks.episodes", description=__doc__)
+    parser.add_argument("original", type=Path)
+    parser.add_argument("onnx", type=Path)
+    parser.add_argument("--episodes", type=int, default=10, help="of each task")
+    asked = parser.parse_args()
+    release = made(WORK / RELEASE, partial(unpack_commit, RELEASE))
+    print("| Policy | Processor time | On the clock |\n|---|---|---|")
+    for label, source, checkpoint in (
+        (f"The original, at {RELEASE}", release, asked.original),
+        ("The ONNX policy", Path(__file__).parents[1], asked.onnx),
+    ):
+        processor, clock = seconds_an_episode(source, checkpoint.resolve(), asked.episodes)
+        print(f"| {label} | {processor:.2f} s | {clock:.2f} s |", flush=True)
