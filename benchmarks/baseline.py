@@ -1,4 +1,4 @@
-"""What the pipeline is compared with: the towers run the plain way, and the machine's own rate."""
+"""What building a set is compared with: the towers, run the plain way."""
 
 import time
 from collections.abc import Callable
@@ -7,18 +7,21 @@ from statistics import median
 
 import torch
 from torch.nn import functional
+from transformers import AutoConfig
+from transformers.models.idefics3 import modeling_idefics3 as idefics3
 
 from calib.base.runtime import Runtime
 from calib.files.checkpoint import Checkpoint
 from calib.nn.tensors import to_torch
 
-FRAME_GFLOP = 810  # two cameras at width 4096, without the unused blocks
+clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+"""On one thread, processor time leaves out the waits that other processes cause."""
 
 
-def seconds_once(work: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - started
+def seconds_once(work: Callable[[], object]) -> float:
+    started = clock()
+    work()
+    return clock() - started
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:
@@ -27,12 +30,29 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
     return median(seconds_once(work) for _ in range(repeats))
 
 
-def matrix_gflops(dtype: torch.dtype) -> float:
-    a, b = torch.randn(2, 2048, 2048).to(dtype)
-    return 2 * 2048**3 / seconds(lambda: functional.linear(a, b), 9) / 1e9
+def plain_smolvlm_frame(checkpoint: str, runtime: Runtime) -> Callable[[], None]:
+    """transformers' own tower and connector, with random weights, one image at a time."""
+    config = AutoConfig.from_pretrained(checkpoint)
+    config.vision_config._attn_implementation = "sdpa"
+    tower, connector = (
+        module.to(runtime.device, runtime.torch_dtype).eval()
+        for module in (
+            idefics3.Idefics3VisionTransformer(config.vision_config),
+            idefics3.Idefics3Connector(config),
+        )
+    )
+    side = config.vision_config.image_size
+
+    @torch.inference_mode()
+    def frame() -> None:
+        for pixels in torch.randn(2, 1, 3, side, side).to(runtime.device, runtime.torch_dtype):
+            connector(tower(pixels).last_hidden_state).cpu()
+
+    frame()  # To warm up.
+    return frame
 
 
-def plain_frame(folder: Path, runtime: Runtime) -> Callable[[], None]:
+def plain_openvla_frame(folder: Path, runtime: Runtime) -> Callable[[], None]:
     """One image at a time, every block, stock linear and attention calls, and nothing else."""
     checkpoint = Checkpoint(str(folder))
     loaded = {

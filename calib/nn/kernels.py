@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ from torch.nn import functional
 from calib.base.runtime import has_bfloat16
 from calib.nn.changes import is_hooked
 
+Gelu = Literal["none", "tanh"]
+"""torch's names for the exact GELU and for its approximation."""
+
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 _TYPICAL_TOKENS = 512
 _WORTH_PACKING = 192
 
@@ -32,18 +36,25 @@ def has_onednn(device: str, dtype: torch.dtype) -> bool:
         return False
 
 
+def has_avx512() -> bool:
+    """Whether torch's kernels use it, which ATEN_CPU_CAPABILITY can forbid."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 @cache
 def has_integer_product() -> bool:
     """Whether this CPU's `torch._int_mm` is quick and exact. Without VNNI it is a plain loop, and
     where oneDNN is kept from using VNNI, it clips large sums."""
-    if not torch.cpu._is_vnni_supported() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+    if not torch.cpu._is_vnni_supported() or not has_avx512():
         return False
     largest = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
     return bool((torch._int_mm(largest, largest.T) == 64 * 127**2).all())
 
 
-def _onednn(x: torch.Tensor, weight: torch.Tensor, bias: Any, gelu: bool = False) -> torch.Tensor:
-    after: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
+def _onednn(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, gelu: Gelu | None = None
+) -> torch.Tensor:
+    after: tuple[Any, ...] = ("gelu", [], gelu) if gelu else ("none", [], "")
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, *after)
     return result
 
@@ -64,7 +75,7 @@ class FastLinear(torch.nn.Module):
     weight: torch.Tensor
     bias: torch.Tensor | None
 
-    def forward(self, x: torch.Tensor, gelu: bool = False) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, gelu: Gelu | None = None) -> torch.Tensor:
         if x.requires_grad:  # The operator has no backward, and would drop gradients silently.
             raise RuntimeError("This network was loaded for inference. Load it with fast=False.")
         return _onednn(x, self.weight, self.bias, gelu)
@@ -133,25 +144,18 @@ def use_plain_weights(module: torch.nn.Module) -> None:
             child.__class__ = Linear
 
 
-def gelu_of(layer: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
-    """A linear layer and the exact GELU, in one kernel where there is one."""
-    fused = isinstance(layer, FastLinear) and not is_hooked(layer)
-    return torch.as_tensor(layer(x, gelu=True) if fused else functional.gelu(layer(x)))
-
-
-def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """Unmasked attention over [batch, heads, tokens, size]."""
-    if q.requires_grad or q.dtype != torch.bfloat16 or not q.is_cpu:
-        return functional.scaled_dot_product_attention(q, k, v)
-    if not has_onednn("cpu", q.dtype):  # As in `Linear`.
-        return functional.scaled_dot_product_attention(q.float(), k.float(), v.float()).to(q.dtype)
-    # For a few hundred tokens, two plain products beat the fused kernel, if they stay in the cache.
-    unused, scale = q.new_empty(()), q.shape[-1] ** -0.5
-    result = q.new_empty(q.transpose(1, 2).shape)  # In this order, joining the heads is free.
-    for image in range(len(q)):
-        scores = torch.baddbmm(unused, q[image], k[image].mT, beta=0, alpha=scale)
-        result[image] = torch.bmm(scores.softmax(-1), v[image]).transpose(0, 1)
-    return result.transpose(1, 2)
+def gelu_of(layer: torch.nn.Module, x: Tensor, approximate: Gelu = "none") -> Tensor:
+    """A linear layer and GELU, in one kernel where that is quicker. With AVX2 alone, oneDNN's fused
+    kernel takes a fifth longer than the two apart."""
+    is_fast = isinstance(layer, FastLinear) and not is_hooked(layer)
+    if is_fast and has_avx512():
+        return torch.as_tensor(layer(x, gelu=approximate))
+    y: Tensor = layer(x)
+    if not is_fast or approximate == "none" or y.dtype != torch.float32:
+        return functional.gelu(y, approximate=approximate)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which torch computes in three fifths of the time.
+    gate = torch.addcmul(y.new_tensor(_GELU_SLOPE), y, y, value=_GELU_SLOPE * _GELU_CUBIC)
+    return gate.mul_(y).sigmoid_().mul_(y)
 
 
 def in_lanes(compute: Callable[..., Tensor], *batch: Tensor) -> Tensor:

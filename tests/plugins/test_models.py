@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import gelu, scaled_dot_product_attention
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
 import calib
 from calib import CalibError
 from calib.base import registry
-from calib.nn.kernels import attention, gelu_of, times_transposed, use_fast_linears
+from calib.nn.attention import attention
+from calib.nn.kernels import gelu_of, times_transposed, use_fast_linears
 from calib.plugins.models.smolvlm import QUESTION
 from calib.processing.rotations import to_matrix
 from tests.support import checkpoints, datasets
@@ -109,7 +111,9 @@ def test_openvla_loads_only_what_it_uses(collect, monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
-def test_the_fast_kernels_agree_with_the_plain_ones(dtype, tolerance):
+@pytest.mark.parametrize("fuses", [False, True])
+def test_the_fast_kernels_agree_with_the_plain_ones(fuses, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("calib.nn.kernels.has_avx512", lambda: fuses)
     torch.manual_seed(0)
     x, plain = torch.randn(2, 4, 50, 192).to(dtype), torch.nn.Linear(192, 200, dtype=dtype)
     weight = plain.requires_grad_(False).weight
@@ -117,11 +121,37 @@ def test_the_fast_kernels_agree_with_the_plain_ones(dtype, tolerance):
     (fast,) = swapped
     assert type(fast) is not torch.nn.Linear
     pairs = [
-        [gelu_of(fast, x), gelu_of(plain, x)],
-        [attend(x, x.flip(2), x * 2) for attend in (attention, scaled_dot_product_attention)],
+        *(
+            [gelu_of(layer, 4 * x, kind), gelu(plain(4 * x), approximate=kind)]
+            for layer in (fast, plain)
+            for kind in ("none", "tanh")
+        ),
         [times_transposed(x[0, 0], weight), x[0, 0] @ weight.T],
     ]
     assert all((fast - plain).norm() < tolerance * plain.norm() for fast, plain in pairs)
+
+
+@pytest.mark.parametrize("tokens", [50, 800])
+def test_attention_in_bfloat16_agrees_with_the_plain_one(tokens, monkeypatch):
+    monkeypatch.setattr("calib.nn.attention._is_fused_kernel_slow", lambda: True)
+    torch.manual_seed(0)
+    heads = torch.randn(2, tokens, 3, 4, 16).bfloat16().permute(2, 0, 3, 1, 4)
+    plain = scaled_dot_product_attention(*heads.float())
+    assert (attention(*heads) - plain).norm() < 1e-2 * plain.norm()
+
+
+def test_the_smol_tower_heeds_a_users_mask_and_activation(tiny_smolvlm):
+    tower = calib.load_policy(tiny_smolvlm, device="cpu").network.tower
+    plain = Idefics3VisionTransformer(deepcopy(tower.config)).eval()
+    plain.set_attn_implementation("sdpa")
+    plain.load_state_dict(tower.state_dict())
+    for one in (tower, plain):
+        one.encoder.layers[0].mlp.activation_fn = torch.nn.Tanh()
+    side = tower.config.image_size
+    pixels, mask = torch.randn(1, 3, side, side), torch.ones(1, *[side // tower.patch_size] * 2)
+    mask[:, -1] = 0
+    ours, theirs = (one(pixels, mask.bool()).last_hidden_state for one in (tower, plain))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_the_three_kinds_of_rotation_agree():

@@ -73,3 +73,13 @@ def test_a_sets_samples_take_lanes_and_keep_their_own_pictures_and_task(tiny, mo
         for ours, plain in zip(embed(batch), embeddings(policy, batch), strict=True):
             np.testing.assert_allclose(ours["inputs_embeds"], plain, atol=1e-5)
     assert sizes == [("embed", 2)] * 2 + [("act", 4)]
+
+
+def test_smolvlms_lanes_keep_their_own_pictures(tiny_smolvlm):
+    policy = calib.load_policy(tiny_smolvlm, device="cpu", dtype="float32")
+    batch = [policy.processor.inputs(observe(policy, seed)) for seed in range(2)]
+    embed = open_model({"plugin": "auto", "checkpoint": str(tiny_smolvlm)}).embedder(Runtime())
+    torch.set_num_threads(2)
+    with torch.inference_mode():
+        for ours, plain in zip(embed(batch), embeddings(policy, batch), strict=True):
+            np.testing.assert_allclose(ours["inputs_embeds"], plain, atol=1e-5)

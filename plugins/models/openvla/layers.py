@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from calib.base.errors import CalibError
 from calib.contracts.tensor_index import TensorIndex
-from calib.nn.kernels import attention, gelu_of
+from calib.nn.attention import attention
+from calib.nn.kernels import gelu_of
 
 _HEADS = 16
 _EPS = 1e-6
