@@ -30,8 +30,9 @@ NEEDED = {
     "typing-extensions",
     "xxhash",
 }
-# Hydra 1.3 needs a version of ANTLR that has no wheel, so a new environment gets 1.4.
-HYDRA = "hydra-core>=1.3.2,<=1.4.0rc3"
+# Hydra 1.3 needs a version of ANTLR that has no wheel, so a new environment gets 1.4. That and its
+# OmegaConf are release candidates, so none is allowed that is newer than the tested ones.
+HYDRA = ["hydra-core>=1.3.2,<=1.4.0rc3", "omegaconf>=2.3,<=2.4.1rc2"]
 
 whole = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 project, layout = whole["project"], whole["tool"]["setuptools"]
@@ -41,7 +42,7 @@ setup(
     version=runpy.run_path(str(ROOT / "calib/base/version.py"))["__version__"],
     python_requires=project["requires-python"],
     install_requires=[
-        HYDRA,
+        *HYDRA,
         *(one for one in project["dependencies"] if re.split(r"[^\w-]", one)[0] in NEEDED),
     ],
     entry_points={

@@ -2,11 +2,9 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
-import venv
 import zipfile
 from importlib.metadata import PathDistribution, distribution
 from pathlib import Path
@@ -16,20 +14,15 @@ import pytest
 from packaging.requirements import Requirement
 
 import calib
+from tests.robot.installing import SOURCES, copy_of_the_source, environment_with
 from tests.serve.robots import Robot, image, request
 from tests.support import policies
-from tests.support.running import ROOT, environment
-
-SOURCES = ("calib", "conf", "plugins", "packages/robot")
+from tests.support.running import environment
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    root = tmp_path_factory.mktemp("clone")
-    generated = shutil.ignore_patterns("__pycache__", "build", "*.egg-info")
-    for folder in SOURCES:
-        shutil.copytree(ROOT / folder, root / folder, symlinks=True, ignore=generated)
-    shutil.copy(ROOT / "pyproject.toml", root)
+    root = copy_of_the_source(tmp_path_factory.mktemp("clone"))
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", root]
     subprocess.run([*build, root / "packages/robot"], check=True, capture_output=True)
     return next(root.glob("vla_calib_robot-*.whl"))
@@ -44,19 +37,20 @@ def required_by(package, found):
     return found
 
 
+def libraries_of(wheel):
+    (about,) = (path for path in zipfile.Path(wheel).iterdir() if path.suffix == ".dist-info")
+    return required_by(PathDistribution(about), {})
+
+
 @pytest.fixture(scope="module")
 def robots_python(wheel, tmp_path_factory):
     """`make test-robot` names a real install. Otherwise this one's libraries are linked, and of
     them only those that the wheel asks for."""
     if "ROBOT_PYTHON" in os.environ:
         return os.environ["ROBOT_PYTHON"]
-    venv.create(root := tmp_path_factory.mktemp("robot"), symlinks=True)
-    (site,) = root.glob("lib/*/site-packages")
+    python, site = environment_with(libraries_of(wheel).values(), tmp_path_factory.mktemp("robot"))
     zipfile.ZipFile(wheel).extractall(site)
-    for package in required_by(PathDistribution(next(site.glob("*.dist-info"))), {}).values():
-        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-            (site / top).symlink_to(package.locate_file(top))
-    return root / "bin/python"
+    return python
 
 
 @pytest.fixture
@@ -87,13 +81,12 @@ def made(libero, tmp_path_factory):
 
 def test_the_wheel_holds_the_whole_source_and_names_nothing_heavy(wheel):
     clone, archive = wheel.parent, zipfile.ZipFile(wheel)
-    files = (path for top in SOURCES[:3] for path in (clone / top).rglob("*") if path.is_file())
+    files = (path for top in SOURCES for path in (clone / top).rglob("*") if path.is_file())
     expected = {
         f"calib/{path.relative_to(clone)}".replace("calib/calib", "calib") for path in files
     }
     assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
-    (about,) = (path for path in zipfile.Path(archive).iterdir() if path.suffix == ".dist-info")
-    needed = {name.lower() for name in required_by(PathDistribution(about), {})}
+    needed = {name.lower() for name in libraries_of(wheel)}
     assert "onnxruntime" in needed and not needed & {"torch", "transformers", "wandb", "pyarrow"}
 
 

@@ -1,5 +1,6 @@
 """An ONNX policy as one of LeRobot's. It turns tensors into arrays, and calib does the acting."""
 
+import logging
 from collections import deque
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -22,6 +23,7 @@ except ImportError as error:
         "calib's repository, run: pip install ./packages/robot"
     ) from None
 
+_log = logging.getLogger(__name__)
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 
 
@@ -88,6 +90,7 @@ class CalibPolicy(PreTrainedPolicy):
                 "schedule": rtc.prefix_attention_schedule.name.lower(),
                 "max_weight": rtc.max_guidance_weight,
             }
+            _log.debug("Guiding a chunk: horizon=%d delay=%d", horizon, guidance["delay"])
         arrays = {key: _array(value) for key, value in batch.items()}
         chunks = self.adapter.chunks(arrays, _array(noise), **guidance)
         return torch.from_numpy(chunks).to(self._place.device)

@@ -18,7 +18,7 @@ class StandInConfig(RobotConfig):
     task: str
     episodes: int
     log: Path
-    # An ended episode idles to a multiple of this, so that the next one starts with a new chunk.
+    # The length of the policy's chunks.
     chunk: int = 8
 
 
@@ -28,7 +28,7 @@ class StandIn(Robot):
 
     def __init__(self, config):
         super().__init__(config)
-        self.config, self.outcomes, self.holds = config, [], 0
+        self.config, self.outcomes = config, []
 
     @property
     def observation_features(self):
@@ -44,12 +44,17 @@ class StandIn(Robot):
         simulator = registry.build("simulator", {"plugin": "metaworld", "max_steps": 160})
         self.world, self.is_connected = simulator.open(self.config.task), True
         self.most_steps = simulator.options.max_steps
+        self.set_the_scene()
         self.begin()
 
+    def set_the_scene(self):
+        self.world.reset(len(self.outcomes))
+        self.seen = None
+
     def begin(self):
-        seed, self.actions, self.ended, self.seen = len(self.outcomes), [], False, None
-        self.world.reset(seed)
-        torch.manual_seed(seed)  # A policy in this process then draws `calib evaluate`'s noise.
+        self.steps = self.holds = self.to_ignore = 0
+        # A policy in this process then draws `calib evaluate`'s noise.
+        torch.manual_seed(len(self.outcomes))
 
     def get_observation(self):
         if self.seen is None:
@@ -58,21 +63,25 @@ class StandIn(Robot):
         return dict(self.seen)
 
     def send_action(self, action):
-        self.actions.append([action[motor] for motor in MOTORS])
-        if not self.ended:
-            success, self.seen = self.world.step(np.float32(self.actions[-1])), None
-            if success or len(self.actions) == self.most_steps:
+        if self.to_ignore:
+            self.to_ignore -= 1
+            if not self.to_ignore and len(self.outcomes) < self.config.episodes:
+                self.begin()
+        elif len(self.outcomes) < self.config.episodes:
+            success = self.world.step(np.float32([action[motor] for motor in MOTORS]))
+            self.steps, self.seen = self.steps + 1, None
+            if success or self.steps == self.most_steps:
                 self.end(success)
-        is_last = len(self.outcomes) == self.config.episodes
-        if self.ended and not is_last and len(self.actions) % self.config.chunk == 0:
-            self.begin()
         return action
 
     def end(self, success):
-        outcome = {"seed": len(self.outcomes), "success": success, "steps": len(self.actions)}
+        outcome = {"seed": len(self.outcomes), "success": success, "steps": self.steps}
         self.outcomes.append(outcome | {"holds": self.holds})
-        self.ended, self.holds = True, 0
         self.config.log.write_text(json.dumps(self.outcomes))
+        self.set_the_scene()
+        # LeRobot is not told that an episode has ended. So the arm rests for the rest of this chunk
+        # and for two more, by when every planned action is for the new scene.
+        self.to_ignore = -self.steps % self.config.chunk + 2 * self.config.chunk
         if len(self.outcomes) == self.config.episodes:
             signal.raise_signal(signal.SIGINT)  # as the operator's Ctrl-C
 
