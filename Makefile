@@ -12,7 +12,7 @@ ROBOT := .venv-robot
 FAST_POLICY := outputs/fast/onnx
 # The tests that lean most on torch, transformers, the hub and Meta-World, for their oldest versions.
 AT_THE_BOUNDS := tests/base tests/policy tests/targets/test_onnx.py tests/targets/test_w8a8.py \
-	tests/files/test_hub.py tests/evaluate/test_metaworld.py tests/conformance/test_models.py
+	tests/files/test_hub.py tests/evaluate/test_metaworld.py tests/conformance/test_models.py tests/upstream
 PLATFORMS := manylinux_2_28_aarch64,manylinux2014_aarch64 macosx_14_0_arm64 win_amd64
 
 .PHONY: demo demo-policy test test-slow test-robot robot-wheels lint bench llama

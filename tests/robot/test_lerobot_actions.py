@@ -17,6 +17,8 @@ from lerobot.processor import bind_relative_anchor
 
 from tests.robot.originals import MOTORS, RENAMES, fine_tune, shrink
 from tests.support.targets import show_difference, write
+from tests.upstream.cases import read_expected
+from tests.upstream.in_lerobot import LOADERS, lerobots_actions
 
 
 def load(location, *flags):
@@ -118,6 +120,12 @@ def test_its_flags(pair):
     assert len(policy.adapter.policy.engine.loop({}).times) == 1
     with pytest.raises(ValueError, match="n_action_steps=13 is not valid"):
         load(pair[1], "--n_action_steps=13")
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_the_stored_answers_of_tests_upstream_are_lerobots(name, tmp_path):
+    found = torch.tensor(lerobots_actions(name, tmp_path / name))
+    torch.testing.assert_close(found, torch.tensor(read_expected(name)), rtol=0, atol=1e-4)
 
 
 def test_without_calib_it_says_what_to_install(monkeypatch):
