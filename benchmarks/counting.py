@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -58,8 +59,8 @@ class _Counting(TorchDispatchMode):
         if function.is_view:
             return function(*args, **kwargs)
         self.count += 1
-        if function._schema.is_mutable and not kwargs.get("out"):
-            return args[0]
+        if function._schema.is_mutable:
+            return kwargs.get("out", args[0])
         key = function, _described(args), _described(tuple(kwargs.items()))
         if known := self._results.get(key):
             return torch.empty_strided(*known[:2], dtype=known[2], device="meta")
@@ -88,16 +89,19 @@ def plainly(type: str) -> int:
 
 
 def by_gptq(type: str, between_rows: bool = False) -> int:
-    """Each Hessian is given, and is factored once for the matrices that share it."""
+    """Each Hessian is given, and is factored once for the matrices that share it. Those are given
+    as one stack, as `calib quantize` gives them, if this calib takes that."""
+    takes_stacks = "sections" in signature(rounding.round_matrix).parameters
 
-    def round_group(gram: Tensor, given: list[tuple[Tensor, Tensor | None]]) -> None:
+    def round_group(gram: Tensor, given: list[tuple[Tensor, dict[str, Any]]]) -> None:
         inputs = rounding.InputStatistics(gram)
-        for weight, gradients in given:
-            rounding.round_matrix(weight, type, inputs=inputs, gradients=gradients)
+        for weight, more in given:
+            rounding.round_matrix(weight, type, inputs=inputs, **more if between_rows else {})
 
     total = 0
     for width, group in _LAYER:
-        given = [(_empty(n, width), _empty(_SKETCHED, n) if between_rows else None) for n in group]
+        stacks = [(sum(group), {"sections": group})] if takes_stacks else [(n, {}) for n in group]
+        given = [(_empty(n, width), {"gradients": _empty(_SKETCHED, n), **s}) for n, s in stacks]
         total += _count(round_group, _empty(width, width), given)
     return total
 

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import calib
 from benchmarks.fixtures import WIDTH, WORK
+from benchmarks.keeping import made
 from benchmarks.processes import resident_bytes
 from calib.quantize.policy import pipeline
 from calib.quantize.policy.measuring import Measuring
@@ -57,6 +58,13 @@ def checkpoint() -> Path:
     return folder
 
 
+def job() -> list[str]:
+    """The command's keys. The checkpoint and its dataset are built once."""
+    data = made(WORK / "one-layer-data", lambda folder: datasets.rlds(folder / "data")) / "data"
+    keys = [f"model.checkpoint={checkpoint()}", "dataset=libero_spatial", f"dataset.path={data}"]
+    return [*keys, f"sampler.frames={_FRAMES}", "holdout_frames=2", "parts=[language]"]
+
+
 def measured(title: str, step: Callable[..., Any], added: float) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         peaks, done = [resident_bytes()], threading.Event()
@@ -91,12 +99,8 @@ def main(*keys: str) -> None:
         setattr(owner, name, measured(title, getattr(owner, name), added))
     print("| Step | Time | Processor time | Peak memory | Projected at full size |")
     with TemporaryDirectory(dir=WORK) as scratch:
-        data = datasets.rlds(Path(scratch) / "data")
-        calib.quantize_policy(
-            *(f"model.checkpoint={checkpoint()}", "dataset=libero_spatial", f"dataset.path={data}"),
-            *(f"sampler.frames={_FRAMES}", "holdout_frames=2", "parts=[language]", *keys),
-            *(f"output_dir={scratch}/out", f"cache_dir={scratch}/cache", "wandb.mode=disabled"),
-        )
+        places = f"output_dir={scratch}/out", f"cache_dir={scratch}/cache"
+        calib.quantize_policy(*job(), *keys, *places, "wandb.mode=disabled")
 
 
 if __name__ == "__main__":

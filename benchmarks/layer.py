@@ -8,18 +8,23 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.fixtures import WIDTH
-from benchmarks.processes import watch
+from benchmarks.fixtures import WIDTH, WORK
+from benchmarks.keeping import made
+from benchmarks.peers.worker import ROOT
 from calib.plugins.formats.bin import append_frames, write_index
 from tests.support import checkpoints
 
 _INNER, _FRAMES, _ROWS = 11008, 8, 600
 
 
-def quantize_one_layer(scratch: Path) -> str:
-    program = shutil.which("llama-quantize") or shutil.which(".llama/bin/llama-quantize")
-    if program is None:
-        return "needs llama.cpp: run `make llama`"
+def job() -> list[str]:
+    """The command's keys. The layer and its set are built once."""
+    folder = made(WORK / "one-llama-layer", _build)
+    keys = [f"set={folder}/set.bin", f"checkpoint={folder}/model", "attention=bidirectional"]
+    return [*keys, "type=Q4_K_M", f"llama_cpp={_program() or 'null'}"]
+
+
+def _build(scratch: Path) -> None:
     folder = checkpoints.openvla(scratch / "model", oft=False)
     shapes = {f"layers.0.self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"}
     shapes |= {f"layers.0.mlp.{name}_proj": (_INNER, WIDTH) for name in ("gate", "up")}
@@ -37,10 +42,7 @@ def quantize_one_layer(scratch: Path) -> str:
     frames = np.random.default_rng(0).normal(size=(_FRAMES, _ROWS, WIDTH))
     append_frames(scratch / "set.bin", _FRAMES, list(frames))
     write_index(scratch / "set.bin", [_ROWS] * _FRAMES, WIDTH)
-    run = watch(
-        *("quantize", f"set={scratch}/set.bin", f"checkpoint={folder}", "attention=bidirectional"),
-        *("type=Q4_K_M", f"llama_cpp={program}", f"output_dir={scratch}", f"cache_dir={scratch}"),
-    )
-    return (
-        f"{run.peak_bytes / 1e9:.1f} GB, {run.seconds:.0f} s with {_FRAMES} frames of {_ROWS} rows"
-    )
+
+
+def _program() -> str | None:
+    return shutil.which("llama-quantize") or shutil.which(ROOT / ".llama/bin/llama-quantize")

@@ -18,7 +18,8 @@ from calib.base.runtime import Runtime
 from calib.policy.weights import fill, read_tensor, streamed
 from calib.quantize.inputs import Frames
 from calib.quantize.policy.plan import PolicyPlan
-from calib.quantize.streams import Stream, find_stacks, tokens_of
+from calib.quantize.stacks import find_stacks, tokens_of
+from calib.quantize.streams import Stream
 
 _FRAMES_A_STEP, _LIGHT_STEPS, _LIGHT_RATE = 8, 50, 5e-3
 

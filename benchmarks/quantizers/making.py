@@ -25,7 +25,8 @@ from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.plan import PolicyPlan
 from calib.quantize.policy.recipe import Recipe, by_block
 from calib.quantize.policy.rounding import add_nearest
-from calib.quantize.streams import Stream, find_stacks
+from calib.quantize.stacks import find_stacks
+from calib.quantize.streams import Stream
 
 
 def by_ggml(plan: PolicyPlan, name: str, importance: Tensor | None) -> Tensor:

@@ -62,7 +62,8 @@ def _onednn(
 def times_transposed(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`a @ b.T`. In float32 oneDNN is about twice as fast as torch's default on some CPUs."""
     if has_onednn(a.device.type, a.dtype) and a.numel() and b.numel():
-        return _onednn(a.contiguous(), b.contiguous(), None)
+        # It copies `b` into a layout of its own, and reads either order for that.
+        return _onednn(a.contiguous(), b if b.T.is_contiguous() else b.contiguous(), None)
     return a @ b.T
 
 

@@ -7,6 +7,7 @@ several, each group has small integers, its *multipliers*, which the factors mul
 Functions take blocks as uint8 [blocks, bytes in a block].
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class BlockLayout:
         return len(self.factors) == 2
 
 
+_BY_BYTE = (*range(128), *range(-128, 0))
 _IQ4 = gguf.quants.IQ4_NL.kvalues
 LAYOUTS = {
     # Not -128: llama.cpp's kernels negate codes.
@@ -99,6 +101,11 @@ def write_levels(blocks: torch.Tensor, layout: BlockLayout, levels: torch.Tensor
     _write_numbers(blocks, layout.code_fields, levels.reshape(len(blocks), -1), layout.levels)
 
 
+def write_codes(blocks: torch.Tensor, layout: BlockLayout, codes: torch.Tensor) -> None:
+    """The reverse of `read_codes`. Fractions are cut off."""
+    _write_numbers(blocks, layout.code_fields, codes, range(len(layout.levels)))
+
+
 def read_scales(
     blocks: torch.Tensor, layout: BlockLayout
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -123,11 +130,16 @@ def read_factors(
 
 def read_half(blocks: torch.Tensor, start: int) -> torch.Tensor:
     """float32 [blocks, 1]."""
-    return blocks.view(torch.float16)[:, start // 2, None].float()
+    return half_at(blocks, start).float()
 
 
 def write_half(blocks: torch.Tensor, start: int, values: torch.Tensor) -> None:
-    blocks.view(torch.float16)[:, start // 2] = values.flatten()
+    half_at(blocks, start).copy_(values.reshape(-1, 1))
+
+
+def half_at(blocks: torch.Tensor, start: int) -> torch.Tensor:
+    """A view of each block's float16 at this byte, as [blocks, 1]."""
+    return blocks.view(torch.float16)[:, start // 2, None]
 
 
 def write_multipliers(blocks: torch.Tensor, layout: BlockLayout, multipliers: torch.Tensor) -> None:
@@ -181,12 +193,16 @@ def _write_numbers(
 ) -> None:
     codes = numbers.to(torch.int8).contiguous()
     if not isinstance(meanings, range):
-        codes = torch.bucketize(codes, codes.new_tensor(meanings), out_int32=True).to(torch.int8)
-    elif fields[0].bits < 8:
+        places = codes.new_tensor([bisect_left(meanings, number) for number in _BY_BYTE])
+        codes = places.index_select(0, codes.view(torch.uint8).flatten().int())
+    elif meanings.start and fields[0].bits < 8:
         codes = codes - meanings.start
     for field in fields:
-        bits = codes.view(torch.uint8) >> field.first_bit & (2**field.bits - 1)
+        bits = codes.view(torch.uint8)
+        bits = bits >> field.first_bit & (2**field.bits - 1) if fields[1:] else bits
         merged, *higher = bits.view(len(blocks), -1, 8 // field.bits, field.stride).unbind(2)
+        own = blocks[:, field.start : field.start + merged[0].numel()].view(merged.shape)
         for position, part in enumerate(higher, 1):
-            merged = merged | part << position * field.bits
-        blocks[:, field.start : field.start + merged[0].numel()] = merged.flatten(1)
+            merged = torch.add(merged, part, alpha=2 ** (position * field.bits), out=own)
+        if not higher:
+            own.copy_(merged)

@@ -5,6 +5,7 @@ however small, so it gets whole matrices. The sizes never depend on how much mem
 they decide the last bits of a product, and a resumed run must give the same bytes.
 """
 
+import math
 from typing import Literal
 
 import torch
@@ -28,3 +29,9 @@ def rows_at_once(work: Work, width: int, device: torch.device) -> int:
 def panel_size(width: int, device: torch.device) -> int:
     """How many columns of a Hessian are summed or factored at once."""
     return CPU_PANEL if device.type == "cpu" else max(CPU_PANEL, _GPU_WEIGHTS // width)
+
+
+def block_panel_size(rows: int, block_size: int, device: torch.device) -> int:
+    """How many columns to take at once, if each block of them makes a [rows, columns] tensor."""
+    fitting = 0 if device.type == "cpu" else math.isqrt(_GPU_WEIGHTS // (rows * block_size))
+    return max(fitting * block_size, CPU_PANEL, block_size)

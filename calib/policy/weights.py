@@ -99,13 +99,17 @@ def may_widen(network: Network, runtime: Runtime) -> bool:
 
 
 def streamed(
-    network: Network, runtime: Runtime, stored: Stored | None = None, rounds_inputs: bool = True
+    network: Network,
+    runtime: Runtime,
+    stored: Stored | None = None,
+    rounds_inputs: bool = True,
+    keep: bool = False,
 ) -> Network:
     """`stream` every block. `stored` can give other tensors than the checkpoint's. Without
     `rounds_inputs`, a W8A8 layer has its rounded weights and takes its input as it is."""
     find = stored or network.tensors.stored
     leave_table_in_file(network, find(network.tensors.table))
-    stream(network, runtime, network.blocks, lambda name: read_tensor(find(name), runtime.device))
+    stream(network, runtime, network.blocks, lambda n: read_tensor(find(n), runtime.device), keep)
     for name, layer in network.named_modules() if rounds_inputs else ():
         is_linear = isinstance(layer, nn.Linear)
         if is_linear and (form := InputForm.of(find(f"{name}.weight"), runtime.device)):
@@ -125,9 +129,11 @@ def release(network: Network) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Read) -> Network:
-    """Load all but these blocks. Each of those is read when it is called, and stays only while
-    the device has room to spare."""
+def stream(
+    network: Network, runtime: Runtime, blocks: Collection[str], read: Read, keep: bool = False
+) -> Network:
+    """Load all but these blocks. Each of those is read when it is called. Without `keep`, it stays
+    only while the device has room to spare."""
     network.device, network.dtype = runtime.device, runtime.torch_dtype
     held: list[str] = []
     # These are made once. Small, lasting objects that were made between the loads would split the
@@ -140,7 +146,7 @@ def stream(network: Network, runtime: Runtime, blocks: Collection[str], read: Re
     def bring(block: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if block not in held:
             # Blocks are called in a cycle, so the latest is the one that can wait longest.
-            while held and not has_room_to_spare(runtime.device):
+            while held and not (keep or has_room_to_spare(runtime.device)):
                 for name, _ in _parameters(network, held.pop()):
                     path, _, attribute = name.rpartition(".")
                     setattr(network.get_submodule(path), attribute, empty[name])

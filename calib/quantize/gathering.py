@@ -1,65 +1,91 @@
 """Sums the statistics that a method needs, over the batches of some matrices' shared input."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from calib.nn.kernels import times_transposed
-from calib.quantize.ggml.gptq import InputStatistics, gram_matrix
+from calib.quantize.ggml.algebra import add_lower_gram, add_product, joined, mirror
+from calib.quantize.ggml.hessian import InputStatistics
 from calib.quantize.ggml.rounding import naming
 from calib.quantize.method import Statistic, Statistics
 
 Batches = Iterator[tuple[Tensor, Tensor]]
 """For each batch, the input X, and X₀ - X if the original's input X₀ is needed."""
 
-_TOKENS_TOGETHER = 2048
+_TOKENS_TOGETHER = 1024
 _TOKENS_KEPT = 4096
 
 
 def gather(
     needs: Collection[Statistic],
-    weights: Mapping[str, Tensor],
+    stacks: Sequence[Mapping[str, Tensor]],
     batches: Batches,
     damping: float,
     gradients: Callable[[str], Tensor],
-) -> Iterator[Statistics]:
-    """The statistics of each of the matrices, in their order."""
-    names, matrices = list(weights), list(weights.values())
+) -> Iterator[tuple[Tensor, Statistics]]:
+    """For each stack of named matrices, a copy of their rows as one matrix, and its statistics."""
+    matrices = [weight for stack in stacks for weight in stack.values()]
     width, zeros = matrices[0].shape[1], matrices[0].new_zeros
     # With far more inputs than outputs, it is cheaper to multiply by Wᵀ before summing.
     is_wide = width > 2 * sum(map(len, matrices))
-    joined = torch.cat(matrices) if is_wide and "shortfall" in needs else None
-    shapes: dict[Statistic, tuple[int, ...]] = {
+    whole = joined(matrices) if is_wide and "shortfall" in needs else None
+    shapes: dict[str, tuple[int, ...]] = {
         "energy": (width,),
         "hessian": (width, width),
-        "shortfall": (width, width if joined is None else len(joined)),
+        "shortfall": (width, width if whole is None else len(whole)),
     }
     sums = {statistic: zeros(shape) for statistic, shape in shapes.items() if statistic in needs}
     drawn = _Drawn(zeros(0, width))
-    for x, missing in _joined(batches) if "hessian" in needs else batches:
+    for x, missing in _in_large_batches(batches) if "hessian" in needs else batches:
         if "energy" in needs:
             sums["energy"] += x.square().sum(0)
+        columns = x.T.contiguous() if sums.keys() - {"energy"} else x.T
         if "hessian" in needs:
-            gram_matrix(x, added_to=sums["hessian"])
+            add_lower_gram(sums["hessian"], columns)
         if "shortfall" in needs:
-            lost = missing if joined is None else times_transposed(missing, joined)
-            sums["shortfall"] += gram_matrix(x, lost)
+            lost = missing if whole is None else times_transposed(missing, whole)
+            add_product(sums["shortfall"], columns, lost)
         if "tokens" in needs:
             drawn.add(x)
-    shared: dict[Statistic, Any] = sums | ({"tokens": drawn.tokens} if "tokens" in needs else {})
+    shared: dict[str, Any] = {**sums, **({"tokens": drawn.tokens} if "tokens" in needs else {})}
     if "hessian" in needs:
-        with naming(" or ".join(names)):
-            shared["hessian"] = InputStatistics(sums["hessian"], damping)
+        with naming(" or ".join(name for stack in stacks for name in stack)):
+            shared["hessian"] = InputStatistics(mirror(sums["hessian"]), damping)
+    # For few inputs it is also cheaper to solve before multiplying by Wᵀ.
+    solved = cache(lambda: shared["hessian"].correction(sums["shortfall"]))
     start = 0
-    for name, weight in weights.items():
-        found, own = dict(shared), slice(start, start := start + len(weight))
-        if (drift := sums.get("shortfall")) is not None:
-            found["shortfall"] = drift[:, own] if is_wide else times_transposed(drift, weight)
+    for stack in stacks:
+        parts = list(stack.values())
+        sections = list(map(len, parts))
+        found, own = dict(shared), slice(start, start := start + sum(sections))
+        if "shortfall" in needs and is_wide:
+            found["shortfall"] = sums["shortfall"][:, own]
+        elif "shortfall" in needs:
+            found["shortfall"] = partial(_shortfall, parts, sums["shortfall"])
+            if "hessian" in needs:
+                found["correction"] = partial(_correction, parts, solved)
         if "gradients" in needs:
-            found["gradients"] = gradients(name).to(weight.device)
-        yield Statistics(name, found)
+            found["gradients"] = _side_by_side(list(map(gradients, stack))).to(parts[0].device)
+        yield torch.cat(parts), Statistics(" or ".join(stack), found, sections)
+
+
+def _side_by_side(sketches: Sequence[Tensor]) -> Tensor:
+    """A matrix whose outputs are not always read has fewer sums. Zeros leave GᵀG as it is."""
+    most = max(map(len, sketches))
+    return torch.cat([functional.pad(one, (0, 0, 0, most - len(one))) for one in sketches], 1)
+
+
+def _shortfall(matrices: Sequence[Tensor], drift: Tensor) -> Tensor:
+    return times_transposed(drift, joined(matrices))
+
+
+def _correction(matrices: Sequence[Tensor], solved: Callable[[], Tensor]) -> Tensor:
+    return times_transposed(joined(matrices), solved().T)
 
 
 class _Drawn:
@@ -75,12 +101,12 @@ class _Drawn:
         self.tokens, self._lots = torch.cat([self.tokens, x])[kept], lots[kept]
 
 
-def _joined(batches: Batches) -> Iterator[tuple[Tensor, ...]]:
+def _in_large_batches(batches: Batches) -> Iterator[tuple[Tensor, ...]]:
     """Join small batches, since adding few tokens to a wide Hessian costs as much as many."""
     waiting: list[tuple[Tensor, Tensor]] = []
     for pair in batches:
         if sum(len(x) for x, _ in waiting) >= _TOKENS_TOGETHER:
-            yield tuple(map(torch.cat, zip(*waiting, strict=True)))
+            yield tuple(map(joined, zip(*waiting, strict=True)))
             waiting = []
         waiting.append(pair)
-    yield tuple(map(torch.cat, zip(*waiting, strict=True)))
+    yield tuple(map(joined, zip(*waiting, strict=True)))

@@ -13,12 +13,11 @@ from torch import Tensor
 from calib.base import registry
 from calib.base.errors import CalibError, suggest
 from calib.files.code import fingerprint_code
-from calib.nn.blocks import INTEGER_LEVELS, INTEGER_TYPES, KEPT, TYPES, decode, unpack_integers
+from calib.nn.blocks import INTEGER_LEVELS, INTEGER_TYPES, KEPT, TYPES, unpack_integers
 from calib.nn.layouts import LAYOUTS, read_levels
-from calib.nn.pieces import rows_at_once
-from calib.quantize.ggml.gptq import WIDEST
 from calib.quantize.ggml.grid import GRID_TYPES
-from calib.quantize.ggml.rounding import naming, round_matrix
+from calib.quantize.ggml.hessian import WIDEST
+from calib.quantize.ggml.rounding import decodes_finitely, naming, round_matrix
 from calib.quantize.method import Method, Statistic, Statistics
 
 
@@ -93,15 +92,14 @@ class Rounder:
                 f"method={self.name} gave {got:.60}, and {type} codes are {wanted}. Return what "
                 "round_matrix or Grid.pack gives."
             )
-        for rows in packed.contiguous().split(rows_at_once("multiply", shape[1], packed.device)):
-            if not decode(rows, type).isfinite().all():
-                raise CalibError(f"method={self.name} gave NaN or infinite scales. Correct it.")
-            for levels, allowed in _levels(rows, type):
-                if int(levels.min()) < allowed[0] or int(levels.max()) > allowed[-1]:
-                    raise CalibError(
-                        f"method={self.name} gave a level outside {allowed[0]} to {allowed[-1]}, "
-                        f"which runtimes of {type} would get wrong. Clamp the levels."
-                    )
+        if not decodes_finitely(packed := packed.contiguous(), type):
+            raise CalibError(f"method={self.name} gave NaN or infinite scales. Correct it.")
+        for levels, allowed in _levels(packed, type):
+            if int(levels.min()) < allowed[0] or int(levels.max()) > allowed[-1]:
+                raise CalibError(
+                    f"method={self.name} gave a level outside {allowed[0]} to {allowed[-1]}, "
+                    f"which runtimes of {type} would get wrong. Clamp the levels."
+                )
 
 
 def name_of(method: object) -> str:

@@ -1,118 +1,28 @@
 """Walks a set through a network one block at a time, with the activations in between on disk.
 
-Nothing here knows a model: `find_stacks` finds the order of the blocks by running the network once.
-A `Stream` finds a stack's inputs by running the network as far as that stack. The stacks before it
-do not run again, but give the results that were saved when the stream passed them.
+Nothing here knows a model. A `Stream` finds a stack's inputs by running the network as far as that
+stack. The stacks before it do not run again, but give the results that were saved when the stream
+passed them.
 """
 
 import shutil
-import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from calib.base.errors import CalibError
-from calib.contracts.engine import Loop, answers, run
-from calib.contracts.sample import Inputs
+from calib.contracts.engine import Loop, run
 from calib.nn.engine import TorchEngine
 from calib.nn.network import Network
 from calib.nn.tensors import Tensors
 from calib.quantize.inputs import Batches
-
-Forward = Callable[..., Any]
-"""A block takes its tokens first. It gives them back, alone or at the head of a tuple. A stand-in
-that skips a block may give the tokens alone, so the block's caller must accept both forms."""
-
-
-@dataclass(frozen=True)
-class Stack:
-    """A run of blocks, each of which takes the output of the one before it."""
-
-    blocks: tuple[str, ...]
-    in_a_loop: bool
-    """Whether it runs again after its last block, as it does in the steps of a flow."""
-    nbytes: int = 0
-    """The size of one sample's activations and KV cache in this stack, which a `Stream` saves."""
-
-
-@torch.no_grad()
-def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
-    """The network's stacks, in the order in which they first run on this sample."""
-    calls: list[str] = []
-    input_bytes, cache_bytes = Counter[str](), Counter[str]()
-    follows: dict[str, bool] = defaultdict(lambda: True)
-    last: Callable[[], Tensor | None] = lambda: None  # noqa: E731
-
-    def trace(block: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        nonlocal last
-        parent = block.rpartition(".")[0]
-        follows[block] &= x is last() and calls[-1].rpartition(".")[0] == parent
-        calls.append(block)
-        last = weakref.ref(tokens_of(output := forward(x, *args, **kwargs)))
-        input_bytes[block] += x.nbytes
-        cache_bytes[block] = sum(t.nbytes for t in output[1:]) if type(output) is tuple else 0
-        return output
-
-    def stack(blocks: tuple[str, ...]) -> Stack:
-        in_a_loop = calls.count(blocks[0]) > 1
-        cached = 0 if in_a_loop else sum(cache_bytes[block] for block in blocks)
-        return Stack(blocks, in_a_loop, input_bytes[blocks[0]] + cached)
-
-    with replacing(network, {block: partial(trace, block) for block in network.blocks}):
-        answers(TorchEngine(network), [inputs], ())
-    order = list(dict.fromkeys(calls))
-    starts = accumulate(not follows[block] for block in order)
-    runs = groupby(zip(starts, order, strict=True), key=itemgetter(0))
-    return [stack(tuple(block for _, block in run)) for _, run in runs]
-
-
-def tokens_of(output: Any) -> Tensor:
-    tokens: Tensor = output[0] if isinstance(output, tuple) else output
-    return tokens
-
-
-@contextmanager
-def replacing(network: Network, stand_ins: Mapping[str, Forward]) -> Iterator[None]:
-    """Call these in place of the blocks. Each gets the block's own `forward` first."""
-    own = {name: network.get_submodule(name).forward for name in stand_ins}
-    try:
-        for name, stand_in in stand_ins.items():
-            network.get_submodule(name).forward = partial(stand_in, own[name])
-        yield
-    finally:
-        for name, forward in own.items():
-            network.get_submodule(name).forward = forward
-
-
-def remembering(stacks: Sequence[Stack], known: dict[str, Tensor]) -> dict[str, Forward]:
-    """Stand-ins that run each stack only once for the same inputs, and keep its output in `known`.
-    Networks that have the same weights in these stacks may share that dictionary."""
-    key = ""
-
-    def call(stack: Stack, block: str, forward: Forward, x: Tensor, *args: Any, **kw: Any) -> Any:
-        nonlocal key
-        if block == stack.blocks[0]:
-            digest = xxhash.xxh3_128(block.encode())
-            for value in filter(torch.is_tensor, (x, *args, *kw.values())):
-                digest.update(value.flatten().contiguous().view(torch.uint8).cpu().numpy().data)
-            key = digest.hexdigest()
-        is_last = block == stack.blocks[-1]
-        if key in known:
-            return known[key] if is_last else x
-        output = forward(x, *args, **kw)
-        return known.setdefault(key, output) if is_last else output
-
-    return {block: partial(call, stack, block) for stack in stacks for block in stack.blocks}
+from calib.quantize.shelf import Shelf
+from calib.quantize.stacks import Forward, Stack, replacing, tokens_of
 
 
 class StopRunningError(Exception):
@@ -127,6 +37,8 @@ class Stream:
         self._passed: list[Stack] = []
         self._embedded: dict[int, Loop] = {}
         """The batches whose embeddings are final and saved, each with its loop."""
+        self._kept, self._outputs = Shelf(folder / "kept"), Shelf(folder / "outputs")
+        self._settled: list[str] = []
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
 
@@ -150,26 +62,35 @@ class Stream:
         return [partial(module, x, *args, **kwargs) for x, (args, kwargs) in pairs]
 
     def layer(self, matrix: str) -> nn.Linear:
-        layer = self.network.get_submodule(matrix.removesuffix(".weight"))
+        layer = self.network.get_submodule(_path(matrix))
         assert isinstance(layer, nn.Linear)
         return layer
 
     def sharing_an_input(self, block: str, matrices: Sequence[str]) -> list[list[str]]:
         """A block's matrices, grouped by their input, in the order of use. Loads the block."""
-        with self._watching(matrices) as seen:
+
+        def zeros(width: int, _: Forward, x: Tensor) -> Tensor:  # Only the order is wanted.
+            return x.new_zeros(*x.shape[:-1], width)
+
+        skipped = {_path(name): partial(zeros, self.layer(name).out_features) for name in matrices}
+        skipped.pop(block, None)  # A matrix that is a block by itself must run, to be loaded.
+        with self._watching(matrices) as seen, replacing(self.network, skipped):
             self.calls(block, 0)[0]()
         groups: dict[int, list[str]] = {}
         for matrix, inputs in seen.items():
             groups.setdefault(id(inputs[0]), []).append(matrix)
         return list(groups.values())
 
+    def settle(self, matrices: Iterable[str]) -> None:
+        """Say that these matrices of the next block are final, as are all that it uses before them.
+        Their outputs are then computed only once, but on a GPU, which is quicker than a disk."""
+        self._settled += matrices if self.network.device == "cpu" else ()
+
     def inputs_of(self, block: str, matrix: str) -> Iterator[Tensor]:
         """The tokens of each batch that go into a matrix. The block is run only that far."""
         for number in self._numbers:
             with self._watching([matrix], then_stop=True) as seen:
-                for call in self.calls(block, number):
-                    with suppress(StopRunningError):
-                        call()
+                self._run(block, number, will_run_again=True)
             yield _as_tokens(seen[matrix])
 
     def through(
@@ -181,7 +102,7 @@ class Stream:
         """
         for number in self._numbers:
             with self._watching(matrices) as seen:
-                outputs = [call() for call in self.calls(block, number)]
+                outputs = self._run(block, number, will_run_again=not advance)
             if not all(tokens_of(output).sum().isfinite() for output in outputs):
                 raise CalibError(
                     f"{block} gives NaN or infinity. Check the checkpoint's weights, and the set "
@@ -193,19 +114,22 @@ class Stream:
                 (output,) = outputs
                 self._save(f"{block}.rest", number, output[1:] if type(output) is tuple else None)
             yield {matrix: _as_tokens(seen[matrix]) for matrix in matrices}
+        if advance:
+            self._settled.clear()
+            self._outputs.clear()
         if advance and block == self._stack.blocks[-1] and not self._stack.in_a_loop:
             self._passed.append(self._stack)
 
     def advance(self, block: str, keeping: Sequence[str] = ()) -> None:
         """Pass a block. The inputs of the matrices in `keeping` are saved, for `kept`."""
-        self._kept = keeping
+        self._kept.clear()
         for number, seen in enumerate(self.through(block, keeping, advance=True)):
-            for position, matrix in enumerate(keeping):
-                self._save(f"kept{position}", number, seen[matrix])
+            for matrix in keeping:
+                self._kept.put((matrix, number), seen[matrix])
 
     def kept(self, matrix: str) -> Iterator[Tensor]:
         """The tokens of each batch that went into a matrix in the last `advance`."""
-        return (self._load(f"kept{self._kept.index(matrix)}", number) for number in self._numbers)
+        return (self._kept.get((matrix, number)) for number in self._numbers)
 
     def forward(self, engine: TorchEngine, loop: Loop, inputs: Tensors) -> None:
         """Run the network from the embeddings on."""
@@ -214,6 +138,27 @@ class Stream:
     @property
     def _tokens_name(self) -> str:
         return self._stack.blocks[-1]
+
+    def _run(self, block: str, number: int, will_run_again: bool) -> list[Any]:
+        """The output of each of a batch's calls that no hook stops."""
+        outputs, used = [], set[tuple[str, int, int]]()
+
+        def recall(key: tuple[str, int, int], forward: Forward, x: Tensor) -> Any:
+            if key in used:  # A second use may come after a matrix that is not settled.
+                return forward(x)
+            used.add(key)
+            if key in self._outputs:
+                return self._outputs.get(key)
+            output = forward(x)
+            if will_run_again:
+                self._outputs.put(key, output)
+            return output
+
+        for turn, call in enumerate(self.calls(block, number)):
+            known = {_path(name): partial(recall, (name, number, turn)) for name in self._settled}
+            with replacing(self.network, known), suppress(StopRunningError):
+                outputs.append(call())
+        return outputs
 
     @contextmanager
     def _watching(
@@ -280,6 +225,10 @@ class Stream:
         """A file that will be written again may not be mapped, since Windows forbids that."""
         # This process wrote the pickle, into a folder that it made.
         return torch.load(self._folder / f"{name}.{number}", weights_only=False, mmap=mapped)
+
+
+def _path(matrix: str) -> str:
+    return matrix.removesuffix(".weight")
 
 
 def _as_tokens(inputs: Sequence[Tensor]) -> Tensor:

@@ -61,6 +61,6 @@ def _rounded(
 ) -> "Tensor":
     from calib.quantize.gathering import gather
 
-    batches, weights = iter([(x, x * 0)]), {"layer.weight": weight}
-    (statistics,) = gather(rounder.needs, weights, batches, 0.02, lambda name: gradients)
-    return rounder.round(weight.clone(), type, statistics)
+    batches, stacks = iter([(x, x * 0)]), [{"layer.weight": weight}]
+    ((copy, statistics),) = gather(rounder.needs, stacks, batches, 0.02, lambda name: gradients)
+    return rounder.round(copy, type, statistics)

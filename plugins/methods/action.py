@@ -10,9 +10,15 @@ class Action(Method):
     needs = ("hessian", "shortfall", "gradients")
     weighs_tokens = True
     takes_any_type = True
+    takes_stacks = True
 
     def round(self, weight: Tensor, type: str, statistics: Statistics) -> Tensor:
         """With rounded inputs X and the original's X₀, the matrix W is first moved by the least
         squares solution ΔW of X ΔWᵀ = (X₀ - X) Wᵀ."""
-        aimed = weight + statistics.inputs.correction(statistics.shortfall)
-        return round_matrix(aimed, type, inputs=statistics.inputs, gradients=statistics.gradients)
+        return round_matrix(
+            weight + statistics.correction,
+            type,
+            inputs=statistics.inputs,
+            gradients=statistics.gradients,
+            sections=statistics.sections,
+        )

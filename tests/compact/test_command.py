@@ -40,7 +40,7 @@ def test_a_set_that_names_the_checkpoint_meets_the_same_refusals(made, data):
 
 
 def test_an_original_too_large_to_load_leaves_the_compact_policy_timed(made, monkeypatch):
-    monkeypatch.setattr("calib.quantize.policy.costs._LOADED_WHOLE", 0)
+    monkeypatch.setattr("calib.quantize.policy.holding._HELD_WHOLE", 0)
     result = calib.quantize_policy(set=made.quality["set"]["location"], method="plain")
     seconds = result.quality["latency_seconds"]
     assert seconds["original"] is None and seconds["compact"] > 0

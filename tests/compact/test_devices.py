@@ -12,7 +12,7 @@ from calib.base.runtime import Runtime
 from calib.nn.blocks import decode
 from calib.nn.packed import PackedLinear
 from calib.policy import memory, weights
-from calib.quantize.ggml.gptq import InputStatistics, gram_matrix
+from calib.quantize.ggml import InputStatistics, gram_matrix
 from calib.quantize.ggml.rounding import round_matrix
 from tests.compact import test_command
 from tests.policy.test_networks import model_at
@@ -107,7 +107,8 @@ def test_blocks_stay_while_they_fit_and_are_decoded_there(made, monkeypatch):
 
 
 def test_kept_blocks_change_no_byte_of_a_policy(job, tmp_path, monkeypatch):
-    """Rounding writes into the blocks that it holds, which are otherwise read from its file."""
+    """Rounding writes into the blocks that it holds, which are otherwise read from its file. It
+    also keeps the outputs of the matrices that it has rounded, which are otherwise run again."""
 
     def quantize(has_room):
         monkeypatch.setattr(weights, "has_room_to_spare", lambda _: has_room)
@@ -116,7 +117,10 @@ def test_kept_blocks_change_no_byte_of_a_policy(job, tmp_path, monkeypatch):
         result = calib.quantize_policy(*keys, output_dir=folder, cache_dir=folder / "cache")
         return test_command.weights(result), result.quality["relative_action_error"]
 
-    assert quantize(True) == quantize(False)
+    kept = quantize(True)
+    monkeypatch.setattr("calib.quantize.streams.Stream.settle", lambda *_: None)
+    monkeypatch.setattr("calib.quantize.policy.holding._HELD_WHOLE", 0)
+    assert kept == quantize(False)
 
 
 def test_activations_give_their_blocks_back(tiny, monkeypatch):

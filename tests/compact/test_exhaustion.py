@@ -161,7 +161,7 @@ def test_a_full_device_names_keys_that_help(job, monkeypatch):
 def test_success_is_played_in_a_type_and_a_batch_that_fit(player, course, monkeypatch):
     model = open_model({"plugin": "auto", "checkpoint": player[0].partition("=")[2]})
     needed = memory.weight_bytes(model.network(), Runtime(dtype="bfloat16"))
-    monkeypatch.setattr("calib.quantize.policy.costs._LOADED_WHOLE", 0)
+    monkeypatch.setattr("calib.quantize.policy.holding._HELD_WHOLE", 0)
     monkeypatch.setattr(memory, "free_bytes", lambda device: needed - 1)
     with pytest.raises(CalibError, match="in bfloat16, and cpu has memory for"):
         calib.quantize_policy(*player, course, "cache_dir=cache")

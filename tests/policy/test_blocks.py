@@ -18,7 +18,8 @@ from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.recipe import Matrices, matrix_blocks
 from calib.quantize.policy.rounding import scratch_bytes
 from calib.quantize.policy.sensitivity import _projection, measure_sensitivity
-from calib.quantize.streams import Stream, find_stacks
+from calib.quantize.stacks import find_stacks
+from calib.quantize.streams import Stream
 from calib.quantize.target import Target
 from tests.support.observations import outputs as outputs_of
 from tests.support.running import python
@@ -74,12 +75,15 @@ def test_each_block_is_called_as_in_a_whole_pass(family, calibration, tmp_path):
 
 
 def test_effects_taken_a_block_at_a_time_are_the_whole_networks_gradients(
-    family, calibration, tmp_path
+    family, calibration, tmp_path, monkeypatch
 ):
     model, frames = calibration(family)
     network = load(model.network("calibrate"), Runtime(), fast=False)
     names = list(matrix_blocks(network, ["vision", "connector", "language", "head"]))
     found = measure_sensitivity(model, frames, names, Runtime(), 3, tmp_path / "gradients")
+    monkeypatch.setattr("calib.quantize.policy.holding._HELD_WHOLE", 0)
+    run_twice = measure_sensitivity(model, frames, names, Runtime(), 3, tmp_path / "twice")
+    assert all(torch.equal(found.gradients(name), run_twice.gradients(name)) for name in names)
     outputs = {name: [] for name in names}
     for name, seen in outputs.items():
         layer = network.get_submodule(name.removesuffix(".weight"))

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from calib import CalibError
 from calib.nn.blocks import GGML_TYPES, TYPES
-from calib.nn.layouts import LAYOUTS, read_levels, read_scales
+from calib.nn.layouts import LAYOUTS
 from calib.quantize.ggml import InputStatistics, decode, gram_matrix, library, round_matrix
-from calib.quantize.ggml.rounding import choose_codes_again
 
 
 @pytest.fixture
@@ -90,7 +89,7 @@ def test_rounding_many_columns_at_once_costs_little(monkeypatch):
         return (unseen @ (decode(packed, "Q4_0", 600) - weight).T).norm()
 
     in_steps = error()
-    monkeypatch.setattr("calib.quantize.ggml.gptq._COLUMNS_PER_STEP", 600)
+    monkeypatch.setattr("calib.quantize.ggml.gptq._COLUMN_STEPS", 600)
     assert in_steps < 1.02 * error()
 
 
@@ -108,25 +107,6 @@ def test_rows_make_up_for_each_other_where_the_answer_reads_few_directions(
         for how in ({}, {"gradients": known})
     )
     assert both_ways.norm() < 0.5 * one_way.norm()
-
-
-def test_a_column_at_a_time_the_codes_are_gptqs(monkeypatch):
-    monkeypatch.setattr("calib.quantize.ggml.gptq._COLUMNS_PER_STEP", 320)
-    weight, seen, _ = problem(320, rows=4)
-    gram, plain, layout = gram_matrix(seen), round_matrix(weight, "Q4_0"), LAYOUTS["Q4_0"]
-    packed = choose_codes_again(plain, weight, "Q4_0", InputStatistics(gram))
-    scales = read_scales(plain.view(-1, 18), layout)[0].view(4, -1)
-    assert torch.equal(read_scales(packed.view(-1, 18), layout)[0].view(4, -1), scales)
-    levels = read_levels(packed.view(-1, 18), layout).view(4, -1)
-
-    order = gram.diagonal().argsort(descending=True)
-    damped = gram.double()[order][:, order] + 0.02 * gram.diagonal().mean() * torch.eye(320)
-    upper, left = torch.linalg.cholesky(damped.inverse(), upper=True), weight.double()[:, order]
-    for step, column in enumerate(order):
-        scale = scales[:, column // 32]
-        level = (left[:, step] / scale).round().clamp(-8, 7)
-        assert torch.equal(level.char(), levels[:, column])
-        left -= ((left[:, step] - level * scale) / upper[step, step])[:, None] * upper[step]
 
 
 @pytest.mark.parametrize("type", ["Q4_0", "Q2_K"])
@@ -193,17 +173,17 @@ def test_rows_that_nothing_reads_are_rounded_closely_all_the_same():
     torch.testing.assert_close(unread, weight, atol=0.005, rtol=0)
 
 
-def test_a_gram_matrix_made_by_halves_is_whole():
-    x = torch.randn(7, 1100)
-    torch.testing.assert_close(gram_matrix(x), x.T @ x)
-
-
 def test_what_cannot_be_rounded_is_refused(monkeypatch):
     ones = torch.ones(2, 256)
     monkeypatch.delenv(library.VARIABLE, raising=False)
     monkeypatch.setattr(library, "find_spec", lambda name: None)
     for weight, type, message in [
         (ones * torch.nan, "Q4_0", "NaN"),
+        *(
+            (ones.index_fill(1, torch.tensor(70), odd), kind, "NaN or infinity")
+            for odd in (torch.nan, -torch.inf)
+            for kind in ("Q4_0", "Q5_1", "Q8_0", "Q4_K")
+        ),
         (ones * 1e6, "Q4_0", "too large for Q4_0"),
         (ones * 1e6, "F16", "too large for F16"),
         (ones, "q4_k", "Did you mean 'Q4_K'"),

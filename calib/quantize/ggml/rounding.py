@@ -1,6 +1,7 @@
 """Rounds a matrix into blocks: to the nearest level, weighted by importance, or by GPTQ."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -17,17 +18,19 @@ from calib.nn.blocks import (
     decode,
     pack_integers,
 )
-from calib.nn.layouts import LAYOUTS, read_half, read_scales, write_half, write_levels
+from calib.nn.layouts import LAYOUTS, half_at, read_half, read_scales, write_half, write_levels
 from calib.nn.pieces import rows_at_once
 from calib.quantize.ggml import gptq, library
-from calib.quantize.ggml.gptq import InputStatistics
+from calib.quantize.ggml.algebra import is_finite, joined
+from calib.quantize.ggml.hessian import InputStatistics
+from calib.quantize.ggml.reference import REFERENCE_TYPES, reference_blocks
 from calib.quantize.ggml.scales import fit_scales, reciprocal, snap
 
-_HAS_REFERENCE = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
+_NOT_FINITE = "It holds NaN or infinity. Check the checkpoint."
+_TOO_LARGE = "Its values are too large for {}. Use F32."
 _LEAST_IMPORTANCE = 1e-8
 """A share of the greatest importance. The search would destroy a block that has none at all."""
-_MOSTLY = 0.8
-"""If GPTQ leaves more than this share of the error, it hardly moves the weights."""
+_FEW_LEVELS = 4
 _ROOM = {"N1": 1.2, "N2": 1.05}
 """GPTQ's updates widen the weights' range, so types with very few levels get larger scales."""
 
@@ -40,18 +43,22 @@ def round_matrix(
     importance: torch.Tensor | None = None,
     inputs: InputStatistics | None = None,
     gradients: torch.Tensor | None = None,
+    sections: Sequence[int] | None = None,
 ) -> torch.Tensor:
     """uint8 [rows, bytes] for [rows, width], which is padded with zero columns to whole blocks.
 
     With neither statistic, this is ggml's reference rounding, or for a type that has none, a search
     with equal importance. `importance` weights each column's squared error in the search for
     scales. `inputs` turns on GPTQ, and brings an importance of its own. With `gradients` of the
-    final answer by the outputs, [samples, rows], GPTQ runs between the rows too. Floating-point
-    types are only cast.
+    final answer by the outputs, [samples, rows], GPTQ runs between the rows too. If the matrix
+    is a stack of several, `sections` are their numbers of rows, and it runs within each.
+    Floating-point types are only cast.
     """
     block_type(type)
     library.encoder_file(type)
-    _require_finite(weight, "It holds NaN or infinity. Check the checkpoint.")
+    # The reference rounding carries a NaN into its block's scale, so its result alone is checked.
+    if importance is not None or inputs or type not in REFERENCE_TYPES:
+        _require_finite(weight, _NOT_FINITE)
     if importance is not None:
         _require_finite(importance, "Its inputs overflow or are NaN. Check the data.")
     statistics = (importance, inputs.hessian if inputs else None)
@@ -62,16 +69,24 @@ def round_matrix(
     if type in KEPT:
         packed = weight.to(KEPT[type], copy=True).contiguous().view(torch.uint8)
     elif inputs is None:
-        packed = torch.cat(
-            [_nearest(rows.float(), type, importance) for rows in weight.split(step)]
-        )
+        packed = joined([_nearest(rows.float(), type, importance) for rows in weight.split(step)])
     elif gradients is None:
         packed = _gptq(weight.float(), type, importance, inputs)
     else:
-        packed = _gptq_both_ways(weight.float(), type, inputs, gradients)
-    for rows in packed.split(step):
-        _require_finite(decode(rows, type), f"Its values are too large for {type}. Use F32.")
+        packed = _gptq_both_ways(weight.float(), type, inputs, gradients, sections)
+    if not decodes_finitely(packed, type):
+        raise CalibError(_TOO_LARGE.format(type) if is_finite(weight) else _NOT_FINITE)
     return packed
+
+
+def decodes_finitely(packed: torch.Tensor, type: str) -> bool:
+    """Where a block's values are small multiples of its factors, only those are read."""
+    if type not in LAYOUTS:
+        step = rows_at_once("multiply", packed.shape[1], packed.device)
+        return all(is_finite(decode(rows, type)) for rows in packed.split(step))
+    blocks = packed.reshape(-1, TYPES[type].block_bytes)
+    sums = (half_at(blocks, start).sum(dtype=torch.float32) for start in LAYOUTS[type].factors)
+    return all(math.isfinite(float(total)) for total in sums)
 
 
 @torch.no_grad()
@@ -79,17 +94,19 @@ def choose_codes_again(
     packed: torch.Tensor, weight: torch.Tensor, type: str, inputs: InputStatistics
 ) -> torch.Tensor:
     """Another encoder's result for `weight`, with its scales kept and new codes by GPTQ."""
-    blocks = packed.reshape(-1, TYPES[type].block_bytes).clone()
-    _choose_codes(blocks, weight.float(), type, inputs)
-    return blocks.view(packed.shape)
+    packed = packed.clone(memory_format=torch.contiguous_format)
+    step = rows_at_once("convert", weight.shape[1], weight.device)
+    for own, rows in zip(packed.split(step), weight.split(step), strict=True):
+        _choose_codes(own.view(-1, TYPES[type].block_bytes), rows.float(), type, inputs)
+    return packed
 
 
 def _nearest(weight: torch.Tensor, type: str, importance: torch.Tensor | None) -> torch.Tensor:
     if type in INTEGER_TYPES:
         return _integers(weight)
     values = _padded(weight, type)
-    if importance is None and type in _HAS_REFERENCE:
-        return _reference_blocks(values.reshape(-1, 32), type).view(len(weight), -1)
+    if importance is None and type in REFERENCE_TYPES:
+        return reference_blocks(values.reshape(-1, 32), type).view(len(weight), -1)
     importance = _usable(
         weight.new_ones(weight.shape[1]) if importance is None else importance, type
     )
@@ -112,64 +129,54 @@ def _integers(weight: torch.Tensor, inputs: InputStatistics | None = None) -> to
     return pack_integers(scales, levels)
 
 
-def _reference_blocks(values: torch.Tensor, type: str) -> torch.Tensor:
-    """ggml's reference rounding of float32 [blocks, 32], with a scale from each block's extremes.
-    The operations are in ggml's order, since that decides the ties."""
-    layout = LAYOUTS[type]
-    lowest, highest = layout.levels[0], layout.levels[-1]
-    blocks = values.new_zeros(len(values), TYPES[type].block_bytes, dtype=torch.uint8)
-    if type == "Q8_0":
-        scale = values.abs().amax(1, keepdim=True) / values.new_tensor(highest)
-        exact = values * reciprocal(scale)
-        levels = exact.trunc() + (2 * exact.frac()).trunc()  # Halves go away from zero.
-    elif layout.has_offsets:
-        least, most = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
-        scale = (most - least) / values.new_tensor(highest)
-        levels = ((values - least) * reciprocal(scale) + 0.5).trunc()
-        write_half(blocks, layout.factors[1], least)
-    else:
-        scale = values.gather(1, values.abs().argmax(1, keepdim=True)) / lowest
-        levels = (values * reciprocal(scale) + (0.5 - lowest)).trunc() + lowest
-    write_half(blocks, layout.factors[0], scale)
-    write_levels(blocks, layout, levels.clamp(lowest, highest))
-    return blocks
-
-
 def _gptq(
-    weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
+    weight: torch.Tensor,
+    type: str,
+    importance: torch.Tensor | None,
+    inputs: InputStatistics,
+    fits_again: bool = True,
 ) -> torch.Tensor:
+    if len(weight) > (step := rows_at_once("convert", weight.shape[1], weight.device)):
+        pieces = weight.tensor_split(-(-len(weight) // step))
+        return torch.cat([_gptq(rows, type, importance, inputs, fits_again) for rows in pieces])
     if type in INTEGER_TYPES:
         return _integers(weight, inputs)
     if type in LAYOUTS:
         packed = _gptq_by_columns(weight, type, importance, inputs)
     else:
         packed = _gptq_by_blocks(weight, type, inputs)
-    _fit_factors_again(packed, weight, type, inputs)
+    if fits_again:
+        _fit_factors_again(packed, weight, type, inputs)
     return packed
 
 
 def _gptq_both_ways(
-    weight: torch.Tensor, type: str, inputs: InputStatistics, gradients: torch.Tensor
+    weight: torch.Tensor,
+    type: str,
+    inputs: InputStatistics,
+    gradients: torch.Tensor,
+    sections: Sequence[int] | None,
 ) -> torch.Tensor:
     rows, width = weight.shape
     packed = weight.new_empty(rows, TYPES[type].row_bytes(width), dtype=torch.uint8)
+    # Fitting the factors again takes twice the products of GPTQ, and gains little with many levels.
+    fits_again = type not in LAYOUTS or len(LAYOUTS[type].levels) <= _FEW_LEVELS
 
     def round_rows(numbers: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        packed[numbers] = own = _gptq(values, type, None, inputs)
-        decoded = decode(own, type, width)
-        _require_finite(decoded, f"Its values are too large for {type}. Use F32.")
-        return decoded
+        packed[numbers] = own = _gptq(values, type, None, inputs, fits_again)
+        if not decodes_finitely(own, type):
+            raise CalibError(_TOO_LARGE.format(type))
+        return decode(own, type, width)
 
-    gptq.by_rows(weight, gradients.to(weight), round_rows)
+    gptq.by_rows(weight, gradients.to(weight), sections or [rows], round_rows)
     return packed
 
 
 def _gptq_by_columns(
     weight: torch.Tensor, type: str, importance: torch.Tensor | None, inputs: InputStatistics
 ) -> torch.Tensor:
-    left = gptq.uncompensated_energy(inputs)
-    moves = bool(left.mean() < _MOSTLY * inputs.hessian.diagonal().mean())
-    importance = _usable(left if importance is None else importance, type)
+    moves = inputs.moves_weights
+    importance = _usable(inputs.energy_left if importance is None else importance, type)
     blocks = fit_scales(_padded(weight, type), type, importance, roughly=moves)
     if moves and type in _ROOM:
         write_half(blocks, 0, read_half(blocks, 0) * _ROOM[type])
@@ -192,7 +199,7 @@ def _gptq_by_blocks(weight: torch.Tensor, type: str, inputs: InputStatistics) ->
     pieces, size = {}, TYPES[type].block_size
 
     def round_block(first: int, values: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
-        _require_finite(values, f"Its values are too large for {type}. Use F32.")
+        _require_finite(values, _TOO_LARGE.format(type))
         pieces[first] = _nearest(values, type, importance)
         return decode(pieces[first], type, values.shape[1])
 
@@ -232,5 +239,5 @@ def naming(matrix: str) -> Iterator[None]:
 
 
 def _require_finite(values: torch.Tensor, message: str) -> None:
-    if not torch.stack(values.aminmax()).isfinite().all():
+    if not is_finite(values):
         raise CalibError(message)

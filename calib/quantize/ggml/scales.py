@@ -13,6 +13,7 @@ import torch
 from calib.nn.blocks import TYPES
 from calib.nn.layouts import LAYOUTS, BlockLayout, write_half, write_multipliers
 from calib.nn.pieces import rows_at_once
+from calib.quantize.ggml.algebra import joined
 
 # Each trial scale puts a group's extreme value this many steps beyond the last level.
 _REACHES = tuple(step / 5 for step in sorted(range(-9, 8), key=abs))
@@ -46,7 +47,7 @@ def fit_scales(
         for start, factor in zip(layout.factors, factors, strict=False):
             write_half(blocks, start, factor)
         pieces.append(blocks)
-    return torch.cat(pieces)
+    return joined(pieces)
 
 
 class _Search:
@@ -74,8 +75,8 @@ class _Search:
         factors = (extreme / max(allowed[0], allowed[-1], key=abs)).half().float()
         nearest = snap(free * reciprocal(factors), allowed)
         moves = product((0, -1, 1), (0, -1, 1) if self.layout.has_offsets else (0,))
-        trials = (snap(nearest + free.new_tensor(move)[:, None, None], allowed) for move in moves)
-        multipliers = _least((self._error(factors * trial), trial) for trial in trials)
+        trials = snap(nearest + free.new_tensor(list(moves))[..., None, None], allowed)
+        multipliers = _least(zip(map(self._error, factors * trials), trials, strict=True))
         both = (factors, self._fit_factors(factors, multipliers).half().float())
         errors = (self._error(one * multipliers).sum(0, keepdim=True) for one in both)
         return _least(zip(errors, both, strict=True)), multipliers

@@ -22,14 +22,16 @@ from calib.nn.layouts import LAYOUTS
 from calib.nn.tensors import Tensors
 from calib.policy.language_model import LanguageModel
 from calib.policy.weights import release
-from calib.quantize.ggml.gptq import InputStatistics, gram_matrix
+from calib.quantize.ggml.algebra import add_lower_gram, mirror
+from calib.quantize.ggml.hessian import InputStatistics
 from calib.quantize.ggml.rounding import choose_codes_again, naming
 from calib.quantize.gguf_writer import GgufTensor, write_gguf
 from calib.quantize.inputs import Embeddings
 from calib.quantize.language.gguf_file import SHARING_AN_INPUT, GgufFile, gguf_names, weight_name
 from calib.quantize.method import Statistics
 from calib.quantize.rounder import Rounder
-from calib.quantize.streams import Stack, Stream
+from calib.quantize.stacks import Stack
+from calib.quantize.streams import Stream
 
 _FLOOR = 1e-12
 """A share of the largest sum. llama-quantize destroys a block whose importance is all zero."""
@@ -47,16 +49,16 @@ class _LayerStream(Stream):
         return self._full_name(f"layers.{layer}")
 
     def sums(
-        self, layer: int, statistic: Callable[[Tensor], Tensor], *, advance: bool
+        self, layer: int, added: Callable[[Tensor | None, Tensor], Tensor], *, advance: bool
     ) -> dict[tuple[str, ...], Tensor]:
-        """`statistic` summed over the inputs of each group of matrices that share theirs."""
+        """A statistic of the inputs of each group of matrices that share theirs. `added` takes the
+        sum so far and a batch's tokens."""
         groups = [tuple(weight_name(layer, name) for name in group) for group in SHARING_AN_INPUT]
         firsts = [self._full_name(group[0]) for group in groups]
         totals: dict[tuple[str, ...], Tensor] = {}
         for seen in self.through(self.block(layer), firsts, advance=advance):
             for group, first in zip(groups, firsts, strict=True):
-                value = statistic(seen[first])
-                totals[group] = totals[group].add_(value) if group in totals else value
+                totals[group] = added(totals.get(group), seen[first])
         return totals
 
     def advance_with(self, layer: int, weight: Callable[[str], Tensor]) -> None:
@@ -68,6 +70,16 @@ class _LayerStream(Stream):
 
     def _full_name(self, name: str) -> str:
         return f"{self.network.tensors.language}.{name}"
+
+
+def _with_energy(total: Tensor | None, x: Tensor) -> Tensor:
+    return x.square().sum(0).add_(0 if total is None else total)
+
+
+def _with_gram(total: Tensor | None, x: Tensor) -> Tensor:
+    total = x.new_zeros(x.shape[1], x.shape[1]) if total is None else total
+    add_lower_gram(total, x.T)
+    return total
 
 
 @contextmanager
@@ -95,7 +107,7 @@ def write_imatrix(model: LanguageModel, samples: Sequence[Sample], label: str, p
         progress("Importance matrix", layers, "layer") as bar,
     ):
         for index in range(layers):
-            sums = stream.sums(index, lambda x: x.square().sum(0), advance=True)
+            sums = stream.sums(index, _with_energy, advance=True)
             for group, total in sums.items():
                 if not total.isfinite().all():
                     raise CalibError(f"The inputs of layer {index} overflow. Check the checkpoint.")
@@ -141,10 +153,10 @@ def compensate(
         for index in range(layers if done < layers else 0):
             if index >= done:
                 _copy_up_to(stock.end_of_layer(index), stock.path, path)
-                hessians = stream.sums(index, gram_matrix, advance=feed == "original")
+                hessians = stream.sums(index, _with_gram, advance=feed == "original")
                 for names in list(hessians):  # Each is freed after its use, as they are large.
                     with naming(" or ".join(names)):
-                        inputs = InputStatistics(hessians.pop(names), damping)
+                        inputs = InputStatistics(mirror(hessians.pop(names)), damping)
                     _round(model, names, inputs, result, rounder)
                     del inputs
                 if draft:
@@ -179,7 +191,9 @@ def _round(
         weight = file.reordered(model.tensor(name), gguf_name, model, to_gguf=True)
         if rounder:
             known = {"energy": inputs.hessian.diagonal(), "hessian": inputs}
-            found = {need: known[need] for need in rounder.needs_for(weight.shape[1])}
+            found: dict[str, object] = {
+                need: known[need] for need in rounder.needs_for(weight.shape[1])
+            }
             packed = rounder.round(weight, kind, Statistics(name, found))
         else:
             blocks = torch.tensor(file.blocks(gguf_name), device=model.device)

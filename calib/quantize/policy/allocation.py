@@ -11,7 +11,9 @@ from torch import Tensor
 from calib.base.errors import CalibError
 from calib.nn.blocks import TYPES
 from calib.policy.weights import read_tensor
-from calib.quantize.ggml.gptq import ROW_DAMPING, WIDEST, InputStatistics, gram_matrix, row_sizes
+from calib.quantize.ggml.algebra import gram_matrix, solve
+from calib.quantize.ggml.gptq import ROW_DAMPING, row_sizes
+from calib.quantize.ggml.hessian import WIDEST, InputStatistics
 from calib.quantize.method import Statistic
 from calib.quantize.policy.recipe import Matrices, Recipe
 from calib.quantize.policy.sensitivity import Sensitivity, some_columns
@@ -173,5 +175,5 @@ def share_left(samples: Tensor, damping: float) -> float:
     if not (known.any() and new.any()):
         return 1.0
     order, lower = InputStatistics(gram_matrix(known), damping).factor()
-    met = torch.linalg.solve_triangular(lower, new[:, order].T, upper=False)
+    met = solve(lower, new.T.contiguous()[order])
     return min(1.0, float((met * lower.diagonal()[:, None]).square().sum() / new.square().sum()))

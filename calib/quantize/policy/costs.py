@@ -9,19 +9,19 @@ from calib.policy.latency import STAGES, latencies_by_stage
 from calib.policy.model import PolicyModel
 from calib.policy.policy import Policy
 from calib.quantize.inputs import Frames
+from calib.quantize.policy.holding import expanded_bytes, is_small
 from calib.sets.calibration_set import CalibrationSet
 
 _TIMED_CALLS = 7
-_LOADED_WHOLE = 2 * 10**9  # bytes. A larger original is only ever held a block at a time.
 
 
 def measure_costs(
     original: PolicyModel, saved: Policy, frames: Frames, runtime: Runtime
 ) -> dict[str, Any]:
     network = original.network()
-    held = sum(parameter.numel() for parameter in network.parameters()) * runtime.itemsize
+    held = expanded_bytes(network, runtime)
     timed = {"compact": saved}
-    if held <= _LOADED_WHOLE:
+    if is_small(network, runtime):
         timed["original"] = original.policy(runtime, frames.processors[0])
         held = timed["original"].nbytes
     observation = frames.samples.observation(frames.indices[0])

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from calib.base.runtime import Runtime, exact_float32
+from calib.files.arrays import StoredArray
 from calib.files.compact import MANIFEST, read_manifest
 from calib.files.fingerprints import fingerprint
 from calib.files.outputs import Outputs
@@ -14,11 +15,12 @@ from calib.nn.blocks import TYPES
 from calib.policy.memory import running
 from calib.policy.model import PolicyModel
 from calib.policy.recognition import open_model
+from calib.policy.weights import Stored
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.costs import control_rate, measure_costs
 from calib.quantize.policy.plan import POLICY, PolicyPlan
 from calib.quantize.policy.quality import Holdout, Roundings
-from calib.quantize.policy.rounding import add_nearest, round_without_data
+from calib.quantize.policy.rounding import round_without_data
 from calib.quantize.route import Figures
 
 
@@ -45,7 +47,7 @@ class Measuring:
         headline = roundings.pop(self._imitated[0]) if self._is_imitated else {}
         batch = len(plan.frames(plan.sources.config, held_out=True).full_spans[0])
         with running(self._runtime, batch=batch), self._outputs.drafting("plain") as draft:
-            plain = None if plan.method == "plain" else self._plain(compact, draft.folder).stored
+            plain = None if plan.method == "plain" else self._plain(compact, draft.folder)
             figures = holdout.explanations(compact, plain, headline, plan.settings.seed)
             others = {
                 name: holdout.error_with(compact, own, name) for name, own in roundings.items()
@@ -117,12 +119,17 @@ class Measuring:
         }
         return {name: rounding for name, rounding in found.items() if rounding}
 
-    def _plain(self, compact: PolicyModel, folder: Path) -> CompactWriter:
+    def _plain(self, compact: PolicyModel, folder: Path) -> Stored:
+        """The token table is the compact policy's, which is rounded to the nearest already."""
         plan, device = self._plan, self._runtime.device
         writer = CompactWriter(folder, plan.model.tensors, _types(compact))
-        add_nearest([plan.matrices.table], writer, device)
         round_without_data(plan.model, writer, device)
-        return writer
+
+        def stored(name: str) -> StoredArray:
+            is_table = plan.model.tensors.stored_name(name) == plan.matrices.table
+            return (compact.tensors if is_table else writer).stored(name)
+
+        return stored
 
 
 def _opened(path: Path) -> PolicyModel:

@@ -21,6 +21,7 @@ from calib.files.publishing import keep_edited, require_free
 from calib.nn.blocks import INTEGER_TYPES
 from calib.policy.memory import running
 from calib.policy.weights import read_tensor, release, streamed
+from calib.quantize.ggml.algebra import is_finite
 from calib.quantize.policy.allocation import allocate, unit_costs
 from calib.quantize.policy.compact import CompactWriter
 from calib.quantize.policy.measuring import Measuring
@@ -40,7 +41,7 @@ from calib.quantize.policy.smoothing import Smoothing
 from calib.quantize.result import Result
 from calib.quantize.route import Figures, Route, require_room
 from calib.quantize.settings import QuantizeSettings
-from calib.quantize.streams import Stack, find_stacks
+from calib.quantize.stacks import Stack, find_stacks
 
 
 def quantize(settings: QuantizeSettings, command: str, in_sweep: bool, report: Progress) -> Result:
@@ -244,7 +245,7 @@ class _PolicyRoute(Route):
 def _require_finite_weights(plan: PolicyPlan) -> None:
     """Later steps would find a NaN only after hours, and could not say where it came from."""
     for name in sorted(plan.matrices.read):
-        if not read_tensor(plan.model.tensors.stored(name)).isfinite().all():
+        if not is_finite(read_tensor(plan.model.tensors.stored(name))):
             raise CalibError(
                 f"{name} of {plan.model.checkpoint.label} holds NaN or infinity. Use a checkpoint "
                 "from before its training diverged, or restore the file."

@@ -26,7 +26,8 @@ from calib.policy.weights import Stored, release, streamed
 from calib.quantize.inputs import Frames
 from calib.quantize.measures import relative_error
 from calib.quantize.policy.behaviour import differences, moved_and_relit
-from calib.quantize.streams import Stack, find_stacks, remembering, replacing
+from calib.quantize.policy.holding import is_small
+from calib.quantize.stacks import Stack, find_stacks, remembering, replacing
 from calib.quantize.target import InputRounding
 
 Roundings = Mapping[str, InputRounding]
@@ -119,7 +120,8 @@ class Holdout:
         seed: int | None = None,
     ) -> list[Array]:
         """The answers with other weights, which are loaded a block at a time."""
-        network, rounded = streamed(model.network(), self._runtime, stored), {}
+        network, rounded = model.network(), {}
+        streamed(network, self._runtime, stored, keep=is_small(network, self._runtime))
         if (
             stored and roundings
         ):  # Only the matrices that are packed in this run round their inputs.

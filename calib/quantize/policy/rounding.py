@@ -1,5 +1,6 @@
 """Rounds a policy block by block, each fed by the rounded blocks before it."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -25,7 +26,9 @@ from calib.quantize.policy.plan import PolicyPlan
 from calib.quantize.policy.recipe import Matrices, by_block, matrix_blocks
 from calib.quantize.policy.sensitivity import Sensitivity
 from calib.quantize.rounder import Rounder
-from calib.quantize.streams import Stack, Stream
+from calib.quantize.shelf import IN_MEMORY
+from calib.quantize.stacks import Stack
+from calib.quantize.streams import Stream
 
 # Added to each token's weight, whose mean is 1, since one projection tells its effect only roughly.
 _LEAST_WEIGHT = 0.1
@@ -145,20 +148,26 @@ class Rounding:
         if self.original:
             self.original.advance(block, keeping=[group[0] for group in groups])
         for group in groups:
-            form, layers = self._forms.get(group[0]), list(map(self.rounded.layer, group))
-            weights = {
-                name: form.formed_weight(layer.weight) if form else layer.weight
-                for name, layer in zip(group, layers, strict=True)
-            }
-            needs = self._rounder.needs_for(layers[0].in_features)
-            found = gather(
-                needs, weights, self._inputs(block, group), self._damping, self._gradients
-            )
-            for name, layer, statistics in zip(group, layers, found, strict=True):
-                packed = self._rounder.round(weights[name], self.types[name], statistics)
-                values = decode(packed, self.types[name], layer.in_features)
-                layer.weight.copy_(form.plain_weight(values) if form else values)
-                yield from _as_stored(name, packed, form).items()
+            yield from self._round_group(block, group)
+            self.rounded.settle(group)
+
+    def _round_group(self, block: str, group: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        form, rounder = self._forms.get(group[0]), self._rounder
+        width = self.rounded.layer(group[0]).in_features
+        stacks: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name in group:
+            weight = self.rounded.layer(name).weight
+            alike = self.types[name] if rounder.method.takes_stacks else name
+            stacks[alike][name] = form.formed_weight(weight) if form else weight
+        needs, batches = rounder.needs_for(width), self._inputs(block, group)
+        found = gather(needs, list(stacks.values()), batches, self._damping, self._gradients)
+        for stack, (weight, statistics) in zip(stacks.values(), found, strict=True):
+            kind = self.types[next(iter(stack))]
+            together = rounder.round(weight, kind, statistics)
+            for name, packed in zip(stack, together.split(statistics.sections), strict=True):
+                values = decode(packed, kind, width)
+                self.rounded.layer(name).weight.copy_(form.plain_weight(values) if form else values)
+                yield from _as_stored(name, packed.clone(), form).items()
 
     def _gradients(self, name: str) -> Tensor:
         assert self._sensitivity
@@ -192,10 +201,15 @@ def _waiting(network: Network, writer: CompactWriter) -> dict[str, list[str]]:
 
 def scratch_bytes(stacks: Sequence[Stack], matrices: Matrices, frames: Frames, streams: int) -> int:
     """About the most that the streams keep on disk. Each has the embeddings, and the activations
-    and KV cache of every stack so far. The original's also keeps inputs of one block's matrices."""
+    and KV cache of every stack so far. For one block, the rounded stream also keeps the outputs
+    of its matrices, and the original's their inputs."""
     wanted, tensors = set(matrices.blocks.values()), matrices.tensors
     last = max((n for n, stack in enumerate(stacks) if wanted & set(stack.blocks)), default=-1)
     in_stacks = len(frames) * sum(stack.nbytes for stack in stacks[: last + 1])
     inner = [tensors.shape(name)[1] for name in matrices.names if tensors.part(name) == "language"]
     per_token = streams * matrices.model.width + (streams - 1) * max(inner, default=0)
-    return streams * in_stacks + 4 * per_token * sum(frames.tokens)
+    outputs = Counter[str]()
+    for name in (name for name in matrices.names if tensors.part(name) == "language"):
+        outputs[matrices.blocks[name]] += 4 * tensors.shape(name)[0] * sum(frames.tokens)
+    settled = max([IN_MEMORY, *outputs.values()]) - IN_MEMORY
+    return streams * in_stacks + 4 * per_token * sum(frames.tokens) + settled

@@ -1,9 +1,9 @@
 """What each tensor's errors do to the action, by gradients through the whole policy.
 
 The gradient is that of one random projection of each frame's answer, so its square is on average
-the squared effect on the answer. Each block is run again on the way back, so only one block's
-weights are ever in memory. Of the tokens' vectors X, only a *sketch* S is kept: a few sums of
-them with random signs, so that SᵀS is XᵀX on average.
+the squared effect on the answer. A large policy's blocks are run again on the way back, so only
+one block's weights are in memory. Of the tokens' vectors X, only a *sketch* S is kept: a few sums
+of them with random signs, so that SᵀS is XᵀX on average.
 """
 
 import zlib
@@ -33,9 +33,13 @@ from calib.nn.tensors import to_torch
 from calib.policy.model import PolicyModel
 from calib.policy.weights import release, streamed
 from calib.quantize.inputs import Frames
+from calib.quantize.policy.holding import is_small
+from calib.quantize.stacks import replacing
 
 _SUMS, _MOST_SUMS_A_FRAME = 4096, 32
 _COLUMNS = 1024
+_KEPT_BYTES = 2**29
+_ACTIVATIONS = 24  # About what a block's gradients need, as a multiple of its input.
 
 
 class Sensitivity:
@@ -80,14 +84,15 @@ def measure_sensitivity(
     files = [folder / f"{number}.safetensors" for number in range(len(frames.spans))]
     with cache_entry(folder) as draft:
         if waiting := range(draft.done, len(files)):
-            network = streamed(model.network("calibrate"), runtime)
-            for block in map(network.get_submodule, network.blocks):
-                block.forward = partial(_run_twice, block.forward)
+            network = model.network("calibrate")
+            streamed(network, runtime, keep=(is_held := is_small(network, runtime)))
             total = sum(len(frames.spans[number]) for number in waiting)
             with progress("Effects on the action", total, "frame") as bar:
                 for number in waiting:
                     batch = [frames.inputs(index) for index in frames.spans[number]]
-                    found = _measure(network, batch, names, len(frames), [seed, number])
+                    keeping = _Keeping(_KEPT_BYTES if is_held else 0)
+                    with replacing(network, dict.fromkeys(network.blocks, keeping.run)):
+                        found = _measure(network, batch, names, len(frames), [seed, number])
                     save_file(found, files[number])
                     draft.commit(number + 1, [files[number]])
                     bar.update(len(batch))
@@ -105,11 +110,20 @@ def _sums_a_frame(frames: int) -> int:
     return min(_MOST_SUMS_A_FRAME, max(1, _SUMS // frames))
 
 
-def _run_twice(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    # No weight takes a gradient, so the graph starts at the first block's input.
-    x = x if x.requires_grad else x.detach().requires_grad_()
-    again = partial(forward, **kwargs)
-    return checkpoint(again, x, *args, use_reentrant=False, preserve_rng_state=False)
+@dataclass
+class _Keeping:
+    """The first blocks keep their activations for the way back. The others are run again."""
+
+    room: int
+
+    def run(self, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # No weight takes a gradient, so the graph starts at the first block's input.
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        if (nbytes := _ACTIVATIONS * x.nbytes) <= self.room:
+            self.room -= nbytes
+            return forward(x, *args, **kwargs)
+        again = partial(forward, **kwargs)
+        return checkpoint(again, x, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass
@@ -119,11 +133,15 @@ class _Sketch:
     sums: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
     count: int = 0
 
-    def add(self, tokens: Tensor) -> None:
-        signed = tokens * tokens.new_tensor(self.random.choice([-1, 1], (len(tokens), 1)))
-        before = self.count % self.size
-        padded = functional.pad(signed, (0, 0, before, -(before + len(tokens)) % self.size))
-        sums = padded.view(-1, self.size, tokens.shape[1]).sum(0)
+    def add(self, tokens: Tensor, factors: Tensor) -> None:
+        signs = factors.new_tensor(self.random.choice([-1, 1], len(tokens)))
+        signed, before = (
+            tokens * (signs * factors).to(tokens.dtype)[:, None],
+            self.count % self.size,
+        )
+        if before or len(tokens) % self.size:
+            signed = functional.pad(signed, (0, 0, before, -(before + len(tokens)) % self.size))
+        sums = signed.reshape(-1, self.size, tokens.shape[1]).sum(0)
         self.sums = (sums + self.sums if self.count else sums).bfloat16()
         self.count += len(tokens)
 
@@ -152,13 +170,14 @@ class _Watcher:
     def _note(self, squares: Tensor, x: Tensor, gradient: Tensor) -> None:
         if not gradient.numel():
             return
-        gradient = gradient.flatten(0, -2).float() if gradient.ndim > 1 else gradient[None].float()
-        x = x.reshape(len(gradient), -1).float() if x.is_floating_point() else gradient[:, :1] ** 0
-        squares[0], squares[1] = (effects := gradient.square().sum(1)), x.square().sum(1)
+        gradient = gradient.reshape(-1, gradient.shape[-1])
+        x = x.reshape(len(gradient), -1) if x.is_floating_point() else gradient[:, :1] ** 0
+        lengths = torch.stack([torch.linalg.vector_norm(t, dim=1).float() for t in (gradient, x)])
+        squares.copy_(lengths.square())
         # A token counts by |g| and not by |g|², or a few tokens would outweigh all the others.
-        root = effects.clamp(min=1e-30).pow(0.25)[:, None]
-        self._gradients.add(gradient / root)
-        self._inputs.add(some_columns(x) * root)
+        root = lengths[0].clamp(min=1e-15).sqrt()
+        self._gradients.add(gradient, 1 / root)
+        self._inputs.add(some_columns(x), root)
 
 
 class _Watched(torch.autograd.Function):

@@ -24,6 +24,7 @@ from calib.nn.kernels import times_transposed
 from calib.policy.model import PolicyModel
 from calib.policy.weights import read_tensor, release, streamed
 from calib.quantize.inputs import Frames
+from calib.quantize.policy.holding import is_small
 from calib.quantize.policy.recipe import Recipe, Types
 from calib.quantize.policy.sensitivity import Sensitivity
 
@@ -181,7 +182,8 @@ class Smoothing:
     @torch.no_grad()
     def _watch(self, title: str, names: Sequence[str], see: Callable[[str, Tensor], None]) -> None:
         """Run the original on the set, and show `see` each input of these matrices."""
-        network = streamed(self._model.network("calibrate"), Runtime(self._device))
+        network, runtime = self._model.network("calibrate"), Runtime(self._device)
+        streamed(network, runtime, keep=is_small(network, runtime))
 
         def hook(name: str, layer: object, arguments: tuple[Tensor]) -> None:
             if arguments[0].numel():
