@@ -26,7 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 from calib.base import registry
 from calib.base.errors import CalibError, first_line, install_command, suggest
 from calib.base.terminal import show_log
-from calib.cli.overrides import as_overrides, as_text, exists, values_of
+from calib.cli.overrides import as_overrides, as_text, exists, key_of, values_of
 from calib.tracking.runs import WANDB_SCHEME
 
 PACKAGE = "calib.conf"
@@ -52,19 +52,23 @@ class Request:
     overrides: list[str]
     config_dir: Path | None
     sweep: str | None
+    varied: list[str]
+    """The overrides that set this job apart from the others of its sweep."""
 
     @classmethod
-    def of(cls, config: DictConfig, launch: HydraConf) -> Self:
+    def of(cls, config: DictConfig, launch: HydraConf, swept: Collection[str] = ()) -> Self:
+        """`swept` are the keys that the command line gives several values."""
         own = [Path(s.path) for s in launch.runtime.config_sources if s.provider == "command-line"]
         choices, overrides = dict(launch.runtime.choices), typed_overrides(launch)
-        return cls(plain(config), choices, overrides, own[0] if own else None, sweep_name(launch))
+        swept = {*swept, *map(key_of, launch.sweeper.get("params") or ())}
+        varied = [item for item in overrides if key_of(item) in swept]
+        folder = own[0] if own else None
+        return cls(plain(config), choices, overrides, folder, sweep_name(launch), varied)
 
     def command(self, *name: str) -> str:
         """A command line that gives the same result."""
         flags = ["--config-dir", str(self.config_dir)] if self.config_dir else []
-        kept = (
-            o for o in self.overrides if re.split("[.=]", o.lstrip("+~"))[0] not in NOT_RECORDED
-        )
+        kept = (o for o in self.overrides if key_of(o).partition(".")[0] not in NOT_RECORDED)
         return shlex.join(["python", "-m", "calib", *name, *flags, *kept])
 
 

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -28,7 +28,7 @@ from calib.cli.composition import (
     with_readers,
 )
 from calib.cli.help import Meanings, help_text
-from calib.cli.overrides import protect_text
+from calib.cli.overrides import protect_text, swept_keys
 from calib.cli.sweep import keep_row
 from calib.job.command import CommandSettings
 from calib.report.report import Report
@@ -92,8 +92,9 @@ class Command(Generic[Settings, Result]):
             return
         leading = ["--multirun"] if flags.multirun else []  # Hydra takes no flag between overrides.
         leading += [f"--config-dir={flags.config_dir}"] if flags.config_dir else []
+        swept = swept_keys(rest) if flags.multirun else set()
         with explained(rest):
-            _launch(self.config_name, self._job, [*leading, *rest])
+            _launch(self.config_name, lambda config: self._job(config, swept), [*leading, *rest])
 
     def call(self, overrides: Sequence[str], keys: Mapping[str, Any]) -> Result:
         return self.run(compose_request(self.config_name, overrides, keys))[0]
@@ -125,12 +126,12 @@ class Command(Generic[Settings, Result]):
         print_report(report)
         return result, report
 
-    def _job(self, config: DictConfig) -> None:
+    def _job(self, config: DictConfig, swept: Collection[str]) -> None:
         """No error gets past here, so whatever Hydra raises is about the configuration."""
         show_log()
         launch = HydraConfig.get()
         if sweep_name(launch):
-            keep_row(lambda: self.run(Request.of(config, launch))[1].row, launch)
+            keep_row(lambda: self.run(Request.of(config, launch, swept))[1].row, launch)
             return
         try:
             with exiting_on_mistakes():

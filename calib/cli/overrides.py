@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Quote, QuotedString, Sweep
 from hydra.errors import HydraException
 
 from calib.base.errors import CalibError
@@ -98,6 +98,15 @@ def values_of(value: str) -> list[str]:
     items = parsed.list if isinstance(parsed, ChoiceSweep) else [parsed]
     texts = (item.text if isinstance(item, QuotedString) else item for item in items)
     return [text.replace("\\${", "${") for text in texts if isinstance(text, str) and text]
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def swept_keys(arguments: Sequence[str]) -> set[str]:
+    """The keys that a command line gives several values."""
+    return {key_of(a) for a in arguments if isinstance(_parse(a.partition("=")[2]), Sweep | Glob)}
 
 
 def _parse(value: str) -> object:

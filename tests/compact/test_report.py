@@ -178,6 +178,15 @@ def test_a_sweep_ends_with_a_table_and_a_plot(player, course, capsys):
     assert "relative_action_error" in capsys.readouterr().out
 
 
+def test_the_jobs_of_a_sweep_keep_their_own_reports_of_one_policy(job):
+    main(["quantize", "-m", *job, "method=plain", "holdout_frames=2,4", "hydra.sweep.dir=s"])
+    rows = json.loads(Path("s/comparison.json").read_text())["jobs"]
+    files = [next(Path(row["result"]).parent.glob("*_quality.json")) for row in rows]
+    reports = [json.loads(file.read_text()) for file in files]
+    assert [report["holdout"]["frames"] for report in reports] == [2, 4]
+    assert reports[0]["recipe"] == reports[1]["recipe"]
+
+
 def test_a_budget_is_shown_as_a_picture_and_as_a_recipe_that_gives_it_again(job, capsys):
     plan = calib.quantize_policy(*job, "size=0.2MB", "dry_run=true")
     assert "with size=0.2MB" in capsys.readouterr().out and plan.quality["allocation"] is None
