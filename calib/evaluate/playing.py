@@ -24,16 +24,18 @@ def play(
     """Yield each episode as it ends. A next one of the same task reuses its environment.
 
     Two halves of the episodes take turns. With a `thread`, the policy answers one half there while
-    the other is stepped and rendered here. Timing never decides which episodes share a batch.
+    the other is stepped and rendered here, and the thread is shut down at the end. Timing never
+    decides which episodes share a batch.
     """
     waiting, half = deque(starts), math.ceil(at_once / 2)
-    opened: list[Environment] = []
+    opened: dict[int, Environment] = {}  # By identity, since a dataclass may equal another.
     ready: deque[Rollout] = deque()
     asked: deque[tuple[list[Rollout], Callable[[], list[Array]]]] = deque()
 
     def begin(environment: Environment | None = None) -> None:
         if environment is None:
-            opened.append(environment := protocol.simulator.open(waiting[0].task))
+            environment = protocol.simulator.open(waiting[0].task)
+            opened[id(environment)] = environment
         ready.append(Rollout(protocol, waiting.popleft(), environment))
 
     def ask(batch: list[Rollout]) -> None:
@@ -55,8 +57,9 @@ def play(
                 if waiting and waiting[0].task == outcome.task:
                     begin(rollout.environment)
                 else:
-                    opened.remove(rollout.environment)
-                    rollout.environment.close()
+                    opened.pop(id(rollout.environment)).close()
     finally:
-        for environment in opened:
+        if thread:  # After an error or Ctrl-C, nobody wants the batch that is next in line.
+            thread.shutdown(wait=False, cancel_futures=True)
+        for environment in opened.values():
             environment.close()

@@ -3,6 +3,7 @@ import re
 import shutil
 import threading
 from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from pathlib import Path
 
@@ -102,6 +103,39 @@ def test_pictures_are_drawn_here_while_the_policy_answers_for_other_episodes(con
     monkeypatch.setattr(Lane, "image", drawing)
     evaluation, _ = evaluate(constant(1.5), batch_size=2)
     assert evaluation.success_rate == 0.5 and drawn_in == {threading.main_thread()}
+
+
+def test_ctrl_c_does_not_wait_for_the_batch_that_is_next_in_line(constant, monkeypatch):
+    asked, closed, close = [], threading.Event(), Lane.close
+
+    class Interrupted(ThreadPoolExecutor):
+        def submit(self, *work):
+            closed.clear()  # Each batch lasts until an environment is closed.
+            asked.append(super().submit(closed.wait, 60))
+            if len(asked) == 2:
+                raise KeyboardInterrupt
+            return asked[-1]
+
+    monkeypatch.setattr(Lane, "close", lambda lane: (close(lane), closed.set()))
+    monkeypatch.setattr("calib.evaluate.evaluated_policy.ThreadPoolExecutor", Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(constant(1.5), batch_size=2)
+    assert asked[1].cancelled()
+
+
+def test_environments_that_are_equal_are_each_closed_once(constant, monkeypatch):
+    closed, close = [], Lane.close
+    monkeypatch.setattr(Lane, "__eq__", lambda lane, other: lane.task == other.task, raising=False)
+    monkeypatch.setattr(Lane, "close", lambda lane: (closed.append(lane), close(lane)))
+
+    def interrupt(figures):
+        if figures["progress/policy_episodes"] == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Lane, "step", lambda lane, _: lane.seed > 0)  # The first one ends last.
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(constant(1.5), run={"report": interrupt})
+    assert len({id(lane) for lane in closed}) == len(closed)
 
 
 def test_success_ends_an_episode_inside_a_chunk_and_the_limit_ends_the_rest(constant):
