@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, get_type_hints
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from calib.base.errors import CalibError, suggest
 
@@ -23,6 +23,12 @@ def check_name(name: str) -> str:
     return name
 
 
+def _listed(value: object) -> object:
+    return [value] if type(value) in (str, int, float) else value
+
+
+ONE_IS_A_LIST = BeforeValidator(_listed)
+"""Lets a key that takes a list be given one value without the brackets."""
 Count = Annotated[int, AfterValidator(_check_count)]
 Name = Annotated[str, AfterValidator(check_name)]
 

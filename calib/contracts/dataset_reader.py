@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from calib.base import limits
 from calib.base.errors import CalibError, DamagedDataError, DamagedEpisodeError, suggest
-from calib.base.options import Options, Plugin
+from calib.base.options import ONE_IS_A_LIST, Options, Plugin
 from calib.base.terminal import progress
 from calib.contracts import checks
 from calib.contracts.conventions import CONVENTIONS
@@ -26,6 +26,7 @@ from calib.files.source import Source, open_source
 
 T = TypeVar("T")
 Keys = Annotated[list[str], Field(min_length=1)]
+KeysByName = Annotated[dict[str, str], Field(min_length=1)]
 
 
 class DatasetOptions(Options):
@@ -35,15 +36,15 @@ class DatasetOptions(Options):
     revision: str | None = None
     name: str | None = None
     split: str | None = None
-    cameras: Keys | Annotated[dict[str, str], Field(min_length=1)] | None = None
-    state: Keys | None = None
-    action: Keys | None = None
+    cameras: Annotated[Keys | KeysByName | None, ONE_IS_A_LIST] = None
+    state: Annotated[Keys | None, ONE_IS_A_LIST] = None
+    action: Annotated[Keys | None, ONE_IS_A_LIST] = None
     column_order: Literal["auto", "stored"] | Keys = "auto"
     instruction: str | None = None
     fps: PositiveFloat | None = None
     convention: str | None = None
     orientation: Literal["auto", "stored", "rotate_180", "flip_vertical", "mirror"] = "auto"
-    bgr: bool | Keys | None = None
+    bgr: Annotated[bool | Keys | None, ONE_IS_A_LIST] = None
     chunk: Annotated[int, Field(gt=0, le=limits.CHUNK)] | None = None
     on_error: Literal["fail", "skip"] = "fail"
 
@@ -51,11 +52,6 @@ class DatasetOptions(Options):
     def named_cameras(self) -> list[str]:
         """The dataset's cameras that `cameras` names, in either of its forms."""
         return list(self.cameras.values() if isinstance(self.cameras, dict) else self.cameras or ())
-
-    @field_validator("cameras", "state", "action", "bgr", mode="before")
-    @classmethod
-    def _one_key_is_a_list(cls, value: object) -> object:
-        return [value] if type(value) in (str, int) else value
 
     @field_validator("convention")
     @classmethod

@@ -8,15 +8,11 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from calib.base.errors import CalibError, shortlist
-from calib.base.options import Options
+from calib.base.options import ONE_IS_A_LIST, Options
 from calib.contracts.episodes import Episode
 
 _SPAN = re.compile(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", re.ASCII)
 _TASKS_SHOWN = 40
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int | float) else value
 
 
 def _span(item: object) -> range:
@@ -31,7 +27,7 @@ def _spans(value: object) -> list[str]:
     return [f"{s.start}-{s[-1]}" if s[-1] > s.start else f"{s.start}" for s in map(_span, items)]
 
 
-Texts = Annotated[list[str], BeforeValidator(_listed)]
+Texts = Annotated[list[str], ONE_IS_A_LIST]
 
 
 class EpisodeFilter(Options):

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat
 
 from calib.base import limits
 from calib.base.errors import CalibError
 from calib.base.notices import warn
-from calib.base.options import Options, Plugin
+from calib.base.options import ONE_IS_A_LIST, Options, Plugin
 from calib.base.runtime import Runtime
 from calib.contracts.dataset import Dataset
 from calib.contracts.episodes import Signals
@@ -130,21 +130,16 @@ class PolicyOptions(Options):
     locations = frozenset({"checkpoint", "revision", "base", "adapter_base"})
 
     revision: str | None = None
-    absent_cameras: list[str] | None = None
+    absent_cameras: Annotated[list[str], ONE_IS_A_LIST] | None = None
     """The cameras that the policy is to run without."""
     adapter_base: str | None = None
     """The checkpoint that an adapter is applied to, if not the one that it names."""
     lora_alpha: PositiveFloat | None = None
     """The alpha of LoRA factors that lie among the weights, with no `adapter_config.json`."""
-    ignore: list[str] | None = None
+    ignore: Annotated[list[str], ONE_IS_A_LIST] | None = None
     """Tensors, modules or adapters' files that are known to take no part in the policy."""
     num_steps: Annotated[int, Field(ge=1, le=limits.CHUNK)] | None = None
     """The steps of a flow or of diffusion, if not as many as the checkpoint says."""
-
-    @field_validator("absent_cameras", "ignore", mode="before")
-    @classmethod
-    def _one_name_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     def open_checkpoint(self, location: str) -> Checkpoint:
         return Checkpoint(

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from calib.base.options import ONE_IS_A_LIST
 from calib.job.command import CommandSettings
 
 
@@ -18,7 +19,7 @@ class EvaluateSettings(CommandSettings):
     baseline_model: str = "auto"
     baseline_options: dict[str, Any] | None = None
     margin: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    grippers: list[NonNegativeInt] | None = None
+    grippers: Annotated[list[NonNegativeInt], ONE_IS_A_LIST] | None = None
     include_calibration: bool = False
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
     batch_size: PositiveInt | Literal["auto"] = "auto"
@@ -26,8 +27,3 @@ class EvaluateSettings(CommandSettings):
     reuse: bool = True
     output_dir: str | None = None
     overwrite: bool = False
-
-    @field_validator("grippers", mode="before")
-    @classmethod
-    def _one_gripper_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, int) else value

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 
 from calib.base import limits
 from calib.base.errors import suggest
+from calib.base.options import ONE_IS_A_LIST
 from calib.contracts.conventions import CONVENTIONS, Convention
 from calib.job.command import CommandSettings
 
@@ -20,11 +21,11 @@ class ServeSettings(CommandSettings):
     host: Text = "127.0.0.1"
     port: Annotated[int, Field(ge=0, lt=2**16)] = 8000
     allow_keyless: bool = False
-    allowed_hosts: list[Text] | None = None
+    allowed_hosts: Annotated[list[Text], ONE_IS_A_LIST] | None = None
     max_clients: Annotated[int, Field(gt=0, le=512)] = 32
     max_message_mb: Annotated[float, Field(ge=0.001, le=2000)] = 32
     cameras: dict[str, Text] | None = None
-    state: Annotated[list[Text], Field(min_length=1)] | None = None
+    state: Annotated[list[Text], Field(min_length=1), ONE_IS_A_LIST] | None = None
     prompt_key: Text | None = None
     prompt: Text | None = None
     keep_bars: bool = False
@@ -50,11 +51,6 @@ class ServeSettings(CommandSettings):
     def robots_convention(self) -> Convention | None:
         """The gripper convention that actions are converted to, if any."""
         return CONVENTIONS.get(self.convention or AS_TRAINED)
-
-    @field_validator("state", "allowed_hosts", mode="before")
-    @classmethod
-    def _one_key_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("convention")
     @classmethod
