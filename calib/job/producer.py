@@ -214,6 +214,6 @@ def _observe(feed: Feed, moment: Moment, frames: Frames) -> tuple[Sample, list[A
     )
     if processor.answer == "actions" and moment.signals.action is not None:
         sample["actions"], sample["action_is_pad"] = feed.recorded(moment)
-    if processor.noise_shape:
-        sample["noise"] = moment.random("noise").standard_normal(processor.noise_shape, np.float32)
+    if (noise := feed.noise(moment)) is not None:
+        sample["noise"] = noise
     return sample, list(latest.values())

@@ -138,18 +138,14 @@ def stream(
     held: list[str] = []
     # These are made once. Small, lasting objects that were made between the loads would split the
     # heap's free pieces, so that each block took new memory.
-    empty = {
-        name: nn.Parameter(parameter.to("meta"), requires_grad=False)
-        for name, parameter in network.named_parameters()
-    }
+    empty = {name: _frozen(value.to("meta")) for name, value in network.named_parameters()}
 
     def bring(block: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if block not in held:
             # Blocks are called in a cycle, so the latest is the one that can wait longest.
             while held and not (keep or has_room_to_spare(runtime.device)):
                 for name, _ in _parameters(network, held.pop()):
-                    path, _, attribute = name.rpartition(".")
-                    setattr(network.get_submodule(path), attribute, empty[name])
+                    _assign(network, name, empty[name])
             _fill(network, block, read)
             held.append(block)
         return forward(*args, **kwargs)
@@ -167,7 +163,7 @@ def stream(
 def fill(module: nn.Module, read: Read) -> None:
     """Give a module's parameters the tensors of their names, as they come."""
     for name, parameter in list(module.named_parameters()):
-        _assign(module, name, _checked(name, read(name), parameter))
+        _assign(module, name, _frozen(_checked(name, read(name), parameter)))
 
 
 def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...] = ()) -> None:
@@ -179,7 +175,8 @@ def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...
             narrower = value.dtype if value.itemsize < dtype.itemsize else dtype
             sent = value.to(network.device, narrower)
             # Rows of the table are cast when they are looked up, which gives the same values.
-            _assign(network, name, sent if name == network.tensors.table else sent.to(dtype))
+            is_table = name == network.tensors.table
+            _assign(network, name, _frozen(sent if is_table else sent.to(dtype)))
 
 
 def _use_packed_linears(network: Network, block: str, every: bool, wide: bool) -> None:
@@ -200,9 +197,13 @@ def _parameters(network: Network, under: str) -> list[tuple[str, nn.Parameter]]:
     return [(name, value) for name, value in found if under in ("", network.block_of(name))]
 
 
-def _assign(root: nn.Module, name: str, value: Tensor) -> None:
+def _frozen(value: Tensor) -> nn.Parameter:
+    return nn.Parameter(value, requires_grad=False)
+
+
+def _assign(root: nn.Module, name: str, parameter: nn.Parameter) -> None:
     path, _, attribute = name.rpartition(".")
-    setattr(root.get_submodule(path), attribute, nn.Parameter(value, requires_grad=False))
+    setattr(root.get_submodule(path), attribute, parameter)
 
 
 def _checked(name: str, value: Tensor, expected: Tensor) -> Tensor:
