@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from calib.base.errors import CalibError, suggest
 from calib.base.installs import explaining_a_missing_library
+from calib.base.version import DISTRIBUTION
 
 if TYPE_CHECKING:
     from calib.base.options import Options
-from calib.base.version import DISTRIBUTION
 
 Group = Literal[
     "model", "dataset", "sampler", "format", "executor", "simulator", "method", "target"

@@ -25,7 +25,7 @@ import onnxruntime
 OUTPUT = "out."
 """The start of each output's name in a graph, since a step gives tensors of its inputs' names."""
 
-_ONLY_ERRORS = 4
+_ONLY_FATAL = 4
 
 
 def onnx_runtime(device: str, dtype: DType | str, threads: int | None) -> Runtime:
@@ -54,7 +54,7 @@ class OnnxEngine(Engine[Array]):
     ) -> None:
         self.label, self._loop, self._weights = label, loop, weights
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads or 0, _ONLY_ERRORS
+        options.intra_op_num_threads, options.log_severity_level = threads or 0, _ONLY_FATAL
         # Each graph has threads of its own, which would otherwise spin while the next one runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # The runtime would otherwise round the inputs of any matrix that a graph expands to floats.

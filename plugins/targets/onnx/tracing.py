@@ -171,9 +171,10 @@ def _exported(
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter warns of its own internals, and of libraries that calib does not use."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
