@@ -16,7 +16,7 @@ include_calibration: false # true also scores the episodes that a quantized poli
 seed: 0 # for the policy's noise, and for the sampler
 device: auto # such as cpu or cuda:1; auto is a GPU that works (CUDA, then Apple's MPS), else the CPU, where an ONNX policy always runs
 dtype: auto # bfloat16 or float32, in PyTorch; auto is bfloat16 where the hardware has it
-batch_size: auto # episodes or frames at a time; auto is 10 on a CPU, and 16 on a GPU
+batch_size: auto # episodes or frames at a time; auto is 10 on a CPU, and 16 on a GPU; an ONNX policy plays at most 2 episodes at a time
 unpack: false # true expands a compact policy once, for the original's speed and memory
 reuse: true # false repeats the episodes that were already played under the same conditions
 
@@ -33,7 +33,7 @@ hydra:
         calib evaluate model.checkpoint=C dataset.path=D           error against recorded actions
         calib evaluate -m model.checkpoint=A,B baseline=C simulator=metaworld
 
-      Groups (GROUP=OPTION):
+      Groups (GROUP=OPTION). In place of dataset=mixture, sweep over its datasets:
 
       $GROUPS
       Keys (KEY=VALUE, or GROUP.KEY=VALUE). docs/evaluation.md explains the verdicts:
