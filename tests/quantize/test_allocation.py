@@ -98,7 +98,7 @@ def test_a_sketch_keeps_the_products_of_all_rows():
     rows = 1 + torch.randn(5000, 3) * torch.tensor([1, 2, 3])
     sketch = _Sketch(2000, np.random.default_rng(0))
     for some in rows.split(700):
-        sketch.add(some)
+        sketch.add(some, torch.ones(len(some)))
     torch.testing.assert_close(
         gram_matrix(sketch.sums) / 5000, rows.T @ rows / 5000, rtol=0, atol=0.5
     )
