@@ -26,20 +26,20 @@ def features() -> Iterator[Feature]:
     def feature(
         name: str, interface: str, way: Callable[..., Work], read: int, written: int
     ) -> Feature:
-        return Feature(
-            name, _FRAMES, "frames", {interface: way}, partial(floors.disk, read, written)
-        )
+        floor = partial(floors.disk, read, written, 10 * _FRAMES * (written or read))
+        return Feature(name, _FRAMES, "frames", {interface: way}, floor)
 
     for (name, size), other in zip(_BYTES.items(), reversed(_BYTES), strict=True):
         yield feature(f"Write, {name}", "Python", partial(_writing, name), 0, size)
-        yield feature(f"Load, {name}", "Python", partial(_loading, name), size, 0)
+        yield feature(f"Load, {name}", "Python", partial(_loading, name), _BYTES["bin"], 0)
         yield feature(f"Verify, {name}", "command", partial(_command, ["verify"], name), size, 0)
+        # A source is read twice, since it is verified first.
         convert = partial(_command, ["convert", "--format", other], name, to=[])
-        yield feature(f"Convert, {name}", "command", convert, size, _BYTES[other])
+        yield feature(f"Convert, {name}", "command", convert, 2 * size, _BYTES[other])
     name, size = "safetensors", _BYTES["safetensors"]
     yield feature("Inspect", "command", partial(_command, ["inspect"], name), size, 0)
-    yield feature("Merge", "command", _merging, size, size)
-    yield feature("Push and pull", "command", _sharing, size, size)
+    yield feature("Merge", "command", _merging, 2 * size, size)
+    yield feature("Push and pull", "command", _sharing, 2 * size, 2 * size)
 
 
 def _writing(name: str, frames: int, folder: Path, seed: int = 0) -> Callable[[], CalibrationSet]:
@@ -49,7 +49,7 @@ def _writing(name: str, frames: int, folder: Path, seed: int = 0) -> Callable[[]
 
 
 def _loading(name: str, frames: int, folder: Path) -> Work:
-    """Every value is touched, since a set is mapped and not read."""
+    """Either format gives float32. Every value is touched, since a set is mapped and not read."""
     path = _writing(name, frames, folder)().path
     return lambda: [sample["inputs_embeds"].view(np.uint8).max() for sample in calib.load(path)]
 

@@ -111,20 +111,24 @@ def _decode_video(path: Path) -> None:
             frame.to_ndarray(format="rgb24")
 
 
-def disk(read: float = 0, written: float = 0) -> float:
-    """Reading so many bytes from the page cache, and writing and flushing so many."""
-    reading, writing = _disk_rates()
+def disk(read: float = 0, written: float = 0, file_bytes: int = _COPIED) -> float:
+    """Reading so many bytes from the page cache, and writing and flushing so many.
+
+    In a virtual machine a large file costs several times as much for each byte as a small one,
+    because the host must first supply its pages.
+    """
+    reading, writing = _disk_rates(file_bytes)
     return read * reading + written * writing
 
 
 @cache
-def _disk_rates() -> tuple[float, float]:
+def _disk_rates(file_bytes: int) -> tuple[float, float]:
     piece, times = bytearray(os.urandom(2**22)), []
-    for _ in range(5):
+    for _ in range(3):
         with TemporaryFile(dir=WORK, buffering=0) as file:
 
             def write() -> None:
-                for _ in range(_COPIED // len(piece)):
+                for _ in range(file_bytes // len(piece)):
                     file.write(piece)
                 os.fsync(file.fileno())
 
@@ -135,7 +139,7 @@ def _disk_rates() -> tuple[float, float]:
 
             writing = processor_seconds(write)
             times.append((processor_seconds(read), writing))
-    reading, writing = np.median(times, axis=0) / _COPIED
+    reading, writing = np.median(times, axis=0) / file_bytes
     return reading, writing
 
 

@@ -44,7 +44,7 @@ def rows(feature: Feature, interfaces: Collection[str]) -> Iterator[str]:
         if interface == "Python":
             _seconds(way, feature.small)  # The first call also imports.
         small, large = _best(way, feature.small), _best(way, 10 * feature.small)
-        each = (large - small) / (9 * feature.small)
+        each = max(0, large - small) / (9 * feature.small)
         start = max(0, small - feature.small * each)
         cells = [feature.name, interface, f"{feature.small:,} {feature.unit}", _shown(small)]
         cells += [f"{large / small:.1f}×", *map(_shown, (start, each, floor))]
