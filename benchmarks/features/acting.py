@@ -1,7 +1,6 @@
 """Running a policy: each family, each form of a quantized one, and in a simulator."""
 
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -84,7 +83,7 @@ def _serving(protocol: str, requests: int, folder: Path) -> Work:
                 found = (re.match(r"Listening at \S+:(\d+)", line) for line in server.stdout or ())
                 ask(protocol, int(next(filter(None, found))[1]), requests)
             finally:
-                server.send_signal(signal.SIGINT)
+                server.terminate()
                 server.communicate()
 
     return work
