@@ -29,7 +29,7 @@ from calib.nn.blocks import INTEGER_TYPES, KEPT, TYPES, decode, pack_integers
 from calib.nn.input_forms import InputForm
 from calib.nn.kernels import use_fast_linears
 from calib.nn.network import Network
-from calib.nn.packed import PackedLinear, PackedTable
+from calib.nn.packed import PackedLinear, PackedTable, saves_memory
 from calib.policy.policy import Policy
 from calib.policy.recognition import open_model
 from calib.policy.weights import may_widen
@@ -166,7 +166,8 @@ def main() -> None:
         parser.error("give either a policy or --tokens")
     print("| | Memory: original, compact | Ratio | Latency: original, compact | Ratio |")
     print("|---|---|---|---|---|")
-    types, how = given.types or list(TYPES), (given.dtype, given.calls)
+    packed = [type for type in TYPES if saves_memory(type, getattr(torch, given.dtype))]
+    types, how = given.types or packed, (given.dtype, given.calls)
     if given.compact:
         real_policy(given.original, given.compact, *how)
     elif given.original:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calib.base.errors import DamagedDataError
-from calib.nn.blocks import block_type, decode
+from calib.nn.blocks import KEPT, block_type, decode
 from calib.nn.expansions import Expansion, IntegerRows, Parts, quickest_expansion
 from calib.nn.input_forms import InputForm
 from calib.nn.kernels import has_integer_product, linear
@@ -123,6 +123,11 @@ class PackedTable(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.block_type}"
+
+
+def saves_memory(type: str, dtype: torch.dtype) -> bool:
+    """Whether a matrix of this type is smaller packed than in an ordinary layer of `dtype`."""
+    return type not in KEPT or KEPT[type].itemsize < dtype.itemsize
 
 
 def _regrouped(blocks: Tensor, expansion: Expansion, width: int) -> Parts:

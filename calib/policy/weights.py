@@ -20,7 +20,7 @@ from calib.nn.changes import replace_module
 from calib.nn.input_forms import InputForm
 from calib.nn.kernels import use_fast_linears, use_plain_weights
 from calib.nn.network import Network
-from calib.nn.packed import PackedLinear, PackedTable
+from calib.nn.packed import PackedLinear, PackedTable, saves_memory
 from calib.nn.tensors import to_torch
 from calib.policy.memory import has_room_to_spare
 
@@ -183,7 +183,9 @@ def _use_packed_linears(network: Network, block: str, every: bool, wide: bool) -
     tensors = network.tensors
     for name, module in list(network.get_submodule(block).named_modules(prefix=block)):
         stored = tensors.stored(f"{name}.weight") if isinstance(module, nn.Linear) else None
-        if isinstance(stored, PackedArray) and (every or stored.input_form):
+        if not isinstance(stored, PackedArray):
+            continue
+        if stored.input_form or (every and saves_memory(stored.kind, network.dtype)):
             bias = None if module.bias is None else read_tensor(tensors.stored(f"{name}.bias"))
             blocks = to_torch(stored.blocks(), network.device)
             form = InputForm.of(stored, network.device)

@@ -76,6 +76,13 @@ def test_only_a_small_policy_in_float32_is_held_wide(tiny, libero, tmp_path, mon
     assert expansions(dtype="float32") == {ShiftedLevels}
 
 
+def test_floats_stay_packed_only_where_that_saves_memory(tiny, libero, tmp_path):
+    folder = plainly(tiny("smolvla"), libero, tmp_path, "type=BF16")
+    for dtype, is_packed in (("float32", True), ("bfloat16", False)):
+        layers = calib.load_policy(folder, dtype=dtype).network.modules()
+        assert any(isinstance(layer, PackedLinear) for layer in layers) == is_packed
+
+
 def test_it_holds_only_what_acting_reads(compact):
     manifest = read_manifest(compact / MANIFEST)
     held, vlm = manifest.tensors, "model.vlm_with_expert.vlm."
