@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -143,6 +143,12 @@ class Policy:
                 "This policy's checkpoint is not known. Load it with calib.load_policy."
             )
         return self.origin
+
+    def __copy__(self) -> Self:
+        """It shares the weights, so it need not take them out of the kernels' layout."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         if hasattr(self.engine, "network"):

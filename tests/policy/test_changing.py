@@ -12,6 +12,7 @@ import calib
 from calib import CalibError
 from calib.base.runtime import Runtime
 from calib.nn import kernels, ordinary
+from calib.policy.latency import latencies
 from tests.policy.conftest import BUILDERS
 from tests.support import adapters
 from tests.support.observations import noise_for, observe
@@ -28,6 +29,14 @@ def fast_paths_for_tiny_layers(monkeypatch):
 
 def act(policy):
     return policy.act_on([observe(policy)], [noise_for(policy)])[0]
+
+
+def test_timing_a_policy_leaves_it_its_fast_layers(tiny):
+    policy = calib.load_policy(tiny("smolvla"))
+    kinds = list(map(type, policy.engine.network.modules()))
+    assert {kernels.FastLinear, kernels.Linear} & set(kinds)
+    latencies([policy], observe(policy), calls=1)
+    assert list(map(type, policy.engine.network.modules())) == kinds
 
 
 class Silent(torch.nn.Parameter):
