@@ -1,9 +1,11 @@
 """The manual's links and imports. test_walkthroughs.py runs its commands."""
 
 import re
+import tomllib
 
 import pytest
 
+import calib
 from tests.support.running import ROOT, succeed
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
@@ -20,6 +22,12 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_the_packages_have_the_version_that_heads_the_changelog():
+    newest = re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[0]
+    plugin = tomllib.loads((ROOT / "packages/lerobot/pyproject.toml").read_text("utf-8"))
+    assert calib.__version__ == plugin["project"]["version"] == newest
 
 
 def test_the_pages_that_messages_and_help_name_exist():
