@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-IN_MEMORY = 2**28  # bytes
+IN_MEMORY = 2**27  # bytes
 
 
 class Shelf:

@@ -36,7 +36,7 @@ class Stack:
 
 
 @torch.no_grad()
-def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
+def find_stacks(network: Network, inputs: Inputs, only_embed: bool = False) -> list[Stack]:
     """The network's stacks, in the order in which they first run on this sample."""
     calls: list[str] = []
     input_bytes, cache_bytes = Counter[str](), Counter[str]()
@@ -58,8 +58,12 @@ def find_stacks(network: Network, inputs: Inputs) -> list[Stack]:
         cached = 0 if in_a_loop else sum(cache_bytes[block] for block in blocks)
         return Stack(blocks, in_a_loop, input_bytes[blocks[0]] + cached)
 
+    engine = TorchEngine(network)
     with replacing(network, {block: partial(trace, block) for block in network.blocks}):
-        answers(TorchEngine(network), [inputs], ())
+        if only_embed:
+            engine.embed(engine.batched([inputs]))
+        else:
+            answers(engine, [inputs], ())
     order = list(dict.fromkeys(calls))
     starts = accumulate(not follows[block] for block in order)
     runs = groupby(zip(starts, order, strict=True), key=itemgetter(0))

@@ -16,7 +16,7 @@ class Action(Method):
         """With rounded inputs X and the original's X₀, the matrix W is first moved by the least
         squares solution ΔW of X ΔWᵀ = (X₀ - X) Wᵀ."""
         return round_matrix(
-            weight + statistics.correction,
+            statistics.correction.contiguous().add_(weight),
             type,
             inputs=statistics.inputs,
             gradients=statistics.gradients,

@@ -12,7 +12,7 @@ from calib.quantize.inputs import Frames
 from calib.quantize.policy.holding import expanded_bytes, is_small
 from calib.sets.calibration_set import CalibrationSet
 
-_TIMED_CALLS = 7
+_TIMED_CALLS, _TIMED_CALLS_IF_LARGE = 7, 3
 
 
 def measure_costs(
@@ -20,12 +20,12 @@ def measure_costs(
 ) -> dict[str, Any]:
     network = original.network()
     held = expanded_bytes(network, runtime)
-    timed = {"compact": saved}
+    timed, calls = {"compact": saved}, _TIMED_CALLS_IF_LARGE
     if is_small(network, runtime):
         timed["original"] = original.policy(runtime, frames.processors[0])
-        held = timed["original"].nbytes
+        held, calls = timed["original"].nbytes, _TIMED_CALLS
     observation = frames.samples.observation(frames.indices[0])
-    found = latencies_by_stage(list(timed.values()), observation, calls=_TIMED_CALLS)
+    found = latencies_by_stage(list(timed.values()), observation, calls=calls)
     seconds = dict(zip(timed, found, strict=True))
     return {
         "memory_bytes": {"original": held, "compact": saved.nbytes},

@@ -104,7 +104,8 @@ class Holdout:
     @cached_property
     def _towers(self) -> list[Stack]:
         network = streamed(self._original.network(), self._runtime)
-        stacks, vision = find_stacks(network, self._frames.inputs(0)), set(network.parts["vision"])
+        stacks = find_stacks(network, self._frames.inputs(0), only_embed=True)
+        vision = set(network.parts["vision"])
         release(network)
         return [stack for stack in stacks if vision.issuperset(stack.blocks) and stack.blocks[1:]]
 
