@@ -27,6 +27,8 @@ from calib.base import registry
 from calib.base.errors import CalibError, first_line, install_command, suggest
 from calib.base.terminal import show_log
 from calib.cli.overrides import as_overrides, as_text, exists, key_of, values_of
+from calib.files.fingerprints import fingerprint
+from calib.files.publishing import output_folder
 from calib.tracking.runs import WANDB_SCHEME
 
 PACKAGE = "calib.conf"
@@ -64,6 +66,15 @@ class Request:
         varied = [item for item in overrides if key_of(item) in swept]
         folder = own[0] if own else None
         return cls(plain(config), choices, overrides, folder, sweep_name(launch), varied)
+
+    def folder_apart(self, output_dir: str | None, unhashed: Collection[str]) -> str | None:
+        """A result's folder is named after its hash. Jobs of a sweep that differ in keys outside
+        that hash get different subfolders, or each would replace the report of the one before."""
+        groups = {item: key_of(item).partition(".")[0] for item in self.varied}
+        if not (own := {item: key for item, key in groups.items() if key in unhashed}):
+            return output_dir
+        name = "_".join(sorted(set(own.values())))
+        return str(output_folder(output_dir, True, name, fingerprint(sorted(own))))
 
     def command(self, *name: str) -> str:
         """A command line that gives the same result."""

@@ -56,6 +56,8 @@ def _work(
     from calib.evaluate.pipeline import evaluate
     from calib.evaluate.report import evaluation_report
 
+    folder = request.folder_apart(settings.output_dir, ("threads", "batch_size"))
+    settings = settings.model_copy(update={"output_dir": folder})
     command = "" if policy else request.command("evaluate")  # No command repeats a change.
     evaluation = evaluate(
         settings, policy=policy, command=command, in_sweep=bool(request.sweep), report=tracker.log

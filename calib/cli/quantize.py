@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any
 from calib.base.errors import CalibError
 from calib.cli.composition import Request, compose_request
 from calib.cli.frame import Command
-from calib.cli.overrides import key_of
 from calib.cli.sweep import Row, SweepTable
-from calib.files.fingerprints import fingerprint
-from calib.files.publishing import output_folder
 from calib.quantize.result import Result
 from calib.quantize.sweep_plot import COSTS, measures_of, plot_sweep
 from calib.report.report import Report, Table
@@ -65,21 +62,11 @@ def _work(
     from calib.quantize.policy import pipeline
     from calib.quantize.policy.report import dry_run_report, policy_report
 
-    settings = _kept_apart(settings, request.varied)
+    unhashed = _BESIDE_THE_POLICY | ({"dataset", "sampler"} if settings.set else set())
+    folder = request.folder_apart(settings.output_dir, unhashed)
+    settings = settings.model_copy(update={"output_dir": folder})
     result = pipeline.quantize(settings, request.command("quantize"), in_sweep, tracker.log)
     return result, dry_run_report(result) if settings.dry_run else policy_report(result)
-
-
-def _kept_apart(settings: "QuantizeSettings", varied: Sequence[str]) -> "QuantizeSettings":
-    """A folder is named after its policy. Jobs of a sweep that may make the same policy go into
-    different subfolders, or each would replace the report of the one before."""
-    keys = _BESIDE_THE_POLICY | ({"dataset", "sampler"} if settings.set else set())
-    own = {item: key for item in varied if (key := key_of(item).partition(".")[0]) in keys}
-    if not own:
-        return settings
-    name = "_".join(sorted(set(own.values())))
-    folder = output_folder(settings.output_dir, True, name, fingerprint(sorted(own)))
-    return settings.model_copy(update={"output_dir": str(folder)})
 
 
 def read_settings(request: Request, method: object = None) -> "QuantizeSettings":

@@ -33,13 +33,14 @@ def test_the_command_gives_tables_json_a_page_and_a_wandb_run(tiny, constant, ca
         assert key in json.dumps(logged["history"])
 
 
-def test_a_sweep_keeps_its_jobs_apart(tiny, capsys):
-    main(["evaluate", "-m", f"model.checkpoint={tiny()}", *BRIEFLY, "seed=0,1", "output_dir=out"])
-    assert len(list(Path("out").glob("*/*_evaluation.json"))) == 2
+@pytest.mark.parametrize("key", ["seed", "threads"])
+def test_a_sweep_keeps_its_jobs_apart(tiny, capsys, key):
+    main(["evaluate", "-m", f"model.checkpoint={tiny()}", *BRIEFLY, f"{key}=1,2", "output_dir=out"])
+    assert len(list(Path("out").rglob("*_evaluation.json"))) == 2
     header, *rows = capsys.readouterr().out.splitlines()[-3:]
     assert "success_rate" in header and [row.split()[1:3] for row in rows] == [
-        ["seed=0", "ok"],
-        ["seed=1", "ok"],
+        [f"{key}=1", "ok"],
+        [f"{key}=2", "ok"],
     ]
 
 
