@@ -82,6 +82,12 @@ def test_a_rerun_keeps_the_policy_and_mends_what_was_lost(job):
     assert weights(calib.quantize_policy(*job, "output_dir=out")) == data
 
 
+def test_another_holdout_gets_no_old_figures(job, made):
+    shutil.copytree(made.policy.parent, "out")
+    other = calib.quantize_policy(*job, "holdout_frames=2", "output_dir=out").quality
+    assert other["relative_action_error"] != made.quality["relative_action_error"]
+
+
 def test_another_policy_is_replaced_only_on_request_and_takes_its_report_along(job, made):
     shutil.copytree(made.policy.parent, "out")
     Path("out/mine_quality.json").write_text("{}")

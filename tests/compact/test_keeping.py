@@ -149,6 +149,12 @@ def test_a_changed_weight_anywhere_in_a_large_checkpoint_is_noticed(checkpoint, 
         calib.quantize_policy(*keys)
 
 
+@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 1}])
+def test_another_seed_or_batch_size_gets_no_old_policy_from_the_same_set(change, again):
+    with pytest.raises(CalibError, match="made from other inputs"):
+        again(**change)
+
+
 def test_damaged_or_empty_files_in_the_cache_are_made_again(job):
     keys = [*job, "method=action", "holdout_frames=0", "cache_dir=k", "parts=[connector]"]
     expected = weights(calib.quantize_policy(*keys, "batch_size=2", "output_dir=a"))

@@ -70,6 +70,13 @@ def test_both_get_the_same_noise_whatever_the_batch_and_answers_are_kept(tiny, d
     assert max(batches) == 10
 
 
+def test_a_dataset_whose_instructions_were_reworded_gets_no_old_answers(tiny, data, tmp_path):
+    reworded = datasets.episodes(task="wait")
+    other = datasets.lerobot(tmp_path / data.name, reworded, image_mode="RGB")
+    before, after = (evaluate(tiny(**ROBOT), one, *EVERYTHING) for one in (data, other))
+    assert after.policy.score.action_error != pytest.approx(before.policy.score.action_error)
+
+
 def test_mistakes_are_named(tiny, data):
     with pytest.raises(CalibError, match="dimensions 0 to 6"):
         evaluate(tiny(**ROBOT), data, grippers=[7])

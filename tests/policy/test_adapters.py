@@ -190,6 +190,18 @@ def test_lora_among_the_weights_is_merged_once_its_alpha_is_known(tiny, tmp_path
     assert_acts_as(run, twin)
 
 
+def test_a_module_that_peft_retrained_whole_replaces_its_original(tiny, tmp_path):
+    factors, merged = adapters.trained(tensors := tensors_of(tiny("smolvla")))
+    whole, layer = adapters.as_peft_model(tensors, factors), "model.action_out_proj"
+    for kind in ("weight", "bias"):
+        original = whole.pop(f"{adapters.PEFT}{layer}.{kind}")
+        whole[f"{adapters.PEFT}{layer}.original_module.{kind}"] = original
+        whole[f"{adapters.PEFT}{layer}.modules_to_save.default.{kind}"] = -original
+        merged[f"{layer}.{kind}"] = -original
+    run = with_tensors(tiny("smolvla"), tmp_path / "run", whole)
+    assert_acts_as(run, with_tensors(tiny("smolvla"), tmp_path / "twin", merged), lora_alpha=ALPHA)
+
+
 def test_an_adapter_finds_its_matrices_under_openpis_names(tiny, tmp_path):
     run, twin = adapters.fine_tune(tiny("pi05"), tmp_path)
     renamed = {
@@ -204,7 +216,7 @@ def test_an_adapter_finds_its_matrices_under_openpis_names(tiny, tmp_path):
     ("settings", "scale"),
     [
         ({"use_rslora": True}, ALPHA / RANK**0.5),
-        ({"alpha_pattern": {"out": 1, r"action_.*_proj": 2}}, 2 / RANK),
+        ({"alpha_pattern": {"out": 1, "action_out": 3, r"action_.*_proj": 2}}, 2 / RANK),
         ({"r": 16, "rank_pattern": {"action_out_proj": RANK}}, ALPHA / RANK),
         ({"use_dora": True}, ALPHA / RANK),
     ],
@@ -223,6 +235,15 @@ def test_pefts_settings(settings, scale, tiny, tmp_path):
     np.testing.assert_allclose(run.tensor(f"{layer}.weight").read(), expected, atol=1e-6)
     for replaced in (layer, "model.state_proj"):
         assert run.tensor(f"{replaced}.bias").read().tolist() == [1] * 32
+
+
+def test_the_bias_of_b_is_scaled_as_its_matrix_is(tiny, tmp_path):
+    tensors, layer = tensors_of(tiny("pi0")), "model.action_out_proj"
+    factors, _ = adapters.trained(tensors, "action_out_proj")
+    added = factors[f"{layer}.lora_B.bias"] = torch.randn(32)
+    run = Checkpoint(str(adapters.save_adapter(tmp_path, tiny("pi0"), factors, lora_bias=True)))
+    expected = tensors[f"{layer}.bias"].float() + ALPHA / RANK * added
+    np.testing.assert_allclose(run.tensor(f"{layer}.bias").read(), expected, atol=1e-6)
 
 
 def test_of_a_tied_pair_an_adapter_changes_only_the_one_that_it_names(tiny, tmp_path):

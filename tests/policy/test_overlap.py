@@ -55,6 +55,14 @@ def test_with_few_steps_the_delayed_actions_are_met_and_not_overshot(name, steps
     np.testing.assert_array_equal(act(policy, 1, calib.Overlap(previous[:0])), plain)
 
 
+@pytest.mark.parametrize("name", ["smolvla", "groot"])
+def test_an_overlap_that_counts_for_nothing_leaves_the_flow_as_it_is(name, tiny):
+    """GR00T's time rises from the noise to the actions, and the others' falls."""
+    policy = calib.load_policy(tiny(name))
+    ignored = calib.Overlap(act(policy, 0), schedule="zeros")
+    np.testing.assert_array_equal(act(policy, 1, ignored), act(policy, 1))
+
+
 def test_relative_actions_are_measured_from_the_new_state(copy):
     policies.set_step(path := copy("pi0"), "relative_actions_processor", enabled=True)
     policy = calib.load_policy(path)

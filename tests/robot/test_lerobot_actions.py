@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -67,6 +68,11 @@ def test_the_same_seed_gives_the_same_actions(pair):
     assert ours[0].config.action_feature_names == names
 
 
+def test_a_new_episode_plays_nothing_of_the_last_ones_chunk(pair):
+    ours = load(pair[1])
+    assert torch.equal(play(*ours), play(*ours))
+
+
 def go_on(parts, rtc):
     """Two chunks as LeRobot's rollout and server make them. The second goes on from the first."""
     policy, before, after = copy.copy(parts[0]), *copy.deepcopy(parts[1:])
@@ -105,6 +111,17 @@ def go_on(parts, rtc):
 def test_so_does_real_time_chunking(schedule, weight, pair):
     rtc = RTCConfig(prefix_attention_schedule=schedule, max_guidance_weight=weight)
     assert_close("Guided", go_on(load(pair[1]), rtc), go_on(pair[0], rtc))
+
+
+@pytest.mark.parametrize("horizon", [None, 3])
+def test_only_the_horizon_of_a_longer_left_over_counts(horizon, pair):
+    """LeRobot's own commands cut it first, but its classes do not rely on that."""
+    policy, before, _ = load(pair[1])
+    policy.config.rtc_config = RTCConfig(execution_horizon=4)
+    seen, noise, left_over = before(frame(0)), torch.randn(1, 12, 32), torch.rand(9, 6)
+    predict = partial(policy.predict_action_chunk, seen, noise, execution_horizon=horizon)
+    whole, cut = (predict(prev_chunk_left_over=left_over[:end]) for end in (None, horizon or 4))
+    assert torch.equal(whole, cut)
 
 
 def test_it_loads_from_the_hub(pair, hub_here):

@@ -1,6 +1,7 @@
 """type=W8A8: its forms and codes, the choice among them, and its products in ONNX Runtime."""
 
 import json
+from collections import defaultdict
 
 import numpy as np
 import onnx_ir as ir
@@ -9,22 +10,26 @@ import torch
 from safetensors.torch import save_file
 
 import calib
+from calib.base.runtime import Runtime
 from calib.files.arrays import index_safetensors
 from calib.files.compact import INPUT_FORM, TensorRecord, as_listed
 from calib.nn.blocks import ROTATED, W8A8, decode, unpack_integers
+from calib.nn.engine import TorchEngine
 from calib.nn.input_forms import InputForm
 from calib.nn.packed import PackedLinear
 from calib.plugins.targets.onnx.building import RUNTIME, Builder, WeightsFile
 from calib.plugins.targets.onnx.integers import IntegerLayers
 from calib.policy.onnx_engine import OnnxEngine
 from calib.policy.onnx_kernels import why_slow
-from calib.policy.weights import read_tensor
+from calib.policy.policy import Policy
+from calib.policy.weights import read_tensor, streamed
 from calib.quantize.ggml import InputStatistics, gram_matrix, round_matrix
 from calib.quantize.measures import relative_error
 from calib.quantize.policy.report import policy_report
 from calib.quantize.policy.smoothing import _Moments, worth_their_time
 from tests.support import policies
 from tests.support.observations import noise_for, observe
+from tests.support.targets import model_at
 
 both_types = pytest.mark.parametrize("kind", [W8A8, ROTATED])
 
@@ -50,16 +55,21 @@ def stored_layer(weight, form, kind, folder):
     return packed, as_listed(index_safetensors(folder / "layer").__getitem__, "w", record)
 
 
-def in_onnx_runtime(stored, bias, x, folder):
+def through_nodes(add_nodes, x, folder):
+    """`add_nodes` gets a builder, its integer layers and the input, and gives the output."""
     value = ir.val("x", ir.DataType.FLOAT, ir.Shape([1, "tokens", x.shape[-1]]))
     placeholder = ir.node("Identity", [value], outputs=[ir.val("out.y", ir.DataType.FLOAT)])
     graph = ir.Graph([value], placeholder.outputs, nodes=[placeholder], name="layer")
     graph.opset_imports.update({"": 21, RUNTIME: 1})
     build = Builder(graph, file := WeightsFile(folder / "weights"))
-    build.replace(placeholder, IntegerLayers(build, True).linear(value, "w", stored, bias.numpy))
+    build.replace(placeholder, add_nodes(build, IntegerLayers(build, True), value))
     ir.save(ir.Model(graph, ir_version=10), folder / "layer.onnx")
     engine = OnnxEngine("layer", {"step": folder / "layer.onnx"}, file.path, None, 1)
     return engine.step({"x": x.numpy()})["y"]
+
+
+def in_onnx_runtime(stored, bias, x, folder):
+    return through_nodes(lambda _, layers, v: layers.linear(v, "w", stored, bias.numpy), x, folder)
 
 
 @both_types
@@ -87,6 +97,52 @@ def test_the_product_of_integers_agrees_with_its_imitation(kind, shape, tmp_path
     quick, plain = (PackedLinear(packed, kind, 48, bias, fast, form) for fast in (True, False))
     torch.testing.assert_close(quick(x), plain(x), atol=2e-3, rtol=0)
     assert quick(x.bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_range_of_an_input_of_one_sign_starts_at_zero(sign, tmp_path):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(40, 32), torch.randn(40), sign * (3 + torch.rand(1, 9, 32))
+    packed, stored = stored_layer(weight, form := InputForm.unchanged(32, W8A8), W8A8, tmp_path)
+    expected = in_onnx_runtime(stored, bias, x, tmp_path)
+    for fast in (True, False):
+        found = PackedLinear(packed, W8A8, 32, bias, fast, form)(x)
+        np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+def test_a_norm_with_a_bias_takes_over_the_smoothing(tmp_path):
+    torch.manual_seed(0)
+    weight, (gain, bias), x = torch.randn(40, 32), uneven(2, 32), torch.randn(1, 50, 32)
+    normed = torch.nn.functional.layer_norm(x, [32], gain, bias)
+    _, stored = stored_layer(weight, form_for(normed, weight, W8A8), W8A8, tmp_path)
+
+    def add_nodes(build, layers, value):
+        constants = build.stored("gain", gain.numpy), build.stored("bias", bias.numpy)
+        for constant, values in zip(constants, (gain, bias), strict=True):
+            constant.const_value = ir.tensor(values.numpy(), name=constant.name)
+        norm = build.op("LayerNormalization", value, *constants)
+        return layers.linear(norm, "w", stored, lambda: 0.0)
+
+    found = through_nodes(add_nodes, x, tmp_path)
+    assert relative_error([found], [(normed @ weight.T).numpy()]) < 0.03
+    assert "Mul" not in {node.op_type for node in ir.load(tmp_path / "layer.onnx").graph}
+
+
+@pytest.mark.parametrize(("other", "roundings"), [(W8A8, 1), (ROTATED, 2)])
+def test_layers_share_a_rounded_input_only_if_their_forms_are_equal(other, roundings, tmp_path):
+    torch.manual_seed(0)
+    weight, x, stored = torch.randn(40, 32), uneven(1, 50, 32), {}
+    for name, kind in {"q": W8A8, "k": other}.items():
+        (folder := tmp_path / name).mkdir()
+        _, stored[name] = stored_layer(weight, form_for(x, weight, kind), kind, folder)
+
+    def add_nodes(build, layers, value):
+        return build.op("Add", *(layers.linear(value, *one, lambda: 0.0) for one in stored.items()))
+
+    found = through_nodes(add_nodes, x, tmp_path)
+    assert relative_error([found], [(2 * x @ weight.T).numpy()]) < 0.03
+    nodes = ir.load(tmp_path / "layer.onnx").graph
+    assert sum(node.op_type.endswith("QuantizeLinear") for node in nodes) == roundings
 
 
 def test_the_largest_products_do_not_saturate(tmp_path):
@@ -129,6 +185,15 @@ def test_a_samples_scale_depends_on_that_sample_alone(kind):
     form, x = InputForm.unchanged(32, kind), uneven(2, 5, 32)
     louder = x * torch.tensor([1, 1000.0])[:, None, None]
     torch.testing.assert_close(form.rounded(louder)[0], form.rounded(x[:1])[0])
+
+
+def test_an_inputs_form_does_not_depend_on_its_batches():
+    x, weight = uneven(90, 32), torch.ones(4, 32)
+    moments = _Moments.about(x[0])
+    for batch in x.split(40):
+        moments.add(batch)
+    found = moments.shift_and_factors(weight.norm(dim=0))
+    torch.testing.assert_close(found, form_for(x, weight, W8A8).shift_and_factors)
 
 
 def test_a_channel_at_rest_stays_exactly_at_rest():
@@ -200,10 +265,27 @@ def test_the_report_is_that_of_the_onnx_folder(made):
     assert policy_report(made).row["result"] == str(folder)
 
 
+def test_the_saved_graphs_multiply_integers(made):
+    """Those that the export checks first give the same actions from floats, and slowly."""
+    graphs = (ir.load(path).graph for path in made.files["onnx"].glob("*.onnx"))
+    operators = {node.op_type for graph in graphs for node in graph}
+    assert "MatMulIntegerToFloat" in operators and "DequantizeLinear" not in operators
+
+
 def test_the_head_is_calibrated_too_and_the_types_are_mixed(made):
     items = made.quality["allocation"]
     assert {item["part"] for item in items if item["cost"] is not None} >= {"vision", "head"}
     assert {item["type"] for item in items if item["cost"] is not None} == {W8A8, ROTATED, None}
+
+
+def test_only_layers_that_take_the_same_input_share_its_form(made):
+    sharing = defaultdict(list)
+    for name, layer in calib.load_policy(made.policy).network.named_modules():
+        if form := getattr(layer, "form", None):
+            sharing[form.shift_and_factors.numpy().tobytes()].append(name.rpartition(".")[2])
+    groups = {frozenset(names) for names in sharing.values() if len(names) > 1}
+    attention, mlp = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}
+    assert attention in groups and all(one <= attention or one == mlp for one in groups)
 
 
 def test_the_compact_policy_rounds_its_inputs_however_it_is_loaded(made):
@@ -220,6 +302,22 @@ def test_the_compact_policy_rounds_its_inputs_however_it_is_loaded(made):
     for policy in (packed, unpacked):
         assert any(getattr(layer, "form", None) for layer in policy.network.modules())
         assert relative_error(policy.act_on(seen, noise), expected) < 0.05
+
+
+def test_the_predicted_error_of_rounding_the_inputs_is_about_the_real_one(job, monkeypatch):
+    """The choice of types stops at a fixed error, so a prediction's size matters too."""
+    predicted = []
+
+    def nowhere(costs, times):
+        predicted.extend(own[W8A8] for own in costs.values())
+        return dict.fromkeys(costs, W8A8)
+
+    monkeypatch.setattr("calib.quantize.policy.smoothing.worth_their_time", nowhere)
+    result = calib.quantize_policy(*job, "type=W8A8", "method=imatrix", "holdout_frames=0")
+    policy, seen = calib.load_policy(result.policy), calib.load(result.quality["set"]["location"])
+    exact = streamed(model_at(result.policy).network(), Runtime(), rounds_inputs=False)
+    expected = Policy(policy.processor, TorchEngine(exact)).act_on(seen)
+    assert 2 / 3 < relative_error(policy.act_on(seen), expected) / sum(predicted) ** 0.5 < 3 / 2
 
 
 def test_its_recipe_gives_the_same_weights_again(made, job):
