@@ -110,7 +110,7 @@ def test_the_terminal_shows_the_figures_and_what_was_padded(job, capsys):
     result = calib.quantize_policy(*job, "parts=[language,head]", "target=checkpoint")
     printed, quality = words(capsys.readouterr().out), result.quality
     padded = [name for name, done in quality["exceptions"].items() if "from 48 to 64" in done]
-    line = f"{len(padded)} matrices: padded from 48 to 64 columns"
+    line = f"{len(padded)} matrices, padded from 48 to 64 columns"
     assert line in printed and f"{line} {padded[0]}" in page_text(result)
     assert "They are dropped, not rounded." in printed
     assert f"this policy {quality['relative_action_error']:#.3g}" in printed
