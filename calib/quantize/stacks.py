@@ -33,13 +33,15 @@ class Stack:
     """Whether it runs again after its last block, as it does in the steps of a flow."""
     nbytes: int = 0
     """The size of one sample's activations and KV cache in this stack, which a `Stream` saves."""
+    tokens: int = 0
+    """How many of one sample's tokens go through each block, in all its calls."""
 
 
 @torch.no_grad()
 def find_stacks(network: Network, inputs: Inputs, only_embed: bool = False) -> list[Stack]:
     """The network's stacks, in the order in which they first run on this sample."""
     calls: list[str] = []
-    input_bytes, cache_bytes = Counter[str](), Counter[str]()
+    input_bytes, cache_bytes, tokens = Counter[str](), Counter[str](), Counter[str]()
     follows: dict[str, bool] = defaultdict(lambda: True)
     last: Callable[[], Tensor | None] = lambda: None  # noqa: E731
 
@@ -50,13 +52,14 @@ def find_stacks(network: Network, inputs: Inputs, only_embed: bool = False) -> l
         calls.append(block)
         last = weakref.ref(tokens_of(output := forward(x, *args, **kwargs)))
         input_bytes[block] += x.nbytes
+        tokens[block] += x.shape[:-1].numel()
         cache_bytes[block] = sum(t.nbytes for t in output[1:]) if type(output) is tuple else 0
         return output
 
     def stack(blocks: tuple[str, ...]) -> Stack:
         in_a_loop = calls.count(blocks[0]) > 1
         cached = 0 if in_a_loop else sum(cache_bytes[block] for block in blocks)
-        return Stack(blocks, in_a_loop, input_bytes[blocks[0]] + cached)
+        return Stack(blocks, in_a_loop, input_bytes[blocks[0]] + cached, tokens[blocks[0]])
 
     engine = TorchEngine(network)
     with replacing(network, {block: partial(trace, block) for block in network.blocks}):

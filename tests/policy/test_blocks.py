@@ -1,6 +1,7 @@
 """The walk through a policy's blocks: what each matrix is shown, and what a kill costs."""
 
 import signal
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -119,6 +120,26 @@ def test_the_estimate_of_scratch_space_counts_the_kv_cache(calibration, tmp_path
     assert (language.nbytes - hidden) * sum(frames.tokens) == cache * frames.tokens[0]
     estimate = scratch_bytes(stacks, Matrices(model, model.network(), PARTS, {}), frames, 1)
     assert 0.5 * sum(sizes.values()) < estimate < sum(sizes.values())
+
+
+@torch.no_grad()
+def test_the_estimate_of_scratch_space_counts_a_tower_s_inner_tensors(calibration, monkeypatch):
+    model, frames = calibration("smolvla")
+    network = streamed(model.network("calibrate"), Runtime())
+    stacks = find_stacks(network, frames.inputs(0))
+    matrices = Matrices(model, model.network(), ["vision"], {})
+    seen = Counter()
+    for name in matrices.names:
+        network.get_submodule(name.removesuffix(".weight")).register_forward_hook(
+            lambda _, given, y, block=matrices.blocks[name]: seen.update(
+                {block: given[0].nbytes + y.nbytes}
+            )
+        )
+    find_stacks(network, frames.inputs(0))
+    in_memory = scratch_bytes(stacks, matrices, frames, 2)
+    monkeypatch.setattr("calib.quantize.policy.rounding.IN_MEMORY", 0)
+    on_disk = scratch_bytes(stacks, matrices, frames, 2)
+    assert on_disk - in_memory == len(frames) * max(seen.values())
 
 
 def test_a_matrix_that_prefill_calls_apart_is_listed_under_its_layer(tiny):

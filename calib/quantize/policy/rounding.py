@@ -206,10 +206,11 @@ def scratch_bytes(stacks: Sequence[Stack], matrices: Matrices, frames: Frames, s
     wanted, tensors = set(matrices.blocks.values()), matrices.tensors
     last = max((n for n, stack in enumerate(stacks) if wanted & set(stack.blocks)), default=-1)
     in_stacks = len(frames) * sum(stack.nbytes for stack in stacks[: last + 1])
-    inner = [tensors.shape(name)[1] for name in matrices.names if tensors.part(name) == "language"]
-    per_token = streams * matrices.model.width + (streams - 1) * max(inner, default=0)
-    outputs = Counter[str]()
-    for name in (name for name in matrices.names if tensors.part(name) == "language"):
-        outputs[matrices.blocks[name]] += 4 * tensors.shape(name)[0] * sum(frames.tokens)
-    settled = max([IN_MEMORY, *outputs.values()]) - IN_MEMORY
-    return streams * in_stacks + 4 * per_token * sum(frames.tokens) + settled
+    tokens = {block: len(frames) * stack.tokens for stack in stacks for block in stack.blocks}
+    inputs, outputs = Counter[str](), Counter[str]()
+    for name in matrices.names:
+        block, (rows, columns) = matrices.blocks[name], tensors.shape(name)
+        inputs[block] += 4 * columns * tokens.get(block, 0) * (streams - 1)
+        outputs[block] += 4 * rows * tokens.get(block, 0)
+    shelved = sum(max([IN_MEMORY, *own.values()]) - IN_MEMORY for own in (inputs, outputs))
+    return streams * (in_stacks + 4 * matrices.model.width * sum(frames.tokens)) + shelved
