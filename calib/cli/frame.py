@@ -131,7 +131,7 @@ class Command(Generic[Settings, Result]):
         show_log()
         launch = HydraConfig.get()
         if sweep_name(launch):
-            keep_row(lambda: self.run(Request.of(config, launch, swept))[1].row, launch)
+            keep_row(lambda: self.run(Request.of(config, launch, swept))[1].row, launch, swept)
             return
         try:
             with exiting_on_mistakes():

@@ -171,7 +171,7 @@ def _judge(
     if motion == "no_worse" and not doubts:
         return motion, f"No more than {100 * margin:g}% further from the recorded actions", []
     grown = [component for component in doubts if interval or component.change > margin]
-    where = f", and the error may have grown in {_with_changes(grown)}" if grown else ""
+    where = f", or to rule out a larger error in {_with_changes(grown)}" if grown else ""
     return "too_few_episodes", f"Too few episodes to tell{where}", grown
 
 

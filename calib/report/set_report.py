@@ -166,7 +166,7 @@ def _add_spreads(report: Report, surveys: Sequence[Survey]) -> None:
         f"The grey bars count every step of up to {EPISODES_COMPARED} episodes that the sampler "
         "could take, and the blue bars count the set's frames. A step is covered if a frame has a "
         "value close to its own. The overlap says how alike the two shapes are, and is not judged. "
-        "The values are as stored."
+        "The last line gives the ends of the axis, in the dataset's units."
     )
     columns = ["dataset", "dimension", "low", "high", "overlap", "coverage"]
     for signal in ("action", "state"):
@@ -200,7 +200,7 @@ def _add_timelines(
             length = records[name].episodes[str(episode)].length
             picks = list(map(pick_of, evenly_spaced(rows, _PICKS_DRAWN)))
             timelines.append(Timeline(episode, rows[0]["task"], length, picks, stretches))
-    legend = "Each row is an episode, and each blue mark is one of the set's samples."
+    legend = "Each row is an episode from start to end, and each blue mark is one of the samples."
     if any(pick.target_step is not None for line in timelines for pick in line.picks):
         legend += " An amber mark is the keyframe that a sample leads to."
     if any(line.closed for line in timelines):

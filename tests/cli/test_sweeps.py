@@ -65,6 +65,7 @@ def test_a_failed_job_stops_no_other_and_jobs_share_no_files(openvla_job, tmp_pa
         [f"sampler.episodes={n}", "ok" if n else "failed"] for n in (1, 0, 2)
     ]
     assert sorted(len(calib.load(folder)) for folder in (tmp_path / "out").iterdir()) == [5, 10]
+    assert "Job 2: sampler.episodes=2\n" in result.stderr
 
 
 def test_the_table_leaves_out_an_earlier_sweep_in_the_same_folder(openvla_job):

@@ -43,7 +43,7 @@ def add_speed(report: Report, quality: Quality) -> None:
     threads = f"{quality['threads']} thread{'s' if quality['threads'] > 1 else ''}"
     where = f"the CPU, with {threads}" if quality["device"] == "cpu" else quality["device"]
     note = "These are median times for one observation on this machine" + (
-        ", with the two policies called in turn. The original runs in PyTorch."
+        ", with the two policies called in turn. The original, in grey, runs in PyTorch."
         if before
         else ". The original is too large to be timed here, but calib evaluate times both."
     )

@@ -68,7 +68,7 @@ class Onnx(Target):
         _describe(compact, folder, {stage: path.name for stage, path in graphs.items()}, statistics)
         return [
             *lerobot_commands(compact),
-            "For a robot without torch, install from calib's repository, and serve its client.",
+            "To serve your robot's client without torch, install from calib's repository.",
             "pip install ./packages/robot",
             "calib serve model.checkpoint={folder}",
         ]
