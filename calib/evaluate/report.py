@@ -113,7 +113,8 @@ def _add_errors(report: Report, evaluation: OpenEvaluation) -> None:
     scores = [side.score for side in _sides(evaluation).values()]
     score, owners = scores[0], ("", "baseline's ")[: len(scores)]
     kinds = ["error"] if score.gripper_error is None else ["motion error", "gripper error"]
-    report.tiles += map(Tile, _errors(score), kinds)
+    others = [f"baseline: {error}" for side in scores[1:] for error in _errors(side)]
+    report.tiles += map(Tile, _errors(score), kinds, others or [""] * len(kinds))
     report.tiles.append(Tile(str(score.frames), f"frames of {score.episodes} episodes"))
 
     tasks = [*score.tasks.items(), ("all", score)]
@@ -123,7 +124,8 @@ def _add_errors(report: Report, evaluation: OpenEvaluation) -> None:
             row += _errors(error)
     header = ["task", "episodes", "frames", *(owner + kind for owner in owners for kind in kinds)]
     drawn = _paired_bars([[e.action_error for e in (*s.tasks.values(), s)] for s in scores])
-    legend = f"A bar is the {kinds[0]}." + (" The baseline's is in grey." if scores[1:] else "")
+    grey = " The baseline's bar is grey." if scores[1:] else ""
+    legend = f"A bar is the {kinds[0]}.{grey}"
     report.add("Error by task", Table(header, rows, drawn), Note(legend), printed=True)
 
     header = ["dimension", *(f"{owner}error" for owner in owners), "a constant's error"]
@@ -133,7 +135,7 @@ def _add_errors(report: Report, evaluation: OpenEvaluation) -> None:
     ]
     note = Note(
         "The constant is the median of the recorded values. A policy that follows the recordings "
-        "beats it."
+        f"beats it.{grey}"
     )
     table = Table(header, rows, _paired_bars([side.by_dimension for side in scores]))
     report.add("Error by dimension", note, table, printed=True)
