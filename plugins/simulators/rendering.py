@@ -4,6 +4,7 @@ import atexit
 import ctypes.util
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -28,6 +29,11 @@ def import_mujoco(extra: str) -> ModuleType:
         if not ctypes.util.find_library("OSMesa"):
             raise CalibError(f"There is no off-screen renderer. {_ADVICE}")
         os.environ["MUJOCO_GL"] = "osmesa"
+    if backend() == "osmesa" and "OpenGL.osmesa" not in sys.modules:
+        # torch's CUDA builds import Triton when a network is built. Loaded after OSMesa, Triton
+        # would call into OSMesa's LLVM in place of its own, and the process would crash.
+        with suppress(ImportError):
+            import_module("triton")
     try:
         return import_extra("mujoco", extra, f"simulator={extra}")
     except Exception as error:  # PyOpenGL reports a missing library as one of several errors.

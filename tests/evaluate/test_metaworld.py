@@ -99,3 +99,16 @@ def test_a_user_without_a_renderer_is_told_what_to_install(monkeypatch):
     monkeypatch.setattr("ctypes.util.find_library", lambda name: None)
     with pytest.raises(CalibError, match="apt install libosmesa6"):
         simulator()
+
+
+def test_triton_is_loaded_before_osmesa(tmp_path):
+    """The real one, which comes with torch's CUDA builds, crashes in the other order."""
+    (tmp_path / "triton.py").write_text("import sys\nassert 'OpenGL.osmesa' not in sys.modules")
+    program = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
+        "from calib.plugins.simulators.rendering import import_mujoco\n"
+        "import_mujoco('metaworld')\n"
+        "assert 'OpenGL.osmesa' in sys.modules\n"
+        "import triton"
+    )
+    succeed("-c", program, env={"MUJOCO_GL": "osmesa"}, fresh=True)
