@@ -31,6 +31,7 @@ def features() -> Iterator[Feature]:
     original = partial(inputs.checkpoint, "smolvla")
     floor = partial(floors.products, partial(_acting, original), 1)
     yield Feature("Act, Q4_0", 1, "calls", {"Python": partial(_acting, _compact)}, floor)
+    yield Feature("Activations", 1, "frames", {"Python": _watching}, floor)
     floor = partial(floor, linears=torch.int8)
     yield Feature("Act, ONNX", 3, "calls", {"Python": partial(_acting, _onnx)}, floor)
     for protocol in ("openpi", "openvla"):
@@ -40,8 +41,6 @@ def features() -> Iterator[Feature]:
     yield Feature("Evaluate ONNX on a dataset", 3, "frames", ways, floor)
     ways = with_keys(calib.evaluate_policy, _in_a_simulator, ["evaluate"])
     yield Feature("Evaluate in Meta-World", 2, "episodes", ways, _episode_floor)
-    floor = partial(floors.products, _watching, 1)
-    yield Feature("Activations", 1, "frames", {"Python": _watching}, floor)
 
 
 def _quantized(name: str, *keys: str) -> Path:
