@@ -3,7 +3,7 @@ defaults:
   - override /hydra/job_logging: none
   - override /hydra/hydra_logging: none
 
-threads: null # how many CPU threads compute; null leaves that to torch, which obeys OMP_NUM_THREADS, or is one for each core in an ONNX policy
+threads: null # how many CPU threads compute; null is OMP_NUM_THREADS, or else one for each core
 
 wandb: # Weights & Biases
   mode: auto # online, offline or disabled; auto obeys WANDB_MODE, and is otherwise online if you are logged in

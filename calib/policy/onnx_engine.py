@@ -38,7 +38,9 @@ def onnx_runtime(device: str, dtype: DType | str, threads: int | None) -> Runtim
         )
     if dtype == "bfloat16":
         raise CalibError("An ONNX policy computes in the types of its graphs. Leave out dtype.")
-    return Runtime(threads=threads)
+    # torch obeys this variable and ONNX Runtime does not, so a baseline would get other threads.
+    usual = os.environ.get("OMP_NUM_THREADS", "")
+    return Runtime(threads=threads or (int(usual) if usual.isdecimal() else 0) or None)
 
 
 class OnnxEngine(Engine[Array]):

@@ -98,6 +98,13 @@ assert "onnxruntime" in sys.modules and not {{"torch", "transformers"}} & set(sy
     succeed("-c", script, fresh=True)
 
 
+@pytest.mark.parametrize(("usual", "given", "used"), [("3", None, 3), ("3", 2, 2), ("", None, 0)])
+def test_it_takes_as_many_threads_as_torch_would(usual, given, used, made, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", usual)
+    sessions = calib.load_policy(made.files["onnx"], threads=given).engine._sessions.values()
+    assert {one.get_session_options().intra_op_num_threads for one in sessions} == {used}
+
+
 def test_the_commands_take_the_folder(made, libero, capsys):
     folder = str(made.files["onnx"])
     main(["verify", folder])

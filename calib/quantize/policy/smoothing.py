@@ -40,7 +40,7 @@ _EXTRA_TIME = 0.15  # The most that is spent, as a share of the time of the inte
 # Times in ONNX Runtime, in integer multiplications. They are means of CPUs with and without VNNI.
 FLOAT_PRODUCT, _ROTATED_CHANNEL = 3, 120
 _GRADIENT_SUMS = 256
-_IN_FLOATS = "kept: rounding its input would move the action most"
+_IN_FLOATS = "kept, since rounded inputs would move the action most"
 
 Group = tuple[str, ...]
 """Matrices that take the same input, and so share its form."""
