@@ -113,6 +113,7 @@ def smolvla(folder: Path, layers: int = 2, side: int = 512, **keys: Any) -> Shap
     policies.smolvla(folder, **sizes | {"chunk_size": 50, "num_steps": 10} | keys)
     text: dict[str, Any] = {"num_hidden_layers": layers, "vocab_size": 49280, "head_dim": 64}
     text |= {"num_attention_heads": 15, "num_key_value_heads": 5, "model_type": "llama"}
+    text["rms_norm_eps"] = 1e-5
     vision = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": layers}
     backbone = transformers.Idefics3Config(
         vision_config=vision | {"num_attention_heads": 12, "image_size": 512, "patch_size": 16},

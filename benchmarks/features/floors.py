@@ -13,6 +13,7 @@ import numpy as np
 import simplejpeg
 import torch
 from PIL import Image
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.features.timing import Way, Work, prepared, processor_seconds
@@ -56,6 +57,8 @@ class _Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if torch.compiler.is_exporting() or isinstance(result, FakeTensor):  # Nothing is computed.
+            return result
         if name in _FIRST_FACTOR:
             first, second = args[_FIRST_FACTOR[name] :][:2]
             self.seen.append((result.numel() * first.shape[-1], second.numel(), first.dtype))

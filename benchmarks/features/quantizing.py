@@ -9,7 +9,7 @@ from benchmarks.features import floors, inputs
 from benchmarks.features.timing import Feature, Way, with_keys
 
 _SIDE = 128  # pixels
-_LAYERS = 1
+_LAYERS = 2  # vla.cpp needs one of each kind of attention.
 
 
 def features() -> Iterator[Feature]:
