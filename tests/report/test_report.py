@@ -11,12 +11,12 @@ def test_the_terminal_shows_the_printed_sections_and_the_page_all(capsys):
     report = Report("title", "lead", files={"figures": Path("a.json")}, warnings=["a warning"])
     report.add("shown", "words", Note("an aside"), error_table(None, [("x", 0.5)]), printed=True)
     report.add("long", "more words")
-    report.add("empty", None, "", printed=True)
+    report.add("a section without content", None, "", printed=True)
     print_report(report)
     assert " ".join(capsys.readouterr().out.split()) == "lead shown words x 0.500 Figures: a.json"
     page = render_page(report)
     assert all(text in page for text in ("a warning", "an aside", "0.500", "more words"))
-    assert "empty" not in page
+    assert "a section without content" not in page
 
 
 def test_all_text_stays_text(capsys):
