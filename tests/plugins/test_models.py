@@ -131,13 +131,16 @@ def test_the_fast_kernels_agree_with_the_plain_ones(fuses, dtype, tolerance, mon
     assert all((fast - plain).norm() < tolerance * plain.norm() for fast, plain in pairs)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("tokens", [50, 800])
-def test_attention_in_bfloat16_agrees_with_the_plain_one(tokens, monkeypatch):
+def test_attention_agrees_with_the_plain_one(tokens, dtype, tolerance, monkeypatch):
     monkeypatch.setattr("calib.nn.attention._is_fused_kernel_slow", lambda: True)
+    monkeypatch.setattr("calib.nn.attention._SCORES_AT_ONCE", 300 * 800)  # The last piece is short.
     torch.manual_seed(0)
-    heads = torch.randn(2, tokens, 3, 4, 16).bfloat16().permute(2, 0, 3, 1, 4)
-    plain = scaled_dot_product_attention(*heads.float())
-    assert (attention(*heads) - plain).norm() < 1e-2 * plain.norm()
+    heads = torch.randn(2, tokens, 3, 4, 16).to(dtype).permute(2, 0, 3, 1, 4)
+    plain, found = scaled_dot_product_attention(*heads.float()), attention(*heads)
+    assert found.dtype == dtype and (found - plain).norm() < tolerance * plain.norm()
+    assert torch.equal(attention(*heads[:, 1:]), found[1:])  # The batch changes no byte.
 
 
 def test_the_smol_tower_heeds_a_users_mask_and_activation(tiny_smolvlm):
