@@ -88,20 +88,18 @@ class Stream:
 
     def inputs_of(self, block: str, matrix: str) -> Iterator[Tensor]:
         """The tokens of each batch that go into a matrix. The block is run only that far."""
-        for number in self._numbers:
-            with self._watching([matrix], then_stop=True) as seen:
-                self._run(block, number, will_run_again=True)
-            yield _as_tokens(seen[matrix])
+        return (seen[matrix] for seen in self.through(block, [matrix], advance=False))
 
     def through(
         self, block: str, matrices: Sequence[str], *, advance: bool
     ) -> Iterator[dict[str, Tensor]]:
-        """Run the whole block on each batch, and give the tokens that went into these matrices.
+        """Run the block on each batch, and give the tokens that went into these matrices.
 
-        With `advance`, its outputs become the next block's inputs.
+        With `advance`, its outputs become the next block's inputs. Without, it is run only as far
+        as the last of the matrices.
         """
         for number in self._numbers:
-            with self._watching(matrices) as seen:
+            with self._watching(matrices, then_stop=not advance) as seen:
                 outputs = self._run(block, number, will_run_again=not advance)
             if not all(tokens_of(output).sum().isfinite() for output in outputs):
                 raise CalibError(
@@ -168,7 +166,7 @@ class Stream:
 
         def note(matrix: str, module: object, arguments: tuple[Tensor]) -> None:
             seen.setdefault(matrix, []).append(arguments[0])
-            if then_stop:
+            if then_stop and matrix == matrices[-1]:
                 raise StopRunningError
 
         with ExitStack() as hooks:
