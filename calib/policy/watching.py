@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from calib.base.errors import CalibError, shortlist, suggest
+from calib.base.exhaustion import explaining_a_full_memory
 from calib.contracts.engine import answers
 from calib.contracts.sample import Inputs
 from calib.nn.engine import TorchEngine
@@ -77,7 +78,8 @@ class Watcher(TorchEngine):
             if threading.get_ident() == own_thread:  # The caller may use the layer meanwhile.
                 give((name, arguments[0]))
 
-        with ExitStack() as hooks, self.acting():
+        smaller = [f"batch_size={len(batch) // 2}"] if batch[1:] else []
+        with ExitStack() as hooks, self.acting(), explaining_a_full_memory(*smaller):
             for name in self._layers:
                 layer = self.network.get_submodule(name)
                 hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))

@@ -174,3 +174,10 @@ def test_a_set_of_another_family_gives_the_same_actions_each_time(tiny, observed
     policy, seen = calib.load_policy(tiny("smolvla")), observed(tiny("groot"))
     assert seen[0]["noise"].shape != policy.processor.noise_shape
     np.testing.assert_allclose(policy.act_on(seen[1:]), policy.act_on(seen)[1:], atol=1e-5)
+
+
+def test_a_full_memory_names_a_smaller_batch(tiny, observed):
+    policy, seen = calib.load_policy(tiny("smolvla")), observed(tiny("smolvla"))
+    policy.network.tower.encoder.register_forward_pre_hook(lambda *_: torch.empty(2**60))
+    with pytest.raises(CalibError, match=r"ran out of memory.*batch_size=2"):
+        next(calib.activations(policy, seen, batch_size=4))
