@@ -9,6 +9,7 @@ from calib.base.errors import CalibError
 from calib.cli.checkpoints import local_checkpoint
 from calib.cli.composition import Request
 from calib.cli.frame import Command
+from calib.cli.overrides import key_of
 from calib.cli.request import with_plugins
 from calib.evaluate.settings import EvaluateSettings
 from calib.policy.policy import Policy
@@ -38,7 +39,7 @@ def _read_settings(request: Request) -> EvaluateSettings:
 def _settings_for(policy: Policy, request: Request) -> EvaluateSettings:
     """The baseline computes as the loaded policy does, so that nothing else sets them apart."""
     origin = policy.loaded_from()
-    typed = (override.lstrip("+").partition("=")[0] for override in request.overrides)
+    typed = map(key_of, request.overrides)
     if fixed := [key for key in typed if key.partition(".")[0] in _FIXED_BY_LOADING]:
         raise CalibError(
             f"The policy is loaded already, so {fixed[0]} has no effect. Give it to load_policy."

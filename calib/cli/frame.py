@@ -14,6 +14,7 @@ from hydra.core.plugins import Plugins
 from omegaconf import DictConfig
 
 from calib.base.errors import CalibError
+from calib.base.notices import log
 from calib.base.paths import user_path
 from calib.base.runtime import using_threads
 from calib.base.terminal import exiting_on_mistakes, show_log
@@ -29,7 +30,7 @@ from calib.cli.composition import (
 )
 from calib.cli.help import Meanings, help_text
 from calib.cli.overrides import protect_text, swept_keys
-from calib.cli.sweep import keep_row
+from calib.cli.sweep import Row, keep_row
 from calib.job.command import CommandSettings
 from calib.report.report import Report
 from calib.report.terminal import print_report
@@ -131,7 +132,7 @@ class Command(Generic[Settings, Result]):
         show_log()
         launch = HydraConfig.get()
         if sweep_name(launch):
-            keep_row(lambda: self.run(Request.of(config, launch, swept))[1].row, launch, swept)
+            keep_row(lambda: self._row(Request.of(config, launch, swept), launch.job.num), launch)
             return
         try:
             with exiting_on_mistakes():
@@ -139,6 +140,10 @@ class Command(Generic[Settings, Result]):
         except Exception:
             traceback.print_exc()
             sys.exit(1)
+
+    def _row(self, request: Request, number: int) -> Row:
+        log.info("Job %s: %s", number, " ".join(request.varied))
+        return self.run(request)[1].row
 
 
 def _launch(config_name: str, job: Callable[[DictConfig], None], arguments: list[str]) -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from calib.base.exhaustion import explaining_exhaustion
 from calib.base.notices import log
 from calib.base.terminal import exiting_on_mistakes, print_table, printable
 from calib.cli.composition import typed_overrides
-from calib.cli.overrides import key_of
 from calib.files.documents import read_json
 from calib.files.publishing import written_whole
 from calib.report.report import Report
@@ -30,11 +29,9 @@ _ROW_FILE = "result.json"
 _TABLE_FILE = "comparison.json"
 
 
-def keep_row(work: Callable[[], Row], launch: HydraConf, swept: Collection[str]) -> None:
+def keep_row(work: Callable[[], Row], launch: HydraConf) -> None:
     """Do a job, and leave its result or its failure in a file, since it may run elsewhere."""
     row: Row = {"job": launch.job.num, "overrides": typed_overrides(launch)}
-    own = (override for override in row["overrides"] if key_of(override) in swept)
-    log.info("Job %s: %s", launch.job.num, " ".join(own))
     try:
         with explaining_exhaustion():
             row |= {"status": "ok", **work()}
