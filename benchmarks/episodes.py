@@ -1,7 +1,8 @@
 """What an episode of Meta-World costs with an ONNX policy, and with its original at the release.
 
-Each figure is a whole `calib evaluate` on one thread, with its imports and loading, divided by its
-episodes. Less time on the clock than on the processor shows that rendering overlaps acting.
+Each run is a whole `calib evaluate` on one thread. A run of one episode for each task is taken from
+a longer one, which leaves the further episodes without the imports and the loading. Less time on
+the clock than on the processor shows that rendering overlaps acting.
 """
 
 import argparse
@@ -14,13 +15,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.features.timing import processor_seconds
-from benchmarks.fixtures import WORK
-from benchmarks.keeping import RELEASE, made, unpack_commit
+from benchmarks.keeping import RELEASE, ROOT, source_at
 
 _TASKS = 4
 
 
-def seconds_an_episode(source: Path, checkpoint: Path, episodes: int) -> tuple[float, float]:
+def seconds_a_run(source: Path, checkpoint: Path, episodes: int) -> tuple[float, float]:
     """On the processor and on the clock, for the calib in the folder `source`."""
     with TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "calib", "evaluate", f"model.checkpoint={checkpoint}"]
@@ -31,21 +31,30 @@ def seconds_an_episode(source: Path, checkpoint: Path, episodes: int) -> tuple[f
         run = partial(subprocess.run, env=os.environ | settings, stdout=sys.stderr, check=True)
         started = time.perf_counter()
         processor = processor_seconds(partial(run, command, cwd=source))
-        clock = time.perf_counter() - started
-    return processor / (_TASKS * episodes), clock / (_TASKS * episodes)
+        return processor, time.perf_counter() - started
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.episodes", description=__doc__)
     parser.add_argument("original", type=Path)
     parser.add_argument("onnx", type=Path)
-    parser.add_argument("--episodes", type=int, default=10, help="of each task")
+    parser.add_argument("--episodes", type=int, default=15, help="further ones of each task")
     asked = parser.parse_args()
-    release = made(WORK / RELEASE, partial(unpack_commit, RELEASE))
-    print("| Policy | Processor time | On the clock |\n|---|---|---|")
+    print("| Policy | Processor time | On the clock | The short run, on the clock |")
+    print("|---|---|---|---|")
     for label, source, checkpoint in (
-        (f"The original, at {RELEASE}", release, asked.original),
-        ("The ONNX policy", Path(__file__).parents[1], asked.onnx),
+        (f"The original, at {RELEASE}", source_at(RELEASE), asked.original),
+        ("The ONNX policy", ROOT, asked.onnx),
     ):
-        processor, clock = seconds_an_episode(source, checkpoint.resolve(), asked.episodes)
-        print(f"| {label} | {processor:.2f} s | {clock:.2f} s |", flush=True)
+        short, long = (
+            seconds_a_run(source, checkpoint.resolve(), 1 + more) for more in (0, asked.episodes)
+        )
+        processor, clock = (
+            (after - before) / (_TASKS * asked.episodes)
+            for before, after in zip(short, long, strict=True)
+        )
+        print(f"| {label} | {processor:.2f} s | {clock:.2f} s | {short[1]:.0f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

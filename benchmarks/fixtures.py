@@ -10,11 +10,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from benchmarks.checkpoints import TOWERS, tower_shape
+from benchmarks.keeping import WORK
 from calib.plugins.datasets.demo import demonstration
 from calib.plugins.datasets.rlds.writer import Steps, write_rlds
 from tests.support import checkpoints
 
-WORK = Path("outputs/benchmarks").absolute()
 SUITE = "libero_spatial_no_noops"
 WIDTH = 4096
 

@@ -25,6 +25,7 @@ import psutil
 import calib
 from benchmarks import baseline, fixtures, products
 from benchmarks.baseline import clock, seconds_once
+from benchmarks.keeping import WORK
 from benchmarks.processes import watch
 from calib.base.runtime import Runtime, resolve_runtime
 from calib.job.executor import Local
@@ -138,11 +139,11 @@ def main() -> None:
         parser.error(f"give parts of {', '.join(parts)}, and from one pause to one for each frame")
     os.environ["WANDB_MODE"] = "disabled"
     runtime = resolve_runtime("cpu", given.dtype, "auto")
-    fixtures.WORK.mkdir(parents=True, exist_ok=True)
+    WORK.mkdir(parents=True, exist_ok=True)
     print("| Model | Work | Measured | Target |\n|---|---|---|---|")
     for model in given.models:
         for name in given.parts or parts:
-            with tempfile.TemporaryDirectory(dir=fixtures.WORK) as folder:
+            with tempfile.TemporaryDirectory(dir=WORK) as folder:
                 parts[name](model, runtime, given, Path(folder))
 
 

@@ -17,8 +17,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import calib
-from benchmarks.fixtures import WIDTH, WORK
-from benchmarks.keeping import made
+from benchmarks.fixtures import WIDTH
+from benchmarks.keeping import WORK, made
 from benchmarks.processes import resident_bytes
 from calib.quantize.policy import pipeline
 from calib.quantize.policy.measuring import Measuring

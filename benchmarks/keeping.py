@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
+WORK = Path("outputs/benchmarks").absolute()
 RELEASE = "11c32f5"
 DONE = ".done"
 
@@ -23,6 +25,11 @@ def made(folder: Path, make: Callable[[Path], object]) -> Path:
     return folder
 
 
-def unpack_commit(commit: str, folder: Path) -> None:
-    source = subprocess.check_output(["git", "archive", commit], cwd=Path(__file__).parents[1])
-    subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
+def source_at(commit: str, work: Path = WORK) -> Path:
+    """A folder with calib as it was at this commit."""
+
+    def unpack(folder: Path) -> None:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+
+    return made(work / commit, unpack)

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.fixtures import WIDTH, WORK
-from benchmarks.keeping import made
-from benchmarks.peers.worker import ROOT
+from benchmarks.fixtures import WIDTH
+from benchmarks.keeping import ROOT, WORK, made
 from calib.plugins.formats.bin import append_frames, write_index
 from tests.support import checkpoints
 

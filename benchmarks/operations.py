@@ -9,11 +9,9 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from benchmarks.keeping import RELEASE, unpack_commit
-from benchmarks.peers.worker import ROOT
+from benchmarks.keeping import RELEASE, ROOT, source_at
 
 _TYPES = ("Q4_0", "Q4_K", "W8A8")
 
@@ -26,9 +24,7 @@ def counts(source: Path, types: list[str]) -> dict[str, int]:
 
 def main() -> None:
     commit, types = (sys.argv[1:] or [RELEASE])[0], sys.argv[2:] or list(_TYPES)
-    with tempfile.TemporaryDirectory() as folder:
-        unpack_commit(commit, Path(folder))
-        before = counts(Path(folder), types)
+    before = counts(source_at(commit), types)
     print(f"| Work | At {commit} | Today | Times fewer |\n|---|---|---|---|")
     for work, now in counts(ROOT, types).items():
         then = before.get(work)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import calib
+from benchmarks import keeping
 from calib.base import registry
 from calib.contracts.sample import Sample
 from calib.quantize.language.calibration import compensate, write_imatrix
@@ -18,7 +19,7 @@ from calib.quantize.language.gguf_file import GgufFile, open_gguf
 from calib.quantize.language.llama_cpp import LlamaQuantize
 from calib.quantize.language.quality import measure
 
-WORK = Path("outputs/benchmarks/quality").absolute()
+WORK = keeping.WORK / "quality"
 HOLDOUT = ["sampler.part=holdout", "sampler.episodes=-1", "sampler.frames_per_episode=6"]
 
 

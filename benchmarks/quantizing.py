@@ -14,15 +14,12 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.keeping import RELEASE, made, unpack_commit
-from benchmarks.peers.worker import ROOT
+from benchmarks.keeping import RELEASE, ROOT, WORK, source_at
 
-_WORK = Path("outputs/benchmarks").absolute()
 _OF_THE_CHECKPOINT = ("type=Q4_0", "bits=3", "target=onnx")
 _LAYERS = {"7b-policy": "benchmarks.full_size", "7b-gguf": "benchmarks.layer"}
 
@@ -40,7 +37,7 @@ class Run:
 
 def run(source: Path, keys: list[str]) -> Run | None:
     """None if that calib refuses the job. Its messages go to the standard error."""
-    with TemporaryDirectory(dir=_WORK) as scratch:
+    with TemporaryDirectory(dir=WORK) as scratch:
         places = f"output_dir={scratch}/out", f"cache_dir={scratch}/cache"
         command = [sys.executable, "-m", "calib", "quantize", *keys, *places, "wandb.mode=disabled"]
         environment = os.environ | {"PYTHONPATH": str(source), "CALIB_CACHE": f"{scratch}/cache"}
@@ -68,7 +65,7 @@ def main() -> None:
     parser.add_argument("--against", default=RELEASE, metavar="COMMIT")
     parser.add_argument("--only", choices=("earlier", "today"))
     asked = parser.parse_args()
-    earlier = made(_WORK / asked.against, partial(unpack_commit, asked.against))
+    earlier = source_at(asked.against)
     given = f"model.checkpoint={asked.checkpoint.absolute()}"
     print(f"| Job | At {asked.against} | Today | Share of the time |\n|---|---|---|---|")
     for job in asked.jobs:

@@ -14,8 +14,8 @@ import torch
 import calib
 from benchmarks.features import floors, inputs
 from benchmarks.features.timing import Feature, Way, Work, processor_seconds, with_keys
-from benchmarks.fixtures import WORK, scene
-from benchmarks.keeping import made
+from benchmarks.fixtures import scene
+from benchmarks.keeping import WORK, made
 from benchmarks.serving import ask
 from calib.base import registry
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import calib
 from benchmarks.features import floors, inputs
 from benchmarks.features.timing import Feature, with_keys
-from benchmarks.fixtures import WORK
-from benchmarks.keeping import made
+from benchmarks.keeping import WORK, made
 from tests.support import checkpoints
 
 _SAMPLED = 20  # episodes of the small input

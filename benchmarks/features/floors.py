@@ -17,7 +17,8 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.features.timing import Way, Work, prepared, processor_seconds
-from benchmarks.fixtures import WORK, scene
+from benchmarks.fixtures import scene
+from benchmarks.keeping import WORK
 from tests.support import datasets
 
 _FIRST_FACTOR = dict.fromkeys(("mm", "bmm", "matmul", "linear", "_linear_pointwise"), 0)

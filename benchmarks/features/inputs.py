@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks import checkpoints
-from benchmarks.fixtures import WORK, scene
-from benchmarks.keeping import made
+from benchmarks.fixtures import scene
+from benchmarks.keeping import WORK, made
 from calib.files.recording import EpisodeWriter, Header
 from tests.support import datasets, policies
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
-from benchmarks.fixtures import WORK
+from benchmarks.keeping import WORK
 from benchmarks.processes import watch
 
 INTERFACES = ("Python", "command", "server")

@@ -1,12 +1,12 @@
 """What the rows are made from: the checkpoint, its frames, its exports and the last release."""
 
 import json
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import calib
-from benchmarks.keeping import DONE, RELEASE, made, unpack_commit
+from benchmarks.keeping import DONE, RELEASE, made, source_at
 from calib.files.checkpoint import Checkpoint
 from calib.files.documents import read_json
 from calib.files.fingerprints import fingerprint, fingerprint_files
@@ -40,7 +40,7 @@ class Materials:
 
     @cached_property
     def release(self) -> Path:
-        return made(self._output / RELEASE, partial(unpack_commit, RELEASE))
+        return source_at(RELEASE, self._output)
 
     @cached_property
     def graphs(self) -> Path:

@@ -9,16 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 from numpy.typing import NDArray
 
+from benchmarks.keeping import ROOT
 from benchmarks.processes import resident_bytes
-
-ROOT = Path(__file__).parents[2]
 
 Act = Callable[..., NDArray[Any]]
 """It takes images, state, task and noise, as `Policy.act` does."""

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 import calib
+from benchmarks.keeping import WORK
 from benchmarks.peers.runtimes.graphs import policy_of
 from benchmarks.peers.runtimes.in_onnxruntime import open_graphs
 from calib.files.arrays import Array
@@ -29,7 +30,6 @@ from calib.quantize.measures import kl, relative_error
 from calib.quantize.sweep_plot import plot_sweep, sweep_figures
 from calib.sets.calibration_set import CalibrationSet
 
-WORK = Path("outputs/benchmarks/quantizers").absolute()
 _CALIBRATION = ("sampler.part=calibration", "sampler.frames=128", "holdout_frames=0")
 
 
@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--simulator", type=shlex.split, help="keys of calib evaluate")
     asked = parser.parse_args()
     job = [f"model.checkpoint={asked.checkpoint}", *asked.data, "wandb.mode=disabled"]
-    work = WORK / Checkpoint(asked.checkpoint).describe()["fingerprint"][:12]
+    work = WORK / "quantizers" / Checkpoint(asked.checkpoint).describe()["fingerprint"][:12]
     holdouts = [
         calib.collect(
             *("model=auto", "dataset=auto", *job, "content=observations", "format=safetensors"),
