@@ -28,6 +28,8 @@ MODEL_CONFIG = "model_config.json"
 """The model's own config.json, in an ONNX policy whose config.json is for LeRobot."""
 VERSION = 1
 ONNX_FORMAT = "calib_onnx_policy"
+W8A8, ROTATED = "W8A8", "W8A8_R"
+"""The types whose layers round their inputs too."""
 INPUT_FORM = ".input_form"
 """Added to the name of a W8A8 matrix, this names the tensor beside it that forms its input."""
 _FIX = "Restore the policy, or quantize it again."
@@ -129,7 +131,7 @@ def as_listed(find: Callable[[str], StoredArray], name: str, record: TensorRecor
     stored, kind = find(name), record.type
     if kind is None:
         return stored
-    form = find(name + INPUT_FORM) if kind.startswith("W8A8") else None
+    form = find(name + INPUT_FORM) if kind in (W8A8, ROTATED) else None
     return PackedArray(stored.path, stored.offset, stored.dtype, record.shape, kind, stored, form)
 
 

@@ -9,11 +9,11 @@ import gguf
 import torch
 
 from calib.base.errors import CalibError, suggest
+from calib.files.compact import ROTATED, W8A8
 from calib.nn.codebooks import CODEBOOK_TYPES, codebook, read_words
 from calib.nn.layouts import LAYOUTS, read_levels, read_scales
 
 KEPT = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-W8A8, ROTATED = "W8A8", "W8A8_R"
 INTEGER_LEVELS = range(-64, 65)
 """x86 CPUs without VNNI add two products of an input and a weight in 16 bits, and clip the sum
 without a word. 2 × 255 × 64 is the most that fits, so these weights are right on every CPU."""

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from calib.files.arrays import StoredArray
-from calib.files.compact import PackedArray
-from calib.nn.blocks import ROTATED
+from calib.files.compact import ROTATED, PackedArray
 from calib.nn.tensors import to_torch
 
 _ROTATED_TOGETHER = 32  # channels. Larger blocks take longer, and round hardly any better.

@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from calib.files.compact import ROTATED, W8A8
+
 PACKED_BITS = {"Q4_0": 4, "Q8_0": 8}
 """The types whose codes `MatMulNBits` holds exactly."""
-_INTEGER = ("W8A8", "W8A8_R")
+_INTEGER = (W8A8, ROTATED)
 RUNNABLE = (*_INTEGER, *PACKED_BITS, "F32")
 
 

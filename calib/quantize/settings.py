@@ -20,6 +20,7 @@ from calib.base.runtime import DType
 from calib.contracts.sample import Attention
 from calib.contracts.tensor_index import Part as PolicyPart
 from calib.files.cache import cache_folder
+from calib.files.compact import W8A8
 from calib.job.command import CommandSettings
 from calib.job.settings import DatasetPart
 from calib.quantize.rounder import Rounder
@@ -96,7 +97,7 @@ class QuantizeSettings(CommandSettings):
         """People export to ONNX for speed, and only W8A8 gives that."""
         has_budget = any(info.data.get(key) for key in _IN_PLACE_OF_TYPE)
         is_for_speed = "onnx" in info.data.get("target", ()) and not has_budget
-        return name if name != "AUTO" else "W8A8" if is_for_speed else "Q4_0"
+        return name if name != "AUTO" else W8A8 if is_for_speed else "Q4_0"
 
     @field_validator("size", mode="before")
     @classmethod

@@ -1,6 +1,5 @@
 """type=W8A8: its forms and codes, the choice among them, and its products in ONNX Runtime."""
 
-import json
 from collections import defaultdict
 
 import numpy as np
@@ -12,8 +11,8 @@ from safetensors.torch import save_file
 import calib
 from calib.base.runtime import Runtime
 from calib.files.arrays import index_safetensors
-from calib.files.compact import INPUT_FORM, TensorRecord, as_listed
-from calib.nn.blocks import ROTATED, W8A8, decode, unpack_integers
+from calib.files.compact import INPUT_FORM, ROTATED, W8A8, TensorRecord, as_listed
+from calib.nn.blocks import decode, unpack_integers
 from calib.nn.engine import TorchEngine
 from calib.nn.input_forms import InputForm
 from calib.nn.packed import PackedLinear
@@ -272,6 +271,17 @@ def test_the_saved_graphs_multiply_integers(made):
     assert "MatMulIntegerToFloat" in operators and "DequantizeLinear" not in operators
 
 
+def test_every_step_multiplies_integers_if_the_head_is_rounded(job):
+    """The gradients keep so tiny a head in floats, and `method=plain` keeps nothing."""
+    result = calib.quantize_policy(*job, "target=onnx", "method=plain", "parts=[head]")
+    step = ir.load(result.files["onnx"] / "step.onnx").graph
+    rounded = [item for item in result.quality["allocation"] if item["type"] == ROTATED]
+    in_prefill = ir.load(result.files["onnx"] / "prefill.onnx").graph
+    products = [sum(n.op_type == "MatMulIntegerToFloat" for n in g) for g in (step, in_prefill)]
+    assert sum(products) == len(rounded) and products[0] > products[1]
+    assert 0 < result.quality["relative_action_error"] < 0.05
+
+
 def test_the_head_is_calibrated_too_and_the_types_are_mixed(made):
     items = made.quality["allocation"]
     assert {item["part"] for item in items if item["cost"] is not None} >= {"vision", "head"}
@@ -328,9 +338,7 @@ def test_its_recipe_gives_the_same_weights_again(made, job):
 
 def test_a_rerun_keeps_the_figures_of_its_folder(made, job):
     again = calib.quantize_policy(*job, "target=onnx", output_dir=made.policy.parent)
-    assert json.dumps(again.quality["latency_seconds"]) == json.dumps(
-        made.quality["latency_seconds"]
-    )
+    assert again.quality["latency_seconds"] == made.quality["latency_seconds"]
 
 
 @pytest.mark.parametrize(

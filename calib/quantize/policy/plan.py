@@ -15,9 +15,10 @@ from calib.base.paths import user_path
 from calib.base.runtime import Runtime
 from calib.base.version import __version__
 from calib.files.code import fingerprint_code
+from calib.files.compact import ROTATED, W8A8
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.publishing import output_folder
-from calib.nn.blocks import INTEGER_TYPES, ROTATED, W8A8, block_type
+from calib.nn.blocks import INTEGER_TYPES, block_type
 from calib.policy.recognition import open_model
 from calib.policy.weights import check_weights
 from calib.quantize.ggml.library import encoder_file

@@ -123,9 +123,7 @@ class Holdout:
         """The answers with other weights, which are loaded a block at a time."""
         network, rounded = model.network(), {}
         streamed(network, self._runtime, stored, keep=is_small(network, self._runtime))
-        if (
-            stored and roundings
-        ):  # Only the matrices that are packed in this run round their inputs.
+        if stored and roundings:  # Only the matrices that are packed now round their inputs.
             rounded = {n: one for n, one in roundings.items() if isinstance(stored(n), PackedArray)}
         with self._as_run(network, tower, rounded):
             found = _answers(TorchEngine(network), frames or self._frames, title, seed)

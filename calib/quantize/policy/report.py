@@ -10,7 +10,7 @@ from calib.base.errors import CalibError
 from calib.base.terminal import format_size
 from calib.evaluate.report import conditions, success_by_task, verdict_of
 from calib.evaluate.results import closed_evaluation
-from calib.files.compact import MANIFEST
+from calib.files.compact import MANIFEST, ROTATED
 from calib.quantize.policy.allocation_picture import darkness, grids
 from calib.quantize.policy.speed_report import add_speed
 from calib.quantize.result import Result
@@ -239,7 +239,7 @@ def _add_types(report: Report, quality: Quality, recipe: Path | None) -> None:
         rows[-1].append(format_size(bits / 8))
     table = Table(["part", "matrices", "weights", "bits", "size"], rows, text_columns=2)
     values = {"grids": grids(allocation), "darkness": darkness, "recipe": recipe}
-    values["has_rotations"] = any(item["type"] == "W8A8_R" for item in allocation)
+    values["has_rotations"] = any(item["type"] == ROTATED for item in allocation)
     for name, treatment in quality["exceptions"].items():
         by_treatment[treatment].append(name)
     exceptions = [

@@ -17,7 +17,7 @@ from torch import Tensor
 from calib.base.runtime import Runtime
 from calib.base.terminal import progress
 from calib.contracts.engine import answers
-from calib.nn.blocks import ROTATED, W8A8
+from calib.files.compact import ROTATED, W8A8
 from calib.nn.engine import TorchEngine
 from calib.nn.input_forms import InputForm
 from calib.nn.kernels import times_transposed
@@ -151,9 +151,8 @@ class Smoothing:
         size = sensitivity.answer_energy() or 1.0
         costs: dict[Group, dict[str | None, float]] = {}
         for group in self._groups:
-            effects = torch.stack([self._effects(name, group, sensitivity) for name in group]).sum(
-                0
-            )
+            each = [self._effects(name, group, sensitivity) for name in group]
+            effects = torch.stack(each).sum(0)
             costs[group] = {None: 0.0}
             for kind in (W8A8, ROTATED):
                 variances = torch.cat(steps[group, kind]).square() / 12
