@@ -2,7 +2,7 @@
 
 It prints a table of latency, error, memory and success, names each peer that could not be run, and
 draws latency against success. The yardstick of every ratio and error is the original in
-`load_policy` at the last release, which is taken from this repository's history.
+`load_policy`. The row `release` is the same at the last release, from this repository's history.
 
 Each row has a process of its own, which only loads and acts. The rows take turns, so that all meet
 the same load. The peers that take ONNX start from calib's graphs in float32, share its processor

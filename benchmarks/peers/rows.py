@@ -13,7 +13,7 @@ from benchmarks.keeping import RELEASE, made
 from benchmarks.peers.materials import Materials
 from benchmarks.peers.worker import Call, NotRunError
 
-YARDSTICK = "release"
+YARDSTICK = "original"
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def _vla_cpp(m: Materials) -> Call:
 
 
 ROWS = {
-    YARDSTICK: Row(f"The original, at {RELEASE}", _released),
-    "original": Row("The original, today", lambda m: _loading("in_calib", m)),
+    YARDSTICK: Row("The original, in load_policy", lambda m: _loading("in_calib", m)),
+    "release": Row(f"The original, at {RELEASE}", _released),
     "lerobot": Row("LeRobot, as it loads", partial(_lerobot, float32=False)),
     "lerobot-f32": Row("LeRobot, float32", partial(_lerobot, float32=True)),
     "ort-f32": Row("ONNX Runtime, float32", _onnxruntime),
