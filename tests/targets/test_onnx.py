@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import calib
 from calib.base.runtime import Runtime
@@ -57,6 +58,17 @@ def operators(folder):
 )
 def test_one_export_serves_any_observation_steps_and_cameras(options, made):
     assert_same_actions(made.policy, made.files["onnx"], **options)
+
+
+@pytest.mark.parametrize("filmed", ["camera1", "camera2"])
+def test_a_policy_that_was_trained_on_one_of_its_slots_is_exported_for_all(filmed, tmp_path):
+    original = policies.smolvla(tmp_path / "original", ("camera1", "camera2", "camera3"))
+    statistics = {f"observation.images.{filmed}.mean": torch.zeros(3, 1, 1)}
+    save_file(load_file(original / "pre.safetensors") | statistics, original / "pre.safetensors")
+    folder = write("onnx", original, tmp_path).folder
+    assert list(calib.load_policy(folder).cameras) == [f"observation.images.{filmed}"]
+    assert_same_actions(tmp_path / "policy", folder)
+    assert_same_actions(tmp_path / "policy", folder, absent_cameras=[])
 
 
 def test_rounded_matrices_stay_packed_and_no_path_is_stored(made):

@@ -134,6 +134,7 @@ def _varied_inputs(processor: Processor) -> Iterator[Inputs]:
 
     Tracing takes an axis of length 1 to be fixed, so the large one has more than one of everything.
     """
+    processor.leave_out([])  # Even the slots that were empty in training, which a user may fill.
     yield made_up_inputs(processor, (336, 448), "pick up the cup and put it in the drawer", 3)
     if not processor.needs_every_camera:
         processor.leave_out(processor.cameras[1:])
