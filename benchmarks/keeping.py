@@ -26,10 +26,15 @@ def made(folder: Path, make: Callable[[Path], object]) -> Path:
 
 
 def source_at(commit: str, work: Path = WORK) -> Path:
-    """A folder with calib as it was at this commit."""
+    """A folder with calib as it was at this commit. It is named by the hash, since a name such as
+    HEAD moves."""
+    command = ["git", "rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}"]
+    found = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
+    if found.returncode:
+        raise SystemExit(f"{commit} is no commit of {ROOT}. Give a hash, a tag or a branch.")
 
     def unpack(folder: Path) -> None:
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", found.stdout.strip()], cwd=ROOT)
         subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
 
-    return made(work / commit, unpack)
+    return made(work / found.stdout[: len(RELEASE)], unpack)

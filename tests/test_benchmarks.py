@@ -1,0 +1,44 @@
+"""The source that a benchmark compares today's with."""
+
+import subprocess
+
+import pytest
+
+from benchmarks import keeping
+
+
+@pytest.fixture
+def commit(tmp_path, monkeypatch):
+    """A function that commits a text to a new repository, and gives the commit's short name."""
+    (root := tmp_path / "repository").mkdir()
+    monkeypatch.setattr(keeping, "ROOT", root)
+
+    def git(*words):
+        settings = ("user.name=Ann", "user.email=ann@example.com", "commit.gpgsign=false")
+        options = [word for setting in settings for word in ("-c", setting)]
+        return subprocess.check_output(["git", *options, *words], cwd=root, text=True)
+
+    def commit(text):
+        (root / "file").write_text(text)
+        git("add", "file")
+        git("commit", "-m", text)
+        return git("rev-parse", "HEAD")[:7]
+
+    git("init")
+    return commit
+
+
+def test_a_name_that_has_moved_gives_its_present_commit(commit, tmp_path):
+    for text in ("first", "second"):
+        name = commit(text)
+        source = keeping.source_at("HEAD", tmp_path / "work")
+        assert (source.name, (source / "file").read_text()) == (name, text)
+
+
+def test_a_folder_that_is_given_for_a_commit_is_refused_and_kept(commit, tmp_path):
+    commit("first")
+    (checkout := tmp_path / "checkout").mkdir()
+    (checkout / "file").write_text("mine")
+    with pytest.raises(SystemExit, match="is no commit"):
+        keeping.source_at(str(checkout), tmp_path / "work")
+    assert (checkout / "file").read_text() == "mine"
