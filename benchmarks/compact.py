@@ -10,7 +10,6 @@ does that for the seven matrices of a Llama-2-7B layer.
 """
 
 import argparse
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -22,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import calib
+from benchmarks.features.timing import processor_seconds
 from benchmarks.processes import resident_bytes
 from calib.base.runtime import DType, Runtime
 from calib.contracts.observation import Observation
@@ -113,17 +113,11 @@ def _act(policy: Policy) -> None:
 def _row(name: str, sizes: list[int], works: Sequence[Callable[[], None]], calls: int) -> None:
     """The first round is not counted, since it also picks kernels. The latency's ratio is the
     median of each round's own, whose two calls meet the same load."""
-    rounds = [[_seconds(work) for work in works] for _ in range(1 + calls)][1:]
+    rounds = [[processor_seconds(work) for work in works] for _ in range(1 + calls)][1:]
     before, after = (1e3 * median(own) for own in zip(*rounds, strict=True))
     ratio = median(compact / original for original, compact in rounds)
     size = f"{sizes[0] / 1e6:.0f} MB, {sizes[1] / 1e6:.0f} MB | {sizes[1] / sizes[0]:.2f}"
     print(f"| {name} | {size} | {before:.0f} ms, {after:.0f} ms | {ratio:.2f} |", flush=True)
-
-
-def _seconds(work: Callable[[], None]) -> float:
-    started = time.process_time()
-    work()
-    return time.process_time() - started
 
 
 def _random_layer(

@@ -4,7 +4,6 @@
 """
 
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -113,15 +112,11 @@ def timing_checks() -> Iterator[list[float]]:
         yield spent
 
 
-def _children_seconds() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
 def main(scratch: Path, model: list[str]) -> None:
     for episodes, target in ((1_000, ""), (10_000, "15 s, 400 MB")):
-        root, before = write_dataset(scratch / str(episodes), episodes), _children_seconds()
+        root = write_dataset(scratch / str(episodes), episodes)
         run = watch("inspect", root, CALIB_CACHE=str(scratch / "inspected"))
-        seconds = f"{run.seconds:.1f} s ({_children_seconds() - before:.1f} s of CPU)"
+        seconds = f"{run.seconds:.1f} s ({run.processor_seconds:.1f} s of CPU)"
         memory = f"{run.peak_bytes / 1e6:.0f} MB"
         print(f"| Inspect {episodes:,} episodes | {seconds}, {memory} | {target} |")
     os.environ["CALIB_CACHE"] = str(scratch / "collected")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ main(sys.argv[1:])
 @dataclass(frozen=True)
 class Measured:
     seconds: float
+    processor_seconds: float
     peak_bytes: int
     first_frame_seconds: float | None
 
@@ -37,7 +39,7 @@ def watch(*arguments: object, **environment: str) -> Measured:
     # Bytecode is cached, as it is for an installed package.
     env = os.environ | {"WANDB_MODE": "disabled", "PYTHONDONTWRITEBYTECODE": ""} | environment
     command = [sys.executable, "-c", _WATCHED, *map(str, arguments)]
-    started, peak, first = time.perf_counter(), 0, None
+    started, before, peak, first = time.perf_counter(), _children_seconds(), 0, None
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(
             command, env=env, stdout=subprocess.PIPE, stderr=log, text=True
@@ -50,7 +52,11 @@ def watch(*arguments: object, **environment: str) -> Measured:
         if run.returncode:
             log.seek(0)
             raise SystemExit(log.read())
-    return Measured(time.perf_counter() - started, peak, first)
+    return Measured(time.perf_counter() - started, _children_seconds() - before, peak, first)
+
+
+def _children_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def resident_bytes(field: str = "VmRSS") -> int:

@@ -9,7 +9,6 @@ acts in a process of its own. A checkpoint takes up to 8 GB of TMPDIR, and its e
 
 import json
 import math
-import resource
 import subprocess
 import sys
 import tempfile
@@ -51,11 +50,10 @@ def measure(name: str, job: str, scratch: Path) -> str:
         keys = ["quantize", *keys, "holdout_frames=0", f"recipe={recipe}"]
     if job == "onnx":
         keys = ["quantize", *keys, "holdout_frames=1", "target=onnx", "method=plain"]
-    before = _children_seconds()
     run = watch(*keys, "model=auto", CALIB_CACHE=str(scratch / "cache"))
     weights = sum(map(math.prod, shapes.values()))
     figures = f"{weights:,} weights, {run.peak_bytes / 1e9:.2f} GB"
-    figures += f", {_children_seconds() - before:.0f} CPU s, frames: {_FRAMES[job]}"
+    figures += f", {run.processor_seconds:.0f} CPU s, frames: {_FRAMES[job]}"
     if job == "set":
         return figures
     if job == "onnx":
@@ -77,11 +75,6 @@ def _one_block_each(network: Network) -> dict[str, str | None]:
         chosen = (firsts or list(blocks.values()))[-1]
         recipe |= {name: "Q4_0" for name in blocks if name.startswith(f"{chosen}.")}
     return recipe
-
-
-def _children_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 _MODELS = {"pi0": pi0, "pi05": pi05, "groot": gr00t}
