@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from benchmarks.checkpoints import TOWERS, tower_shape
-from benchmarks.keeping import WORK
+from benchmarks.keeping import WORK, made
 from calib.plugins.datasets.demo import demonstration
 from calib.plugins.datasets.rlds.writer import Steps, write_rlds
 from tests.support import checkpoints
@@ -21,10 +21,11 @@ WIDTH = 4096
 
 def openvla() -> Path:
     """openvla-7b's towers, projector and token table. Its Llama is never run, and is tiny."""
-    folder = WORK / "openvla"
-    if (folder / "complete").exists():
-        return folder
-    checkpoints.openvla(folder)
+    return made(WORK / "openvla-towers", _write_openvla) / "model"
+
+
+def _write_openvla(parent: Path) -> None:
+    folder = checkpoints.openvla(parent / "model")
     shard, index = folder / "model-00001-of-00002.safetensors", "model.safetensors.index.json"
     tensors = {}
     for name, tiny in load_file(shard).items():
@@ -44,8 +45,6 @@ def openvla() -> Path:
     proprio = {"fc1.weight": _random((WIDTH, 8)), "fc2.weight": _random((WIDTH, WIDTH))}
     proprio |= {f"fc{number}.bias": _random((WIDTH,)) for number in (1, 2)}
     torch.save(proprio, folder / "proprio_projector--1_checkpoint.pt")
-    (folder / "complete").touch()
-    return folder
 
 
 def _tower_tensor(name: str, tiny: torch.Tensor) -> torch.Tensor:

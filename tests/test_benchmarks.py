@@ -1,10 +1,12 @@
-"""The source that a benchmark compares today's with."""
+"""The folders that the benchmarks make once and keep."""
 
 import subprocess
 
 import pytest
+import torch
 
-from benchmarks import keeping
+from benchmarks import checkpoints, fixtures, keeping
+from benchmarks.features import inputs
 
 
 @pytest.fixture
@@ -42,3 +44,13 @@ def test_a_folder_that_is_given_for_a_commit_is_refused_and_kept(commit, tmp_pat
     with pytest.raises(SystemExit, match="is no commit"):
         keeping.source_at(str(checkout), tmp_path / "work")
     assert (checkout / "file").read_text() == "mine"
+
+
+def test_the_two_openvla_checkpoints_do_not_replace_each_other(tmp_path, monkeypatch):
+    for module in (fixtures, inputs):
+        monkeypatch.setattr(module, "WORK", tmp_path)
+    monkeypatch.setattr(fixtures, "_random", lambda shape: torch.zeros(1))  # Gigabytes otherwise.
+    monkeypatch.setattr(checkpoints, "write_random", lambda path, shapes: path.touch())
+    short, whole = inputs.checkpoint("openvla"), fixtures.openvla()
+    assert (short / "model.safetensors").is_file()
+    assert (whole / "model.safetensors.index.json").is_file()
