@@ -30,12 +30,9 @@ _LAYER_WEIGHTS, _TOWER_WEIGHTS, _TOWER_BLOCKS = 202e6, 780e6, 49
 _LAYER_WIDTHS, _TOWER_WIDTH = 42.5e3 + 7 * 1024, 1152
 
 
-def checkpoint() -> Path:
+def _write_checkpoint(parent: Path) -> None:
     """The towers are tiny. A block of the real ones has under a tenth of a layer's weights."""
-    folder = WORK / "one-layer"
-    if (folder / "complete").exists():
-        return folder
-    checkpoints.openvla(folder)
+    folder = checkpoints.openvla(parent / "model")
 
     def widened(name: str, tiny: torch.Tensor) -> torch.Tensor:
         if "vision_backbone" in name or "projector.fc1" in name:
@@ -54,14 +51,13 @@ def checkpoint() -> Path:
         torch.save({name: widened(name, t) for name, t in torch.load(module).items()}, module)
     config = {"model_type": "openvla", "text_config": {"num_hidden_layers": 1}}
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "complete").touch()
-    return folder
 
 
 def job() -> list[str]:
     """The command's keys. The checkpoint and its dataset are built once."""
     data = made(WORK / "one-layer-data", lambda folder: datasets.rlds(folder / "data")) / "data"
-    keys = [f"model.checkpoint={checkpoint()}", "dataset=libero_spatial", f"dataset.path={data}"]
+    model = made(WORK / "one-layer-policy", _write_checkpoint) / "model"
+    keys = [f"model.checkpoint={model}", "dataset=libero_spatial", f"dataset.path={data}"]
     return [*keys, f"sampler.frames={_FRAMES}", "holdout_frames=2", "parts=[language]"]
 
 
