@@ -87,7 +87,8 @@ class IntegerLayers:
         return known[-1]
 
     def _smoothed(self, x: ir.Value, name: str, form: InputForm) -> ir.Value:
-        """x × factors - shift × factors. A norm before the layer does that at no cost."""
+        """x × factors - shift × factors. A norm before the layer takes the factors into its weight,
+        and a LayerNorm the shift into its bias, at no cost."""
         build, factors = self._build, form.factors.numpy()
         added = -form.shift.numpy() * factors
         if (norm := x.producer()) and _is_plain_norm(norm, factors.shape):
@@ -95,10 +96,8 @@ class IntegerLayers:
             folded = [build.stored(f"{name}.norm", lambda: build.values(weight) * factors)]
             if norm.op_type == "LayerNormalization":
                 whole = added + (build.values(bias) * factors if bias else 0)
-                folded, added = (
-                    [*folded, build.stored(f"{name}.norm_bias", lambda: whole)],
-                    0 * added,
-                )
+                folded.append(build.stored(f"{name}.norm_bias", lambda: whole))
+                added = np.zeros_like(added)
             x = build.op(norm.op_type, source, *folded, domain=norm.domain, **norm.attributes)
         elif (factors != 1).any():
             x = build.op("Mul", x, build.stored(f"{name}.factors", lambda: factors))

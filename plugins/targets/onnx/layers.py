@@ -22,7 +22,7 @@ _KEPT_IN_GRAPH = 2**12  # bytes. The runtime must see small constants, such as s
 
 
 def with_layers(
-    traced: ir.Model, stage: str, network: Network, file: WeightsFile, rounds_inputs: bool = True
+    traced: ir.Model, stage: str, network: Network, file: WeightsFile, rounds_inputs: bool
 ) -> ir.Model:
     """A copy without placeholders. The graph's own large tensors go into the file too."""
     graph = (model := traced.clone()).graph
