@@ -7,7 +7,7 @@ from calib.files.compact import PackedArray
 from calib.nn.blocks import BlockType, block_type
 from calib.plugins.targets.weights import Weights
 from calib.policy.model import PolicyModel
-from calib.quantize.language.export import export_gguf, require_exportable
+from calib.quantize.language.export import export_gguf, unlike_a_plain_llama
 from calib.quantize.language.gguf_file import HEAD, gguf_names
 from calib.quantize.target import Target
 
@@ -16,14 +16,11 @@ _FILE = "language.gguf"
 
 class LlamaCpp(Target):
     def check(self, model: PolicyModel) -> None:
-        language = model.language_model()
-        try:
-            require_exportable(language)
-        except CalibError:
+        if difference := unlike_a_plain_llama(model.language_model()):
             raise CalibError(
                 f"target=llama_cpp writes only plain Llama models, and the language model of "
-                f"{model.checkpoint.label} is a {language.family}. Choose another target."
-            ) from None
+                f"{model.checkpoint.label} {difference}. Choose another target."
+            )
 
     def can_run(
         self, model: PolicyModel, name: str, shape: tuple[int, ...], kind: BlockType

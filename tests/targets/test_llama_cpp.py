@@ -1,7 +1,10 @@
 """target=llama_cpp: the language model, with the compact policy's codes."""
 
+import json
+
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from calib.base.errors import CalibError
 from calib.contracts.sample import Inputs
@@ -60,3 +63,24 @@ def test_it_takes_no_padded_matrix_and_expands_a_padded_table(tmp_path):
 def test_other_language_models_are_refused(name, tiny):
     with pytest.raises(CalibError, match=r"only plain Llama.*(gemma|qwen)"):
         target("llama_cpp").check(model_at(tiny(name)))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "has rope_type linear"),
+        ({"hidden_act": "relu"}, "has hidden_act relu"),
+        ({"mlp_bias": True}, "has biases"),
+    ],
+)
+def test_a_changed_llama_is_refused_with_the_cause(change, cause, tmp_path):
+    file = checkpoints.smolvlm(tmp_path / "original") / "config.json"
+    config = json.loads(file.read_text())
+    config["text_config"] |= change
+    file.write_text(json.dumps(config))
+    tensors = load_file(weights := file.with_name("model.safetensors"))
+    biased = [name for name in tensors if "mlp_bias" in change and "text_model" in name]
+    biases = {n.replace("weight", "bias"): tensors[n][:, 0].clone() for n in biased if ".mlp." in n}
+    save_file(tensors | biases, weights)
+    with pytest.raises(CalibError, match=cause):
+        target("llama_cpp").check(model_at(file.parent))

@@ -20,16 +20,22 @@ from calib.quantize.gguf_writer import GgufTensor, write_gguf
 from calib.quantize.language.gguf_file import TABLE, gguf_names, matrix_names, reorder
 
 
-def require_exportable(model: LanguageModel) -> None:
+def unlike_a_plain_llama(model: LanguageModel) -> str | None:
+    """What keeps it from being exported, as the rest of a sentence about it."""
     config = model.config
-    is_plain_llama = (
-        model.family == "llama"
-        and config.rope_parameters["rope_type"] == "default"
-        and not (config.attention_bias or config.mlp_bias or config.hidden_act != "silu")
-    )
-    if not is_plain_llama:
+    if model.family != "llama":
+        return f"is a {model.family}"
+    if (rope := config.rope_parameters["rope_type"]) != "default":
+        return f"has rope_type {rope}"
+    if config.attention_bias or config.mlp_bias:
+        return "has biases"
+    return None if config.hidden_act == "silu" else f"has hidden_act {config.hidden_act}"
+
+
+def require_exportable(model: LanguageModel) -> None:
+    if difference := unlike_a_plain_llama(model):
         raise CalibError(
-            f"calib exports only plain Llama models, and this one is a {model.family}. Convert its "
+            f"calib exports only plain Llama models, and this one {difference}. Convert its "
             "language model to an F16 or BF16 GGUF file with llama.cpp's tools and give that as "
             "gguf=PATH, or stop at the importance matrix with type=null."
         )
