@@ -1,5 +1,6 @@
 """Folders that a benchmark makes once and keeps, such as the last release's source."""
 
+import hashlib
 import shutil
 import subprocess
 import sys
@@ -38,3 +39,9 @@ def source_at(commit: str, work: Path = WORK) -> Path:
         subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
 
     return made(work / found.stdout[: len(RELEASE)], unpack)
+
+
+def todays_code() -> str:
+    """A hash for the folders that calib makes, so that no older code's result is measured."""
+    files = sorted(file for name in ("calib", "plugins") for file in (ROOT / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -25,10 +26,11 @@ os._exit(0)
 def start(*words: str) -> None:
     """From starting Python to the first action, for each install in turn, outside the checkout."""
     times: dict[tuple[str, str], list[float]] = {}
-    for pair in list(zip(words[::2], words[1::2], strict=True)) * (1 + _STARTS):
+    paths = [str(Path(word).absolute()) for word in words]
+    for pair in list(zip(paths[::2], paths[1::2], strict=True)) * (1 + _STARTS):
         began = time.perf_counter()
         command = [pair[0], "-I", "-c", _FIRST_ACTION, pair[1]]
-        subprocess.run(command, cwd=tempfile.gettempdir(), check=True, capture_output=True)
+        subprocess.run(command, cwd=tempfile.gettempdir(), check=True)
         times.setdefault(pair, []).append(time.perf_counter() - began)
     medians = [median(own[1:]) for own in times.values()]  # The first run fills the file cache.
     for (_, checkpoint), seconds in zip(times, medians, strict=True):

@@ -16,7 +16,7 @@ def commit(tmp_path, monkeypatch):
     monkeypatch.setattr(keeping, "ROOT", root)
 
     def git(*words):
-        settings = ("user.name=Ann", "user.email=ann@example.com", "commit.gpgsign=false")
+        settings = ("user.name=test", "user.email=test@localhost", "commit.gpgsign=false")
         options = [word for setting in settings for word in ("-c", setting)]
         return subprocess.check_output(["git", *options, *words], cwd=root, text=True)
 

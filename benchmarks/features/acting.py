@@ -15,7 +15,7 @@ import calib
 from benchmarks.features import floors, inputs
 from benchmarks.features.timing import Feature, Way, Work, processor_seconds, with_keys
 from benchmarks.fixtures import scene
-from benchmarks.keeping import WORK, made
+from benchmarks.keeping import WORK, made, todays_code
 from benchmarks.serving import ask
 from calib.base import registry
 
@@ -46,7 +46,10 @@ def features() -> Iterator[Feature]:
 def _quantized(name: str, *keys: str) -> Path:
     job = [f"model.checkpoint={inputs.checkpoint('smolvla')}", *inputs.libero_keys(), *keys]
     job += ["method=plain", "sampler.frames=1", "holdout_frames=0"]
-    return made(WORK / name, lambda folder: calib.quantize_policy(*job, output_dir=folder))
+    return made(
+        WORK / f"{name}-{todays_code()}",
+        lambda folder: calib.quantize_policy(*job, output_dir=folder),
+    )
 
 
 def _compact() -> Path:

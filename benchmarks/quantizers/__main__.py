@@ -3,7 +3,8 @@
 A ROW is `calib KEY=VALUE…`, `nearest TYPE`, `imatrix TYPE`, `autoround BITS GROUP [STEPS]` or
 `onnxruntime`, whose error alone is measured here. With target=onnx, a row is judged in that folder.
 ggml's encoder must be at hand (docs/types.md), and AUTOROUND_PYTHON must name an interpreter that
-has auto-round and calib. Rows that were made before are only judged. It ends with a plot of all.
+has auto-round and calib. Rows that were made before are only judged, unless they are calib's
+and its code has changed. It ends with a plot of all.
 """
 
 import argparse
@@ -19,12 +20,13 @@ from typing import Any
 import numpy as np
 
 import calib
-from benchmarks.keeping import WORK
+from benchmarks.keeping import WORK, todays_code
 from benchmarks.peers.runtimes.graphs import policy_of
 from benchmarks.peers.runtimes.in_onnxruntime import open_graphs
 from calib.files.arrays import Array
 from calib.files.checkpoint import Checkpoint
 from calib.files.fingerprints import fingerprint
+from calib.files.publishing import written_whole
 from calib.policy.policy import Policy
 from calib.quantize.measures import kl, relative_error
 from calib.quantize.sweep_plot import plot_sweep, sweep_figures
@@ -35,7 +37,8 @@ _CALIBRATION = ("sampler.part=calibration", "sampler.frames=128", "holdout_frame
 
 def make(row: str, job: list[str], work: Path) -> Path:
     """With a process and a cache of its own, so that time and memory are the row's alone."""
-    folder, (tool, *keys) = work / fingerprint(row, job)[:12], shlex.split(row)
+    tool, *keys = shlex.split(row)
+    folder = work / fingerprint(row, job, tool == "calib" and todays_code())[:12]
     job = [*job, f"cache_dir={folder / 'cache'}"]
     if not (folder / "spent.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -58,7 +61,9 @@ def load(location: Path) -> Policy:
 def answers(location: Path, samples: CalibrationSet, cache: Path) -> list[Array]:
     file = cache / f"{fingerprint(str(location), samples.fingerprint())[:12]}.npy"
     if not file.exists():
-        np.save(file, np.stack(load(location).act_on(samples)))
+        found = np.stack(load(location).act_on(samples))
+        with written_whole(file) as draft, draft.open("wb") as opened:
+            np.save(opened, found)
     return list(np.load(file))
 
 
