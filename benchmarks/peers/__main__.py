@@ -40,7 +40,8 @@ def main(asked: argparse.Namespace) -> None:
             figures[name].peak_bytes = max(figures[name].peak_bytes, answers[-1].peak_bytes)
     print(table(list(figures.values()), not_run))
     if protocol:
-        draw(list(figures.values()), asked.threads[0], path := materials.folder / "peers.png")
+        todays = [row for name, row in figures.items() if name != "release"]
+        draw(todays, asked.threads[0], path := materials.folder / "peers.png")
         print(f"The picture is {path}", file=sys.stderr)
 
 
