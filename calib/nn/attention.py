@@ -13,7 +13,8 @@ from torch.nn import functional
 from calib.nn.kernels import has_avx512, has_onednn, times_transposed
 
 _FEW_TOKENS = 512  # Up to here, two plain products in bfloat16 beat the fused kernel.
-_WORTH_A_CALL = 256  # From this many tokens on, each head is worth its own calls of oneDNN.
+# A head with fewer tokens or channels than these is quicker in the fused kernel than on its own.
+_LEAST_TOKENS, _LEAST_SIZE = 256, 64
 _SCORES_AT_ONCE = 2**21  # They stay in the cache between the two products.
 
 
@@ -26,7 +27,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return attention(q.float(), k.float(), v.float()).to(q.dtype)
         if is_bfloat16 and k.shape[2] <= _FEW_TOKENS:
             return _in_batches_of_heads(q.contiguous(), k.contiguous(), v.contiguous())
-        if is_fast and k.shape[2] >= _WORTH_A_CALL and _is_fused_kernel_slow():
+        is_large = k.shape[2] >= _LEAST_TOKENS and k.shape[3] >= _LEAST_SIZE
+        if is_fast and is_large and _is_fused_kernel_slow():
             return _head_by_head(q, k.contiguous(), v.contiguous())
     return functional.scaled_dot_product_attention(q, k, v)
 

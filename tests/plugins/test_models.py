@@ -137,7 +137,7 @@ def test_attention_agrees_with_the_plain_one(tokens, dtype, tolerance, monkeypat
     monkeypatch.setattr("calib.nn.attention._is_fused_kernel_slow", lambda: True)
     monkeypatch.setattr("calib.nn.attention._SCORES_AT_ONCE", 300 * 800)  # The last piece is short.
     torch.manual_seed(0)
-    heads = torch.randn(2, tokens, 3, 4, 16).to(dtype).permute(2, 0, 3, 1, 4)
+    heads = torch.randn(2, tokens, 3, 4, 64).to(dtype).permute(2, 0, 3, 1, 4)
     plain, found = scaled_dot_product_attention(*heads.float()), attention(*heads)
     assert found.dtype == dtype and (found - plain).norm() < tolerance * plain.norm()
     assert torch.equal(attention(*heads[:, 1:]), found[1:])  # The batch changes no byte.
