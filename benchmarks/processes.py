@@ -39,7 +39,7 @@ def watch(*arguments: object, **environment: str) -> Measured:
     # Bytecode is cached, as it is for an installed package.
     env = os.environ | {"WANDB_MODE": "disabled", "PYTHONDONTWRITEBYTECODE": ""} | environment
     command = [sys.executable, "-c", _WATCHED, *map(str, arguments)]
-    started, before, peak, first = time.perf_counter(), _children_seconds(), 0, None
+    started, before, peak, first = time.perf_counter(), children_seconds(), 0, None
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(
             command, env=env, stdout=subprocess.PIPE, stderr=log, text=True
@@ -52,10 +52,10 @@ def watch(*arguments: object, **environment: str) -> Measured:
         if run.returncode:
             log.seek(0)
             raise SystemExit(log.read())
-    return Measured(time.perf_counter() - started, _children_seconds() - before, peak, first)
+    return Measured(time.perf_counter() - started, children_seconds() - before, peak, first)
 
 
-def _children_seconds() -> float:
+def children_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 

@@ -2,8 +2,8 @@
 
 import io
 import os
-import resource
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from unittest import mock
 
 from benchmarks.keeping import WORK
-from benchmarks.processes import watch
+from benchmarks.processes import children_seconds, watch
 
 INTERFACES = ("Python", "command", "server")
 _COLUMNS = "Feature|Through|Small input|Time|Ten times as large|Start|Each|Floor|Each ÷ floor"
@@ -83,14 +83,9 @@ def prepared(way: Way, size: int) -> Iterator[Work]:
 
 def processor_seconds(work: Work) -> float:
     """Of this process, and of those that the work starts and waits for."""
-
-    def so_far() -> float:
-        owners = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
-        return sum(sum(resource.getrusage(owner)[:2]) for owner in owners)
-
-    before = so_far()
+    before = time.process_time() + children_seconds()
     work()
-    return so_far() - before
+    return time.process_time() + children_seconds() - before
 
 
 def with_keys(
