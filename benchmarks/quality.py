@@ -12,6 +12,7 @@ from typing import Literal
 import calib
 from benchmarks import keeping
 from calib.base import registry
+from calib.base.runtime import resolve_runtime
 from calib.contracts.sample import Sample
 from calib.quantize.language.calibration import compensate, write_imatrix
 from calib.quantize.language.export import export_gguf
@@ -80,7 +81,8 @@ class Bench:
         self, frames: Sequence[int], feed: Literal["quantized", "original"] = "quantized"
     ) -> GgufFile:
         stock, path = self.from_frames(frames), WORK / "compensated.gguf"
-        compensate(self.model, self._samples(frames), stock, path, feed)
+        dtype = resolve_runtime(self.model.device, "auto", "auto").dtype
+        compensate(self.model, self._samples(frames), stock, path, feed, dtype=dtype)
         return stock.at(path)
 
     def report(self, title: str, file: GgufFile, holdout: Sequence[int] | None = None) -> None:

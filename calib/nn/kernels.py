@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -102,6 +102,23 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class RoughLinear(torch.nn.Linear):
+    """Holds its weight and multiplies in bfloat16. Its bias and its result are float32, so that the
+    error is a share of this product alone, and not of the residual stream."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        y = linear(input.bfloat16(), self.weight).float()
+        return y if self.bias is None else y.add_(self.bias)
+
+
+def use_rough_linears(root: torch.nn.Module, matrices: Iterable[str]) -> None:
+    """Before loading, make the layers of these weights `RoughLinear`, where that pays."""
+    for name in matrices:
+        layer = root.get_submodule(name.removesuffix(".weight"))
+        if type(layer) is torch.nn.Linear and is_large(layer.weight):
+            layer.__class__ = RoughLinear
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """A policy from its language model on, which replays a set of embeddings a layer at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,9 @@ from calib.base.runtime import Runtime
 from calib.contracts.engine import Loop, answers
 from calib.contracts.language_model import Prediction
 from calib.contracts.sample import Inputs, Sample
-from calib.files.arrays import Array
+from calib.files.arrays import Array, StoredArray
 from calib.nn.engine import TorchEngine
+from calib.nn.kernels import use_rough_linears
 from calib.nn.network import Network
 from calib.policy.weights import check_weights, leave_table_in_file, read_tensor, release, stream
 
@@ -63,9 +64,11 @@ class LanguageModel:
         if network := vars(self).pop("network", None):
             release(network)
 
-    def streamed(self, blocks: Sequence[str] | None = None) -> Network:
-        """A new network that streams these blocks, by default all."""
+    def streamed(self, blocks: Sequence[str] | None = None, rough: Iterable[str] = ()) -> Network:
+        """A new network that streams these blocks, by default all. The `rough` matrices multiply
+        in bfloat16."""
         network, prefix = self.build(), f"{self._empty.tensors.language}."
+        use_rough_linears(network, (prefix + name for name in rough))
         tensors, paths = network.tensors, network.paths
         own_names = {tensors.table: "embed_tokens.weight"}
         streamed = list(network.blocks if blocks is None else blocks)
@@ -75,7 +78,7 @@ class LanguageModel:
 
         def read(name: str) -> Tensor:
             if name in own_names or name.startswith(prefix):
-                return self.tensor(own_names.get(name) or name.removeprefix(prefix))
+                return self._held(own_names.get(name) or name.removeprefix(prefix))
             return read_tensor(tensors.stored(name), self.device)
 
         if not self._has_other_table:
@@ -92,13 +95,20 @@ class LanguageModel:
 
     def stored(self, name: str) -> Tensor:
         """A tensor of the checkpoint, in its own type."""
+        return read_tensor(self.array(name))
+
+    def array(self, name: str) -> StoredArray:
+        """The same, not yet read."""
         tensors = self._empty.tensors
         full_name = tensors.lm_head if name == "lm_head.weight" else f"{tensors.language}.{name}"
-        return read_tensor(tensors.stored(full_name))
+        return tensors.stored(full_name)
 
     def tensor(self, name: str) -> Tensor:
+        return self._held(name).to(self.device, torch.float32)
+
+    def _held(self, name: str) -> Tensor:
         replaced = self.replacements(name) if self.replacements else None
-        return (self.stored(name) if replaced is None else replaced).to(self.device, torch.float32)
+        return self.stored(name) if replaced is None else replaced
 
     def predict(self, samples: Sequence[Sample]) -> Iterator[Prediction]:
         names = ("hidden", "logits", "actions", "values", "read")

@@ -18,7 +18,7 @@ from calib.files.weight_files import already_quantized, require_float, require_n
 from calib.nn.blocks import decode
 from calib.nn.changes import replace_module
 from calib.nn.input_forms import InputForm
-from calib.nn.kernels import use_fast_linears, use_plain_weights
+from calib.nn.kernels import RoughLinear, use_fast_linears, use_plain_weights
 from calib.nn.network import Network
 from calib.nn.packed import PackedLinear, PackedTable, saves_memory
 from calib.nn.tensors import to_torch
@@ -167,16 +167,22 @@ def fill(module: nn.Module, read: Read) -> None:
 
 
 def _fill(network: Network, under: str, read: Read, except_under: tuple[str, ...] = ()) -> None:
-    float32 = tuple(f"{path}." for path in network.in_float32)
     for name, parameter in _parameters(network, under):
         if parameter.is_meta and not name.startswith(except_under):
-            dtype = torch.float32 if name.startswith(float32) else network.dtype
-            value = _checked(name, read(name), parameter)
+            value, dtype = _checked(name, read(name), parameter), _dtype_of(network, name)
             narrower = value.dtype if value.itemsize < dtype.itemsize else dtype
             sent = value.to(network.device, narrower)
             # Rows of the table are cast when they are looked up, which gives the same values.
             is_table = name == network.tensors.table
             _assign(network, name, _frozen(sent if is_table else sent.to(dtype)))
+
+
+def _dtype_of(network: Network, name: str) -> torch.dtype:
+    path, _, attribute = name.rpartition(".")
+    if attribute == "weight" and isinstance(network.get_submodule(path), RoughLinear):
+        return torch.bfloat16
+    is_kept = any(name.startswith(f"{kept}.") for kept in network.in_float32)
+    return torch.float32 if is_kept else network.dtype
 
 
 def _use_packed_linears(network: Network, block: str, every: bool, wide: bool) -> None:

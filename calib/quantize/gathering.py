@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calib.nn.kernels import times_transposed
-from calib.quantize.ggml.algebra import add_lower_gram, add_product, joined, mirror
+from calib.quantize.ggml.algebra import add_lower_gram, add_product, joined, mirror, product
 from calib.quantize.ggml.hessian import InputStatistics
 from calib.quantize.ggml.rounding import naming
 from calib.quantize.method import Statistic, Statistics
@@ -27,8 +27,12 @@ def gather(
     batches: Batches,
     damping: float,
     gradients: Callable[[str], Tensor],
+    roughly: bool = False,
 ) -> Iterator[tuple[Tensor, Statistics]]:
-    """For each stack of named matrices, a copy of their rows as one matrix, and its statistics."""
+    """For each stack of named matrices, a copy of their rows as one matrix, and its statistics.
+
+    `roughly` lets all but the sums over the tokens be multiplied in bfloat16.
+    """
     matrices = [weight for stack in stacks for weight in stack.values()]
     width, zeros = matrices[0].shape[1], matrices[0].new_zeros
     # With far more inputs than outputs, it is cheaper to multiply by Wᵀ before summing.
@@ -48,14 +52,14 @@ def gather(
         if "hessian" in needs:
             add_lower_gram(sums["hessian"], columns)
         if "shortfall" in needs:
-            lost = missing if whole is None else times_transposed(missing, whole)
+            lost = missing if whole is None else product(missing, whole.T, roughly)
             add_product(sums["shortfall"], columns, lost)
         if "tokens" in needs:
             drawn.add(x)
     shared: dict[str, Any] = {**sums, **({"tokens": drawn.tokens} if "tokens" in needs else {})}
     if "hessian" in needs:
         with naming(" or ".join(name for stack in stacks for name in stack)):
-            shared["hessian"] = InputStatistics(mirror(sums["hessian"]), damping)
+            shared["hessian"] = InputStatistics(mirror(sums["hessian"]), damping, roughly)
     # For few inputs it is also cheaper to solve before multiplying by Wᵀ.
     solved = cache(lambda: shared["hessian"].correction(sums["shortfall"]))
     start = 0
@@ -68,7 +72,7 @@ def gather(
         elif "shortfall" in needs:
             found["shortfall"] = partial(_shortfall, parts, sums["shortfall"])
             if "hessian" in needs:
-                found["correction"] = partial(_correction, parts, solved)
+                found["correction"] = partial(_correction, parts, solved, roughly)
         if "gradients" in needs:
             found["gradients"] = _side_by_side(list(map(gradients, stack))).to(parts[0].device)
         yield torch.cat(parts), Statistics(" or ".join(stack), found, sections)
@@ -84,8 +88,8 @@ def _shortfall(matrices: Sequence[Tensor], drift: Tensor) -> Tensor:
     return times_transposed(drift, joined(matrices))
 
 
-def _correction(matrices: Sequence[Tensor], solved: Callable[[], Tensor]) -> Tensor:
-    return times_transposed(joined(matrices), solved().T)
+def _correction(matrices: Sequence[Tensor], solved: Callable[[], Tensor], roughly: bool) -> Tensor:
+    return product(joined(matrices), solved(), roughly)
 
 
 class _Drawn:

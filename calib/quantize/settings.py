@@ -31,7 +31,7 @@ BY_LLAMA_QUANTIZE = ("plain", "imatrix")
 _IN_PLACE_OF_TYPE = ("bits", "size", "recipe")
 _FOR_POLICIES = (
     *("model", "dataset", "sampler", "simulator", "holdout_frames", "parts", "table"),
-    *("seed", "dtype", "batch_size", "dry_run", "wandb.artifact", *_IN_PLACE_OF_TYPE),
+    *("seed", "batch_size", "dry_run", "wandb.artifact", *_IN_PLACE_OF_TYPE),
 )
 _FOR_EMBEDDINGS = ("feed", "gguf", "llama_cpp", "checkpoint", "base", "attention")
 _SIZE = re.compile(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*")
@@ -184,11 +184,11 @@ class QuantizeSettings(CommandSettings):
         if not in_sweep:
             if self.type in (None, EXPORT):
                 why = f"with type={(self.type or 'null').lower()}, which rounds nothing"
-                self._refuse(why, "holdout", "method", "feed", "damping")
+                self._refuse(why, "holdout", "method", "feed", "damping", "dtype")
             if self.type is None:
                 self._refuse("with type=null, which makes only the importance matrix", "gguf")
             if method.name in BY_LLAMA_QUANTIZE:
-                self._refuse(f"with method={method.name}", "feed")
+                self._refuse(f"with method={method.name}", "feed", "dtype")
             if "hessian" not in method.needs:
                 self._refuse(f"with method={method.name}", "damping")
         return settled

@@ -143,6 +143,26 @@ def test_each_stack_is_corrected_by_least_squares(width):
         torch.testing.assert_close(statistics.correction, torch.linalg.solve(damped, shortfall).T)
 
 
+@pytest.mark.parametrize("massive", [0, 1000])
+@pytest.mark.parametrize("rows", [16, 400])
+def test_rough_products_spare_the_hessian_and_add_little_error(rows, massive, either_product):
+    """A language model's first token has a few channels that are far larger than all the rest."""
+    weight, original, _ = problem(600, rows)
+    original[::30, ::150] += massive * torch.randn(4)
+    x = 0.95 * original + torch.randn_like(original) / 10
+    given = ["hessian", "shortfall"], [{"w": weight}], [(x, original - x)], 0.02, None
+    exact, rough = (next(gather(*given, roughly))[1] for roughly in (False, True))
+    assert torch.equal(rough.inputs.factor()[1], exact.inputs.factor()[1])
+
+    def loss(statistics):
+        packed = round_matrix(weight + statistics.correction, "Q4_0", inputs=statistics.inputs)
+        rounded = decode(packed, "Q4_0", 600)
+        return float((x @ rounded.T - original @ weight.T).square().sum())
+
+    assert (rough.correction - exact.correction).abs().max() < 0.01 * weight.std()
+    assert loss(rough) == pytest.approx(loss(exact), rel=0.02)
+
+
 def test_a_shelf_gives_copies_from_memory_and_from_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("calib.quantize.shelf.IN_MEMORY", 100)
     shelf = Shelf(tmp_path / "kept")

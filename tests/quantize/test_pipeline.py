@@ -215,6 +215,18 @@ def test_steps_are_cached_and_usable_alone(make, monkeypatch, tmp_path):
         make(gguf=str(own.files["model"]))
 
 
+def test_bfloat16_changes_only_the_codes_of_coarse_types(make):
+    def both(type):
+        return [make(type=type, dtype=dtype) for dtype in ("float32", "bfloat16")]
+
+    exact, rough = both("Q4_0")
+    assert rough.quality["xxh3_128"] != exact.quality["xxh3_128"]
+    assert rough.files["imatrix"].read_bytes() == exact.files["imatrix"].read_bytes()
+    stock = make(method="imatrix").quality["hidden_error"]
+    assert max(result.quality["hidden_error"] for result in (exact, rough)) < stock / 2
+    assert len({result.quality["xxh3_128"] for result in both("Q5_0")}) == 1
+
+
 def test_what_is_refused_before_any_work(make, sets, collect, tmp_path):
     other = checkpoints.openvla(tmp_path / "other", width=256, seed=1)
     export_gguf(
@@ -227,6 +239,7 @@ def test_what_is_refused_before_any_work(make, sets, collect, tmp_path):
         ({"checkpoint": str(retrained)}, "not the checkpoint that the set was made from"),
         ({"holdout": sets["set"]}, "shares all its episodes"),
         ({"method": "plain", "damping": 0.1}, "damping has no effect with method=plain"),
+        ({"method": "imatrix", "dtype": "float32"}, "dtype has no effect with method=imatrix"),
         ({"type": "export", "holdout": sets["holdout"]}, "holdout has no effect with type=export"),
         ({"gguf": "other.gguf"}, "has other values"),
         ({"llama_cpp": str(tmp_path)}, "conda install"),

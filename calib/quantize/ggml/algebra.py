@@ -1,6 +1,10 @@
 """Gram matrices, Cholesky factors and triangular solves, made of large matrix products.
 
 LAPACK's own take a second copy of the matrix, and on some CPUs over twice the time.
+
+With `roughly`, a CPU that has bfloat16 takes the large products in that, at twice the rate and with
+an error of 0.2%. That suits a small change to the weights. It never suits a Gram matrix, or what is
+still to be divided by one, since the error of a large channel would swamp the small eigenvalues.
 """
 
 from collections.abc import Sequence
@@ -27,24 +31,30 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(tensors)) if tensors[1:] else tensors[0]
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor, roughly: bool = False) -> Tensor:
     """`a @ b`."""
     if not _is_for_onednn(a, b):
         return a @ b
-    return times_transposed(a, _dense(b).T)
+    return times_transposed(as_factor(a, roughly), _dense(as_factor(b, roughly)).T).to(a.dtype)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, times: int = 1) -> None:
-    """`total += times × a @ b`."""
+def add_product(total: Tensor, a: Tensor, b: Tensor, times: int = 1, roughly: bool = False) -> None:
+    """`total += times × a @ b`. If `a` is used many times, give it `as_factor`."""
     if not _is_for_onednn(a, b):
-        total.addmm_(a, b, alpha=times)
+        total.addmm_(a.to(b.dtype), b, alpha=times)
         return
     if total.stride(1) != 1:
         total, a, b = total.T, b.T, a.T
-    step, b = max(_FEWEST_ROWS, rows_at_once("multiply", total.shape[1], total.device)), _dense(b)
-    parts = -(-len(total) // step)
+    step = max(_FEWEST_ROWS, rows_at_once("multiply", total.shape[1], total.device))
+    parts, b = -(-len(total) // step), _dense(as_factor(b, roughly))
     for own, rows in zip(total.chunk(parts), a.chunk(parts), strict=True):
-        own.add_(times_transposed(rows, b.T), alpha=times)
+        own.add_(times_transposed(as_factor(rows, roughly), b.T), alpha=times)
+
+
+def as_factor(matrix: Tensor, roughly: bool) -> Tensor:
+    """A matrix in the dtype that its large products are taken in."""
+    is_narrowed = roughly and has_onednn(matrix.device.type, torch.bfloat16)
+    return matrix.bfloat16() if is_narrowed else matrix
 
 
 def _is_for_onednn(a: Tensor, b: Tensor) -> bool:
@@ -106,13 +116,13 @@ def cholesky(matrix: Tensor) -> bool:
     return cholesky(matrix[second, second])
 
 
-def solve(triangle: Tensor, sides: Tensor, *, upper: bool = False) -> Tensor:
+def solve(triangle: Tensor, sides: Tensor, *, upper: bool = False, roughly: bool = False) -> Tensor:
     """Replace `sides` by `triangle⁻¹ @ sides`."""
     if halves := _halves(triangle):
         first, second = halves[::-1] if upper else halves
-        solve(triangle[first, first], sides[first], upper=upper)
-        add_product(sides[second], triangle[second, first], sides[first], -1)
-        solve(triangle[second, second], sides[second], upper=upper)
+        solve(triangle[first, first], sides[first], upper=upper, roughly=roughly)
+        add_product(sides[second], triangle[second, first], sides[first], -1, roughly)
+        solve(triangle[second, second], sides[second], upper=upper, roughly=roughly)
     elif not sides.is_cpu or sides.shape[1] < 2 * len(sides):
         sides.copy_(torch.linalg.solve_triangular(triangle, sides, upper=upper))
     else:  # For many sides, LAPACK takes several times as long as a product.

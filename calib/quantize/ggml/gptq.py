@@ -7,6 +7,7 @@ rows, with the gradients' Hessian, follows YAQA (Tseng et al., 2025).
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 
 import torch
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 from calib.nn.kernels import times_transposed
 from calib.nn.pieces import block_panel_size
-from calib.quantize.ggml.algebra import add_product, gram_matrix, joined
+from calib.quantize.ggml.algebra import add_product, gram_matrix, joined, product
 from calib.quantize.ggml.hessian import InputStatistics
 from calib.quantize.ggml.scales import reciprocal, snap
 
@@ -46,7 +47,7 @@ def by_columns(
         own = step.own
         chosen = snap(targets[own].mul_(per_scale[own]), levels)
         errors[own].addcmul_(chosen, scales[own], value=-1)
-        add_product(targets[step.coming], step.pull, errors[step.done])
+        add_product(targets[step.coming], step.pull, errors[step.done], roughly=inputs.roughly)
     return targets.to(torch.int8).index_select(0, inputs.places).T
 
 
@@ -55,6 +56,7 @@ def by_rows(
     gradients: Tensor,
     sections: Sequence[int],
     round_rows: Callable[[Tensor, Tensor], Tensor],
+    roughly: bool = False,
 ) -> None:
     """GPTQ between rows. `gradients` [samples, rows] tell which errors cancel in the answer.
 
@@ -62,7 +64,8 @@ def by_rows(
     steps together. `round_rows(their numbers, values)` keeps its result, and returns it decoded.
     """
     numbers = torch.arange(len(weight), device=weight.device).split(list(sections))
-    walks = map(_walk, numbers, weight.split(list(sections)), gradients.split(list(sections), 1))
+    parts = weight.split(list(sections)), gradients.split(list(sections), 1)
+    walks = map(partial(_walk, roughly=roughly), numbers, *parts)
     for asked in zip_longest(*walks):
         rows, values = zip(*filter(None, asked), strict=True)
         rounded = round_rows(joined(rows), joined(values))
@@ -70,28 +73,30 @@ def by_rows(
             own.copy_(result)
 
 
-def _walk(numbers: Tensor, weight: Tensor, gradients: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _walk(
+    numbers: Tensor, weight: Tensor, gradients: Tensor, roughly: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Gives some rows' numbers and values at a time. The caller rounds the values in place."""
     # A row's errors grow with its size, so the Hessian is that of rows of the same size.
     sizes = row_sizes(weight)
     ranked = (gradients.square().sum(0) * sizes.square()).argsort(stable=True)
     others, helping = ranked[:-_HELPING_ROWS], ranked[-_HELPING_ROWS:]
     own = gradients.index_select(1, helping) * sizes[helping]
-    statistics = InputStatistics(gram_matrix(own), ROW_DAMPING)
+    statistics = InputStatistics(gram_matrix(own), ROW_DAMPING, roughly)
     order = statistics.factor()[0]
     helping = helping[order]
     wanted, sizes = weight.index_select(0, helping), sizes[helping, None]
     if len(others):
         yield numbers[others], (rounded := weight.index_select(0, others))
         errors = rounded.neg_().add_(weight.index_select(0, others))
-        missed = times_transposed(gradients.index_select(1, others), errors.T)
+        missed = product(gradients.index_select(1, others), errors, roughly)
         wanted.addcmul_(statistics.correction(gram_matrix(own, missed)).T[order], sizes)
     targets, numbers = wanted.clone(), numbers[helping]
     for step in statistics.steps(_ROW_STEPS):
         yield numbers[step.own], targets[step.own]
         wanted[step.own].sub_(targets[step.own])  # These rows now hold their errors.
         pull = step.pull * sizes[step.coming] / sizes[step.done].T
-        add_product(targets[step.coming], pull, wanted[step.done])
+        add_product(targets[step.coming], pull, wanted[step.done], roughly=roughly)
 
 
 def row_sizes(weight: Tensor) -> Tensor:

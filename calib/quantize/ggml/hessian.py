@@ -13,7 +13,7 @@ from torch import Tensor
 
 from calib.base.errors import CalibError
 from calib.nn.pieces import panel_size
-from calib.quantize.ggml.algebra import cholesky, solve
+from calib.quantize.ggml.algebra import as_factor, cholesky, solve
 
 WIDEST = 20_000
 """The most inputs for GPTQ. A wider matrix's Hessian would take more memory than its block."""
@@ -36,12 +36,13 @@ class InputStatistics:
     """Makes rounding minimise |X Qᵀ - X Wᵀ|² + λ |Q - W|², over the rounded matrix Q.
 
     `gram` is the Hessian XᵀX. λ, the `ridge`, is `damping` times the mean of its diagonal.
+    `roughly` lets the updates, and the second half of the correction, be multiplied in bfloat16.
     """
 
-    def __init__(self, gram: Tensor, damping: float = 0.02) -> None:
+    def __init__(self, gram: Tensor, damping: float = 0.02, roughly: bool = False) -> None:
         if not gram.sum(0).isfinite().all():
             raise CalibError("Its inputs overflow or are NaN. Check the data and weights.")
-        self.hessian, self.damping = gram.float(), damping
+        self.hessian, self.damping, self.roughly = gram.float(), damping, roughly
         self.ridge = damping * float(self.hessian.diagonal().cpu().double().mean()) or 1.0
         self._factors: dict[int, tuple[Tensor, Tensor]] = {}
         self._steps: dict[int, list[Step]] = {}
@@ -99,6 +100,7 @@ class InputStatistics:
                 for end, start in pairwise(ahead):
                     own = pull[start - coming.start : end - coming.start]
                     solve(lower[start:end, start:end].T, own, upper=True)
+                pull = as_factor(pull, self.roughly)
                 steps.append(Step(slice(cuts[n], cuts[n - 1]), done, coming, pull))
             self._steps[most] = steps
         return self._steps[most]
@@ -106,7 +108,8 @@ class InputStatistics:
     def correction(self, shortfall: Tensor) -> Tensor:
         """((XᵀX + λI)⁻¹ XᵀD)ᵀ, given XᵀD: the change of W whose outputs come nearest to D."""
         order, lower = self.factor()
-        change = solve(lower.T, solve(lower, shortfall[order]), upper=True)
+        whitened = solve(lower, shortfall[order])
+        change = solve(lower.T, whitened, upper=True, roughly=self.roughly)
         return change.index_select(0, self.places).T
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from calib.base.errors import CalibError
+from calib.base.runtime import DType
 from calib.nn.blocks import (
     GGML_TYPES,
     INTEGER_LEVELS,
@@ -31,6 +32,7 @@ _TOO_LARGE = "Its values are too large for {}. Use F32."
 _LEAST_IMPORTANCE = 1e-8
 """A share of the greatest importance. The search would destroy a block that has none at all."""
 _FEW_LEVELS = 4
+_FINE_BITS, _FINE_DAMPING = 5, 0.01
 _ROOM = {"N1": 1.2, "N2": 1.05}
 """GPTQ's updates widen the weights' range, so types with very few levels get larger scales."""
 
@@ -77,6 +79,13 @@ def round_matrix(
     if not decodes_finitely(packed, type):
         raise CalibError(_TOO_LARGE.format(type) if is_finite(weight) else _NOT_FINITE)
     return packed
+
+
+def may_be_rough(type: str, dtype: DType, damping: float) -> bool:
+    """Whether a run calibrates a matrix of this type with products in bfloat16. They add about 1%
+    to the rounding's squared error, and would add more with finer types or less damping."""
+    is_coarse = TYPES[type].bits_per_weight < _FINE_BITS and damping >= _FINE_DAMPING
+    return dtype == "bfloat16" and is_coarse
 
 
 def decodes_finitely(packed: torch.Tensor, type: str) -> bool:
@@ -168,7 +177,7 @@ def _gptq_both_ways(
             raise CalibError(_TOO_LARGE.format(type))
         return decode(own, type, width)
 
-    gptq.by_rows(weight, gradients.to(weight), sections or [rows], round_rows)
+    gptq.by_rows(weight, gradients.to(weight), sections or [rows], round_rows, inputs.roughly)
     return packed
 
 

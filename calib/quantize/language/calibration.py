@@ -1,7 +1,7 @@
 """Runs a set of embeddings through the layers, for llama.cpp's importance matrix and for GPTQ."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
+from calib.base.runtime import DType
 from calib.base.terminal import progress
 from calib.contracts.engine import Loop
 from calib.contracts.sample import Sample
@@ -24,10 +25,16 @@ from calib.policy.language_model import LanguageModel
 from calib.policy.weights import release
 from calib.quantize.ggml.algebra import add_lower_gram, mirror
 from calib.quantize.ggml.hessian import InputStatistics
-from calib.quantize.ggml.rounding import choose_codes_again, naming
+from calib.quantize.ggml.rounding import choose_codes_again, may_be_rough, naming
 from calib.quantize.gguf_writer import GgufTensor, write_gguf
 from calib.quantize.inputs import Embeddings
-from calib.quantize.language.gguf_file import SHARING_AN_INPUT, GgufFile, gguf_names, weight_name
+from calib.quantize.language.gguf_file import (
+    SHARING_AN_INPUT,
+    GgufFile,
+    gguf_names,
+    matrix_names,
+    weight_name,
+)
 from calib.quantize.method import Statistics
 from calib.quantize.rounder import Rounder
 from calib.quantize.stacks import Stack
@@ -84,11 +91,11 @@ def _with_gram(total: Tensor | None, x: Tensor) -> Tensor:
 
 @contextmanager
 def _layer_stream(
-    model: LanguageModel, samples: Sequence[Sample], near: Path
+    model: LanguageModel, samples: Sequence[Sample], near: Path, rough: Iterable[str] = ()
 ) -> Iterator[_LayerStream]:
     """The stream's files lie beside `near`, since the temporary folder is often too small."""
     folder, layers = near.with_name(f"{near.name}.activations"), model.config.num_hidden_layers
-    stream = _LayerStream(model.streamed(), Embeddings(samples), folder)
+    stream = _LayerStream(model.streamed(rough=rough), Embeddings(samples), folder)
     try:
         with torch.no_grad():
             stream.enter(Stack(tuple(map(stream.block, range(layers))), in_a_loop=False))
@@ -133,6 +140,7 @@ def compensate(
     damping: float = 0.02,
     draft: Draft | None = None,
     rounder: Rounder | None = None,
+    dtype: DType = "float32",
 ) -> None:
     """Copy `stock` to `path` a layer at a time, keeping its scales and choosing codes by GPTQ.
 
@@ -142,12 +150,15 @@ def compensate(
     layers, samples = model.config.num_hidden_layers, model.answered(samples)
     model.unload()
     result, done = stock.at(path), draft.done if draft else 0
+    types = {name: stock.tensors[own].type for name, own in matrix_names(layers).items()}
+    coarse = {kind for kind in LAYOUTS if may_be_rough(kind, dtype, damping)}
+    rough = {name for name, kind in types.items() if kind in coarse}
     if done:
         log.info("Continuing after %d of %d layers.", done, layers)
     else:
         path.write_bytes(b"")
     with (
-        _layer_stream(model, samples, path) as stream,
+        _layer_stream(model, samples, path, rough) as stream,
         progress("Compensating", layers, "layer") as bar,
     ):
         for index in range(layers if done < layers else 0):
@@ -155,8 +166,9 @@ def compensate(
                 _copy_up_to(stock.end_of_layer(index), stock.path, path)
                 hessians = stream.sums(index, _with_gram, advance=feed == "original")
                 for names in list(hessians):  # Each is freed after its use, as they are large.
+                    roughly = rough.issuperset(names)
                     with naming(" or ".join(names)):
-                        inputs = InputStatistics(mirror(hessians.pop(names)), damping)
+                        inputs = InputStatistics(mirror(hessians.pop(names)), damping, roughly)
                     _round(model, names, inputs, result, rounder)
                     del inputs
                 if draft:

@@ -12,7 +12,7 @@ import torch
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType, TokenType
 
 from calib.base.errors import CalibError
-from calib.files.arrays import Array
+from calib.files.arrays import BFLOAT16, Array
 from calib.files.documents import read_json
 from calib.nn.blocks import KEPT, TYPES
 from calib.policy.language_model import LanguageModel
@@ -50,13 +50,13 @@ def export_gguf(
     names = gguf_names(model.config.num_hidden_layers)
 
     def unquantized(name: str) -> GgufTensor:
-        values = model.stored(name)
-        kind = "BF16" if values.ndim == 2 and values.dtype == torch.bfloat16 else "F32"
+        array = model.array(name)
+        kind = "BF16" if len(array.shape) == 2 and array.dtype == BFLOAT16 else "F32"
 
         def read() -> Array:
             return model.stored(name).to(KEPT[kind]).contiguous().view(torch.uint8).numpy()
 
-        return GgufTensor(kind, tuple(values.shape), read)
+        return GgufTensor(kind, array.shape, read)
 
     def in_gguf_order(name: str) -> GgufTensor:
         tensor = (packed or {}).get(name) or unquantized(name)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from calib.base.exhaustion import explaining_a_full_memory
 from calib.base.notices import log, recording, warn
-from calib.base.runtime import exact_float32, resolve_device
+from calib.base.runtime import exact_float32, resolve_runtime
 from calib.files.drafts import Draft, cache_entry
 from calib.files.fingerprints import checksum, fingerprint
 from calib.files.outputs import Outputs, holding_outputs
@@ -30,9 +30,9 @@ from calib.report.page import render_page
 
 def quantize(settings: QuantizeSettings, in_sweep: bool = False) -> Result:
     settings = settings.for_embeddings(in_sweep)
-    device = resolve_device(settings.device)
+    runtime = resolve_runtime(settings.device, settings.dtype, "auto")
     with recording() as warnings, exact_float32(), explaining_a_full_memory():
-        plan = LanguagePlan(settings, device, in_sweep)
+        plan = LanguagePlan(settings, runtime, in_sweep)
         key = fingerprint(plan.hash, plan.name)
         with holding_outputs(plan.folder, key, settings.overwrite) as outputs:
             if plan.program:
@@ -62,9 +62,8 @@ class _LanguageRoute(Route):
         name, types = plan.rounder.name, stock.matrix_types(plan.model)
         if name not in BY_LLAMA_QUANTIZE and LAYOUTS.keys() & types:
             own = None if name == "compensated" else plan.rounder
-            compensate(
-                plan.model, plan.samples, stock, path, settings.feed, settings.damping, draft, own
-            )
+            how = settings.feed, settings.damping, draft, own, plan.dtype
+            compensate(plan.model, plan.samples, stock, path, *how)
         else:
             shutil.copyfile(stock.path, path)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from calib.base import registry
 from calib.base.errors import CalibError
 from calib.base.notices import warn
+from calib.base.runtime import Runtime
 from calib.base.version import __version__
 from calib.contracts.model import Model
 from calib.files.code import fingerprint_code
@@ -19,15 +20,16 @@ from calib.quantize.inputs import open_intact, recorded_model, unseen_frames
 from calib.quantize.language.export import require_exportable
 from calib.quantize.language.gguf_file import open_given_gguf
 from calib.quantize.language.llama_cpp import LlamaQuantize
-from calib.quantize.settings import EXPORT, QuantizeSettings
+from calib.quantize.settings import BY_LLAMA_QUANTIZE, EXPORT, QuantizeSettings
 from calib.sets.calibration_set import CalibrationSet
 from calib.sets.compare import differences
 from calib.sets.metadata import ModelRecord
 
 
 class LanguagePlan:
-    def __init__(self, settings: QuantizeSettings, device: str, in_sweep: bool) -> None:
+    def __init__(self, settings: QuantizeSettings, runtime: Runtime, in_sweep: bool) -> None:
         self.settings, self.program = settings, None
+        device, self.dtype = runtime.device, runtime.dtype
         if settings.set is None:
             raise CalibError("Name the calibration set: calib quantize set=SET.")
         if settings.type is not None and settings.type != EXPORT:
@@ -57,7 +59,9 @@ class LanguagePlan:
         self.stock = self._cached("stock", *stock_key)
         self.rounder = settings.rounder
         how = self.rounder.identity, settings.feed, settings.damping
-        self.hash = fingerprint(stock_key, set_hash, *how)
+        # llama-quantize's own methods compute nothing in this dtype.
+        dtypes = [] if self.rounder.name in BY_LLAMA_QUANTIZE else [self.dtype]
+        self.hash = fingerprint(stock_key, set_hash, *how, *dtypes)
 
         words = [self.rounder.name, settings.type] if self.program else []
         self.name = settings.name or "_".join(map(str, [samples.name, *words]))

@@ -14,11 +14,12 @@ from calib.files.arrays import StoredArray
 from calib.files.compact import INPUT_FORM
 from calib.nn.blocks import INTEGER_TYPES, decode
 from calib.nn.input_forms import InputForm
+from calib.nn.kernels import use_rough_linears
 from calib.nn.network import Network
 from calib.policy.model import PolicyModel
 from calib.policy.weights import Stored, read_tensor, release, streamed
 from calib.quantize.gathering import Batches, gather
-from calib.quantize.ggml.rounding import naming, round_matrix
+from calib.quantize.ggml.rounding import may_be_rough, naming, round_matrix
 from calib.quantize.inputs import Frames
 from calib.quantize.method import Statistics
 from calib.quantize.policy.compact import CompactWriter
@@ -89,6 +90,8 @@ class Rounding:
         self._rounder, self._damping = plan.rounder, plan.settings.damping
         self._sensitivity, self._forms = sensitivity, forms
         self._runtime, frames = Runtime(plan.runtime.device), plan.calibration
+        matrices, dtype = self.types.keys() & plan.matrices.names, plan.runtime.dtype
+        self._rough = {n for n in matrices if may_be_rough(self.types[n], dtype, self._damping)}
         self.rounded = Stream(self._network(writer.stored), frames, scratch / "rounded")
         self.original: Stream | None = None
         if "shortfall" in plan.rounder.needs:
@@ -119,7 +122,8 @@ class Rounding:
             release(stream.network)
 
     def _network(self, stored: Stored | None = None) -> Network:
-        return streamed(self.model.network("calibrate"), self._runtime, stored, rounds_inputs=False)
+        use_rough_linears(network := self.model.network("calibrate"), self._rough)
+        return streamed(network, self._runtime, stored, rounds_inputs=False)
 
     def _enter(self, stack: Stack) -> None:
         """A loop feeds a stack its own outputs. They always come from the unrounded stack, so that
@@ -156,11 +160,13 @@ class Rounding:
         width = self.rounded.layer(group[0]).in_features
         stacks: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name in group:
-            weight = self.rounded.layer(name).weight
+            # The layer's own weight may have been narrowed.
+            weight = read_tensor(self.model.tensors.stored(name)).to(self._runtime.device).float()
             alike = self.types[name] if rounder.method.takes_stacks else name
             stacks[alike][name] = form.formed_weight(weight) if form else weight
         needs, batches = rounder.needs_for(width), self._inputs(block, group)
-        found = gather(needs, list(stacks.values()), batches, self._damping, self._gradients)
+        how = self._damping, self._gradients, self._rough.issuperset(group)
+        found = gather(needs, list(stacks.values()), batches, *how)
         for stack, (weight, statistics) in zip(stacks.values(), found, strict=True):
             kind = self.types[next(iter(stack))]
             together = rounder.round(weight, kind, statistics)
