@@ -22,7 +22,7 @@ holdout: null # a ready set of other episodes, for the quality report
 holdout_frames: 64 # how many frames of other episodes the report is measured on; 0 measures no error
 seed: 42 # for the frames, their noise, and the gradients' projections
 device: auto # such as cpu or cuda:1; auto is a GPU that works (CUDA, then Apple's MPS), else the CPU
-dtype: auto # bfloat16 or float32, for the gradients, for calibrating types of under 5 bits, and for the report; auto takes bfloat16 where the hardware has it, but reports in float32
+dtype: auto # bfloat16 or float32, for the gradients, for calibrating types of under 5 bits, and for a whole policy's report; auto takes bfloat16 where the hardware has it, but reports in float32
 batch_size: auto # frames computed together; auto is up to 16, or 4,096 tokens. Fewer take less memory, and give slightly different weights
 dry_run: false # true shows the plan and the size, and writes no policy
 

@@ -27,7 +27,7 @@ _CACHED_VALUES = 2**27  # How large a KV cache the samples that run together may
 
 @dataclass
 class LanguageModel:
-    """Computes in float32, and reads each weight only when it is needed.
+    """Predicts in float32, and reads each weight only when it is needed.
 
     Tensors have transformers' names without a prefix: `embed_tokens.weight`,
     `layers.0.mlp.up_proj.weight`, `norm.weight`, `lm_head.weight`.

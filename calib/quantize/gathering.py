@@ -31,7 +31,7 @@ def gather(
 ) -> Iterator[tuple[Tensor, Statistics]]:
     """For each stack of named matrices, a copy of their rows as one matrix, and its statistics.
 
-    `roughly` lets all but the sums over the tokens be multiplied in bfloat16.
+    `roughly` lets the products that can bear it be taken in bfloat16, as `algebra.py` explains.
     """
     matrices = [weight for stack in stacks for weight in stack.values()]
     width, zeros = matrices[0].shape[1], matrices[0].new_zeros

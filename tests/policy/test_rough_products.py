@@ -4,17 +4,20 @@ import pytest
 import torch
 
 import calib
+from calib.base.runtime import Runtime
 from calib.files.compact import MANIFEST, read_manifest
 from calib.nn import kernels
 from calib.plugin import round_matrix
 from calib.policy.recognition import open_model
 from calib.policy.weights import read_tensor
+from calib.quantize.ggml import rounding
 from calib.quantize.policy.compact import CompactWriter
 
 
 @pytest.fixture
 def quantize(tiny, libero, monkeypatch):
     monkeypatch.setattr(kernels, "_WORTH_PACKING", 1)
+    monkeypatch.setattr(rounding, "has_bfloat16", lambda device: True)  # Or it is emulated.
 
     def run(family, *keys, **options):
         data = "dataset=libero_spatial", f"dataset.path={libero}"
@@ -51,6 +54,12 @@ def test_fine_rounding_is_calibrated_in_float32(key, quantize):
         shown(quantize, "smolvla", key, f"dtype={dtype}") for dtype in ("float32", "bfloat16")
     )
     torch.testing.assert_close(other, exact, rtol=0, atol=0)
+
+
+def test_hardware_without_bfloat16_is_not_slowed_by_it(monkeypatch):
+    for has_it in (False, True):
+        monkeypatch.setattr(rounding, "has_bfloat16", lambda device, has_it=has_it: has_it)
+        assert rounding.may_be_rough("Q4_0", Runtime(dtype="bfloat16"), 0.02) == has_it
 
 
 def test_a_stopped_run_continues_with_the_same_bytes(quantize, monkeypatch):

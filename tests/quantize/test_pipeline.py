@@ -215,7 +215,9 @@ def test_steps_are_cached_and_usable_alone(make, monkeypatch, tmp_path):
         make(gguf=str(own.files["model"]))
 
 
-def test_bfloat16_changes_only_the_codes_of_coarse_types(make):
+def test_bfloat16_changes_only_the_codes_of_coarse_types(make, monkeypatch):
+    monkeypatch.setattr("calib.quantize.ggml.rounding.has_bfloat16", lambda device: True)
+
     def both(type):
         return [make(type=type, dtype=dtype) for dtype in ("float32", "bfloat16")]
 

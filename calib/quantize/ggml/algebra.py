@@ -3,8 +3,8 @@
 LAPACK's own take a second copy of the matrix, and on some CPUs over twice the time.
 
 With `roughly`, a CPU that has bfloat16 takes the large products in that, at twice the rate and with
-an error of 0.2%. That suits a small change to the weights. It never suits a Gram matrix, or what is
-still to be divided by one, since the error of a large channel would swamp the small eigenvalues.
+an error of 0.2%. That suits a small change to the weights. It never suits XᵀX, XᵀD or the first of
+the two solves, where the error of a large channel would swamp the small eigenvalues.
 """
 
 from collections.abc import Sequence

@@ -24,7 +24,8 @@ _MOSTLY = 0.8
 @dataclass(frozen=True)
 class Step:
     """The columns that are rounded at once, and the update after them. Each slice is of places in
-    the factor's order. `pull` times the errors of `done` is added to the targets of `coming`."""
+    the factor's order. `pull` times the errors of `done` is added to the targets of `coming`.
+    For rough statistics, `pull` may be bfloat16."""
 
     own: slice
     done: slice

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from calib.base.errors import CalibError
-from calib.base.runtime import DType
+from calib.base.runtime import Runtime, has_bfloat16
 from calib.nn.blocks import (
     GGML_TYPES,
     INTEGER_LEVELS,
@@ -81,11 +81,11 @@ def round_matrix(
     return packed
 
 
-def may_be_rough(type: str, dtype: DType, damping: float) -> bool:
-    """Whether a run calibrates a matrix of this type with products in bfloat16. They add about 1%
-    to the rounding's squared error, and would add more with finer types or less damping."""
+def may_be_rough(type: str, runtime: Runtime, damping: float) -> bool:
+    """Whether a run calibrates a matrix of this type with products in bfloat16. Their error is
+    small beside the rounding's, which a finer type or less damping would shrink."""
     is_coarse = TYPES[type].bits_per_weight < _FINE_BITS and damping >= _FINE_DAMPING
-    return dtype == "bfloat16" and is_coarse
+    return is_coarse and runtime.dtype == "bfloat16" and has_bfloat16(runtime.device)
 
 
 def decodes_finitely(packed: torch.Tensor, type: str) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from calib.base.errors import CalibError
 from calib.base.notices import log
-from calib.base.runtime import DType
+from calib.base.runtime import DType, Runtime
 from calib.base.terminal import progress
 from calib.contracts.engine import Loop
 from calib.contracts.sample import Sample
@@ -151,7 +151,7 @@ def compensate(
     model.unload()
     result, done = stock.at(path), draft.done if draft else 0
     types = {name: stock.tensors[own].type for name, own in matrix_names(layers).items()}
-    coarse = {kind for kind in LAYOUTS if may_be_rough(kind, dtype, damping)}
+    coarse = {kind for kind in LAYOUTS if may_be_rough(kind, Runtime(model.device, dtype), damping)}
     rough = {name for name, kind in types.items() if kind in coarse}
     if done:
         log.info("Continuing after %d of %d layers.", done, layers)

@@ -59,8 +59,8 @@ class LanguagePlan:
         self.stock = self._cached("stock", *stock_key)
         self.rounder = settings.rounder
         how = self.rounder.identity, settings.feed, settings.damping
-        # llama-quantize's own methods compute nothing in this dtype.
-        dtypes = [] if self.rounder.name in BY_LLAMA_QUANTIZE else [self.dtype]
+        is_compensated = self.program and self.rounder.name not in BY_LLAMA_QUANTIZE
+        dtypes = [self.dtype] if is_compensated else []
         self.hash = fingerprint(stock_key, set_hash, *how, *dtypes)
 
         words = [self.rounder.name, settings.type] if self.program else []

@@ -90,8 +90,8 @@ class Rounding:
         self._rounder, self._damping = plan.rounder, plan.settings.damping
         self._sensitivity, self._forms = sensitivity, forms
         self._runtime, frames = Runtime(plan.runtime.device), plan.calibration
-        matrices, dtype = self.types.keys() & plan.matrices.names, plan.runtime.dtype
-        self._rough = {n for n in matrices if may_be_rough(self.types[n], dtype, self._damping)}
+        types = {name: self.types[name] for name in self.types.keys() & plan.matrices.names}
+        self._rough = {n for n in types if may_be_rough(types[n], plan.runtime, self._damping)}
         self.rounded = Stream(self._network(writer.stored), frames, scratch / "rounded")
         self.original: Stream | None = None
         if "shortfall" in plan.rounder.needs:
@@ -160,8 +160,9 @@ class Rounding:
         width = self.rounded.layer(group[0]).in_features
         stacks: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name in group:
-            # The layer's own weight may have been narrowed.
-            weight = read_tensor(self.model.tensors.stored(name)).to(self._runtime.device).float()
+            weight: Tensor = self.rounded.layer(name).weight
+            if name in self._rough:  # The layer holds it in bfloat16.
+                weight = read_tensor(self.model.tensors.stored(name)).to(weight.device).float()
             alike = self.types[name] if rounder.method.takes_stacks else name
             stacks[alike][name] = form.formed_weight(weight) if form else weight
         needs, batches = rounder.needs_for(width), self._inputs(block, group)
