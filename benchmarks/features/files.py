@@ -33,9 +33,10 @@ def features() -> Iterator[Feature]:
         yield feature(f"Write, {name}", "Python", partial(_writing, name), 0, size)
         yield feature(f"Load, {name}", "Python", partial(_loading, name), _BYTES["bin"], 0)
         yield feature(f"Verify, {name}", "command", partial(_command, ["verify"], name), size, 0)
-        # A source is read twice, since it is verified first.
+        # A source is read twice, since it is verified first. Nothing is narrowed, so both
+        # directions write float32.
         convert = partial(_command, ["convert", "--format", other], name, to=[])
-        yield feature(f"Convert, {name}", "command", convert, 2 * size, _BYTES[other])
+        yield feature(f"Convert, {name}", "command", convert, 2 * size, _BYTES["bin"])
     name, size = "safetensors", _BYTES["safetensors"]
     yield feature("Inspect", "command", partial(_command, ["inspect"], name), size, 0)
     yield feature("Merge", "command", _merging, 2 * size, size)
