@@ -56,7 +56,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed-dev ## Time every feature beside its floor (about an hour)
+bench: $(VENV)/.installed-dev ## Time every feature beside its floor (about half an hour)
 	$(BIN)/python -m benchmarks
 
 llama: .llama/bin/llama-quantize ## conda-forge's CPU build of llama.cpp, for the tests
