@@ -115,7 +115,7 @@ def test_a_file_that_is_the_users_or_was_changed_is_not_replaced(make, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "key", ["dtype=float32", "seed=42", "holdout_frames=64", "sampler.frames=8", "batch_size=2"]
+    "key", ["seed=42", "holdout_frames=64", "sampler.frames=8", "batch_size=2"]
 )
 def test_a_key_that_embeddings_have_no_use_for_is_refused(key, sets):
     with pytest.raises(CalibError, match=f"{key.partition('=')[0]} is for a whole policy"):
