@@ -3,7 +3,7 @@
 LAPACK's own take a second copy of the matrix, and on some CPUs over twice the time.
 
 With `roughly`, a CPU that has bfloat16 takes the large products in that, at twice the rate and with
-an error of 0.2%. That suits a small change to the weights. It never suits XᵀX, XᵀD or the first of
+an error of 0.3%. That suits a small change to the weights. It never suits XᵀX, XᵀD or the first of
 the two solves, where the error of a large channel would swamp the small eigenvalues.
 """
 

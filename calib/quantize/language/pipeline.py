@@ -62,8 +62,8 @@ class _LanguageRoute(Route):
         name, types = plan.rounder.name, stock.matrix_types(plan.model)
         if name not in BY_LLAMA_QUANTIZE and LAYOUTS.keys() & types:
             own = None if name == "compensated" else plan.rounder
-            how = settings.feed, settings.damping, draft, own, plan.dtype
-            compensate(plan.model, plan.samples, stock, path, *how)
+            feed, damping = settings.feed, settings.damping
+            compensate(plan.model, plan.samples, stock, path, feed, damping, draft, own, plan.dtype)
         else:
             shutil.copyfile(stock.path, path)
 

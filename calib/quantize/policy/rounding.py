@@ -90,8 +90,11 @@ class Rounding:
         self._rounder, self._damping = plan.rounder, plan.settings.damping
         self._sensitivity, self._forms = sensitivity, forms
         self._runtime, frames = Runtime(plan.runtime.device), plan.calibration
-        types = {name: self.types[name] for name in self.types.keys() & plan.matrices.names}
-        self._rough = {n for n in types if may_be_rough(types[n], plan.runtime, self._damping)}
+        self._rough = {
+            name
+            for name in self.types.keys() & plan.matrices.names
+            if may_be_rough(self.types[name], plan.runtime, self._damping)
+        }
         self.rounded = Stream(self._network(writer.stored), frames, scratch / "rounded")
         self.original: Stream | None = None
         if "shortfall" in plan.rounder.needs:
@@ -166,8 +169,8 @@ class Rounding:
             alike = self.types[name] if rounder.method.takes_stacks else name
             stacks[alike][name] = form.formed_weight(weight) if form else weight
         needs, batches = rounder.needs_for(width), self._inputs(block, group)
-        how = self._damping, self._gradients, self._rough.issuperset(group)
-        found = gather(needs, list(stacks.values()), batches, *how)
+        roughly = self._rough.issuperset(group)
+        found = gather(needs, [*stacks.values()], batches, self._damping, self._gradients, roughly)
         for stack, (weight, statistics) in zip(stacks.values(), found, strict=True):
             kind = self.types[next(iter(stack))]
             together = rounder.round(weight, kind, statistics)
